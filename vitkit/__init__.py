@@ -1,0 +1,53 @@
+"""Vision Transformers that go from a folder of images to the Hugging Face Hub.
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .costs import patch_embedding_stats
+    from .image_reading import read_image
+    from .inference.classifier import Classifier
+    from .registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
+    from .training.trainer import VitkitTrainer
+    from .vit import ViT
+
+__all__ = [
+    "Classifier",
+    "ViT",
+    "ViTBackbone",
+    "ViTConfig",
+    "ViTForImageClassification",
+    "ViTModel",
+    "VitkitImageProcessor",
+    "VitkitTrainer",
+    "patch_embedding_stats",
+    "read_image",
+]
+
+_HOMES = {
+    "Classifier": "inference.classifier",
+    "ViT": "vit",
+    "VitkitTrainer": "training.trainer",
+    "patch_embedding_stats": "costs",
+    "read_image": "image_reading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'vitkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"vitkit.{_HOMES.get(name, 'registration')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if "transformers" in sys.modules:  # Its import is already paid for, so let the Auto classes know us at once.
+    importlib.import_module("vitkit.registration")

@@ -1,0 +1,1 @@
+"""Models on disk and on the Hub: other libraries' formats, cards, safe writing and publishing."""

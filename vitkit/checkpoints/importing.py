@@ -1,0 +1,39 @@
+"""Other libraries' checkpoints as ours. The shipped code reaches these functions through `repository.importers`."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..loading import State
+from . import timm_format, transformers_format
+
+
+def convert_config(config: dict[str, Any], source: str | Path) -> dict[str, Any]:
+    try:
+        return {"model_type": "vitkit", **_format(config).read_config(config)}
+    except NotImplementedError as feature:
+        raise UnsupportedModel(
+            f"{source} uses {feature}, which vitkit cannot represent; choose a plain ViT, DeiT or DINOv2"
+        ) from None
+
+
+def convert_weights(state: State, config: dict[str, Any], source: str | Path) -> State:
+    try:
+        return _format(config).read_weights(state, config)
+    except KeyError as key:
+        raise ValueError(f"{source} is missing the tensor {key}; restore or download it again") from None
+
+
+def convert_preprocessing(settings: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Our processor's settings, or none if the checkpoint states none. It works for convnets too."""
+    if "pretrained_cfg" in config:
+        return timm_format.read_preprocessing(config)
+    return transformers_format.read_preprocessing(settings, config) if settings else {}
+
+
+class UnsupportedModel(ValueError):
+    """An architecture that our blocks cannot express."""
+
+
+def _format(config: dict[str, Any]) -> ModuleType:
+    return timm_format if "architecture" in config else transformers_format

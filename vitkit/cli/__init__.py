@@ -1,0 +1,46 @@
+"""The command line: parsing and printing only. Anything that needs torch is imported by the command that uses it."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from ..text import printable
+from .parser import build_parser
+
+_USER_ERRORS = ValueError, OSError, ImportError, FloatingPointError, MemoryError
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    logger, handler = logging.getLogger("vitkit"), logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if hasattr(sys.stdout, "reconfigure"):  # A name that the terminal cannot show must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        for record, text in args.run(args):
+            print(json.dumps(record) if args.json else "\n".join(map(printable, text)), flush=True)
+    except KeyboardInterrupt:
+        resume = "; run the same command with --resume to continue" if args.command == "train" else ""
+        print(f"\nvitkit: interrupted{resume}", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except _USER_ERRORS as error:
+        if os.environ.get("VITKIT_DEBUG"):
+            raise
+        said = " ".join(line.strip() for line in str(error).split("\n")) or type(error).__name__
+        print(f"vitkit: error: {printable(said)}", file=sys.stderr)
+        return 1
+    finally:
+        logger.removeHandler(handler)
+    return 0

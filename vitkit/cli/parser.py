@@ -1,0 +1,187 @@
+"""The commands and their flags."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import __version__
+from . import commands
+
+_DATA = "an image folder, a CSV, TSV or JSON Lines manifest, Parquet files, a save_to_disk folder or a Hub dataset id"
+_MODEL = "a model's folder or Hub id"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"vitkit: error: {message}; see `{self.prog} --help`\n")
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 2**32:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return parse
+
+
+_count = _whole(1)
+
+
+def _amount(text: str) -> float:
+    try:
+        if 0 <= float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+
+
+class _Size(argparse.Action):
+    """224, 224x320 or 224 320, as [height, width]."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        match = re.fullmatch(r"([1-9]\d*)(?:[x, ]([1-9]\d*))?", " ".join(values).lower())
+        if not match:
+            parser.error(f"{option} takes a side such as 224, or a height and width such as 224x320")
+        else:
+            setattr(namespace, self.dest, [int(match[1]), int(match[2] or match[1])])
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="vitkit", description="Train, run and share Vision Transformers. Start with `vitkit demo`.")
+    parser.add_argument("--version", action="version", version=f"vitkit {__version__}")
+    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *shared: Callable[[Any], None]) -> Callable[..., Any]:
+        sub = choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=getattr(commands, name))
+        sub.add_argument("--json", action="store_true", help="print JSON on standard output")
+        for add_flags in shared:
+            add_flags(sub)
+        return sub.add_argument
+
+    add = command("demo", "train, save and reload a small model on bundled digits, offline", _overwrite)
+    add("--output", type=Path, default=Path("vitkit-demo"), metavar="DIR", help="default: vitkit-demo")
+
+    command("train", "turn labelled images into a Hub-ready model folder", _training, _overwrite, _device, _reading)
+
+    add = command("evaluate", "score a model on labelled images", _model, _data, _running, _reading, _overwrite)
+    add("--split", help="train, validation or test (default: the last of these that exists)")
+    add("--report", type=Path, metavar="FILE.html", help="also write a self-contained page")
+    add("--skip-unreadable", action="store_true", help="score the rest, and list what was skipped")
+
+    add = command("predict", "label files and folders", _model, _paths, _running, _overwrite)
+    add("--top-k", type=_count, default=5, metavar="K", help="labels to give for each image (default: 5)")
+    add("--csv", type=Path, metavar="FILE", help="also write a table")
+
+    command("inspect", "show what train would read, and what is wrong with it", _data, _reading)
+
+    add = command("tokens", "count a ViT's tokens, parameters and FLOPs")
+    add("--model", default="vit-base", metavar="PRESET", help="gives the values left out (default: vit-base)")
+    add("--image-size", nargs="+", action=_Size, metavar="SIZE", help="a side, or HEIGHTxWIDTH")
+    add("--patch-size", type=_count, metavar="N")
+    add("--channels", "--in-channels", type=_count, default=3, metavar="N")
+    add("--embed-dim", "--hidden-size", type=_count, metavar="N")
+    add("--layers", "--num-layers", type=_count, metavar="N")
+    add("--classes", "--num-classes", type=_count, default=1000, metavar="N")
+    add("--frames", type=_count, default=1, metavar="N", help="also give the patch tokens of this many video frames")
+
+    add = command("explain", "draw where a model looked", _model, _overwrite)
+    add("image", metavar="IMAGE")
+    add("--output", type=Path, required=True, metavar="FILE.png")
+    add("--method", choices=("gradient", "rollout"), default="gradient", help="gradient is specific to a class")
+    add("--label", help="the class to explain (default: the predicted one)")
+
+    add = command("embed", "write one vector per image to Parquet", _model, _paths, _running, _overwrite)
+    add("--output", type=Path, required=True, metavar="FILE.parquet")
+
+    add = command("optimize", "find the fastest variant in an accuracy budget", _model, _data, _device, _reading, _overwrite)
+    add("--max-drop", type=_amount, required=True, metavar="POINTS", help="accuracy to give up at most, in points")
+    add("--output", type=Path, required=True, metavar="DIR")
+    add("--split", help="default: validation if there is one, otherwise train")
+    add("--max-images", type=_whole(20), default=1000, metavar="N", help="default: 1000")
+    add("--seed", type=_whole(0), default=0, metavar="N")
+
+    add = command("export", "write a model for use without vitkit, and check it", _model, _overwrite)
+    add("--format", choices=("transformers", "timm", "onnx"), required=True)
+    add("--output", type=Path, required=True, metavar="PATH", help="a folder, or a file for onnx")
+
+    add = command("push", "share a model folder on the Hugging Face Hub")
+    add("folder", type=Path, metavar="DIR")
+    add("repo", metavar="REPO", help="your-name/model-name")
+    add("--private", action="store_true")
+    return parser
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+
+
+def _data(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+
+
+def _paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="image files, or folders to search")
+
+
+def _overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+
+
+def _device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or mps (default: the best here)")
+
+
+def _running(parser: argparse.ArgumentParser) -> None:
+    _device(parser)
+    add = parser.add_argument_group("speed").add_argument
+    add("--batch-size", type=_count, metavar="N")
+    add("--precision", choices=("fp32", "bf16", "fp16", "fp8"), help="default: fp32, or what optimize chose")
+    add("--compile", action="store_true", help="compile the model, and on CUDA replay it as a graph")
+    add("--gpu-decode", action="store_true", help="decode plain JPEGs on the GPU")
+
+
+def _reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading DATA (found out by default)").add_argument
+    add("--image-column", metavar="NAME")
+    add("--label-column", metavar="NAME")
+    add("--split-column", metavar="NAME", help="or none")
+    add("--label-separator", metavar="TEXT", help="between several labels in a cell, or none")
+    add("--encoding", metavar="NAME", help="of a manifest")
+    add("--stream", action="store_true", help="read Parquet or a Hub dataset without copying it to disk")
+
+
+def _training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", metavar="DATA", help=_DATA)
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR")
+    add = parser.add_argument_group("what to train (chosen for the data and hardware by default)").add_argument
+    add("--model", metavar="M", help=f"{_MODEL}, or a preset to train from scratch, such as deit-small")
+    add("--method", choices=("auto", "head", "lora", "full"), help="which weights learn")
+    add("--teacher", metavar="T", help="any image classifier to learn from: a folder or Hub id")
+    add("--unlabelled", "--unlabeled", metavar="DIR", help="more images, for the teacher to label")
+    add("--image-size", nargs="+", action=_Size, metavar="SIZE", help="a side, or HEIGHTxWIDTH")
+    add("--channels", type=int, choices=(1, 3))
+    add("--skip-unreadable", action="store_true", help="go on without unreadable files, and record them")
+    add = parser.add_argument_group("how to train").add_argument
+    add("--recipe", metavar="R", help="fine-tune, quick, small-data, deit, three-augment, or a JSON file")
+    add("--settings", type=Path, metavar="run.json", help="repeat an earlier run; other flags change it")
+    add("--epochs", type=_count, metavar="N")
+    add("--batch-size", type=_count, metavar="N", help="images per update, over all devices")
+    add("--learning-rate", "--lr", type=_amount, metavar="X")
+    add("--distillation", choices=("hard", "soft"))
+    add("--no-flip", dest="flip", action="store_false", default=None, help="for digits, text and the like")
+    add("--balance-classes", action="store_true", default=None, help="weight rare classes up")
+    add("--seed", type=_whole(0), metavar="N")
+    add = parser.add_argument_group("the run").add_argument
+    add("--resume", action="store_true", help="continue from the last whole checkpoint")
+    add("--push-to-hub", metavar="REPO")
+    add("--private", action="store_true", help="with --push-to-hub")
+    add("--report-to", action="append", default=[], metavar="LOGGER", help="tensorboard, wandb, mlflow, ...")
+    add("--device-batch-size", type=_count, metavar="N", help="most images in memory at once; the rest accumulates")
+    add("--cache-gib", type=_amount, default=1.0, metavar="X", help="memory for decoded images (default: 1)")
+    add("--compile", action=argparse.BooleanOptionalAction, help="default: for long runs on CUDA")
+    add("--allow-pickle", action="store_true", help="accept a model or teacher that has only pytorch_model.bin")

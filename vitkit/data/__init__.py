@@ -1,0 +1,1 @@
+"""Folders, manifests and datasets, all read into one form: `LabelledData`."""

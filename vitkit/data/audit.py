@@ -1,0 +1,110 @@
+"""Open every image once, before anything depends on it: what is unreadable, and what is a copy of what."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..image_reading import DEEP_PEAK, ImageError, image_name, read_image
+from ..machine import batched, map_ahead
+from ..text import some
+from .splits import LabelledData, Split
+
+logger = logging.getLogger("vitkit")
+
+
+@dataclass
+class Audit:
+    digests: dict[str, np.ndarray] = field(default_factory=dict)  # per split, a hash of each file; 0 if unreadable
+    unreadable: dict[str, str] = field(default_factory=dict)  # file or row -> why
+    across_splits: list[list[str]] = field(default_factory=list)  # groups of identical files
+    across_labels: list[list[str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def audit(data: LabelledData) -> Audit:
+    found, peaks = Audit(), []
+    total = sum(map(len, data.splits.values()))
+    with tqdm(desc="checking images", total=total, unit="img", leave=False, delay=2) as progress:
+        for name, split in data.splits.items():
+            digests = found.digests[name] = np.zeros(len(split), np.uint64)
+            chunks = map_ahead(lambda images: [_examine(image) for image in images], batched(split, 32))
+            for index, (digest, peak, fault) in enumerate(result for chunk in chunks for result in chunk):
+                digests[index] = digest
+                if fault:
+                    found.unreadable[split.describe(index)] = fault
+                if peak is not None:
+                    peaks.append(peak)
+                progress.update()
+    _find_copies(data, found)
+
+    if peaks and max(peaks) < 2**14:
+        found.warnings.append(
+            f"the 16-bit images reach only {max(peaks)} of 65535, so they look dark and lose detail at 8 bits; "
+            "stretch them to the full range"
+        )
+    for groups, how in (found.across_splits, "in more than one split"), (found.across_labels, "under two labels"):
+        if groups:
+            found.warnings.append(f"{len(groups)} files have identical copies {how}, such as {some(groups[0])}")
+    if imbalance(data) >= 5:
+        found.warnings.append(
+            f"the classes are imbalanced: the largest has {imbalance(data):.0f} times the images of the smallest; "
+            "consider --balance-classes"
+        )
+    return found
+
+
+def imbalance(data: LabelledData) -> float:
+    counts = next(iter(data.splits.values())).counts().values()
+    return max(counts, default=1) / min(counts, default=1)
+
+
+def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
+    """List the unreadable files; then stop, or drop them from `data` and `found`."""
+    for name, fault in found.unreadable.items():
+        logger.warning(f"{'skipping' if skip else 'cannot read'} {name}: {fault}")
+    if found.unreadable and not skip:
+        raise ImageError(
+            f"{len(found.unreadable)} unreadable: {some(found.unreadable, 3)}; repair or remove them, "
+            "or pass --skip-unreadable"
+        )
+    for name, digests in found.digests.items():
+        data.splits[name], found.digests[name] = data.splits[name].select(np.flatnonzero(digests)), digests[digests > 0]
+        if not len(data.splits[name]):
+            raise ImageError(f"no image of the {name} split is readable; repair them")
+
+
+def fingerprint(split: Split, digests: np.ndarray) -> str:
+    """Changes when an image's content, label or place in the order does, but not when the folder moves."""
+    return hashlib.sha256(digests.tobytes() + ascii(list(split.labels)).encode()).hexdigest()[:16]
+
+
+def _examine(image: Any) -> tuple[int, int | None, str | None]:
+    try:
+        peak = read_image(image, min_side=1).info.get(DEEP_PEAK)
+    except ImageError as error:
+        return 0, None, str(error).removeprefix(f"{image_name(image)}: ")
+    content = image.get("bytes") or image["path"] if isinstance(image, dict) else image
+    content = Path(content).read_bytes() if isinstance(content, str) else content
+    digest = hashlib.sha256(content if isinstance(content, bytes) else content.tobytes()).digest()
+    return int.from_bytes(digest[:8]) | 1, peak, None
+
+
+def _find_copies(data: LabelledData, found: Audit) -> None:
+    values, counts = np.unique(np.concatenate(list(found.digests.values())), return_counts=True)
+    groups = defaultdict(list)
+    for name, digests in found.digests.items():
+        for index in np.flatnonzero(np.isin(digests, values[(counts > 1) & (values > 0)])):
+            groups[digests[index]].append((name, index))
+    for group in groups.values():
+        files = [data.splits[name].describe(index) for name, index in group]
+        if len({name for name, _ in group}) > 1:
+            found.across_splits.append(files)
+        labels = [data.splits[name].labels[index] for name, index in group]
+        if len({frozenset(names) for names in labels if names is not None}) > 1:
+            found.across_labels.append(files)

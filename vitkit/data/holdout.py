@@ -1,0 +1,32 @@
+"""Make a validation split where the data has none."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from .splits import Split
+
+SHARE, MOST = 0.15, 5000
+
+
+def hold_out(split: Split, digests: np.ndarray, seed: int) -> tuple[Split, Split]:
+    """A seeded, stratified (train, validation) pair. Copies of a file stay together; every class stays in train."""
+    copies = defaultdict(list)
+    for index, digest in enumerate(digests.tolist()):
+        copies[digest].append(index)
+    left, strata = Counter(split.counts()), defaultdict(list)
+    for group in copies.values():  # With several labels, the rarest decides.
+        strata[min(split.labels[group[0]] or ("",), key=left.__getitem__)].append(group)
+
+    rng, share, held = np.random.default_rng(seed), min(SHARE, MOST / len(split)), set[int]()
+    for _, groups in sorted(strata.items()):
+        wanted = max(1, round(share * len(groups)))
+        for i in rng.permutation(len(groups)):
+            taken = Counter(name for index in groups[i] for name in split.labels[index] or ())
+            if wanted and all(left[name] > count for name, count in taken.items()):
+                held.update(groups[i])
+                left.subtract(taken)
+                wanted -= 1
+    if not held:
+        raise ValueError("no class has two different images, so none can be held out for validation; add images")
+    return split.select(set(range(len(split))) - held), split.select(held)

@@ -1,0 +1,78 @@
+"""Read a manifest: a table with a row for each image file."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..text import clean_label, some
+from .columns import ReadOptions, find_columns, read_labels, read_splits
+from .files import has_image_suffix, walk_images
+from .splits import LabelledData, Split
+from .text_tables import read_table
+
+MANIFEST_SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson"
+
+
+def read_manifest(path: Path, options: ReadOptions, data: LabelledData, split: str = "train") -> None:
+    """Add the manifest's images to `data`: to `split`, unless a column says otherwise."""
+    table = read_table(path, options)
+
+    def where(row: int) -> str:
+        return f"{path} line {table.lines[row]}"
+
+    holding = [name for name, cells in table.columns.items() if holds_paths(cells[:100])]
+    image, label, split_column = find_columns(str(path), list(table.columns), holding, options)
+    files = FileFinder(path.parent).find_all(table.columns[image], where)
+    labels = read_labels(table.columns[label], label, options.label_separator, where)
+    for row, names in enumerate(labels):
+        if any("\n" in name or "\r" in name for name in names):
+            raise ValueError(f"{where(row)} has a label that runs over several lines; close its quotes")
+    splits = read_splits(table.columns[split_column], split_column, where) if split_column else [split] * len(files)
+    data.add_rows(Split.of(files, labels), splits)
+
+
+def holds_paths(cells: Sequence[Any]) -> bool:
+    return 2 * sum(isinstance(cell, str) and has_image_suffix(cell.strip()) for cell in cells) > len(cells)
+
+
+class FileFinder:
+    """Finds a listed file as written, or else the only one that differs by case, accents, folder or extension."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def find_all(self, cells: Sequence[Any], where: Callable[[int], str]) -> list[str]:
+        found = [self._candidates(str(cell or "").strip()) for cell in cells]
+        if faults := [row for row, paths in enumerate(found) if len(paths) != 1]:
+            row = faults[0]
+            if found[row]:
+                raise ValueError(f"{where(row)}: {cells[row]} could be {some(found[row])}; give its whole path")
+            others = f" (nor {some(cells[i] for i in faults[1:])})" if faults[1:] else ""
+            raise FileNotFoundError(
+                f"{where(row)}: there is no file {cells[row] or '(blank)'}{others} under {self.folder}; "
+                "correct the path or remove the row"
+            )
+        return [paths[0] for paths in found]
+
+    def _candidates(self, name: str) -> list[str]:
+        for spelling in name, name.replace("\\", "/"):
+            if os.path.isfile(path := self.folder / spelling):  # noqa: PTH113  (never raises, whatever the cell holds)
+                return [str(path)]
+        return self._index.get(_key(name.replace("\\", "/").removeprefix("./")), [])
+
+    @cached_property
+    def _index(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for file in walk_images(str(self.folder), {}):
+            path = Path(file).relative_to(self.folder)
+            tails = [Path(*path.parts[i:]) for i in range(len(path.parts))]
+            for key in {_key(tail.as_posix()) for tail in tails + [tail.with_suffix("") for tail in tails]}:
+                index[key].append(file)
+        return index
+
+
+def _key(name: str) -> str:
+    return clean_label(name).casefold()

@@ -1,0 +1,161 @@
+"""Labelled images by split. Only references are held, never pixels."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+from natsort import natsorted, ns
+
+from ..text import clean_label, some
+
+SPLITS = "train", "validation", "test"
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trn"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_OPEN_SHARDS, _SHUFFLE_BUFFER = 8, 2048
+
+Labels = tuple[str, ...]
+
+
+def split_named(name: str) -> str | None:
+    """Which split a whole name stands for: Valid, test_set and seg_train do, "test tube" does not."""
+    words = [w for w in re.split(r"[\W_]+", name.lower()) if w not in ("", "set", "data", "images", "split", "seg")]
+    return _SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
+
+
+def split_mentioned(name: str) -> str | None:
+    """The one split that a file name such as pets-train-00001.parquet mentions."""
+    found = {_SPLIT_WORDS[word] for word in re.split("[^a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    return found.pop() if len(found) == 1 else None
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    return natsorted(sorted(names), alg=ns.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Images and their labels. A part is a sequence of whatever `read_image` takes, or an iterable if it streams."""
+
+    parts: list[Any]
+    places: np.ndarray  # (images, 2): the part, and the row in it; ascending
+    labels: Sequence[Labels | None]  # None marks an unlabelled image
+
+    @classmethod
+    def of(cls, images: Any, labels: Sequence[Labels | None]) -> "Split":
+        return cls([images], np.stack([np.zeros(len(labels), int), np.arange(len(labels))], axis=1), labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __add__(self, other: "Split") -> "Split":
+        places = np.concatenate([self.places, other.places + np.array([len(self.parts), 0])])
+        return Split(self.parts + other.parts, places, [*self.labels, *other.labels])
+
+    def select(self, indices: Iterable[int]) -> "Split":
+        chosen = sorted(indices)
+        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen])
+
+    def sample(self, limit: int) -> "Split":
+        """At most `limit` images, the same ones every time."""
+        return self.select(np.random.default_rng(0).permutation(len(self))[:limit])
+
+    @cached_property
+    def streams(self) -> bool:
+        return not all(hasattr(part, "__len__") for part in self.parts)
+
+    def image(self, index: int) -> Any:
+        part, row = self.places[index].tolist()
+        return self.parts[part][row]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (image for shard in self._shards() for _, image in shard)
+
+    def visit(self, rng: np.random.Generator | None = None) -> Iterator[tuple[int, Any]]:
+        """Each (index, image) once, shuffled if `rng` is given. The image is None where `image(index)` can fetch it."""
+        if not self.streams:
+            return ((i, None) for i in (range(len(self)) if rng is None else rng.permutation(len(self)).tolist()))
+        return enumerate(self) if rng is None else self._shuffled_stream(rng)
+
+    def _shards(self) -> list[Iterator[tuple[int, Any]]]:
+        groups = groupby(range(len(self)), key=self.places[:, 0].tolist().__getitem__)
+        return [self._read_part(self.parts[part], list(indices)) for part, indices in groups]
+
+    def _read_part(self, part: Any, indices: list[int]) -> Iterator[tuple[int, Any]]:
+        wanted = dict(zip(self.places[indices, 1].tolist(), indices, strict=True))
+        if hasattr(part, "__len__"):
+            yield from ((index, part[row]) for row, index in wanted.items())
+        else:
+            yield from ((wanted[row], image) for row, image in enumerate(islice(part, max(wanted) + 1)) if row in wanted)
+
+    def _shuffled_stream(self, rng: np.random.Generator) -> Iterator[tuple[int, Any]]:
+        """Read several shards at a time, in random order, through a buffer of still encoded images."""
+        shards = self._shards()
+        shards, buffer = [shards[i] for i in rng.permutation(len(shards))], []
+        while shards or buffer:
+            if shards and len(buffer) < _SHUFFLE_BUFFER:
+                i = rng.integers(min(len(shards), _OPEN_SHARDS))
+                if (item := next(shards[i], None)) is None:
+                    del shards[i]
+                else:
+                    buffer.append(item)
+            else:
+                yield buffer.pop(rng.integers(len(buffer)))
+
+    def counts(self) -> dict[str, int]:
+        counts = Counter(name for names in self.labels for name in names or ())
+        return {name: counts[name] for name in natural_order(counts)}
+
+    def targets(self, classes: Sequence[str], multi_label: bool) -> np.ndarray:
+        """Class ids, or multi-hot rows, matched by name; -1 for an unlabelled image."""
+        ids = {clean_label(name): i for i, name in reversed(list(enumerate(classes)))}
+        for index, names in enumerate(self.labels):
+            unknown = [name for name in names or () if name not in ids]
+            if unknown or (names is not None and len(names) != 1 and not multi_label):
+                fault = f"the label {unknown[0]!r}, which the model lacks" if unknown else f"{len(names or ())} labels"
+                raise ValueError(
+                    f"{self.describe(index)} has {fault}; relabel it with {'some' if multi_label else 'one'} of "
+                    f"the model's classes ({some(classes)}), or train a model on these labels"
+                )
+        if not multi_label:
+            return np.array([ids[names[0]] if names else -1 for names in self.labels], dtype=np.int64)
+        rows = np.zeros((len(self), len(classes)), np.int8)
+        for row, names in zip(rows, self.labels, strict=True):
+            row[slice(None) if names is None else [ids[name] for name in names]] = -1 if names is None else 1
+        return rows
+
+    def describe(self, index: int) -> str:
+        """The file or row, for a message."""
+        part, row = self.places[index].tolist()
+        source = self.parts[part]
+        if isinstance(source, list) and isinstance(source[row], str):
+            return str(source[row])
+        return f"row {row + 1} of {getattr(source, 'name', 'the dataset')}"
+
+
+@dataclass
+class LabelledData:
+    splits: dict[str, Split] = field(default_factory=dict)
+    multi_label: bool = False
+    ignored: dict[str, str] = field(default_factory=dict)  # path -> why
+
+    @property
+    def classes(self) -> list[str]:
+        return natural_order({name for split in self.splits.values() for name in split.counts()})
+
+    def add(self, name: str, split: Split) -> None:
+        if len(split):
+            self.splits[name] = self.splits[name] + split if name in self.splits else split
+            self.splits = {key: self.splits[key] for key in SPLITS if key in self.splits}
+            self.multi_label |= any(names is not None and len(names) != 1 for names in split.labels)
+
+    def add_rows(self, rows: Split, split_names: Sequence[str]) -> None:
+        for name in SPLITS:
+            self.add(name, rows.select(i for i, its in enumerate(split_names) if its == name))

@@ -1,0 +1,1 @@
+"""Running a model: prediction, scoring, optimisation, explanation and reports."""

@@ -1,0 +1,104 @@
+"""Scores for a classifier, gathered batch by batch with a few bytes per image. They need no network."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def decide(logits: Tensor, multi_label: bool) -> Tensor:
+    return logits > 0 if multi_label else logits.argmax(1)
+
+
+def is_right(logits: Tensor, targets: Tensor) -> Tensor:
+    """Per image; with several labels, every one must be right."""
+    return (decide(logits, targets.ndim == 2) == targets).reshape(len(logits), -1).all(1)
+
+
+def wilson_interval(right: float, count: int) -> tuple[float, float]:
+    """The 95% confidence interval of a proportion."""
+    z = 1.959964
+    centre, half = right + z * z / 2, z * (right * (count - right) / count + z * z / 4) ** 0.5
+    return max(0.0, (centre - half) / (count + z * z)), min(1.0, (centre + half) / (count + z * z))
+
+
+class Tally:
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes, self.count, self.multi_label = list(classes), 0, False
+        self._batches: list[dict[str, np.ndarray]] = []
+        # Two classes with one name (ImageNet's "crane") are one class to labels that are matched by name.
+        first = {name: i for i, name in reversed(list(enumerate(classes)))}
+        self._first = torch.tensor([first[name] for name in classes])
+
+    def add(self, logits: Tensor, targets: Tensor) -> None:
+        """`targets` are class ids, or multi-hot rows."""
+        if not logits.isfinite().all():
+            raise FloatingPointError("the model's outputs are not finite; its weights are damaged")
+        self.multi_label, self.count = targets.ndim == 2, self.count + len(logits)
+        if self.multi_label:
+            batch = {"truth": targets > 0.5, "predicted": logits > 0, "confidence": logits.abs().sigmoid().prod(1)}
+        else:
+            truth, top = self._first[targets.long()], self._first[logits.topk(min(5, logits.shape[1])).indices]
+            batch = {"truth": truth, "predicted": top[:, 0], "in_top5": (top == truth[:, None]).any(1)}
+            batch["confidence"] = logits.softmax(1).amax(1)
+        batch["right"] = (batch["truth"] == batch["predicted"]).reshape(len(logits), -1).all(1)
+        self._batches.append({name: values.numpy().copy() for name, values in batch.items()})
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """Per image: "truth", "predicted", "right" or "confidence"."""
+        return np.concatenate([batch[name] for batch in self._batches])
+
+    def calibration(self, bins: int = 10) -> list[tuple[float, float, int]]:
+        """Mean confidence, accuracy and count, for each band of confidence that has images."""
+        confidence, right = self["confidence"], self["right"]
+        bands = np.minimum((confidence * bins).astype(int), bins - 1)
+        masks = (bands == band for band in np.unique(bands))
+        return [(float(confidence[mask].mean()), float(right[mask].mean()), int(mask.sum())) for mask in masks]
+
+    def summary(self) -> dict[str, Any]:
+        """Fractions. `f1` is the macro mean over the classes that occur in the labels or the predictions."""
+        predicted, truth = (self[name].reshape(self.count, -1).astype(np.int32) for name in ("predicted", "truth"))
+        metric = _metric()(keep_in_memory=True)
+        scores = metric.compute(predictions=predicted, references=truth, classes=self.classes)
+        return {
+            "accuracy": scores["accuracy"],
+            **({} if self.multi_label else {"top5_accuracy": float(self["in_top5"].mean())}),
+            "f1": scores["f1"],
+            "count": self.count,
+            "accuracy_interval": wilson_interval(int(self["right"].sum()), self.count),
+            "calibration_error": sum(abs(sure - right) * n for sure, right, n in self.calibration()) / self.count,
+            "per_class": scores["per_class"],
+        }
+
+
+@cache
+def _metric() -> Any:
+    """A local `evaluate` metric, since `evaluate.load` downloads its code. Made late: the import is slow."""
+    import datasets
+    import evaluate
+    from sklearn.metrics import precision_recall_fscore_support
+
+    class Classification(evaluate.Metric):
+        def _info(self) -> Any:
+            row = datasets.List(datasets.Value("int32"))
+            features = datasets.Features({"predictions": row, "references": row})
+            return evaluate.MetricInfo("Accuracy, macro F1 and per-class scores", "", features)
+
+        def _compute(self, predictions: Any, references: Any, classes: list[str]) -> dict[str, Any]:
+            predicted, truth = np.array(list(predictions)), np.array(list(references))
+            accuracy = float((predicted == truth).all(1).mean())
+            if truth.shape[1] == 1:
+                predicted, truth, seen = predicted[:, 0], truth[:, 0], np.union1d(predicted, truth)
+            else:
+                seen = np.flatnonzero((predicted | truth).any(0)) if truth.any() else np.arange(len(classes))
+            scores = precision_recall_fscore_support(truth, predicted, labels=seen, zero_division=0)
+            per_class = {
+                classes[i]: {"precision": float(p), "recall": float(r), "f1": float(f1), "count": int(count)}
+                for i, p, r, f1, count in zip(seen, *scores, strict=True)
+            }
+            return {"accuracy": accuracy, "f1": float(scores[2].mean()), "per_class": per_class}
+
+    return Classification

@@ -1,0 +1,69 @@
+"""What this machine offers: a device, cores, and threads that work ahead."""
+
+import ctypes
+import os
+import platform
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
+    """The named device, or else the best one here."""
+    import torch  # Reading data needs the rest of this file, but not torch.
+
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        device = best if name is None else torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"device {name!r} is unknown; use cpu, cuda, cuda:N or mps") from None
+    if device.type not in ("cpu", best.type):
+        raise ValueError(f"device {name!r} is not available here; use {best.type}")
+    return device
+
+
+def out_of_memory(error: BaseException) -> bool:
+    signs = "out of memory", "outofmemory", "can't allocate memory", "not enough memory", "bad_alloc"
+    return isinstance(error, MemoryError) or any(s in repr(error).lower() for s in signs)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor's pages back to the kernel, only to fault them in for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 512 * 2**20)
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
+    """`map` in order on threads, only a few items ahead of the reader, so that memory stays bounded."""
+    threads = threads or min(cores(), 16)
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,315 @@
+"""The transformers classes: ViTModel, ViTForImageClassification and ViTBackbone, all on the blocks of vit.py."""
+
+import copy
+import logging
+import re
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoBackbone, AutoModel, AutoModelForImageClassification, PreTrainedModel
+from transformers.activations import ACT2FN
+from transformers.backbone_utils import BackboneMixin
+from transformers.modeling_outputs import BackboneOutput, BaseModelOutputWithPooling, ImageClassifierOutput
+
+from .configuration import ViTConfig
+from .image_processing import VitkitImageProcessor
+from .loading import fit_state, with_distillation_token
+from .losses import task_loss
+from .merging import plan_merges
+from .pipelines import VitkitClassificationPipeline  # noqa: F401  (only what is imported gets downloaded)
+from .repository import hub_options, importers, read_config, read_weights, ship_code
+from .vit import Block, Embeddings, Encoder, Encoding, Head, initialise, patch_grid
+
+logger = logging.getLogger("vitkit")
+
+
+@dataclass
+class ViTClassifierOutput(ImageClassifierOutput):
+    """For DeiT, `logits` is the mean of the two heads' logits, which follow; otherwise those are None."""
+
+    cls_logits: Tensor | None = None
+    distillation_logits: Tensor | None = None
+
+
+class ViTPreTrainedModel(PreTrainedModel):
+    """Loading that accounts for every tensor, and saving that leaves a whole repository."""
+
+    config_class = ViTConfig
+    base_model_prefix = "vit"
+    main_input_name = "pixel_values"
+    input_modalities = ("image",)
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = False  # Our loss is a mean, so Trainer must divide it by the accumulation steps.
+    _supports_sdpa = True
+    _no_split_modules: ClassVar[list[str]] = ["Block"]
+    _image_processor: VitkitImageProcessor | None = None
+
+    @property
+    def image_processor(self) -> VitkitImageProcessor:
+        """The preprocessing that came with the weights, or a default for the config. It is saved with the model."""
+        return self._image_processor or VitkitImageProcessor().fitted(self.config.image_size, self.config.num_channels)
+
+    @image_processor.setter
+    def image_processor(self, processor: VitkitImageProcessor) -> None:
+        self._image_processor = processor
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.base_model.encoder.embeddings
+
+    def _init_weights(self, module: nn.Module) -> None:
+        initialise(module, self.config.initializer_range)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path | None, *args: Any, **kwargs: Any) -> Any:
+        """Load a vitkit model, or a ViT, DeiT or DINOv2 saved by transformers or timm.
+
+        Other labels give a new head; another `image_size` or `num_channels` adapts the embeddings. Any other
+        difference between checkpoint and config is an error. Pickled weights need `use_safetensors=False`.
+        """
+        source, hub = pretrained_model_name_or_path, hub_options(kwargs)
+        config, with_info = kwargs.pop("config", None), kwargs.pop("output_loading_info", False)
+        if not isinstance(config, ViTConfig):
+            if not isinstance(config or source, str | Path):
+                raise TypeError("`config` must be vitkit's ViTConfig; load one with ViTConfig.from_pretrained")
+            config, kwargs = ViTConfig.from_pretrained(config or source, return_unused_kwargs=True, **kwargs)
+        processor = None
+        if source is None:
+            saved, state = config, kwargs.pop("state_dict")
+        else:
+            saved, original = ViTConfig.from_pretrained(source, **hub), read_config(source, **hub)
+            saved.name_or_path = source
+            state = read_weights(source, kwargs.pop("use_safetensors", None) is False, kwargs.pop("variant", None), **hub)
+            if original.get("model_type") != ViTConfig.model_type:
+                state = importers().convert_weights(state, original, source)
+            processor = VitkitImageProcessor.of_checkpoint(source, **hub)
+        with torch.device("meta"):
+            expected = cls(copy.deepcopy(config)).state_dict()
+        state, new = fit_state(state, saved, config, expected)
+        model, info = super().from_pretrained(
+            None, *args, config=config, state_dict=state, output_loading_info=True, **kwargs
+        )
+        model.name_or_path = model.config.name_or_path = str(source or "")
+        if processor is not None:
+            resized = patch_grid(config.image_size, 1) != patch_grid(saved.image_size, 1)
+            model.image_processor = processor.fitted(config.image_size if resized else None, config.num_channels)
+        elif source is not None:
+            logger.warning(f"{source} has no preprocessor_config.json; assuming a plain resize and pixels in -1 to 1")
+        if with_info:
+            return model, info | {"missing_keys": set(new)}
+        if new:
+            logger.warning(f"{source} has no head for these {config.num_labels} labels; train the new one before use")
+        return model
+
+    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
+        """Save safetensors, config, preprocessing and code: all that the Auto classes need without vitkit."""
+        folder = Path(save_directory)
+        if folder.is_file():
+            raise NotADirectoryError(f"{folder} is a file; give a folder to save the model in")
+        push = kwargs.pop("push_to_hub", False)
+        super().save_pretrained(folder, is_main_process=is_main_process, **kwargs)
+        if not is_main_process:
+            return
+        ship_code(folder)
+        self.image_processor.save_with_model(folder)
+        if re.fullmatch(r"checkpoint-\d+", folder.name):
+            # Mid-training, Trainer uploads the parent folder with only the checkpoint's weights and config added.
+            ship_code(folder.parent, overwrite=False)
+            self.image_processor.save_with_model(folder.parent)
+        if push:
+            names = kwargs.keys() & {"private", "token", "commit_message", "create_pr"}
+            self.push_to_hub(kwargs.get("repo_id", folder.name), **{name: kwargs[name] for name in names})
+
+    def _asked(self, name: str, value: bool | None) -> bool:
+        return bool(getattr(self.config, name) if value is None else value)
+
+
+class ViTModel(ViTPreTrainedModel):
+    """The encoder without a head. `pooler_output` is the class token (the mean patch, if the config pools that)."""
+
+    def __init__(self, config: ViTConfig, add_pooling_layer: bool = True) -> None:
+        super().__init__(config)
+        config.check()
+        width, prefix, antialias = config.hidden_size, config.num_prefix_tokens, config.antialias_positions
+        embeddings = Embeddings(config.image_size, config.patch_size, config.num_channels, width, prefix, antialias)
+        blocks = [
+            Block(
+                width,
+                config.num_attention_heads,
+                config.intermediate_size,
+                activation=lambda: ACT2FN[config.hidden_act],
+                eps=config.layer_norm_eps,
+                qkv_bias=config.qkv_bias,
+                dropout=config.hidden_dropout_prob,
+                attention_dropout=config.attention_probs_dropout_prob,
+                layer_scale=config.layerscale_value,
+            )
+            for _ in range(config.num_hidden_layers)
+        ]
+        self.encoder = Encoder(embeddings, blocks, config.hidden_dropout_prob)
+        self.norm = nn.LayerNorm(width, config.layer_norm_eps)
+        self.add_pooling_layer = add_pooling_layer
+        self.set_drop_path(config.drop_path_rate)
+        self.post_init()
+
+    def set_drop_path(self, rate: float) -> None:
+        """Drop path rises linearly from 0 in the first block to `rate` in the last."""
+        self.config.drop_path_rate = rate
+        for i, block in enumerate(self.encoder.blocks):
+            block.add1.drop_path = block.add2.drop_path = rate * i / max(len(self.encoder.blocks) - 1, 1)
+
+    def encode(self, pixel_values: Tensor, head_only: bool = False, **options: Any) -> Encoding:
+        """Run the blocks. With `head_only`, the last one skips the tokens that pooling does not read."""
+        config = self.config
+        merges = plan_merges(config.token_merging, config.num_hidden_layers, config.num_prefix_tokens)
+        keep = config.num_prefix_tokens if head_only and config.pooling == "cls" else None
+        return self.encoder(pixel_values, keep=keep, merges=merges, **options)
+
+    def pool(self, encoding: Encoding) -> Tensor:
+        """What the heads read: (batch, heads, features), where DeiT has two heads and ViT one."""
+        config, prefix = self.config, self.config.num_prefix_tokens
+        tokens = encoding.tokens[:, :prefix] if config.pooling == "cls" else encoding.tokens
+        tokens = tokens if config.norm_after_pooling else self.norm(tokens)
+        parts = [tokens[:, :prefix]]
+        if config.pooling != "cls":
+            if encoding.sizes is None:
+                mean = tokens[:, prefix:].mean(1, keepdim=True)
+            else:
+                sizes = encoding.sizes[:, None, prefix:]
+                mean = (sizes / sizes.sum(-1, keepdim=True)).to(tokens.dtype) @ tokens[:, prefix:]
+            if config.pooling == "mean":  # It takes the class token's place.
+                parts = [torch.cat([mean, tokens[:, 1:prefix]], dim=1)]
+            else:
+                parts.append(mean.expand_as(parts[0]))
+        return torch.cat([self.norm(part) if config.norm_after_pooling else part for part in parts], dim=-1)
+
+    def features(self, pixel_values: Tensor) -> Tensor:
+        """`pool` straight from pixels."""
+        return self.pool(self.encode(pixel_values, head_only=True))
+
+    def forward(
+        self,
+        pixel_values: Tensor,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        interpolate_pos_encoding: bool | None = None,  # transformers' callers pass it; positions always resize
+        return_dict: bool | None = None,
+    ) -> BaseModelOutputWithPooling | tuple[Any, ...]:
+        encoding = self.encode(
+            pixel_values,
+            with_states=self._asked("output_hidden_states", output_hidden_states),
+            with_weights=self._asked("output_attentions", output_attentions),
+        )
+        output = BaseModelOutputWithPooling(
+            last_hidden_state=encoding.tokens if self.config.norm_after_pooling else self.norm(encoding.tokens),
+            pooler_output=self.pool(encoding)[:, 0, : self.config.hidden_size] if self.add_pooling_layer else None,
+            hidden_states=encoding.hidden_states,
+            attentions=encoding.attentions,
+        )
+        return output if self._asked("return_dict", return_dict) else output.to_tuple()
+
+
+class ViTForImageClassification(ViTPreTrainedModel):
+    """ViTModel with a head, or with DeiT's two when `config.use_distillation_token` is set."""
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.vit = ViTModel(config)
+        self.classifier = _head(config)
+        self.distillation_classifier = _head(config) if config.has_two_heads else None
+        self.post_init()
+
+    @property
+    def heads(self) -> list[nn.Module]:
+        return [head for head in (self.classifier, self.distillation_classifier) if head is not None]
+
+    def add_distillation_head(self) -> None:
+        """Become a DeiT in place: the new token and head start as copies of the class token and head."""
+        if not self.config.use_cls_token:
+            raise ValueError("this model has no class token, so it cannot take a distillation token; choose another")
+        if not self.config.use_distillation_token:
+            embeddings = self.vit.encoder.embeddings
+            embeddings.tokens = nn.Parameter(with_distillation_token(embeddings.tokens.detach()))
+            embeddings.positions = nn.Parameter(with_distillation_token(embeddings.positions.detach()))
+        self.distillation_classifier = self.distillation_classifier or copy.deepcopy(self.classifier)
+        self.config.use_distillation_token = self.config.use_distillation_head = True
+
+    def head_logits(self, features: Tensor) -> list[Tensor]:
+        return [head(features[:, i]) for i, head in enumerate(self.heads)]
+
+    def forward(
+        self,
+        pixel_values: Tensor,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        interpolate_pos_encoding: bool | None = None,  # transformers' callers pass it; positions always resize
+        return_dict: bool | None = None,
+        drop_path_noise: Tensor | None = None,
+    ) -> ViTClassifierOutput | tuple[Any, ...]:
+        encoding = self.vit.encode(
+            pixel_values,
+            head_only=True,
+            noise=drop_path_noise,
+            with_states=self._asked("output_hidden_states", output_hidden_states),
+            with_weights=self._asked("output_attentions", output_attentions),
+        )
+        logits = self.head_logits(self.vit.pool(encoding))
+        distilled = len(logits) == 2
+        output = ViTClassifierOutput(
+            loss=None if labels is None else sum(task_loss(each, labels, self.config) for each in logits) / len(logits),
+            logits=(logits[0] + logits[1]) / 2 if distilled else logits[0],
+            hidden_states=encoding.hidden_states,
+            attentions=encoding.attentions,
+            cls_logits=logits[0] if distilled else None,
+            distillation_logits=logits[1] if distilled else None,
+        )
+        return output if self._asked("return_dict", return_dict) else output.to_tuple()
+
+
+def _head(config: ViTConfig) -> nn.Module:
+    width = config.hidden_size * (2 if config.pooling == "cls_mean" else 1)
+    if config.head_hidden_size is None:
+        return Head(width, config.num_labels)
+    hidden, out = nn.Linear(width, config.head_hidden_size), Head(config.head_hidden_size, config.num_labels)
+    return nn.Sequential(OrderedDict(hidden=hidden, tanh=nn.Tanh(), out=out))
+
+
+class ViTBackbone(BackboneMixin, ViTModel):
+    """Normalised (batch, width, rows, columns) feature maps of the stages in `config.out_indices`.
+
+    A map needs every patch, so token merging does not apply here.
+    """
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__(config)
+        self.num_features = [config.hidden_size] * len(config.stage_names)
+
+    def forward(  # type: ignore[override]
+        self,
+        pixel_values: Tensor,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,  # Detection and segmentation models pass their own options down.
+    ) -> BackboneOutput | tuple[Any, ...]:
+        with_weights = self._asked("output_attentions", output_attentions)
+        encoding = self.encoder(pixel_values, with_states=True, with_weights=with_weights)
+        grid, prefix = patch_grid(pixel_values.shape[2:], self.config.patch_size), self.config.num_prefix_tokens
+        stages = (self.norm(encoding.hidden_states[i][:, prefix:]) for i in self.out_indices)
+        output = BackboneOutput(
+            feature_maps=tuple(stage.transpose(1, 2).unflatten(2, grid).contiguous() for stage in stages),
+            hidden_states=encoding.hidden_states if self._asked("output_hidden_states", output_hidden_states) else None,
+            attentions=encoding.attentions,
+        )
+        return output if self._asked("return_dict", return_dict) else output.to_tuple()
+
+
+# transformers looks models up by class name, and has a ViTConfig too: unregistered, `from_config` would build its ViT.
+AutoModel.register(ViTConfig, ViTModel, exist_ok=True)
+AutoModelForImageClassification.register(ViTConfig, ViTForImageClassification, exist_ok=True)
+AutoBackbone.register(ViTConfig, ViTBackbone, exist_ok=True)

@@ -1,0 +1,41 @@
+"""transformers' pipelines, except that files reach our reader as they are.
+
+The stock ones convert a file to RGB first, which clips 16-bit images and drops transparency and colour profiles.
+"""
+
+import base64
+import binascii
+import os.path
+from typing import Any
+
+from huggingface_hub import get_session
+from transformers import ImageClassificationPipeline, ImageFeatureExtractionPipeline
+
+
+class _ReadsFilesItself:
+    image_processor: Any
+    dtype: Any
+
+    def preprocess(self, image: Any, timeout: float | None = None, **options: Any) -> Any:
+        source = _fetch(image, timeout) if isinstance(image, str) else image
+        return self.image_processor(source, return_tensors="pt", **options).to(self.dtype)
+
+
+class VitkitClassificationPipeline(_ReadsFilesItself, ImageClassificationPipeline):
+    """`pipeline("image-classification")`."""
+
+
+class VitkitFeaturePipeline(_ReadsFilesItself, ImageFeatureExtractionPipeline):
+    """`pipeline("image-feature-extraction")`."""
+
+
+def _fetch(text: str, timeout: float | None) -> str | bytes:
+    """Pipelines also take a URL or base64 where a path is expected."""
+    if text.startswith(("http://", "https://")):
+        return get_session().get(text, timeout=timeout, follow_redirects=True).raise_for_status().content
+    if os.path.exists(text):  # noqa: PTH110  (Path.exists raises on text too long to be a name)
+        return text
+    try:
+        return base64.b64decode("".join(text.rpartition("base64,")[2].split()), validate=True)
+    except (binascii.Error, ValueError):
+        return text

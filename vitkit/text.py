@@ -1,0 +1,30 @@
+"""Class and file names are the user's text: show them without letting them act as markup or control codes."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+
+def printable(text: object) -> str:
+    """For a terminal: control characters, line breaks and direction overrides are spelled out."""
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in str(text))
+
+
+def markdown(text: object) -> str:
+    return re.sub(r"([\\`*_{}\[\]<>()#!|&~$:@])", r"\\\1", printable(text))
+
+
+def csv_cell(text: str) -> str:
+    """Spreadsheets run a cell that starts like a formula, unless an apostrophe leads."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def clean_label(text: object) -> str:
+    """One spelling for a name, whichever system wrote it (macOS decomposes accents)."""
+    return unicodedata.normalize("NFC", str(text)).strip()
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    listed = [str(item) for item in items]
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")

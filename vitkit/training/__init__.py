@@ -1,0 +1,1 @@
+"""Training: recipes, augmentation, distillation, the trainer, and whole runs."""

@@ -1,0 +1,64 @@
+"""A Trainer whose checkpoints and saved models are whole or absent, whenever the process dies."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+
+from ..checkpoints.atomic import STAGING, move, remove, staged_model, writing
+from ..repository import ship_code
+
+
+def list_checkpoints(folder: str | Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted((p for p in found if (p / TRAINER_STATE_NAME).is_file()), key=lambda p: int(p.name.partition("-")[2]))
+
+
+class AtomicTrainer(Trainer):
+    _draft: Path | None = None  # where Trainer is told that the run lives, while it writes a checkpoint
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._draft or super()._get_output_dir(trial))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run = Path(self._get_output_dir(trial))
+        draft, final = run / STAGING, run / f"checkpoint-{self.state.global_step}"
+        push, self.args.push_to_hub, self._draft = self.args.push_to_hub, False, draft
+        try:
+            with writing(final):
+                self._clear(draft)
+                super()._save_checkpoint(model, trial)
+                best = run / f"checkpoint-{self.state.best_global_step}"
+                self.state.best_model_checkpoint = str(best) if best == final or best.is_dir() else None
+                self.accelerator.wait_for_everyone()
+                if self.args.should_save:
+                    self.state.save_to_json(str(draft / final.name / TRAINER_STATE_NAME))
+                    move(draft / final.name, final)
+                    for old in list_checkpoints(run)[: -self.args.save_total_limit] if self.args.save_total_limit else ():
+                        if old not in (best, final):
+                            remove(old)
+        finally:
+            self.args.push_to_hub, self._draft = push, None
+            if self.args.should_save:
+                shutil.rmtree(draft, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+        if push and self.args.should_save:
+            ship_code(run)
+            self._push_from_checkpoint(str(final))
+
+    def _clear(self, draft: Path) -> None:
+        if self.args.should_save:
+            shutil.rmtree(draft, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if self._draft or not self.args.should_save:
+            super()._save(output_dir, state_dict)
+            return
+        with staged_model(Path(output_dir or self.args.output_dir)) as draft:
+            super()._save(str(draft), state_dict)
+            (draft / TRAINING_ARGS_NAME).unlink()  # A pickle has no place in a model that is to be shared.

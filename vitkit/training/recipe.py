@@ -1,0 +1,134 @@
+"""How to train: a few named recipes, each a full set of settings."""
+
+import json
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ..text import some
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults switch everything off. docs/training.md describes each setting."""
+
+    # The schedule. In Python these only fill in TrainingArguments, which have the last word.
+    epochs: int = 10
+    batch_size: int = 32  # images per update, over all devices and accumulation steps
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.05
+    warmup: float = 0.05  # share of all updates
+    clip: float = 0.0
+    # The optimiser.
+    layer_decay: float = 1.0
+    head_boost: float = 1.0
+    ema: float = 0.0
+    patience: int = 0
+    # Each image.
+    crop: float = 1.0  # smallest share of the area that a random crop keeps
+    shift: float = 0.0  # largest random translation, as a share of the side
+    flip: bool = False
+    augment: str = "none"
+    magnitude: float = 9.0
+    erase: float = 0.0
+    repeats: int = 1
+    # Pairs of images.
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    mix_chance: float = 1.0
+    # The loss.
+    drop_path: float = 0.0
+    label_smoothing: float = 0.0
+    balance_classes: bool = False
+    distillation: str = "hard"
+    alpha: float = 0.5
+    temperature: float = 3.0
+
+    def __post_init__(self) -> None:
+        choices = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft")}
+        positive = "epochs", "batch_size", "learning_rate", "layer_decay", "crop", "repeats", "temperature"
+        highest = {"magnitude": 10, **dict.fromkeys(("warmup", "ema", "drop_path", "shift"), 0.999999)}
+        highest |= dict.fromkeys(("layer_decay", "crop", "erase", "mix_chance", "label_smoothing", "alpha"), 1)
+        for field in fields(self):
+            name, value, kind = field.name, getattr(self, field.name), type(field.default)
+            if name in choices:
+                fault = value not in choices[name] and f"one of {some(choices[name])}"
+            elif type(value) is not kind and not (kind is float and type(value) is int):
+                fault = {int: "a whole number", float: "a number", bool: "true or false"}[kind]
+            elif not value >= 0 or (value == 0 and name in positive):
+                fault = "above 0" if name in positive else "0 or more"
+            else:
+                fault = value > highest.get(name, value) and f"at most {highest[name]}"
+            if fault:
+                raise ValueError(f"the setting {name} is {value!r}; it must be {fault}")
+
+    def changed(self, **changes: Any) -> "Recipe":
+        if unknown := changes.keys() - vars(self).keys():
+            raise ValueError(f"{some(sorted(unknown))} is not a recipe setting; choose among {some(vars(self), 50)}")
+        return replace(self, **changes)
+
+    def schedule(self) -> dict[str, Any]:
+        """The schedule as keywords for TrainingArguments, but for the batch size."""
+        return {
+            "num_train_epochs": self.epochs,
+            "learning_rate": self.learning_rate,
+            "weight_decay": self.weight_decay,
+            "warmup_steps": self.warmup,
+            "max_grad_norm": self.clip,
+            "lr_scheduler_type": "cosine",
+        }
+
+
+_DEIT = Recipe(
+    epochs=300,
+    batch_size=1024,
+    learning_rate=1e-3,
+    warmup=5 / 300,
+    ema=0.99996,
+    crop=0.08,
+    flip=True,
+    augment="rand",
+    erase=0.25,
+    repeats=3,
+    mixup=0.8,
+    cutmix=1.0,
+    drop_path=0.1,
+    label_smoothing=0.1,
+)
+RECIPES = {
+    "fine-tune": Recipe(
+        epochs=5,
+        learning_rate=1e-4,
+        warmup=0.1,
+        clip=1.0,
+        layer_decay=0.75,
+        head_boost=20.0,
+        patience=3,
+        crop=0.7,
+        flip=True,
+        label_smoothing=0.1,
+    ),
+    "quick": Recipe(epochs=30, batch_size=128, learning_rate=2e-3, clip=1.0, shift=0.04, flip=True, label_smoothing=0.1),
+    "small-data": replace(
+        _DEIT, epochs=200, batch_size=256, warmup=0.05, clip=1.0, ema=0.999, crop=0.6, repeats=1, mix_chance=0.5
+    ),
+    "deit": _DEIT,
+    "three-augment": replace(_DEIT, augment="three", erase=0.0, label_smoothing=0.0),
+}
+
+
+def get_recipe(recipe: "Recipe | str | Path | dict[str, Any]") -> Recipe:
+    """A recipe by name, or from a dict or JSON file of settings that change the one named under "base"."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, dict):
+        base = get_recipe(recipe["base"]) if "base" in recipe else Recipe()
+        return base.changed(**{name: value for name, value in recipe.items() if name != "base"})
+    if recipe in RECIPES:
+        return RECIPES[str(recipe)]
+    if not Path(recipe).is_file():
+        raise ValueError(f"there is no recipe {str(recipe)!r}; give a JSON file or one of {some(RECIPES, 9)}")
+    try:
+        return get_recipe(dict(json.loads(Path(recipe).read_bytes())))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{recipe} is not a valid recipe: {error}") from None

@@ -1,0 +1,246 @@
+"""The Vision Transformer. This file needs only torch."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Size = int | Sequence[int]
+# (tokens, keys, sizes) -> (fewer tokens, their sizes, where each old token went)
+Merge = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor]]
+
+
+def pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def patch_grid(image_size: Size, patch_size: Size) -> tuple[int, int]:
+    (height, width), (patch_h, patch_w) = pair(image_size), pair(patch_size)
+    if height % patch_h or width % patch_w:
+        raise ValueError(
+            f"{patch_h}x{patch_w} patches do not divide a {height}x{width} image; "
+            "make each side a multiple of the patch size"
+        )
+    return height // patch_h, width // patch_w
+
+
+def resize_positions(positions: Tensor, old: tuple[int, int], new: tuple[int, int], antialias: bool) -> Tensor:
+    """Interpolate the patch positions to another grid; those of the leading tokens stay."""
+    if old == new:
+        return positions
+    prefix = positions.shape[1] - old[0] * old[1]
+    grid = positions[:, prefix:].unflatten(1, old).permute(0, 3, 1, 2)  # (1, width, rows, columns)
+    grid = F.interpolate(grid.float(), size=new, mode="bicubic", antialias=antialias).to(positions.dtype)
+    return torch.cat([positions[:, :prefix], grid.flatten(2).transpose(1, 2)], dim=1)
+
+
+class Embeddings(nn.Module):
+    """Pixels to tokens: the class token, DeiT's distillation token if any, then the patches, row by row."""
+
+    def __init__(
+        self, image_size: Size, patch_size: Size, channels: int, width: int, prefix: int = 1, antialias: bool = False
+    ) -> None:
+        super().__init__()
+        self.patch_size, self.channels, self.antialias = pair(patch_size), channels, antialias
+        self.grid = patch_grid(image_size, patch_size)
+        self.projection = nn.Conv2d(channels, width, self.patch_size, stride=self.patch_size)
+        self.tokens = nn.Parameter(torch.empty(1, prefix, width))
+        self.positions = nn.Parameter(torch.empty(1, prefix + self.grid[0] * self.grid[1], width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if pixels.ndim != 4 or pixels.shape[1] != self.channels:
+            raise ValueError(f"expected pixels of shape (batch, {self.channels}, height, width), got {pixels.shape}")
+        if not pixels.is_floating_point():
+            raise ValueError(f"expected normalised float pixels, got {pixels.dtype}; use the image processor")
+        grid = patch_grid(pixels.shape[2:], self.patch_size)
+        patches = self.projection(pixels.to(self.tokens.dtype)).flatten(2).transpose(1, 2)  # (batch, patches, width)
+        tokens = torch.cat([self.tokens.expand(pixels.shape[0], -1, -1), patches], dim=1)
+        return tokens + resize_positions(self.positions, self.grid, grid, self.antialias)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, qkv_bias: bool, dropout: float) -> None:
+        super().__init__()
+        if heads < 1 or width % heads:
+            raise ValueError(f"{heads} heads do not divide a width of {width}; change one of them")
+        self.heads, self.dropout = heads, dropout
+        self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
+        self.proj = nn.Linear(width, width)
+
+    def forward(
+        self, x: Tensor, sizes: Tensor | None, keep: int | None, with_weights: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the output for the first `keep` tokens, the keys, and the attention weights if asked for."""
+        q, k, v = (t.transpose(1, 2) for t in self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2))
+        q = q if keep is None else q[:, :, :keep]  # (batch, heads, tokens, head width)
+        # A merged token counts as often as the patches it stands for.
+        bias = None if sizes is None else sizes.log()[:, None, None].to(q.dtype)
+        dropout, weights = self.dropout if self.training else 0.0, None
+        if with_weights:
+            scores = q @ k.transpose(2, 3) * q.shape[-1] ** -0.5
+            weights = (scores if bias is None else scores + bias).softmax(-1)
+            out = F.dropout(weights, dropout) @ v
+        else:
+            out = F.scaled_dot_product_attention(q, k, v, bias, dropout)
+        return self.proj(out.transpose(1, 2).flatten(2)), k, weights
+
+
+class Residual(nn.Module):
+    """Add a branch to the stream, with dropout, LayerScale and drop path."""
+
+    def __init__(self, width: int, dropout: float, layer_scale: float | None) -> None:
+        super().__init__()
+        self.dropout, self.layer_scale = dropout, layer_scale
+        self.drop_path = 0.0  # the chance that an image skips the branch
+        self.scale = None if layer_scale is None else nn.Parameter(torch.empty(width))
+
+    def forward(self, x: Tensor, branch: Tensor, noise: Tensor | None) -> Tensor:
+        if self.training and self.dropout:
+            branch = F.dropout(branch, self.dropout)
+        if self.training and self.drop_path:
+            noise = torch.rand(x.shape[0], device=x.device) if noise is None else noise
+            branch = branch * ((noise >= self.drop_path) / (1 - self.drop_path)).to(branch.dtype)[:, None, None]
+        return x + branch if self.scale is None else torch.addcmul(x, branch, self.scale)
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        mlp_width: int,
+        *,
+        activation: Callable[[], nn.Module] = nn.GELU,
+        eps: float = 1e-6,
+        qkv_bias: bool = True,
+        dropout: float = 0.0,
+        attention_dropout: float = 0.0,
+        layer_scale: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(width, eps)
+        self.attention = Attention(width, heads, qkv_bias, attention_dropout)
+        self.add1 = Residual(width, dropout, layer_scale)
+        self.norm2 = nn.LayerNorm(width, eps)
+        self.fc1 = nn.Linear(width, mlp_width)
+        self.activation = activation()
+        self.fc2 = nn.Linear(mlp_width, width)
+        self.add2 = Residual(width, dropout, layer_scale)
+
+    def forward(
+        self,
+        x: Tensor,
+        sizes: Tensor | None = None,
+        keep: int | None = None,
+        merge: Merge | None = None,
+        noise: Tensor | None = None,
+        with_weights: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        noise1, noise2 = (None, None) if noise is None else noise.unbind(1)
+        branch, keys, weights = self.attention(self.norm1(x), sizes, keep, with_weights)
+        x, moves = self.add1(x if keep is None else x[:, :keep], branch, noise1), None
+        if merge is not None and keep is None:
+            x, sizes, moves = merge(x, keys, sizes)
+        x = self.add2(x, self.fc2(self.activation(self.fc1(self.norm2(x)))), noise2)
+        return x, sizes, weights, moves
+
+
+class Encoding(NamedTuple):
+    tokens: Tensor  # (batch, tokens, width), before the final norm
+    sizes: Tensor | None  # (batch, tokens): how many patches each token stands for, once some have merged
+    hidden_states: tuple[Tensor, ...] | None  # the embeddings, then each block's output
+    attentions: tuple[Tensor, ...] | None  # per block, (batch, heads, tokens, tokens)
+    moves: tuple[Tensor | None, ...]  # per block that merges, (batch, tokens): each token's new index
+
+
+class Encoder(nn.Module):
+    def __init__(self, embeddings: Embeddings, blocks: Sequence[Block], dropout: float = 0.0) -> None:
+        super().__init__()
+        self.embeddings = embeddings
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(blocks)
+        self.gradient_checkpointing = False
+
+    def forward(
+        self,
+        pixels: Tensor,
+        *,
+        keep: int | None = None,
+        merges: Sequence[Merge | None] = (),
+        noise: Tensor | None = None,
+        with_states: bool = False,
+        with_weights: bool = False,
+    ) -> Encoding:
+        """Encode (batch, channels, height, width) pixels.
+
+        With `keep`, the last block computes only that many leading tokens, since a head reads no others.
+        `noise` is (batch, blocks, 2) in [0, 1) and decides drop path; left out, it is drawn here.
+        """
+        x, sizes = self.dropout(self.embeddings(pixels)), None
+        states, attentions, moves = [x] if with_states else [], [], []
+        for i, block in enumerate(self.blocks):
+            only = keep if i == len(self.blocks) - 1 and not (with_states or with_weights) else None
+            args = x, sizes, only, merges[i] if merges else None, None if noise is None else noise[:, i], with_weights
+            recompute = self.gradient_checkpointing and self.training
+            x, sizes, weights, moved = checkpoint(block, *args, use_reentrant=False) if recompute else block(*args)
+            attentions.append(weights)
+            moves.append(moved)
+            if with_states:
+                states.append(x)
+        return Encoding(
+            x, sizes, tuple(states) if with_states else None, tuple(attentions) if with_weights else None, tuple(moves)
+        )
+
+
+class Head(nn.Linear):
+    """The layer that gives logits. It starts small, so that the first predictions are nearly uniform."""
+
+
+def initialise(module: nn.Module, std: float = 0.02) -> None:
+    """Give one module's own parameters their starting values."""
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        if isinstance(module, Head | nn.Conv2d):
+            nn.init.normal_(module.weight, std=std)
+        else:  # As in the ViT paper. A fixed 0.02 is too small for narrow models, which then learn slowly.
+            nn.init.xavier_uniform_(module.weight)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+    elif isinstance(module, nn.LayerNorm):
+        nn.init.ones_(module.weight)
+        nn.init.zeros_(module.bias)
+    elif isinstance(module, Embeddings):
+        nn.init.normal_(module.tokens, std=std)
+        nn.init.normal_(module.positions, std=std)
+    elif isinstance(module, Residual) and module.scale is not None and module.layer_scale is not None:
+        nn.init.constant_(module.scale, module.layer_scale)
+
+
+class ViT(nn.Module):
+    """The plain classifier: (batch, channels, height, width) in, (batch, num_classes) logits out."""
+
+    def __init__(
+        self,
+        image_size: Size = 224,
+        patch_size: Size = 16,
+        in_channels: int = 3,
+        num_classes: int = 1000,
+        embed_dim: int = 768,
+        num_heads: int = 12,
+        num_layers: int = 12,
+        mlp_ratio: float = 4.0,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        blocks = [Block(embed_dim, num_heads, int(embed_dim * mlp_ratio), dropout=dropout) for _ in range(num_layers)]
+        self.encoder = Encoder(Embeddings(image_size, patch_size, in_channels, embed_dim), blocks, dropout)
+        self.norm = nn.LayerNorm(embed_dim, eps=1e-6)
+        self.head = Head(embed_dim, num_classes)
+        self.apply(initialise)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.norm(self.encoder(x, keep=1).tokens[:, 0]))
