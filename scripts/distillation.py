@@ -24,15 +24,16 @@ from vitkit.presets import PRESETS
 from vitkit.training.augment import DRAWS, augment
 from vitkit.training.recipe import RECIPES
 
+FASHION = RECIPES["quick"].changed(epochs=28, muon=True, batch_size=256, learning_rate=5e-3, flip=False)
 JOBS = {  # student, recipe, the teacher's stages and its epochs
-    "fashion": ("deit-pico-28", RECIPES["quick"].changed(epochs=24), [[24], [48], [96]], 8),
+    "fashion": ("deit-pico-28", FASHION, [[24], [48], [96]], 8),
     "cifar": ("deit-mini-32", RECIPES["small-data"].changed(batch_size=512), [[64, 64], [128, 128], [256, 256]], 40),
 }
 HELD_OUT = 5000
 
 
 def train_convnet(pixels, labels, stages, epochs, device):
-    """A VGG-like teacher, trained on flipped and shifted images, in the student's normalisation."""
+    """A VGG-like teacher, in the student's normalisation. A long run gets more augmentation."""
     layers, (side, _, channels) = [], pixels.shape[1:]
     for widths in stages:
         for width in widths:
@@ -45,7 +46,7 @@ def train_convnet(pixels, labels, stages, epochs, device):
     x, y = torch.from_numpy(pixels).permute(0, 3, 1, 2).to(device), torch.from_numpy(labels).to(device)
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, epochs=epochs, steps_per_epoch=len(x) // 128)
-    recipe = RECIPES["quick"].changed(shift=0.125 if epochs > 10 else 0.04)
+    recipe = RECIPES["quick"].changed(shift=0.125 if epochs > 10 else 0.04, flip=epochs > 10)
     for _ in range(epochs):
         for rows in torch.randperm(len(x))[: len(x) // 128 * 128].view(-1, 128):
             batch = augment(x[rows], torch.ones(128).numpy(), torch.rand(128, DRAWS).numpy(), x.shape[2:], recipe)

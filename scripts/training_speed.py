@@ -81,7 +81,9 @@ class Clock(transformers.TrainerCallback):
 
 
 def from_files(args, library, workers, compiled):
-    images = [p.read_bytes() for p in sorted(args.data.glob("*.jpg"))] if args.data.is_dir() else read_parquet(args.data)[0]
+    images = (
+        [p.read_bytes() for p in sorted(args.data.glob("*.jpg"))] if args.data.is_dir() else read_parquet(args.data)[0]
+    )
     count = args.images // args.batch_size * args.batch_size
     rows = [(image, i % 10) for i, image in enumerate(islice(cycle(images), count))]
     model, clock = build(library, PRESETS[args.model]), Clock()
@@ -145,7 +147,9 @@ def main():
 
     modes = (False, True) if CUDA else (False,)
     if args.work == "files":
-        peers = [("transformers", n, mode) for n in ([cores() - 2] if cores() > 4 else range(cores() + 1)) for mode in modes]
+        peers = [
+            ("transformers", n, mode) for n in ([cores() - 2] if cores() > 4 else range(cores() + 1)) for mode in modes
+        ]
     else:
         peers = [(library, 0, mode) for library in ("transformers", "timm") for mode in modes]
     runs = {contender: [] for contender in [*peers, ("vitkit", 0, CUDA)]}

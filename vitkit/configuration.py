@@ -12,6 +12,7 @@ from .repository import hub_options, importers, read_config
 from .vit import patch_grid
 
 FORMAT_VERSION = 1
+PRECISION_KEY = "optimized_precision"
 _AUTO_MAP = {
     "AutoConfig": "configuration.ViTConfig",
     "AutoModel": "modeling.ViTModel",
@@ -60,8 +61,12 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         out_features, out_indices = kwargs.pop("out_features", None), kwargs.pop("out_indices", None)
+        # `vitkit optimize` notes its choice for one folder's weights; a model saved from here on may have others.
+        kwargs.pop(PRECISION_KEY, None)
         self.check()
         super().__post_init__(**kwargs)
+        if not self.num_labels:
+            raise ValueError("config option num_labels must be at least 1; for a model with no head, use ViTModel")
         self.label2id = _label2id(self.id2label)
         self.set_output_features_output_indices(out_features, out_indices)
 
@@ -156,13 +161,21 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
             settings.update(id2label=None, num_labels=count, problem_type=None)
         if kwargs.keys() & {"out_features", "out_indices"}:
             settings.update({name: kwargs.pop(name, None) for name in ("out_features", "out_indices")})
-        settings.update({name: kwargs.pop(name) for name in [*ViTConfig.__annotations__, "problem_type"] if name in kwargs})
+        settings.update(
+            {name: kwargs.pop(name) for name in [*ViTConfig.__annotations__, "problem_type"] if name in kwargs}
+        )
         return super().from_dict(settings, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
         # Always the whole auto_map: without an entry, an Auto class builds transformers' ViT with random weights.
         pipelines = {task: {"impl": impl, "pt": [auto], "type": "image"} for task, (impl, auto) in _PIPELINES.items()}
-        shipped = {"auto_map": dict(_AUTO_MAP), "custom_pipelines": pipelines, "label2id": _label2id(self.id2label)}
+        shipped: dict[str, Any] = {
+            "auto_map": dict(_AUTO_MAP),
+            "custom_pipelines": pipelines,
+            "label2id": _label2id(self.id2label),
+        }
+        if self.out_indices == [self.num_hidden_layers]:  # The default, which should follow a change of depth.
+            shipped |= {"out_features": None, "out_indices": None}
         return super().to_dict() | shipped
 
     def to_diff_dict(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 
-from .image_reading import channels_last, is_array, read_image, to_uint8
+from .image_reading import channels_last, each_image, is_array, read_image, to_uint8
 from .repository import find_file, hub_options, importers, read_config, read_json
 from .vit import Size, pair
 
@@ -70,7 +70,9 @@ class VitkitImageProcessor(BaseImageProcessor):
             settings["size"] = {"shortest_edge": full[0]} if edge and height == width else full
             settings["crop_size"] = self.crop_size and size
         if channels not in (None, self.num_channels):
-            settings |= {name: [float(np.mean(settings[name]))] * (channels or 1) for name in ("image_mean", "image_std")}
+            settings |= {
+                name: [float(np.mean(settings[name]))] * (channels or 1) for name in ("image_mean", "image_std")
+            }
         return type(self)(**settings)
 
     def pixels(self, source: Any, input_data_format: str | None = None) -> np.ndarray:
@@ -89,18 +91,25 @@ class VitkitImageProcessor(BaseImageProcessor):
         bands = to_uint8(channels_last(source, range(count, count + 1), input_data_format))
         return [Image.fromarray(bands[..., i]) for i in range(count)]
 
-    def _resize(self, image: Image.Image) -> Image.Image:
+    def geometry(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+        """The (width, height) that an image is resized to, and the (left, top, right, bottom) then cut from it."""
         if "shortest_edge" in self.size:
-            width, height = (self.size["shortest_edge"] * side // min(image.size) for side in image.size)
+            width, height = [self.size["shortest_edge"] * side // min(width, height) for side in (width, height)]
         else:
             width, height = self.size["width"], self.size["height"]
         crop_h, crop_w = self.output_size
         left, top = (round(gap / 2) if self.round_crop else gap // 2 for gap in (width - crop_w, height - crop_h))
-        if width * height > 16 * crop_w * crop_h and min(left, top) >= 0:  # A long strip: resize only what is kept.
+        return (width, height), (left, top, left + crop_w, top + crop_h)
+
+    def _resize(self, image: Image.Image) -> Image.Image:
+        (width, height), (left, top, right, bottom) = self.geometry(*image.size)
+        crop = right - left, bottom - top
+        if width * height > 16 * crop[0] * crop[1] and min(left, top) >= 0:  # A long strip: resize only what is kept.
             x, y = image.width / width, image.height / height
-            box = left * x, top * y, (left + crop_w) * x, (top + crop_h) * y
-            return image.resize((crop_w, crop_h), self.resample, box)
-        return image.resize((width, height), self.resample).crop((left, top, left + crop_w, top + crop_h))
+            return image.resize(
+                crop, self.resample, (left * x, top * y, min(right * x, image.width), min(bottom * y, image.height))
+            )
+        return image.resize((width, height), self.resample).crop((left, top, right, bottom))
 
     def standardize(self, pixels: torch.Tensor) -> torch.Tensor:
         """(..., channels, height, width) pixels in 0-255 as the floats that the model takes."""
@@ -125,17 +134,21 @@ class VitkitImageProcessor(BaseImageProcessor):
     ) -> BatchFeature:
         """Turn one image, or a list or batch of them, into `pixel_values`."""
         processor = type(self)(**self.settings() | overrides) if overrides else self
-        single = images.ndim < 4 if is_array(images) else isinstance(images, str | bytes | bytearray | dict)
-        images = [images] if single or not hasattr(images, "__getitem__") else images
-        if not len(images):
+        images = list(each_image(images))
+        if not images:
             raise ValueError("the processor was given no images")
-        values = processor.standardize(torch.from_numpy(np.stack([processor.pixels(i, input_data_format) for i in images])))
+        values = processor.standardize(
+            torch.from_numpy(np.stack([processor.pixels(i, input_data_format) for i in images]))
+        )
         data = {"pixel_values": values if return_tensors == "pt" else list(values.numpy())}
         return BatchFeature(data, tensor_type=return_tensors)
 
     def to_dict(self) -> dict[str, Any]:
         name = VitkitImageProcessor.__name__
-        return self.settings() | {"image_processor_type": name, "auto_map": {self._auto_class: f"image_processing.{name}"}}
+        return self.settings() | {
+            "image_processor_type": name,
+            "auto_map": {self._auto_class: f"image_processing.{name}"},
+        }
 
     @classmethod
     def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:

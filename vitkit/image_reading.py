@@ -6,7 +6,7 @@ import logging
 import os
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from pathlib import Path
@@ -92,6 +92,12 @@ def image_name(source: Any) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
     return str(getattr(source, "filename", "") or f"<{type(source).__name__}>")
+
+
+def each_image(images: Any) -> Iterable[Any]:
+    """A batch or other iterable of images as it is, and a single image as a list of one."""
+    single = images.ndim < 4 if is_array(images) else isinstance(images, str | bytes | bytearray | memoryview | dict)
+    return [images] if single or hasattr(images, "read") or not isinstance(images, Iterable) else images
 
 
 def is_array(source: Any) -> bool:

@@ -22,7 +22,7 @@ from .losses import task_loss
 from .merging import plan_merges
 from .pipelines import VitkitClassificationPipeline  # noqa: F401  (only what is imported gets downloaded)
 from .repository import hub_options, importers, read_config, read_weights, ship_code
-from .vit import Block, Embeddings, Encoder, Encoding, Head, initialise, patch_grid
+from .vit import Block, Embeddings, Encoder, Encoding, Head, initialise, patch_grid, resize_positions
 
 logger = logging.getLogger("vitkit")
 
@@ -82,13 +82,16 @@ class ViTPreTrainedModel(PreTrainedModel):
         else:
             saved, original = ViTConfig.from_pretrained(source, **hub), read_config(source, **hub)
             saved.name_or_path = source
-            state = read_weights(source, kwargs.pop("use_safetensors", None) is False, kwargs.pop("variant", None), **hub)
+            state = read_weights(
+                source, kwargs.pop("use_safetensors", None) is False, kwargs.pop("variant", None), **hub
+            )
             if original.get("model_type") != ViTConfig.model_type:
                 state = importers().convert_weights(state, original, source)
             processor = VitkitImageProcessor.of_checkpoint(source, **hub)
         with torch.device("meta"):
             expected = cls(copy.deepcopy(config)).state_dict()
         state, new = fit_state(state, saved, config, expected)
+        kwargs.setdefault("use_kernels", False)  # Or transformers may download and run compiled code unasked.
         model, info = super().from_pretrained(
             None, *args, config=config, state_dict=state, output_loading_info=True, **kwargs
         )
@@ -160,6 +163,14 @@ class ViTModel(ViTPreTrainedModel):
         self.config.drop_path_rate = rate
         for i, block in enumerate(self.encoder.blocks):
             block.add1.drop_path = block.add2.drop_path = rate * i / max(len(self.encoder.blocks) - 1, 1)
+
+    def resize(self, image_size: tuple[int, int]) -> None:
+        """Interpolate the positions once, to spare every later pass at this size from doing so."""
+        embeddings, grid = self.encoder.embeddings, patch_grid(image_size, self.config.patch_size)
+        if grid != embeddings.grid:
+            positions = resize_positions(embeddings.positions.detach(), embeddings.grid, grid, embeddings.antialias)
+            embeddings.positions, embeddings.grid = nn.Parameter(positions), grid
+            self.config.image_size = image_size[0] if image_size[0] == image_size[1] else list(image_size)
 
     def encode(self, pixel_values: Tensor, head_only: bool = False, **options: Any) -> Encoding:
         """Run the blocks. With `head_only`, the last one skips the tokens that pooling does not read."""

@@ -1,6 +1,6 @@
 """Let transformers' Auto classes open vitkit models with the installed code, not the repository's."""
 
-from transformers import AutoConfig, AutoImageProcessor
+from transformers import IMAGE_PROCESSOR_MAPPING, AutoConfig
 
 from .configuration import ViTConfig
 from .image_processing import VitkitImageProcessor
@@ -9,4 +9,5 @@ from .modeling import ViTBackbone, ViTForImageClassification, ViTModel
 __all__ = ["ViTBackbone", "ViTConfig", "ViTForImageClassification", "ViTModel", "VitkitImageProcessor"]
 
 AutoConfig.register(ViTConfig.model_type, ViTConfig, exist_ok=True)
-AutoImageProcessor.register(ViTConfig, image_processor_classes={"pil": VitkitImageProcessor}, exist_ok=True)
+# Not AutoImageProcessor.register: it would merge ours with the entry of transformers' own ViTConfig, which then wins.
+IMAGE_PROCESSOR_MAPPING.register(ViTConfig, dict.fromkeys(("pil", "torchvision"), VitkitImageProcessor), exist_ok=True)

@@ -59,6 +59,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(source: str | Path, **hub: Any) -> dict[str, Any]:
     path = Path(source) if Path(source).is_file() else find_file(source, "config.json", **hub)
+    if path is None and not Path(source).is_dir():
+        raise OSError(f"{source} is not a folder, nor a Hub model within reach; check the name and the connection")
     if path is None:
         raise OSError(f"found no config.json in {source}; give a model's folder or Hub id")
     return read_json(path)

@@ -204,9 +204,12 @@ class Head(nn.Linear):
 def initialise(module: nn.Module, std: float = 0.02) -> None:
     """Give one module's own parameters their starting values."""
     if isinstance(module, nn.Linear | nn.Conv2d):
-        if isinstance(module, Head | nn.Conv2d):
+        # Scaled by width, as in the ViT paper: a fixed 0.02 is too small for narrow models, which then learn slowly.
+        if isinstance(module, Head):
             nn.init.normal_(module.weight, std=std)
-        else:  # As in the ViT paper. A fixed 0.02 is too small for narrow models, which then learn slowly.
+        elif isinstance(module, nn.Conv2d):
+            nn.init.normal_(module.weight, std=(3 * module.weight.shape[1:].numel()) ** -0.5)
+        else:
             nn.init.xavier_uniform_(module.weight)
         if module.bias is not None:
             nn.init.zeros_(module.bias)

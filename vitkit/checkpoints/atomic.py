@@ -63,8 +63,7 @@ def staged_model(folder: Path) -> Iterator[Path]:
         with writing(folder):
             draft.mkdir(parents=True)
             yield draft
-            for stale in "config.json", "optimized.json":
-                (folder / stale).unlink(missing_ok=True)
+            (folder / "config.json").unlink(missing_ok=True)
             for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
                 move(file, folder / file.name)
     finally:

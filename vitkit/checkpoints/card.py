@@ -54,12 +54,9 @@ def write_card(
         ],
         **licence,
     )
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("vitkit.checkpoints", "."), trim_blocks=True, keep_trailing_newline=True
-    )
-    templates.filters.update(text=markdown, percent="{:.1%}".format, public=_public_name)
-    card = templates.get_template("card.md.jinja").render(
-        metadata=metadata.to_yaml(line_break="\n"),
+    card = _render(
+        "card.md.jinja",
+        metadata,
         name=name,
         repo=json.dumps(name, ensure_ascii=False).replace("`", r"\x60"),
         base=base,
@@ -76,6 +73,23 @@ def write_card(
         settings=settings,
     )
     (folder / "README.md").write_text(card, "utf-8")
+
+
+def write_optimized_card(folder: Path, source: str, result: dict[str, Any]) -> None:
+    base, licence = _lineage(source)
+    metadata = ModelCardData(
+        base_model=base, library_name="transformers", pipeline_tag="image-classification", tags=["vitkit"], **licence
+    )
+    card = _render("optimized.md.jinja", metadata, source=source, result=result)
+    (folder / "README.md").write_text(card, "utf-8")
+
+
+def _render(template: str, metadata: ModelCardData, **values: Any) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("vitkit.checkpoints", "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    templates.filters.update(text=markdown, percent="{:.1%}".format, public=_public_name)
+    return templates.get_template(template).render(metadata=metadata.to_yaml(line_break="\n"), **values)
 
 
 def _public_name(source: str) -> str:

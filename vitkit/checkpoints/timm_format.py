@@ -47,7 +47,15 @@ _ONLY_VALUES = {
 _UNDERSTOOD = {
     *("img_size", "patch_size", "in_chans", "num_classes", "embed_dim", "depth", "num_heads", "mlp_ratio", "qkv_bias"),
     *("init_values", "class_token", "no_embed_class", "fc_norm", "distilled", "dynamic_img_size", "weight_init"),
-    *("drop_rate", "pos_drop_rate", "patch_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate", "fix_init"),
+    *(
+        "drop_rate",
+        "pos_drop_rate",
+        "patch_drop_rate",
+        "proj_drop_rate",
+        "attn_drop_rate",
+        "drop_path_rate",
+        "fix_init",
+    ),
 }
 _ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}
 _BLOCK = {"norm1": "norm1", "attn": "attention", "ls1.gamma": "add1.scale", "norm2": "norm2"}
@@ -80,7 +88,9 @@ def _arguments(config: dict[str, Any]) -> dict[str, Any]:
     args: dict[str, Any] = dict(zip(("embed_dim", "depth", "num_heads", "mlp_ratio"), _SIZES[size], strict=True))
     args |= {"img_size": image_size, "in_chans": channels, "patch_size": int(patch), "distilled": bool(distilled)}
     args |= {"qkv_bias": not miil, "class_token": True, "no_embed_class": family == "deit3", "global_pool": "token"}
-    args["init_values"] = 1e-6 if family == "deit3" else 1e-5 if side == "dinov2" or variant in ("plus", "36x1") else None
+    args["init_values"] = (
+        1e-6 if family == "deit3" else 1e-5 if side == "dinov2" or variant in ("plus", "36x1") else None
+    )
     if variant == "gap":
         args |= {"class_token": False, "global_pool": "avg", "fc_norm": False}
         args |= {"qkv_bias": False, "init_values": 1e-6} if size in ("medium", "betwixt") else {"num_heads": 16}
@@ -120,11 +130,12 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
         "norm_after_pooling": args["fc_norm"],
         "antialias_positions": True,
         "problem_type": config.get("problem_type"),
-        "id2label": _labels(names, count) if count else None,
+        "id2label": read_labels(config, count) if count else None,
     }
 
 
-def _labels(names: Any, count: int) -> dict[int, str]:
+def read_labels(config: dict[str, Any], count: int) -> dict[int, str]:
+    names = config.get("label_names") or config.get("id2label")
     if isinstance(names, dict):
         return {i: names.get(str(i), f"LABEL_{i}") for i in range(count)}
     if not names and count == 1000:  # timm leaves ImageNet's classes unnamed in its files.
@@ -160,10 +171,6 @@ def read_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
 
 def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     """Write timm's Hub layout, and return it as timm loads it."""
-    try:
-        import timm
-    except ImportError:
-        raise ImportError("checking a timm export needs the extra vitkit[timm]; run `pip install timm`") from None
     config, processor = model.config, model.image_processor
     activation = {ours: theirs for theirs, ours in _ACTIVATIONS.items()}.get(config.hidden_act, config.hidden_act)
     distilled = config.use_distillation_token
@@ -216,8 +223,18 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     state = {key.removeprefix("vit."): value for key, value in model.state_dict().items()}
     # timm's LayerNorm has a fixed eps. Scaling all that is written to the residual stream has the same effect.
     scale = math.sqrt(_EPS / config.layer_norm_eps)
-    state = {key: value * scale if re.search(r"embeddings|\.proj\.|fc2", key) else value for key, value in state.items()}
+    state = {
+        key: value * scale if re.search(r"embeddings|\.proj\.|fc2", key) else value for key, value in state.items()
+    }
     tokens = state.pop(TOKENS)
     state |= {name: tokens[:, i : i + 1] for i, name in enumerate(("cls_token", "dist_token")[: tokens.shape[1]])}
     save_weights(rename(state, _names(config.norm_after_pooling), outward=True), folder)
-    return timm.create_model(f"local-dir:{folder}", pretrained=True)
+    return load_with_timm(folder)
+
+
+def load_with_timm(source: str | Path) -> Any:
+    try:
+        import timm
+    except ImportError:
+        raise ImportError("running a model in timm needs the extra vitkit[timm]; run `pip install timm`") from None
+    return timm.create_model(f"{'local-dir' if Path(source).is_dir() else 'hf-hub'}:{source}", pretrained=True)

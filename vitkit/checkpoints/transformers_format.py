@@ -10,7 +10,6 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..loading import HEADS, State
 from ..modeling import ViTForImageClassification
-
 from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, rename, save_weights
 
 _SHARED_SETTINGS = (
@@ -45,7 +44,9 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     if full.get("head_dim") not in (None, full["hidden_size"] // full["num_attention_heads"]):
         raise NotImplementedError("attention heads of their own width (head_dim)")
     architecture = (config.get("architectures") or [""])[0]
-    settings = {name: full[name] for name in _SHARED_SETTINGS} | {"dtype": config.get("dtype", config.get("torch_dtype"))}
+    settings = {name: full[name] for name in _SHARED_SETTINGS} | {
+        "dtype": config.get("dtype", config.get("torch_dtype"))
+    }
     settings["architectures"] = ["ViTForImageClassification" if "Classification" in architecture else "ViTModel"]
     if kind == "dinov2":
         return settings | {
@@ -65,7 +66,12 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
 def read_weights(state: State, config: dict[str, Any]) -> State:
     state = {re.sub(r"^(vit|deit|dinov2)\.", "", key): value for key, value in state.items()}
     parts = _ATTENTION | _VIT | _DINO | _IN_MEMORY
-    names = [*_OUTER, ("cls_classifier", "classifier"), *block_names("encoder.layer", parts), *block_names("layers", parts)]
+    names = [
+        *_OUTER,
+        ("cls_classifier", "classifier"),
+        *block_names("encoder.layer", parts),
+        *block_names("layers", parts),
+    ]
     state = rename({key: value for key, value in state.items() if not key.startswith(_UNUSED)}, names)
     tokens = ["cls_token", "distillation_token"] if config["model_type"] == "deit" else ["cls_token"]
     state[TOKENS] = torch.cat([state.pop(f"embeddings.{name}") for name in tokens], dim=1)
@@ -82,7 +88,12 @@ def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[s
     if kind == "deit":
         defaults |= {"size": 256, "resample": 3, "do_center_crop": True}
     elif kind in ("bit", "dinov2"):
-        defaults |= {"resample": 3, "do_center_crop": True, "image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+        defaults |= {
+            "resample": 3,
+            "do_center_crop": True,
+            "image_mean": OPENAI_CLIP_MEAN,
+            "image_std": OPENAI_CLIP_STD,
+        }
     stated = defaults | {name: value for name, value in stated.items() if value is not None}
 
     size = stated["size"] if stated.get("do_resize", True) else config.get("image_size", 224)

@@ -2,8 +2,8 @@
 
 import csv
 import logging
+import os
 import shlex
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -53,7 +53,7 @@ def demo(args: Namespace) -> Output:
 
     result = run_demo(args.output, args.overwrite)
     model, example = shlex.quote(result["output"]), shlex.quote(result["example"])
-    program = sys.argv[0] if "/bin/" in sys.argv[0] and not sys.argv[0].startswith("/") else "vitkit"
+    program = os.environ.get("VITKIT_COMMAND", "vitkit")  # ./run, in a checkout
     lines = [
         f"Accuracy {result['accuracy']:.1%} on {result['count']} held-out digits, "
         f"from {model} as reloaded by AutoModelForImageClassification.",
@@ -131,7 +131,9 @@ def predict(args: Namespace) -> Output:
                 rows = [["", "", "", csv_cell(fault)]]
                 yield {"path": path, "error": fault}, [f"{path}: error: {fault}"]
             else:
-                rows = [[str(i + 1), csv_cell(each["label"]), f"{each['score']:.6g}", ""] for i, each in enumerate(answer)]
+                rows = [
+                    [str(i + 1), csv_cell(each["label"]), f"{each['score']:.6g}", ""] for i, each in enumerate(answer)
+                ]
                 said = "; ".join(f"{each['label']} {each['score']:.3f}" for each in answer)
                 yield {"path": path, "predictions": answer}, [f"{path}: {said}"]
             if args.csv:

@@ -98,7 +98,9 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("embed", "write one vector per image to Parquet", _model, _paths, _running, _overwrite)
     add("--output", type=Path, required=True, metavar="FILE.parquet")
 
-    add = command("optimize", "find the fastest variant in an accuracy budget", _model, _data, _device, _reading, _overwrite)
+    add = command(
+        "optimize", "find the fastest variant in an accuracy budget", _model, _data, _device, _reading, _overwrite
+    )
     add("--max-drop", type=_amount, required=True, metavar="POINTS", help="accuracy to give up at most, in points")
     add("--output", type=Path, required=True, metavar="DIR")
     add("--split", help="default: validation if there is one, otherwise train")

@@ -17,7 +17,9 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def headline(scores: dict[str, Any]) -> str:
     low, high = scores["accuracy_interval"]
-    top5 = f", top-5 {scores['top5_accuracy']:.1%}" if "top5_accuracy" in scores and len(scores["per_class"]) > 5 else ""
+    top5 = (
+        f", top-5 {scores['top5_accuracy']:.1%}" if "top5_accuracy" in scores and len(scores["per_class"]) > 5 else ""
+    )
     return (
         f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}){top5}, "
         f"macro F1 {scores['f1']:.1%}, on {scores['count']} images"
@@ -67,10 +69,19 @@ def costs(figures: dict[str, int]) -> list[str]:
 
 def optimization(result: dict[str, Any]) -> list[str]:
     def drop(entry: dict[str, Any] | None) -> str:
-        return "" if entry is None else f"{entry['drop']:.1f} ({entry['interval'][0]:.1f} to {entry['interval'][1]:.1f})"
+        return (
+            "" if entry is None else f"{entry['drop']:.1f} ({entry['interval'][0]:.1f} to {entry['interval'][1]:.1f})"
+        )
 
     lost = "points lost" if result["labelled"] else "% changed"
-    header = ["candidate", "img/s (range)", "speed-up", "accuracy" * result["labelled"], f"{lost} (95%)", "confirmation"]
+    header = [
+        "candidate",
+        "img/s (range)",
+        "speed-up",
+        "accuracy" * result["labelled"],
+        f"{lost} (95%)",
+        "confirmation",
+    ]
     rows = [
         [
             each["name"],

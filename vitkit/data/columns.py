@@ -62,7 +62,9 @@ def find_columns(
     rest = [column for column in rest if column != image]
     split = None if options.split_column == "none" else find("split", options.split_column, rest, _SPLIT_NAMES, [])
     rest = [column for column in rest if column != split]
-    unnamed = [c for c in rest if c not in holding_images and not is_named(c, r"|id|index|unnamed\d*|" + IMAGE_NAMES[0])]
+    unnamed = [
+        c for c in rest if c not in holding_images and not is_named(c, r"|id|index|unnamed\d*|" + IMAGE_NAMES[0])
+    ]
     return str(image), str(find("label", options.label_column, rest, _LABEL_NAMES, unnamed)), split
 
 

@@ -10,7 +10,10 @@ from .splits import natural_order
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
-    for suffixes in ("jpg jpeg jpe jfif mpo png apng gif bmp dib tif tiff webp", "avif heic heif pgm ppm pbm pnm jp2 tga")
+    for suffixes in (
+        "jpg jpeg jpe jfif mpo png apng gif bmp dib tif tiff webp",
+        "avif heic heif pgm ppm pbm pnm jp2 tga",
+    )
     for suffix in suffixes.split()
 )
 # Pictures that we cannot decode are reported as unreadable, not passed over as if they were notes.
@@ -34,6 +37,9 @@ def walk_images(folder: str, ignored: dict[str, str], _parents: frozenset[str] =
         return
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir() for entry in entries}
+    if _parents and is_folder.keys() >= {"config.json", "model.safetensors"}:
+        ignored[folder] = "a saved model"  # Its charts are not a class.
+        return
     for name in natural_order(is_folder):
         path = f"{folder.rstrip(os.sep)}{os.sep}{name}"
         if is_litter(name):

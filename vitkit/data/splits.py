@@ -93,7 +93,9 @@ class Split:
         if hasattr(part, "__len__"):
             yield from ((index, part[row]) for row, index in wanted.items())
         else:
-            yield from ((wanted[row], image) for row, image in enumerate(islice(part, max(wanted) + 1)) if row in wanted)
+            yield from (
+                (wanted[row], image) for row, image in enumerate(islice(part, max(wanted) + 1)) if row in wanted
+            )
 
     def _shuffled_stream(self, rng: np.random.Generator) -> Iterator[tuple[int, Any]]:
         """Read several shards at a time, in random order, through a buffer of still encoded images."""

@@ -45,7 +45,9 @@ def read_parquet(files: list[Path], root: Path | None, options: ReadOptions) -> 
         except (pa.ArrowException, datasets.exceptions.DatasetGenerationError) as error:
             raise ValueError(f"{file} is not a whole Parquet file ({error}); restore it") from error
         names = reversed(file.relative_to(root).parts) if root else ()
-        add_dataset(data, dataset, str(file), next(filter(None, map(split_mentioned, names)), "train"), options, file.parent)
+        add_dataset(
+            data, dataset, str(file), next(filter(None, map(split_mentioned, names)), "train"), options, file.parent
+        )
     return data
 
 

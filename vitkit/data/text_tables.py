@@ -109,7 +109,9 @@ def _read_delimited(path: Path, text: str, image_column: str | None) -> Table:
             raise ValueError(f"{path} line {line} has more cells than there are columns; put its label in quotes")
     names = [name if header.index(name) == i else f"{name} ({i + 1})" for i, name in enumerate(header[:width])]
     columns = {name: [cells[i] if i < len(cells) else "" for _, cells in rows] for i, name in enumerate(names)}
-    return Table({name: cells for name, cells in columns.items() if any(cells) or name[:1].strip()}, [n for n, _ in rows])
+    return Table(
+        {name: cells for name, cells in columns.items() if any(cells) or name[:1].strip()}, [n for n, _ in rows]
+    )
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:

@@ -13,6 +13,27 @@ def decide(logits: Tensor, multi_label: bool) -> Tensor:
     return logits > 0 if multi_label else logits.argmax(1)
 
 
+def bootstrap_f1(tally: "Tally", rounds: int = 300) -> tuple[float, float]:
+    """The 95% confidence interval of macro F1, from the spread over resampled images."""
+    from scipy.sparse import csr_array
+
+    def rows(values: np.ndarray) -> Any:
+        cells = np.nonzero(values) if tally.multi_label else (np.arange(tally.count), values)
+        return csr_array((np.ones(len(cells[0])), cells), shape=(tally.count, len(tally.classes)))
+
+    truth, predicted, rng = rows(tally["truth"]), rows(tally["predicted"]), np.random.default_rng(0)
+    hits, both = 2 * (truth * predicted), truth + predicted
+
+    def f1(weights: np.ndarray) -> float:
+        totals = weights @ both
+        return float(((weights @ hits)[totals > 0] / totals[totals > 0]).mean()) if totals.any() else 0.0
+
+    # Weights, not counts: a class with one image would drop out of resamples, and drag the mean away.
+    samples = np.array([f1(rng.exponential(size=tally.count)) for _ in range(rounds)])
+    low, high = np.clip(f1(np.ones(tally.count)) + np.quantile(samples - samples.mean(), (0.025, 0.975)), 0, 1)
+    return float(low), float(high)
+
+
 def is_right(logits: Tensor, targets: Tensor) -> Tensor:
     """Per image; with several labels, every one must be right."""
     return (decide(logits, targets.ndim == 2) == targets).reshape(len(logits), -1).all(1)
@@ -33,8 +54,8 @@ class Tally:
         first = {name: i for i, name in reversed(list(enumerate(classes)))}
         self._first = torch.tensor([first[name] for name in classes])
 
-    def add(self, logits: Tensor, targets: Tensor) -> None:
-        """`targets` are class ids, or multi-hot rows."""
+    def add(self, logits: Tensor, targets: Tensor) -> dict[str, np.ndarray]:
+        """`targets` are class ids, or multi-hot rows. Returns what was kept of each image."""
         if not logits.isfinite().all():
             raise FloatingPointError("the model's outputs are not finite; its weights are damaged")
         self.multi_label, self.count = targets.ndim == 2, self.count + len(logits)
@@ -46,6 +67,7 @@ class Tally:
             batch["confidence"] = logits.softmax(1).amax(1)
         batch["right"] = (batch["truth"] == batch["predicted"]).reshape(len(logits), -1).all(1)
         self._batches.append({name: values.numpy().copy() for name, values in batch.items()})
+        return self._batches[-1]
 
     def __getitem__(self, name: str) -> np.ndarray:
         """Per image: "truth", "predicted", "right" or "confidence"."""

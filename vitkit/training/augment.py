@@ -140,7 +140,9 @@ class Mix:
         sides = np.array(size)
         extent = sides * np.sqrt(1 - rng.beta(recipe.cutmix, recipe.cutmix))
         centre = rng.random(2) * sides
-        start, stop = (np.clip(edge.round(), 0, sides).astype(int).tolist() for edge in (centre - extent / 2, centre + extent / 2))
+        start, stop = (
+            np.clip(edge.round(), 0, sides).astype(int).tolist() for edge in (centre - extent / 2, centre + extent / 2)
+        )
         box = slice(start[0], stop[0]), slice(start[1], stop[1])
         return cls(1 - (stop[0] - start[0]) * (stop[1] - start[1]) / (size[0] * size[1]), box)
 

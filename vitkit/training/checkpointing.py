@@ -38,7 +38,9 @@ class AtomicTrainer(Trainer):
                 if self.args.should_save:
                     self.state.save_to_json(str(draft / final.name / TRAINER_STATE_NAME))
                     move(draft / final.name, final)
-                    for old in list_checkpoints(run)[: -self.args.save_total_limit] if self.args.save_total_limit else ():
+                    for old in (
+                        list_checkpoints(run)[: -self.args.save_total_limit] if self.args.save_total_limit else ()
+                    ):
                         if old not in (best, final):
                             remove(old)
         finally:

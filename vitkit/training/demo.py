@@ -37,7 +37,9 @@ def run_demo(output: Path, overwrite: bool) -> dict[str, Any]:
     processor = AutoImageProcessor.from_pretrained(output, trust_remote_code=True)
     with torch.no_grad():
         predicted = model(**processor([images[i] for i in held_out], return_tensors="pt")).logits.argmax(1)
-    right = [model.config.id2label[int(guess)] == str(digits.target[i]) for guess, i in zip(predicted, held_out, strict=True)]
+    right = [
+        model.config.id2label[int(guess)] == str(digits.target[i]) for guess, i in zip(predicted, held_out, strict=True)
+    ]
     return {
         "accuracy": float(np.mean(right)),
         "count": len(right),

@@ -50,7 +50,9 @@ class EvaluatingTrainer(Trainer):
 
     def _batches(self, dataset: Any, keep_logits: bool) -> EvaluationBatches:
         args = self.args
-        return EvaluationBatches(self._examples(dataset), args.eval_batch_size, args.process_index, args.world_size, keep_logits)
+        return EvaluationBatches(
+            self._examples(dataset), args.eval_batch_size, args.process_index, args.world_size, keep_logits
+        )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> EvaluationBatches:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
@@ -100,7 +102,9 @@ class EvaluatingTrainer(Trainer):
         if self.compute_metrics is not None and label_ids is not None:
             last = {"compute_result": True} if self.args.batch_eval_metrics else {}
             metrics |= self.compute_metrics(EvalPrediction(predictions, label_ids), **last)
-        prefixed = {f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}": v for name, v in metrics.items()}
+        prefixed = {
+            f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}": v for name, v in metrics.items()
+        }
         return EvalLoopOutput(predictions, label_ids, prefixed, count)
 
     def _within_memory(self, work: Callable[[], T], batch_size: int) -> T:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import default_data_collator
 
 from ..configuration import ViTConfig
 from ..data.columns import ReadOptions
@@ -39,6 +41,7 @@ class Images:
         self, split: Split, targets: np.ndarray | None, processor: VitkitImageProcessor, budget: int, for_crops: bool
     ) -> None:
         self.split, self.targets, self.processor = split, targets, processor
+        self.size = processor.output_size
         self.canvas = self._choose_canvas() if for_crops else None
         shape = len(split), processor.num_channels, *(self.canvas or processor.output_size)
         self.cache = np.empty(shape, np.uint8) if np.prod(shape) <= budget else None
@@ -87,16 +90,32 @@ class Preprocessed:
     split: Split
     collate: Callable[[list[Any]], Mapping[str, Any]]
 
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        height, width = self._peek(1)[0].pixels.shape[2:]
+        return height, width
+
     def load(self, items: list[Item]) -> Loaded:
         batch = self.collate([self.split.image(index) if row is None else row for index, row in items])
         return Loaded(batch["pixel_values"].float(), batch.get("labels"), np.ones(len(items)))
 
     def all_labels(self, limit: int | None) -> np.ndarray:
-        with torch.random.fork_rng(devices=[]):  # A random transform must not disturb the run's random state.
-            labels = [self.load(items).labels for items in batched(islice(self.split.visit(), limit), 16)]
+        labels = [loaded.labels for loaded in self._peek(limit)]
         if labels[0] is None:
             raise ValueError("the training rows have no labels; add a 'label' or 'labels' column")
         return np.concatenate([np.asarray(part) for part in labels])
+
+    def _peek(self, limit: int | None) -> list[Loaded]:
+        """The first rows' labels and shapes. A random transform must not disturb the run's random state."""
+        with torch.random.fork_rng(devices=[]):
+            batches = map(self.load, batched(islice(self.split.visit(), limit), 16))
+            return [batch._replace(pixels=batch.pixels.to("meta")) for batch in batches]
+
+
+def collate_tensors(rows: list[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """Other columns, such as the image that a transform started from, are left behind."""
+    wanted = "pixel_values", "label", "labels"
+    return default_data_collator([{name: row[name] for name in wanted if name in row} for row in rows])
 
 
 Examples = Images | Preprocessed
@@ -123,13 +142,18 @@ def labelled_images(dataset: Any, config: ViTConfig) -> tuple[Split, np.ndarray]
         images, names = _from_datasets(dataset)
     else:
         rows = [_image_and_label(dataset[i])[1] for i in range(len(dataset))]
-        images, names = Split.of(_Column(dataset), [row.tolist() if hasattr(row, "tolist") else row for row in rows]), None
+        images, names = (
+            Split.of(_Column(dataset), [row.tolist() if hasattr(row, "tolist") else row for row in rows]),
+            None,
+        )
     cells: list[Any] = list(images.labels)
     flat = [value for cell in cells for value in (cell if isinstance(cell, list | tuple) else [cell])]
     if not any(isinstance(value, str) for value in flat) and not isinstance(dataset, Split):
         return images, _numeric_targets(cells, config)
 
-    named = Split(images.parts, images.places, [(c,) if isinstance(c, str) else None if c is None else tuple(c) for c in cells])
+    named = Split(
+        images.parts, images.places, [(c,) if isinstance(c, str) else None if c is None else tuple(c) for c in cells]
+    )
     data = LabelledData()
     data.add("train", named)
     names = names or data.classes

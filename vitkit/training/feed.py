@@ -97,7 +97,7 @@ class Feed(IterableDataset[dict[str, Batch]]):
                 continue
             rng = np.random.default_rng([self.seed, 1, epoch, update])
             mixes = self.config.problem_type != "regression" and self.config.num_labels > 1
-            mix = Mix.draw(rng, self.processor.output_size, self.recipe) if mixes else None
+            mix = Mix.draw(rng, self.examples.size, self.recipe) if mixes else None
             seed, draws = int(rng.integers(2**62)), rng.random((size + 1, DRAWS + 2 * self.config.num_hidden_layers))
             for part in range(self.accumulation):
                 start = (part * self.processes + self.rank) * self.batch_size

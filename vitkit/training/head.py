@@ -35,7 +35,9 @@ def encode(
         for pixels, _, _ in map_ahead(images.load, batched(split.visit(), size)):
             while True:
                 try:
-                    output = torch.cat([network(processor.standardize(part.to(device))) for part in pixels.split(piece)])
+                    output = torch.cat(
+                        [network(processor.standardize(part.to(device))) for part in pixels.split(piece)]
+                    )
                     break
                 except (RuntimeError, MemoryError) as error:
                     if piece == 1 or not out_of_memory(error):
@@ -98,7 +100,9 @@ def fit_temperature(logits: Tensor, targets: np.ndarray) -> tuple[float, float]:
     mistakes does not drive the temperature to zero.
     """
     rows, known = label_rows(torch.from_numpy(targets), logits.shape[1])
-    doubt = Recipe(label_smoothing=min(1.0, 1 / (len(logits) + 2) / (1 - 1 / (2 if targets.ndim == 2 else logits.shape[1]))))
+    doubt = Recipe(
+        label_smoothing=min(1.0, 1 / (len(logits) + 2) / (1 - 1 / (2 if targets.ndim == 2 else logits.shape[1])))
+    )
 
     def loss(log_temperature: float) -> float:
         scaled = logits.float() / math.exp(log_temperature)

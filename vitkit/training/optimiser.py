@@ -1,4 +1,4 @@
-"""Parameter groups, and the moving average of the weights."""
+"""Parameter groups, Muon, and the moving average of the weights."""
 
 import re
 from collections import defaultdict
@@ -25,12 +25,47 @@ def parameter_groups(
             block = re.search(r"blocks\.(\d+)\.", name)
             below_top = layers - int(block[1]) if block else layers + 1 if "embeddings." in name else 0
             scale = recipe.head_boost if "classifier." in name else recipe.layer_decay**below_top
-            groups[scale, decays(name)].append(parameter)
+            groups[scale, decays(name), bool(block) and recipe.muon and decays(name)].append(parameter)
     # Trainer logs the first group's rate, so the unscaled one leads.
     return [
-        {"params": parameters, "lr": learning_rate * scale, "weight_decay": weight_decay if decay else 0.0}
-        for (scale, decay), parameters in sorted(groups.items(), key=lambda item: item[0][0] != 1)
+        {"params": parameters, "lr": learning_rate * scale, "weight_decay": weight_decay * decay, "muon": muon}
+        for (scale, decay, muon), parameters in sorted(groups.items(), key=lambda item: item[0][0] != 1)
     ]
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """Muon (Jordan et al., 2024) for the groups marked "muon", and AdamW for the rest.
+
+    Muon steps along the momentum with its singular values evened out. torch's own is a second optimiser, where
+    Trainer takes one, and works in bf16, which most CPUs are slow at.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        everything = self.param_groups
+        for group in everything:
+            for weight in group["params"] if group["muon"] else ():
+                if weight.grad is not None:
+                    momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                    self.state[weight].setdefault("step", torch.zeros(()))  # AdamW expects one when it loads.
+                    direction = _orthogonalise(weight.grad.lerp(momentum.lerp_(weight.grad, 0.05), 0.95))
+                    size = 0.2 * max(weight.shape) ** 0.5  # about that of an AdamW update, so one rate serves both
+                    weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(direction, alpha=-group["lr"] * size)
+        self.param_groups = [group for group in everything if not group["muon"]]
+        try:
+            super().step()
+        finally:
+            self.param_groups = everything
+
+
+def _orthogonalise(matrix: torch.Tensor) -> torch.Tensor:
+    """Five Newton-Schulz steps, which bring the singular values near 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
 
 
 class MovingAverage:

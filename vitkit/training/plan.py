@@ -61,7 +61,9 @@ def plan(settings: Settings, changes: dict[str, Any], images: int, device: torch
     if "batch_size" in changes and "learning_rate" not in changes:
         usual = (settings.recipe or _default_recipe(method, scratch, images, device)).batch_size
         # DeiT scales its rate with the batch; for small batches the square root is the safer rule.
-        recipe = recipe.changed(learning_rate=recipe.learning_rate * (recipe.batch_size / usual) ** (1 if usual >= 512 else 0.5))
+        recipe = recipe.changed(
+            learning_rate=recipe.learning_rate * (recipe.batch_size / usual) ** (1 if usual >= 512 else 0.5)
+        )
     logger.info(f"model {model}, method {method} ({reason}), on {device.type}")
     if method != "head":
         logger.info(f"{recipe.epochs} epochs, batch {recipe.batch_size}, learning rate {recipe.learning_rate:.2g}")
@@ -104,7 +106,9 @@ def build_model(settings: Settings, data: LabelledData, allow_pickle: bool) -> V
     processor = model.image_processor
     if processor.crop_size and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:
         logger.info("the images are thumbnails, so they are resized whole, without a centre crop")
-        model.image_processor = VitkitImageProcessor(**processor.settings() | {"size": processor.crop_size, "crop_size": None})
+        model.image_processor = VitkitImageProcessor(
+            **processor.settings() | {"size": processor.crop_size, "crop_size": None}
+        )
     return model
 
 

@@ -7,6 +7,8 @@ from transformers import TrainerCallback
 
 
 class Progress(TrainerCallback):
+    bar: Any = None
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         quiet = not state.is_world_process_zero
         self.bar = tqdm(desc="training", total=state.max_steps, initial=state.global_step, mininterval=1, disable=quiet)
@@ -17,5 +19,6 @@ class Progress(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
         self.bar.set_postfix_str(f"epoch {state.epoch:.0f}: validation accuracy {metrics['eval_accuracy']:.1%}", False)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.bar.close()
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()

@@ -20,6 +20,7 @@ class Recipe:
     warmup: float = 0.05  # share of all updates
     clip: float = 0.0
     # The optimiser.
+    muon: bool = False
     layer_decay: float = 1.0
     head_boost: float = 1.0
     ema: float = 0.0
@@ -108,7 +109,9 @@ RECIPES = {
         flip=True,
         label_smoothing=0.1,
     ),
-    "quick": Recipe(epochs=30, batch_size=128, learning_rate=2e-3, clip=1.0, shift=0.04, flip=True, label_smoothing=0.1),
+    "quick": Recipe(
+        epochs=30, batch_size=128, learning_rate=2e-3, clip=1.0, shift=0.04, flip=True, label_smoothing=0.1
+    ),
     "small-data": replace(
         _DEIT, epochs=200, batch_size=256, warmup=0.05, clip=1.0, ema=0.999, crop=0.6, repeats=1, mix_chance=0.5
     ),

@@ -1,6 +1,8 @@
 """A whole run: from DATA to a model folder that is ready for the Hub."""
 
 import logging
+import os
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,7 @@ class Options:
 def train(settings: Settings, output: Path, options: Options, changes: dict[str, Any] | None = None) -> dict[str, Any]:
     """Train, calibrate, save and perhaps push; return the validation scores. `changes` alter the recipe."""
     device = pick_device(options.device)
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # It would leave the teacher empty in all processes but one.
     processes = PartialState(cpu=device.type == "cpu")
     device = processes.device if processes.num_processes > 1 else device
     earlier = _earlier_run(output, options)
@@ -124,7 +127,9 @@ def _read_data(settings: Settings) -> tuple[LabelledData, Split | None, dict[str
     if "validation" in data.splits:
         data.splits["validation"].targets(classes, data.multi_label)  # Names any label that train lacks.
     else:
-        data.splits["train"], data.splits["validation"] = hold_out(data.splits["train"], found.digests["train"], settings.seed)
+        data.splits["train"], data.splits["validation"] = hold_out(
+            data.splits["train"], found.digests["train"], settings.seed
+        )
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())
     made = "" if "validation_images" in facts else " (held out, stratified)"
     logger.info(f"{len(classes)} classes, {sizes} images{made}; {len(data.ignored)} other files ignored")
@@ -140,10 +145,15 @@ class _Fitted:
     teacher_accuracy: float | None = None
 
 
-def _fit_heads(model: ViTForImageClassification, data: LabelledData, settings: Settings, device: torch.device) -> _Fitted:
+def _fit_heads(
+    model: ViTForImageClassification, data: LabelledData, settings: Settings, device: torch.device
+) -> _Fitted:
     model.to(device).eval()
     (train_x, train_y), (held_x, held_y) = (
-        (encode(model.vit.features, split, model.image_processor, device, f"encoding {name}"), split.targets(data.classes, data.multi_label))
+        (
+            encode(model.vit.features, split, model.image_processor, device, f"encoding {name}"),
+            split.targets(data.classes, data.multi_label),
+        )
         for name, split in data.splits.items()
     )
     balance = bool(settings.recipe and settings.recipe.balance_classes)
@@ -174,13 +184,18 @@ def _fine_tune(
         recipe=recipe,
         unlabelled=unlabelled,
         cache_bytes=options.cache_bytes,
-        callbacks=[Progress()],
+        callbacks=[progress := Progress()],
     )
     trainer.remove_callback(PrinterCallback)
     last = list_checkpoints(output)[-1:] if options.resume else []
     if options.resume:
         logger.info(f"resuming from {last[0] if last else 'the start, as there is no checkpoint yet'}")
-    trainer.train(str(last[0]) if last else None)
+    if trainer.is_fsdp_enabled and (
+        settings.method == "lora" or "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+    ):
+        raise ValueError("FSDP needs --method full, and accelerate's --fsdp_state_dict_type FULL_STATE_DICT")
+    with closing(progress):
+        trainer.train(str(last[0]) if last else None)
     logits = torch.from_numpy(trainer.predict(data.splits["validation"]).predictions)
     if trainer.is_fsdp_enabled:  # Its weights are spread over the processes; the checkpoint has them whole.
         model = ViTForImageClassification.from_pretrained(trainer.state.best_model_checkpoint)
@@ -191,7 +206,13 @@ def _fine_tune(
 
 
 def _training_arguments(
-    model: ViTForImageClassification, recipe: Recipe, images: int, seed: int, output: Path, options: Options, device: torch.device
+    model: ViTForImageClassification,
+    recipe: Recipe,
+    images: int,
+    seed: int,
+    output: Path,
+    options: Options,
+    device: torch.device,
 ) -> TrainingArguments:
     processes = PartialState().num_processes
     if recipe.batch_size % processes:
@@ -236,7 +257,11 @@ def _finish(fitted: _Fitted, data: LabelledData, record: dict[str, Any], output:
     tally = Tally(data.classes)
     tally.add(fitted.logits / temperature, torch.from_numpy(targets))
     chosen = {name: record["settings"][name] for name in ("model", "method")}
-    results = tally.summary() | chosen | {"temperature": temperature, "output": str(output), "skipped": list(record["skipped"])}
+    results = (
+        tally.summary()
+        | chosen
+        | {"temperature": temperature, "output": str(output), "skipped": list(record["skipped"])}
+    )
     if fitted.teacher_accuracy is not None:
         results["teacher_accuracy"] = fitted.teacher_accuracy
 

@@ -34,7 +34,9 @@ class Settings:
     def from_file(cls, path: Path) -> "Settings":
         saved = read_run(path)["settings"]
         try:
-            return cls(**saved | {"reading": ReadOptions(**saved.get("reading", {})), "recipe": get_recipe(saved["recipe"])})
+            return cls(
+                **saved | {"reading": ReadOptions(**saved.get("reading", {})), "recipe": get_recipe(saved["recipe"])}
+            )
         except (TypeError, KeyError) as error:
             raise ValueError(f"{path} has a missing or unknown setting ({error}); start from a run.json") from None
 
@@ -63,7 +65,9 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
 
     def flat(record: dict[str, Any]) -> dict[str, Any]:
         settings = record["settings"]
-        named = {name: value for name, value in settings.items() if name not in ("data", "unlabelled", "reading", "recipe")}
+        named = {
+            name: value for name, value in settings.items() if name not in ("data", "unlabelled", "reading", "recipe")
+        }
         return named | settings["recipe"] | record["data"]
 
     was, now = flat(old), flat(new)
@@ -75,4 +79,4 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
         if was.get(name) != now.get(name)
     ]
     if changes:
-        raise ValueError(f"cannot resume {folder}: {'; '.join(changes)}. Restore that, or start afresh with --overwrite")
+        raise ValueError(f"cannot resume {folder}: {'; '.join(changes)}. Undo that, or use --overwrite instead")

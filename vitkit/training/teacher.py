@@ -9,9 +9,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForImageClassification, PreTrainedModel
+from transformers import AutoModelForImageClassification, PreTrainedModel
 
-from ..checkpoints import importing
+from ..checkpoints import importing, timm_format
 from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
 from ..inference.metrics import is_right
@@ -47,22 +47,22 @@ class Teacher:
     @classmethod
     def load(cls, source: str | Path, allow_pickle: bool = False) -> "Teacher":
         """From a Hub id or folder. The repository's own code is never run."""
-        settings = read_config(source)
-        options: dict[str, Any] = {"output_loading_info": True, "use_safetensors": not allow_pickle, "dtype": torch.float32}
-        if allow_pickle and find_file(source, "model.safetensors"):
-            options["use_safetensors"] = True
+        settings, processor = read_config(source), VitkitImageProcessor.of_checkpoint(source)
+        if processor is None and settings.get("model_type") != "vitkit":
+            raise ValueError(f"the teacher {source} has no preprocessor_config.json; save its image processor there")
+        safe = any(find_file(source, name) for name in ("model.safetensors", "model.safetensors.index.json"))
+        if not (safe or allow_pickle):
+            raise ValueError(f"the teacher {source} has no safetensors; if you trust its pickle, pass --allow-pickle")
+        options = {"output_loading_info": True, "use_safetensors": safe, "dtype": torch.float32}
         try:
             network, info = ViTForImageClassification.from_pretrained(source, **options)
         except importing.UnsupportedModel:
-            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-            network, info = AutoModelForImageClassification.from_pretrained(
-                source, config=config, trust_remote_code=False, **options
-            )
-            if lost := [key for key in info["missing_keys"] if "classifier" not in key and "num_batches" not in key]:
-                raise ValueError(f"the teacher {source} lacks the tensor {lost[0]}; restore or download it again") from None
-        processor = VitkitImageProcessor.of_checkpoint(source)
-        if processor is None and settings.get("model_type") != "vitkit":
-            raise ValueError(f"the teacher {source} has no preprocessor_config.json; save its image processor there")
+            if "architecture" in settings:
+                network = timm_format.load_with_timm(source)
+                return cls(network, processor, list(timm_format.read_labels(settings, network.num_classes).values()))
+            network, info = AutoModelForImageClassification.from_pretrained(source, trust_remote_code=False, **options)
+        if lost := [key for key in info["missing_keys"] if "classifier" not in key and "num_batches" not in key]:
+            raise ValueError(f"the teacher {source} lacks the tensor {lost[0]}; restore or download it again")
         headless = any("classifier" in key for key in info["missing_keys"])
         return cls(network, processor, [] if headless else None)
 
@@ -81,12 +81,16 @@ class Teacher:
         self.dtype = next((p.dtype for p in self.network.parameters() if p.is_floating_point()), torch.float32)
         names, wanted = [clean_label(name) for name in self.classes or ()], [clean_label(name) for name in classes]
         if self.classes is None:
-            matched = self._logits(torch.zeros(2, own.num_channels, *own.output_size, device=device)).shape[1] == len(wanted)
+            matched = self._logits(torch.zeros(2, own.num_channels, *own.output_size, device=device)).shape[1] == len(
+                wanted
+            )
         elif matched := names == wanted or set(map(Counter(names).get, wanted)) == {1}:
             self.columns = slice(None) if names == wanted else [names.index(name) for name in wanted]
 
         if matched:
-            logits = held_out and encode(self._logits, held_out[0], own, device, "checking the teacher")[:, self.columns]
+            logits = (
+                held_out and encode(self._logits, held_out[0], own, device, "checking the teacher")[:, self.columns]
+            )
         elif train is None:
             raise ValueError(
                 "the teacher has other classes than the student, and a head for it needs the images themselves; "
@@ -97,12 +101,18 @@ class Teacher:
             known = np.flatnonzero(train[1].reshape(len(train[1]), -1)[:, 0] >= 0)
             chosen = np.sort(np.random.default_rng(0).permutation(known)[:_MOST_IMAGES])
             fitting = encode(self._features, train[0].select(chosen), own, device, "teacher features"), train[1][chosen]
-            checking = held_out and (encode(self._features, held_out[0], own, device, "checking the teacher"), held_out[1])
+            checking = held_out and (
+                encode(self._features, held_out[0], own, device, "checking the teacher"),
+                held_out[1],
+            )
             head = fit_head(fitting, checking or fitting, len(classes)).requires_grad_(False)
             logits, self.head = checking and head(checking[0]), head.to(device)
         if held_out and logits is not None:
             self.accuracy = float(is_right(logits, torch.from_numpy(held_out[1])).float().mean())
-            logger.log(logging.INFO if logger.handlers else logging.WARNING, f"teacher's validation accuracy: {self.accuracy:.1%}")
+            logger.log(
+                logging.INFO if logger.handlers else logging.WARNING,
+                f"teacher's validation accuracy: {self.accuracy:.1%}",
+            )
 
     @torch.no_grad()
     def __call__(self, pixel_values: Tensor) -> Tensor:

@@ -21,10 +21,19 @@ from ..losses import task_loss
 from ..registration import ViTForImageClassification
 from .checkpointing import AtomicTrainer
 from .evaluation import EvaluatingTrainer
-from .examples import CACHE_BYTES, Examples, Images, Preprocessed, is_preprocessed, labelled_images, rows_of
+from .examples import (
+    CACHE_BYTES,
+    Examples,
+    Images,
+    Preprocessed,
+    collate_tensors,
+    is_preprocessed,
+    labelled_images,
+    rows_of,
+)
 from .feed import Feed, label_rows
 from .objective import class_weights, training_loss
-from .optimiser import MovingAverage, decays, parameter_groups
+from .optimiser import MovingAverage, MuonAdamW, decays, parameter_groups
 from .recipe import Recipe, get_recipe
 from .teacher import Labelled, Teacher
 
@@ -71,10 +80,13 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
             args.metric_for_best_model, args.greater_is_better = "score", True
         if recipe.drop_path and not core.config.drop_path_rate:
             core.vit.set_drop_path(recipe.drop_path)
-        if teacher is not None and core is model:
+        if teacher is not None and not core.config.has_two_heads:
+            if core is not model or any(kwargs.get("optimizers", ())):
+                raise ValueError("call model.add_distillation_head() before making an optimiser or adapters for it")
             core.add_distillation_head()
         core.image_processor = processor = _our_processor(processing_class, core)
-        super().__init__(model, args, data_collator, train_dataset, eval_dataset, processor, **kwargs)
+        super().__init__(model, args, data_collator, None, eval_dataset, processor, **kwargs)
+        self.train_dataset = train_dataset  # Trainer would demand max_steps for a stream; we count its rows.
         self.add_callback(_Hooks(self))
 
         self._cache_bytes, self._collates, self._unlabelled = cache_bytes, data_collator is not None, unlabelled
@@ -107,12 +119,14 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
         if self._collates or is_preprocessed(dataset):
             if extra is not None:
                 raise ValueError("`unlabelled` needs a training set of images; give preprocessed rows the label -1")
-            return Preprocessed(rows_of(dataset), self.data_collator)
+            return Preprocessed(rows_of(dataset), self.data_collator if self._collates else collate_tensors)
         split, targets = labelled_images(dataset, self.model.config)
         if extra is not None:
             extra = load_unlabelled(extra) if isinstance(extra, str | Path) else extra
             split += extra if isinstance(extra, Split) else rows_of(extra)
-            targets = np.concatenate([targets, np.full((len(split) - len(targets), *targets.shape[1:]), -1, targets.dtype)])
+            targets = np.concatenate(
+                [targets, np.full((len(split) - len(targets), *targets.shape[1:]), -1, targets.dtype)]
+            )
         if not self._is_regression and targets.min() < 0 and not (training and self.teacher):
             row = int(targets.reshape(len(split), -1).min(1).argmin())
             raise ValueError(f"{split.describe(row)} has no label; label it, or in training pass a teacher who will")
@@ -121,7 +135,11 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
 
     def _labelled(self, dataset: Any, training: bool) -> Labelled | None:
         examples = None if dataset is None or isinstance(dataset, dict) else self._examples(dataset, training)
-        return (examples.split, examples.targets) if isinstance(examples, Images) and examples.targets is not None else None
+        return (
+            (examples.split, examples.targets)
+            if isinstance(examples, Images) and examples.targets is not None
+            else None
+        )
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         if self.train_dataset is None:
@@ -130,7 +148,9 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
         if self.recipe.balance_classes or (config.problem_type is None and not self._is_regression):
             labels = examples.all_labels(None if self.recipe.balance_classes else 64)
             # This notes multi-hot labels in the config, before mixing makes them look like soft ones.
-            task_loss(torch.zeros(len(labels[:64]), config.num_labels), torch.from_numpy(labels[:64]).clamp(min=0), config)
+            task_loss(
+                torch.zeros(len(labels[:64]), config.num_labels), torch.from_numpy(labels[:64]).clamp(min=0), config
+            )
             if self.recipe.balance_classes:
                 multi_label = config.problem_type == "multi_label_classification"
                 self._weights = class_weights(labels, config.num_labels, multi_label).to(args.device)
@@ -148,7 +168,9 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
         )
         workers = args.dataloader_num_workers if isinstance(examples, Preprocessed) else 0
         # Its own generator, so that starting an epoch leaves the global random state, which dropout uses, alone.
-        return DataLoader(self._feed, None, num_workers=workers, collate_fn=dict, generator=torch.Generator().manual_seed(args.seed))
+        return DataLoader(
+            self._feed, None, num_workers=workers, collate_fn=dict, generator=torch.Generator().manual_seed(args.seed)
+        )
 
     def num_examples(self, dataloader: Any) -> int:
         return len(self._feed.examples.split)
@@ -194,7 +216,9 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
         elif self._is_regression:
             loss = torch.stack([task_loss(head, labels, config) for head in heads if head is not None]).mean()
         else:
-            rows, known = (labels, inputs["labelled"]) if "labelled" in inputs else label_rows(labels, config.num_labels)
+            rows, known = (
+                (labels, inputs["labelled"]) if "labelled" in inputs else label_rows(labels, config.num_labels)
+            )
             multi_label = config.problem_type == "multi_label_classification"
             loss = training_loss(heads, rows, known, taught, self.recipe, self._weights, multi_label)
         return (loss, outputs) if return_outputs else loss
@@ -209,6 +233,10 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
         if self.optimizer is None:  # type: ignore[has-type]
             args, model = self.args, model or self.model
             kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(args, model)
+            if self.recipe.muon:
+                if kind is not torch.optim.AdamW or args.fp16 or self.is_fsdp_enabled:
+                    raise ValueError("the muon setting needs AdamW beside it, and neither fp16 nor FSDP; switch it off")
+                kind = MuonAdamW
             layers, rate = self.model.config.num_hidden_layers, options.get("lr", args.learning_rate)
             self.optimizer = kind(parameter_groups(model, layers, rate, args.weight_decay, self.recipe), **options)
         return self.optimizer

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+from helpers import python
+
+from vitkit.cli import main
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["tokens"]])
+def test_starts_without_torch(arguments):
+    done = python("-X", "importtime", "-m", "vitkit", *arguments)
+    assert done.stdout and " torch\n" not in done.stderr and " numpy\n" not in done.stderr
+
+
+def test_tokens(cli):
+    base = cli("tokens", "--image-size", 224, "--patch-size", 16)
+    assert (base["seq_len"], base["proj_params"], base["total_params"]) == (197, 590_592, 86_567_656)
+    wide = cli("tokens", "--image-size", "224x320", "--frames", 8)
+    assert (wide["grid_h"], wide["grid_w"], wide["context_tokens"]) == (14, 20, 2240)
+    assert cli("tokens", "--model", "deit-tiny")["total_params"] == 5_910_800
+    assert "such as 224x224" in cli("tokens", "--image-size", 225, fails=True)
+
+
+def test_a_bad_flag_is_one_line(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "photos", "--output", "x", "--epochs", "0"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--epochs" in line
+
+
+def test_mistakes_name_their_cure(cli, photos, tmp_path):
+    train = "train", "--output", tmp_path / "out"
+    assert "does not exist" in cli(*train, tmp_path / "nothing", fails=True)
+    assert "vit-tiny" in cli(*train, photos, "--model", "vit-tinny", fails=True)
+    assert "small-data" in cli(*train, photos, "--recipe", "best", fails=True)
+    assert "patch size" in cli(*train, photos, "--model", "vit-tiny", "--image-size", 30, fails=True)
+    assert "no config.json" in cli("predict", photos, photos, fails=True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_demo_reaches_95_percent_offline(tmp_path):
+    done = python("-m", "vitkit", "demo", "--json", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    result = json.loads(done.stdout)
+    assert result["accuracy"] >= 0.95 and result["count"] == 360 and (tmp_path / result["example"]).exists()

@@ -1,0 +1,65 @@
+import json
+import logging
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and their models are tiny.
+
+import pytest
+from helpers import make_photos, tiny_model
+from hypothesis import settings
+from loopback_hub import LoopbackHub
+
+from vitkit.cli import main
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process; return its JSON lines, or with `fails` its one line of error."""
+
+    def run(*arguments, fails=False, text=False):
+        capsys.readouterr()
+        code = main([*map(str, arguments), *["--json"] * (not text)])
+        run.out, run.err = capsys.readouterr()
+        logging.getLogger("vitkit").setLevel(logging.NOTSET)
+        assert (code != 0) == fails, run.err
+        if fails:
+            last = run.err.splitlines()[-1]
+            assert "vitkit: error: " in last
+            return last
+        records = run.out if text else [json.loads(line) for line in run.out.splitlines()]
+        return records if text or arguments[0] == "predict" else records[0]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return make_photos(tmp_path_factory.mktemp("data") / "photos")
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A small stand-in for a pretrained model."""
+    folder = tmp_path_factory.mktemp("models") / "base"
+    tiny_model(noise=0).save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlicense: mit\nbase_model: some/origin\n---\n")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, photos, base):
+    folder = tmp_path_factory.mktemp("models") / "colours"
+    assert (
+        main(["train", str(photos), "--output", str(folder), "--model", str(base), "--epochs", "3", "--lr", "1e-3"])
+        == 0
+    )
+    return folder
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with LoopbackHub(tmp_path / "hf-home") as server:
+        yield server

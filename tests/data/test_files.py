@@ -1,0 +1,175 @@
+"""Folders and manifests."""
+
+import csv
+import io
+import json
+import tempfile
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from helpers import picture
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vitkit.data.columns import ReadOptions
+from vitkit.data.sources import load_data
+
+
+def put(root, *names):
+    for i, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        picture((9, 9, 9), i, (4, 4)).save(root / name, "PNG")
+    return root
+
+
+def counts(source, **options):
+    return {name: split.counts() for name, split in load_data(source, ReadOptions(**options)).splits.items()}
+
+
+def manifest(root, text, name="list.csv", encoding="utf-8"):
+    (put(root, "img/a.png", "img/b.png", "img/c.png") / name).write_bytes(text.encode(encoding))
+    return root / name
+
+
+AWKWARD = ["train", "test tube", "NA", "None", "007", "1.0", "café", "a, b", 'say "hi"', "label", "true", "10", "2"]
+LABELS = st.lists(st.sampled_from(AWKWARD), min_size=2, max_size=6)
+CASES = st.sampled_from([str.lower, str.upper, str.title])
+
+
+@given(LABELS, LABELS, st.sampled_from(["val", "valid", "validation", "dev"]), CASES, st.booleans(), st.booleans())
+def test_any_split_folders(train, held, name, case, nested, decomposed):
+    form, inner = "NFD" if decomposed else "NFC", "2024/test/" * nested
+    with tempfile.TemporaryDirectory(prefix="test-train") as scratch:
+        root = put(
+            Path(scratch), *(f"{case('train')}/{label}/{inner}{i}.{case('jpg')}" for i, label in enumerate(train))
+        )
+        put(root, *(f"{case(name)}/{unicodedata.normalize(form, label)}/test_{i}" for i, label in enumerate(held)))
+        put(root, ".cache/x.png", "__MACOSX/a/x.png", f"{case('train')}/{train[0]}/._0.png")
+        (root / "notes.txt").write_text("hello")
+        assert counts(root) == {"train": Counter(train), "validation": Counter(held)}
+
+
+@given(
+    LABELS,
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["file_name", "Image Path", "filename", "image", "path", "img", "whatever"]),
+    st.sampled_from(["label", "class", "Category", "class_name", "target"]),
+    st.permutations(range(3)),
+    CASES,
+    st.sets(st.sampled_from(["title", "blank", "spaces", "backslash", "quoted"])),
+)
+def test_any_manifest(labels, delimiter, encoding, newline, image, label, order, case, quirks):
+    files, pad = [f"img/{i}.png" for i in range(len(labels))], " " * ("spaces" in quirks)
+    rows = [[case(image), case(label), "notes"]]
+    rows += [
+        [file.replace("/", "\\") if "backslash" in quirks else file, name, "x"]
+        for file, name in zip(files, labels, strict=True)
+    ]
+    rows = [[pad + row[i] + pad for i in order] for row in rows]
+    rows = [["Pet survey, 2024; all", "", ""], []] * ("title" in quirks) + rows
+    rows[-1:-1] = [[], ["", "", ""]] * ("blank" in quirks)
+    quoting = csv.QUOTE_ALL if "quoted" in quirks else csv.QUOTE_MINIMAL
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=newline, quoting=quoting).writerows(rows)
+    with tempfile.TemporaryDirectory() as scratch:
+        root = put(Path(scratch), *files)
+        (root / "list.csv").write_bytes(text.getvalue().encode(encoding))
+        split = load_data(root / "list.csv").splits["train"]
+        assert list(zip(split, split.labels, strict=True)) == [
+            (str(root / f), (n,)) for f, n in zip(files, labels, strict=True)
+        ]
+
+
+def test_classes_are_in_natural_order_and_may_be_called_train(tmp_path):
+    put(tmp_path, "train/0.png", "10/0.png", "2/0.png", "Zebra/0.png", "apple/2024/0.png")
+    put(tmp_path, "my-model/chart.png", "my-model/config.json", "my-model/model.safetensors")
+    (tmp_path / "apple/loop").symlink_to(tmp_path)
+    assert load_data(tmp_path).classes == ["2", "10", "apple", "train", "Zebra"]
+
+
+@pytest.mark.parametrize(
+    ("files", "says"),
+    [
+        (["cat/0.png", "dog/0.png", "stray.png"], "no label for .*stray.png"),
+        (["train/cat/0.png", "train/dog/0.png", "extra/cat/0.png"], "extra cannot"),
+        ([".hidden/0.png"], "no images"),
+    ],
+)
+def test_folder_faults(tmp_path, files, says):
+    with pytest.raises(ValueError, match=says):
+        load_data(put(tmp_path, *files))
+
+
+def test_unlabelled_test_folder_is_reported(tmp_path):
+    data = load_data(put(tmp_path, "train/cat/0.png", "train/dog/0.png", "test/0.png"))
+    assert list(data.splits) == ["train"] and list(data.ignored) == [str(tmp_path / "test/0.png")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("list.csv", "img/a.png,cat\nimg/b.png,cat\nimg/c.png,1\n"),
+        ("list.csv", "sep=;\nid;breed\na;cat\nb;cat\nc;1\n"),
+        ("list.csv", ",file,kind\n0,A.PNG,cat\n1,./img/b.png,cat\n2,c.png,1\n"),
+        ("labels.tsv", "image\tlabel\nimg/a.png\tcat\nimage\tlabel\nimg/b.png\tcat\nimg/c.png\t1"),
+        (
+            "metadata.jsonl",
+            '{"file":"img/a.png","label":"cat"}\n\n{"label":"cat","file":"img/b.png"}\n{"file":"img/c.png","label":1}',
+        ),
+        (
+            "list.json",
+            json.dumps(
+                [{"file": f"img/{f}.png", "y": y} for f, y in zip("abc", ["cat", "cat", 1], strict=True)], indent=1
+            ),
+        ),
+    ],
+)
+def test_other_manifest_forms(tmp_path, name, text):
+    assert counts(manifest(tmp_path, text, name)) == {"train": {"1": 1, "cat": 2}}
+    if not name.endswith(".json"):
+        assert counts(tmp_path) == {"train": {"1": 1, "cat": 2}}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"), [("cp1251", "кошка домашняя"), ("shift_jis", "ねこのしゃしん"), ("cp1252", "Größe")]
+)
+def test_legacy_encodings(tmp_path, encoding, label):
+    path = manifest(tmp_path, f"file,label\nimg/a.png,{label}\nimg/b.png,{label}\n", encoding=encoding)
+    assert counts(path) == counts(path, encoding=encoding) == {"train": {label: 2}}
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [("label", "a;b"), ("label", "a|b"), ("labels", '"a, b"'), ("tags", "a b"), ("label", "\"['a', 'b']\"")],
+)
+def test_multi_label_cells(tmp_path, column, cell):
+    path = manifest(tmp_path, f"file,{column},Split\nimg/a.png,{cell},Train\nimg/b.png,a,train\nimg/c.png,b,val\n")
+    assert counts(path) == {"train": {"a": 2, "b": 1}, "validation": {"b": 1}} and load_data(path).multi_label
+    assert not load_data(path, ReadOptions(label_separator="none")).multi_label
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("file,label\nimg/a.png,x\n\nimg/b.png,\n", "line 4 has no label"),
+        ("file,label\nimg/a.png,x\nimg/gone.png,y\n", "line 3: there is no file img/gone.png"),
+        ("file,label\nimg/a.png,x, y\n", "line 2 has more cells"),
+        ('file,label\nimg/a.png,"x\nimg/b.png,y\n', "line 2 .* close its quotes"),
+        ("file,label,class\nimg/a.png,x,y\n", "label, class; pass --label-column"),
+        ("left,right,label\nimg/a.png,img/b.png,y\n", "pass --image-column"),
+        ("file,label,split\nimg/a.png,x,holdout\n", "line 2 has 'holdout'"),
+        ("file,label\n", "lists no images"),
+    ],
+)
+def test_manifest_faults(tmp_path, text, says):
+    with pytest.raises((ValueError, OSError), match=says):
+        load_data(manifest(tmp_path, text))
+
+
+def test_flags_settle_ambiguous_columns(tmp_path):
+    path = manifest(tmp_path, "left,right,label,class,set\nimg/a.png,img/b.png,x,y,3\n")
+    split = load_data(path, ReadOptions("RIGHT", "class", "none")).splits["train"]
+    assert (list(split), split.labels) == ([str(tmp_path / "img/b.png")], [("y",)])

@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from vitkit import ViTConfig, ViTForImageClassification
+
+COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
+SHAPE = {"image_size": 16, "patch_size": 4, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY = SHAPE | {"intermediate_size": 64}
+WITHOUT_VITKIT = "import sys; sys.modules['vitkit'] = None\n"
+
+
+def perturb(model, noise=0.1):
+    """So that no bias is zero and no norm is the identity, which would hide a mix-up."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(noise * torch.randn_like(parameter))
+    return model.eval()
+
+
+def tiny_model(noise=0.1, **changes):
+    torch.manual_seed(0)
+    labels = {} if "id2label" in changes else {"num_labels": 3}
+    return perturb(ViTForImageClassification(ViTConfig(**TINY | labels | changes)), noise)
+
+
+def picture(colour, seed, size=(20, 24)):
+    noise = np.random.default_rng(seed).normal(0, 25, (*size, 3))
+    return Image.fromarray((noise + colour).clip(0, 255).astype(np.uint8))
+
+
+def pairs(count):
+    return [(picture(list(COLOURS.values())[i % 3], i), i % 3) for i in range(count)]
+
+
+def make_photos(folder, per_class=14, names=tuple(COLOURS)):
+    for c, (name, colour) in enumerate(zip(names, COLOURS.values(), strict=False)):
+        (folder / name).mkdir(parents=True)
+        for i in range(per_class):
+            picture(colour, 1000 * c + i).save(folder / name / f"{i}.png")
+    return folder
+
+
+def python(*arguments, env=None, check=True, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=400, **options)
+    assert not check or done.returncode == 0, done.stderr[-4000:]
+    return done
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(dict(first), dict(second), atol=tolerance, rtol=0)

@@ -1,0 +1,134 @@
+import csv
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import transformers as hf
+from helpers import TINY, make_photos, pairs, picture, tiny_model
+from PIL import Image
+from sklearn import metrics
+
+from vitkit import Classifier, VitkitImageProcessor, ViTModel
+from vitkit.inference.engines import TorchEngine, compile_blocks
+from vitkit.inference.gpu_decoding import DeviceDecoder
+from vitkit.inference.metrics import Tally, bootstrap_f1, wilson_interval
+from vitkit.inference.streaming import stream_outputs
+
+
+def test_predictions_are_the_models_in_order(trained):
+    images, model = [image for image, _ in pairs(11)], hf.AutoModelForImageClassification.from_pretrained(trained)
+    expected = model(**hf.AutoImageProcessor.from_pretrained(trained)(images, return_tensors="pt")).logits.softmax(1)
+    for answer, row in zip(Classifier(trained, batch_size=4).predict(images, top_k=9), expected.tolist(), strict=True):
+        ranked = sorted(zip(row, model.config.labels, strict=True), reverse=True)
+        assert answer == [{"label": label, "score": pytest.approx(score, abs=1e-5)} for score, label in ranked]
+
+
+def test_stream_reads_only_a_little_ahead(trained):
+    taken = itertools.count()
+    endless = (picture((0, 0, 0), next(taken)) for _ in itertools.repeat(None))
+    assert len(list(itertools.islice(Classifier(trained, batch_size=2).stream(endless), 10))) == 10
+    assert next(taken) < 50
+
+
+def test_predict_reports_a_bad_file_and_finishes_the_rest(cli, trained, photos, tmp_path):
+    for name, source in ("1.png", "red"), ("3.png", "blue"):
+        shutil.copy(photos / source / "0.png", tmp_path / name)
+    (tmp_path / "2.png").write_text("<html>")
+    cli("predict", trained, tmp_path, "=gone()", "--top-k", 1, "--csv", tmp_path / "table.csv", fails=True)
+    lines = [json.loads(line) for line in cli.out.splitlines()]
+    said = [line.get("error", "")[:12] or line["predictions"][0]["label"] for line in lines]
+    assert said == ["red", "not an image", "blue", "no such file"]
+    assert list(csv.reader((tmp_path / "table.csv").read_text("utf-8-sig").splitlines()))[-1][0] == "'=gone()"
+    with pytest.raises(ValueError, match=r"2\.png: not an image"):
+        Classifier(trained).predict([tmp_path / "1.png", tmp_path / "2.png"])
+
+
+def test_a_model_without_a_head_is_refused(tmp_path):
+    hf.ViTModel(hf.ViTConfig(**TINY)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no classification head"):
+        Classifier(tmp_path)
+
+
+def test_evaluate_matches_labels_by_name(cli, trained, photos, tmp_path):
+    shutil.copytree(photos / "red", tmp_path / "some/red")  # first here, last in the model
+    assert cli("evaluate", trained, tmp_path / "some")["accuracy"] == 1
+    assert "no split 'test'" in cli("evaluate", trained, tmp_path / "some", "--split", "test", fails=True)
+    (tmp_path / "some/red/bad.png").touch()
+    assert "bad.png" in cli("evaluate", trained, tmp_path / "some", fails=True)
+    assert cli("evaluate", trained, tmp_path / "some", "--skip-unreadable")["count"] == 14
+    assert "'pink', which the model lacks" in cli(
+        "evaluate", trained, make_photos(tmp_path / "other", 1, ["pink"]), fails=True
+    )
+
+
+def test_metrics_match_scikit_learn_and_scipy():
+    torch.manual_seed(0)
+    truth = torch.randint(7, (300,))
+    logits, tally = torch.randn(300, 7) + 2 * torch.eye(7)[truth], Tally("abcdefg")
+    for batch in zip(logits.split(64), truth.split(64), strict=True):
+        tally.add(*batch)
+    summary, said = tally.summary(), logits.argmax(1)
+    assert summary["accuracy"] == pytest.approx(metrics.accuracy_score(truth, said))
+    assert summary["top5_accuracy"] == pytest.approx(metrics.top_k_accuracy_score(truth, logits, k=5))
+    assert summary["f1"] == pytest.approx(metrics.f1_score(truth, said, average="macro"))
+    assert summary["per_class"]["c"]["recall"] == pytest.approx((said[truth == 2] == 2).float().mean().item())
+    from scipy import stats
+
+    assert wilson_interval(40, 50) == pytest.approx(
+        tuple(stats.binomtest(40, 50).proportion_ci(method="wilson")), abs=1e-5
+    )
+    assert bootstrap_f1(tally) == pytest.approx(summary["accuracy_interval"], abs=0.02)  # The classes are even.
+
+
+def test_embed_writes_the_pooled_output(cli, trained, photos, tmp_path):
+    assert cli("embed", trained, photos, "--output", tmp_path / "v.parquet")["count"] == 42
+    row, model = pq.read_table(tmp_path / "v.parquet").to_pylist()[20], ViTModel.from_pretrained(trained)
+    expected = model(**model.image_processor(row["path"], return_tensors="pt")).pooler_output[0]
+    np.testing.assert_allclose(row["embedding"], expected.detach(), atol=1e-5)
+
+
+def test_half_precision_is_close_and_gpu_options_are_refused_on_a_cpu(trained, photos):
+    exact, half = (
+        Classifier(trained, device="cpu", precision=p).predict(photos / "red/0.png")[0][0] for p in ("fp32", "bf16")
+    )
+    assert 0 < abs(exact["score"] - half["score"]) < 0.03
+    for options, says in (
+        ({"precision": "fp8"}, "GPU"),
+        ({"gpu_decode": True}, "GPU"),
+        ({"precision": "int8"}, "optimize"),
+    ):
+        with pytest.raises((ValueError, OSError), match=says):
+            Classifier(trained, device="cpu", **options)
+
+
+def test_merging_blocks_share_their_compiled_graphs(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    model, x, graphs = tiny_model(num_hidden_layers=8, image_size=32, token_merging=3), torch.randn(2, 3, 32, 32), []
+    with torch.no_grad():
+        expected = model(x).logits
+        compile_blocks(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        torch.testing.assert_close(model(x).logits, expected)
+    assert len(graphs) <= 4  # Fixed shapes would take 8.
+
+
+def test_device_decoding_takes_only_files_that_it_reads_like_the_reader(tmp_path):
+    model, exif = tiny_model(), Image.Exif()
+    model.image_processor = processor = VitkitImageProcessor({"shortest_edge": 18}, 16)
+    image, exif[274] = picture((200, 90, 30), 0, (40, 60)), 6
+    image.save(tmp_path / "plain.jpg")
+    image.save(tmp_path / "turned.jpg", exif=exif)
+    image.convert("CMYK").save(tmp_path / "cmyk.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "plain.jpg").read_bytes()[:-99])
+    files, decoder = sorted(tmp_path.iterdir()), DeviceDecoder(processor, torch.device("cpu"))
+    assert [file.name for file in files if decoder.plain_jpeg(file)] == ["plain.jpg"]
+    assert decoder([files[2].read_bytes()]) is not None
+    engine = TorchEngine(model, torch.device("cpu"))
+    for (_, ours), (_, usual) in zip(
+        *(stream_outputs(engine, processor, files, on) for on in (True, False)), strict=True
+    ):
+        assert str(ours) == str(usual) if isinstance(usual, Exception) else torch.allclose(ours, usual, atol=0.01)

@@ -1,0 +1,102 @@
+import shutil
+
+import pytest
+import torch
+from helpers import tiny_model
+from torch import nn
+
+from vitkit import Classifier, ViTForImageClassification
+from vitkit.inference import comparison, optimization
+from vitkit.inference.engines import OnnxEngine
+from vitkit.inference.quantization import Fp8Linear, Int8Linear, to_fp8
+
+
+def error(ours, exact):
+    return float(((ours - exact).norm() / exact.norm()).detach())
+
+
+@torch.no_grad()
+def test_smoothing_tames_an_outlier_channel():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 64), torch.randn(8, 20, 64)
+    x[..., 3] *= 200
+    layer.weight[:, 3] /= 200
+    step = (x.max() - x.min()) / 255
+    assert (
+        error(Int8Linear(layer, x[:6], 0.5)(x[6:]), layer(x[6:]))
+        < 0.03
+        < 0.3
+        < error(layer((x / step).round() * step), layer(x))
+    )
+
+
+def test_fp8_rounds_like_three_mantissa_bits_and_leaves_the_original():
+    model, x = tiny_model(), torch.randn(4, 3, 16, 16)
+    exact, small = model(x).logits, to_fp8(model)
+    assert sum(isinstance(m, Fp8Linear) for m in small.modules()) == 8 and 1e-3 < error(small(x).logits, exact) < 0.1
+    assert torch.equal(model(x).logits, exact)
+
+
+def test_loss_counts_paired_answers():
+    exact, targets = 9 * torch.eye(2)[[0] * 90 + [1] * 10], torch.zeros(100, dtype=torch.long)
+    variant = 9 * torch.eye(2)[[1] * 6 + [0] * 86 + [1] * 8]  # six lost, two won
+    loss = comparison.loss_against(variant, exact, targets, False)
+    assert (loss["drop"], loss["changed"], loss["accuracy"]) == (4, 8, 0.86)
+    assert loss["interval"] == pytest.approx([-1.8, 9.6], abs=0.1)
+    assert comparison.loss_against(variant, exact, None, False)["drop"] == 8
+
+
+@pytest.fixture
+def speeds(monkeypatch):
+    """Tests do not time things, so the search is told how fast each candidate is."""
+
+    def use(speedup):
+        def race(engine, exact, _):
+            ratio = 1.0 if engine is exact else speedup(engine)
+            return {"images_per_second": ratio, "speed_range": (ratio, ratio), "speedup": ratio, "faster": ratio > 1}
+
+        monkeypatch.setattr(optimization, "race", race)
+        monkeypatch.setattr(optimization, "_MERGED_SHARES", (0, 0.25, 0.5))
+
+    return use
+
+
+def test_int8_winner_runs_everywhere_and_is_not_inherited(cli, speeds, trained, photos, tmp_path):
+    faster = iter([2, 3, 2.5])
+    speeds(lambda engine: next(faster) if isinstance(engine, OnnxEngine) else 1)
+    result = cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path, "--device", "cpu")
+    assert (result["chosen"], result["search_images"], result["confirmation_images"]) == ("int8, 2 merges", 21, 21)
+    assert cli("evaluate", tmp_path, photos)["accuracy"] == 1
+    fast, exact = (
+        Classifier(tmp_path, precision=p).predict(photos / "red/0.png")[0][0]["score"] for p in (None, "fp32")
+    )
+    assert 0 < abs(fast - exact) < 0.02
+    model = ViTForImageClassification.from_pretrained(tmp_path)
+    assert model.config.token_merging == 2
+    (tmp_path / "model.onnx").write_bytes(b"cut")
+    assert "model.onnx is truncated" in cli("predict", tmp_path, photos, fails=True)
+    model.save_pretrained(tmp_path)  # New weights must not be answered for by the old graph.
+    assert len(cli("predict", tmp_path, photos)) == 42
+
+
+def test_a_slower_variant_is_never_chosen(cli, speeds, trained, photos, tmp_path):
+    speeds(lambda _: 0.9)
+    flat = tmp_path / "flat"
+    flat.mkdir()
+    for i, file in enumerate(photos.glob("*/*")):
+        shutil.copy(file, flat / f"{i}.png")
+    text = cli("optimize", trained, flat, "--max-drop", 50, "--output", tmp_path / "out", text=True)
+    assert "Nothing beats the exact model" in text and "% changed" in text
+    assert Classifier(tmp_path / "out").predict(flat / "0.png") == Classifier(trained).predict(flat / "0.png")
+
+
+def test_a_winner_that_fails_on_the_other_images_gives_way(cli, speeds, trained, photos, tmp_path, monkeypatch):
+    speeds(lambda engine: 1 + engine.model.config.token_merging / 100)
+    monkeypatch.setattr(optimization, "_precisions", lambda _: ["fp32"])
+    loss = optimization._Search.loss
+
+    def unlucky(self, engine, half):
+        return loss(self, engine, half) | ({"drop": 9.0} if half and engine.model.config.token_merging == 4 else {})
+
+    monkeypatch.setattr(optimization._Search, "loss", unlucky)
+    assert cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path)["token_merging"] == 2

@@ -1,0 +1,187 @@
+"""`vitkit train`, from flags to the folder."""
+
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_weights, make_photos, picture, python, weights
+from sklearn.linear_model import LogisticRegression
+
+from vitkit import ViTForImageClassification
+from vitkit.training import head
+from vitkit.training.plan import plan
+from vitkit.training.settings import Settings
+
+
+@pytest.mark.parametrize("method", ["head", "lora", "full"])
+def test_methods_learn_and_change_only_what_they_should(cli, photos, base, tmp_path, method):
+    result = cli("train", photos, "--model", base, "--method", method, "--output", tmp_path, "--lr", 2e-3)
+    assert (result["accuracy"], result["count"]) == (1, 6) and f"method {method}" in cli.err
+    before, after = weights(base), weights(tmp_path)
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    assert before.keys() == after.keys()
+    assert ("vit.encoder.blocks.0.fc1.weight" in changed) == (method != "head")
+    assert ("vit.norm.weight" in changed) == (method == "full")
+    assert cli("evaluate", tmp_path, photos)["accuracy"] == 1
+
+
+def test_head_encodes_each_image_once(cli, photos, base, tmp_path, monkeypatch):
+    counts, features = [], ViTForImageClassification.from_pretrained(base).vit.__class__.features
+    monkeypatch.setattr("vitkit.modeling.ViTModel.features", lambda self, x: counts.append(len(x)) or features(self, x))
+    assert cli("train", photos, "--model", base, "--output", tmp_path)["method"] == "head" and sum(counts) == 42
+
+
+def test_head_is_scikit_learns_logistic_regression(monkeypatch):
+    monkeypatch.setattr(head, "_PENALTIES", [0.1])
+    torch.manual_seed(0)
+    y = np.arange(90) % 3
+    x = 5 + 3 * (torch.randn(90, 8) + torch.eye(8)[y])
+    scaled = ((x - x.mean(0)) / x.var(0, correction=0).sum().sqrt()).numpy()
+    expected = LogisticRegression(C=10, tol=1e-8).fit(scaled, y).predict_proba(scaled)
+    np.testing.assert_allclose(head.fit_head((x, y), (x, y), 3)(x).softmax(1).detach(), expected, atol=5e-3)
+
+
+def test_temperature_is_recovered_and_stays_finite_without_mistakes():
+    torch.manual_seed(0)
+    logits = 2 * torch.randn(5000, 4)
+    assert head.fit_temperature(3 * logits, logits.softmax(1).multinomial(1)[:, 0].numpy())[0] == pytest.approx(
+        3, rel=0.07
+    )
+    sure = 5 * torch.eye(4).repeat(2, 1)
+    assert (sure / head.fit_temperature(sure, np.arange(8) % 4)[0]).softmax(1).max() == pytest.approx(0.9, abs=0.01)
+
+
+def test_saved_model_is_the_best_checkpoint_over_its_temperature(trained):
+    (best,) = trained.glob("checkpoint-*")
+    temperature, x = json.loads((trained / "run.json").read_text())["results"]["temperature"], torch.randn(2, 3, 16, 16)
+    final, raw = (ViTForImageClassification.from_pretrained(folder)(x).logits for folder in (trained, best))
+    torch.testing.assert_close(final * temperature, raw)
+
+
+def test_automatic_choices():
+    def method(images, device, changes=(), **settings):
+        return plan(Settings("data", **settings), dict(changes), images, torch.device(device)).method
+
+    assert method(300, "cpu") == method(50_000, "cpu") == method(300, "cuda") == "head"
+    assert method(50_000, "cuda") == method(300, "cpu", model="vit-tiny") == method(300, "cpu", {"epochs": 2}) == "full"
+    with pytest.raises(ValueError, match="needs pretrained weights"):
+        method(300, "cpu", model="vit-tiny", method="head")
+
+
+@pytest.mark.parametrize("method", ["head", "full"])
+def test_multi_label_through_train_evaluate_and_predict(cli, base, tmp_path, method):
+    rows = {"red": (200, 0, 0), "blue": (0, 0, 200), "red;blue": (200, 0, 200)}
+    lines = ["file,labels"]
+    for i, label in enumerate(list(rows) * 14):
+        picture(rows[label], i).save(tmp_path / f"{i}.png")
+        lines.append(f"{i}.png,{label}")
+    (data := tmp_path / "list.csv").write_text("\n".join(lines))
+    cli(
+        "train",
+        data,
+        "--model",
+        base,
+        "--method",
+        method,
+        "--lr",
+        3e-3,
+        "--balance-classes",
+        "--output",
+        tmp_path / "m",
+    )
+    assert cli("evaluate", tmp_path / "m", data, "--report", tmp_path / "report.html")["f1"] == 1
+    assert [each["score"] > 0.5 for each in cli("predict", tmp_path / "m", tmp_path / "2.png")[0]["predictions"]] == [
+        True
+    ] * 2
+
+
+def test_unreadable_files_stop_the_run_or_are_recorded(cli, base, tmp_path):
+    photos, out = make_photos(tmp_path / "photos", 4), tmp_path / "out"
+    (photos / "red/cut.png").write_bytes((photos / "red/0.png").read_bytes()[:200])
+    (photos / "blue/empty.jpg").touch()
+    error = cli("train", photos, "--model", base, "--output", out, fails=True)
+    assert "cut.png" in error and "empty.jpg" in error and "--skip-unreadable" in error and not out.exists()
+    cli("train", photos, "--model", base, "--output", out, "--skip-unreadable")
+    assert set(json.loads((out / "run.json").read_text())["skipped"]) == {
+        str(photos / "red/cut.png"),
+        str(photos / "blue/empty.jpg"),
+    }
+
+
+def test_a_validation_label_that_train_lacks_is_named(cli, base, tmp_path):
+    make_photos(tmp_path / "train", 2, ["cat", "dog"])
+    make_photos(tmp_path / "val", 1, ["cat", "fox"])
+    assert "fox/0.png has the label 'fox'" in cli(
+        "train", tmp_path, "--model", base, "--output", tmp_path / "o", fails=True
+    )
+
+
+def test_an_output_with_other_things_needs_a_flag_and_keeps_them(cli, photos, base, tmp_path):
+    (tmp_path / "thesis.txt").write_text("years of work")
+    for flags in [], ["--resume"]:
+        assert "--overwrite" in cli("train", photos, "--model", base, "--output", tmp_path, *flags, fails=True)
+    cli("train", photos, "--model", base, "--output", tmp_path, "--overwrite")
+    assert (tmp_path / "thesis.txt").read_text() == "years of work"
+
+
+def test_a_run_repeats_from_its_file_and_resumes_only_unchanged(cli, trained, photos, base, tmp_path):
+    out = tmp_path / "out"
+    cli("train", "--settings", trained / "run.json", "--output", out, "--report-to", "tensorboard")
+    assert_same_weights(weights(out), weights(trained))
+    assert list(out.rglob("events.out.tfevents.*"))
+    moved, again = (
+        shutil.copytree(photos, tmp_path / "moved"),
+        ("--settings", out / "run.json", "--output", out, "--resume"),
+    )
+    assert cli("train", moved, *again)["accuracy"] == 1
+    assert "epochs was 3 and is now 4" in cli("train", *again, "--epochs", 4, fails=True)
+    picture((1, 2, 3), 0).save(moved / "red/0.png")
+    assert "train data has other images or labels" in cli("train", moved, *again, fails=True)
+
+
+def test_kills_an_interrupt_and_a_full_disk_end_in_the_weights_of_an_unbroken_run(photos, base, trained, tmp_path):
+    flags = photos, "--model", base, "--teacher", trained, "--recipe", "deit", "--epochs", 24, "--batch-size", 8
+    command, out = ["-m", "vitkit", "train", *map(str, flags), "--output"], tmp_path / "out"
+
+    def newest():
+        return max((int(path.name.split("-")[1]) for path in out.glob("checkpoint-*")), default=0)
+
+    def stop(how, when):
+        default_interrupt = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+        process = subprocess.Popen(
+            [sys.executable, *command, out, "--resume"], stderr=subprocess.DEVNULL, preexec_fn=default_interrupt
+        )
+        while not when():
+            assert process.poll() is None
+            time.sleep(0.001)
+        process.send_signal(how)
+        return process.wait()
+
+    stop(signal.SIGKILL, (out / "run.json").exists)
+    stop(signal.SIGKILL, lambda: newest() >= 10 and any(out.glob("_unfinished/checkpoint-*/config.json")))
+    assert stop(signal.SIGINT, lambda: newest() >= 35) == 130
+    reached = newest()
+    small_disk = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (150_000,) * 2)  # noqa: E731
+    full = python(*command, out, "--resume", check=False, preexec_fn=small_disk)
+    assert "free space" in full.stderr.splitlines()[-1] and "Traceback" not in full.stderr and newest() == reached
+    assert not (out / "config.json").exists()
+    assert f"checkpoint-{reached}" in python(*command, out, "--resume").stderr
+    python(*command, tmp_path / "unbroken")
+    assert_same_weights(weights(out), weights(tmp_path / "unbroken"))
+
+
+def test_the_same_command_runs_under_torchrun(trained, tmp_path):
+    launch = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--standalone", "--local-addr", "127.0.0.1", "-m"
+    command = "vitkit", "train", "--settings", trained / "run.json", "--output", tmp_path / "out", "--json"
+    (line,) = python(*launch, *command, env={"GLOO_SOCKET_IFNAME": "lo"}).stdout.splitlines()
+    assert json.loads(line)["count"] == 6
+    ours, single = weights(tmp_path / "out"), weights(trained)
+    # Adam blows up the rounding noise in the keys' bias, whose true gradient is zero.
+    assert_same_weights(*({k: v for k, v in each.items() if "qkv.bias" not in k} for each in (ours, single)), 1e-3)

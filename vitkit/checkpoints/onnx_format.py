@@ -1,0 +1,80 @@
+"""A model as an ONNX graph: `pixel_values` in, `logits` out, with any batch size."""
+
+import importlib
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..modeling import ViTForImageClassification
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: ViTForImageClassification) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.model(pixel_values, return_dict=True).logits
+
+
+def require_onnx(*modules: str) -> None:
+    try:
+        for module in modules or ("onnx", "onnxscript", "onnxruntime"):
+            importlib.import_module(module)
+    except ImportError:
+        raise ImportError(
+            "ONNX and int8 need the extra vitkit[onnx]; run `pip install onnx onnxscript onnxruntime`"
+        ) from None
+
+
+def to_onnx(model: ViTForImageClassification, any_batch: bool = True) -> bytes:
+    """The graph, with the labels and preprocessing in its metadata. Without `any_batch` it takes one image."""
+    require_onnx()
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2**31 - 2**24:
+        raise NotImplementedError("more than 2 GB of weights in one file")
+    processor = model.image_processor
+    example = torch.zeros(2 if any_batch else 1, processor.num_channels, *processor.output_size)
+    exporter = logging.getLogger("torch.onnx")
+    level = exporter.level
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About torch's own internals.
+            exporter.setLevel(logging.ERROR)
+            program = torch.onnx.export(
+                _Logits(model).eval(),
+                (example,),
+                input_names=["pixel_values"],
+                output_names=["logits"],
+                dynamic_shapes=({0: "batch"},) if any_batch else None,
+                opset_version=20,  # The first with a Gelu operator.
+                verbose=False,
+            )
+    finally:
+        exporter.setLevel(level)
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    notes = {
+        "labels": model.config.labels,
+        "problem_type": model.config.problem_type,
+        "preprocessing": processor.settings(),
+    }
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in notes.items()})
+    return bytes(program.model_proto.SerializeToString())
+
+
+def open_session(graph: bytes | Path, threads: int = 0) -> Any:
+    require_onnx("onnxruntime")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        name = graph if isinstance(graph, Path) else "the ONNX graph"
+        raise OSError(f"{name} is truncated or damaged ({error}); copy or make it again") from error

@@ -1,0 +1,118 @@
+"""Ways to run a model. Each turns a batch of uint8 pixels into float32 outputs on the host."""
+
+import copy
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..checkpoints.onnx_format import open_session
+from ..image_processing import VitkitImageProcessor
+from ..vit import patch_grid
+from .quantization import has_fp8, to_fp8
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+
+
+class Engine(Protocol):
+    device: torch.device
+    batch_size: int
+
+    def __call__(self, pixels: Tensor) -> Tensor: ...
+
+
+class TorchEngine:
+    """A classifier's logits, or a headless model's pooled features."""
+
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        precision: str = "fp32",
+        compile: bool = False,
+        batch_size: int | None = None,
+    ) -> None:
+        if precision not in _DTYPES:
+            raise ValueError(f"precision {precision!r} is unknown; use one of {', '.join(_DTYPES)}")
+        if precision == "fp8" and not has_fp8(device):
+            raise ValueError("fp8 needs an Ada, Hopper or newer GPU; use --precision fp32 or bf16 here")
+        if precision != "fp32" or compile:  # Both change the model in place.
+            model = copy.deepcopy(model)
+        model = model.to(device, _DTYPES[precision]).eval()
+        self.model = to_fp8(model) if precision == "fp8" else model
+        self.device, self.processor = device, model.image_processor
+        tokens = math.prod(patch_grid(self.processor.output_size, model.config.patch_size))
+        # On a CPU, a batch whose activations stay in the cache beats a larger one.
+        self.batch_size = batch_size or max(1, (800 if device.type == "cpu" else 25_000) // tokens)
+        self.replays = compile and device.type == "cuda"
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        if compile:
+            compile_blocks(self.model)
+
+    def _forward(self, pixels: Tensor) -> Tensor:
+        x = self.processor.standardize(pixels) if not self.replays else torch.addcmul(self._offset, pixels, self._gain)
+        if hasattr(self.model, "heads"):
+            return self.model(x, return_dict=True).logits.float()
+        return self.model.features(x)[:, 0, : self.model.config.hidden_size].float()
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        if not self.replays:
+            return self._forward(pixels.to(self.device, non_blocking=True)).cpu()
+        # A short last batch runs in the smallest graph that holds it, not in a new one.
+        size = min((size for size in self._graphs if len(pixels) <= size), default=len(pixels))
+        with torch.cuda.device(self.device):
+            if size not in self._graphs:
+                self._graphs[size] = self._capture(pixels.to(self.device, copy=True))
+            graph, inputs, outputs = self._graphs[size]
+            inputs[: len(pixels)].copy_(pixels, non_blocking=True)
+            graph.replay()
+            return outputs[: len(pixels)].cpu()
+
+    def _capture(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        if not self._graphs:  # A graph cannot copy the processor's statistics from the host each time.
+            self._offset = self.processor.standardize(torch.zeros_like(inputs[0, :, :1, :1]))
+            self._gain = (self.processor.standardize(torch.full_like(inputs[0, :, :1, :1], 255)) - self._offset) / 255
+        for _ in range(3):  # Compiles, and lets the libraries choose their kernels.
+            self._forward(inputs)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Other threads are pinning memory.
+            outputs = self._forward(inputs)
+        return graph, inputs, outputs
+
+
+def compile_blocks(model: Any, **options: Any) -> None:
+    """Compile one block, not the whole model, since all blocks share that code, and keep the result on disk.
+
+    With merging, every block sees another number of tokens; one graph with a symbolic length then serves them all.
+    """
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vitkit", "compiled")
+    if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):  # Its default is temporary.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    for block in model.base_model.encoder.blocks:
+        block.compile(dynamic=True if np.any(model.config.token_merging) else None, **options)
+
+
+class OnnxEngine:
+    """An int8 graph on ONNX Runtime, one image to a core.
+
+    That keeps cores busy through the small operations of merging, and an image's answer independent of its batch.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(self, graph: bytes | Path, processor: VitkitImageProcessor, batch_size: int | None = None) -> None:
+        self.session, self.processor = open_session(graph, threads=1), processor
+        self.batch_size = batch_size or 8 * torch.get_num_threads()
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        def run(image: np.ndarray) -> np.ndarray:
+            return self.session.run(None, {"pixel_values": image[None]})[0][0]
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return torch.from_numpy(np.stack(list(pool.map(run, self.processor.standardize(pixels).numpy()))))

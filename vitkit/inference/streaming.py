@@ -1,0 +1,55 @@
+"""Run any number of images through an engine: in order, in bounded memory, decoding while the model computes."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..image_processing import VitkitImageProcessor
+from ..image_reading import ImageError
+from ..machine import batched, map_ahead
+from .engines import Engine
+
+Decoded = Tensor | bytes | ImageError  # pixels, a JPEG left for the device, or why there are none
+
+
+def stream_outputs(
+    engine: Engine, processor: VitkitImageProcessor, sources: Iterable[Any], gpu_decode: bool = False
+) -> Iterator[tuple[Any, Tensor | ImageError]]:
+    """Each source with its row of the engine's output, or with the reason that it has none."""
+    decoder = None
+    if gpu_decode:
+        from .gpu_decoding import DeviceDecoder  # torchvision takes a second to import.
+
+        decoder = DeviceDecoder(processor, engine.device)
+
+    def read(source: Any) -> Decoded:
+        try:
+            return torch.from_numpy(processor.pixels(source))
+        except ImageError as error:
+            return error
+
+    def prepare(chunk: list[Any]) -> list[tuple[Any, Decoded]]:
+        return [(source, (decoder and decoder.plain_jpeg(source)) or read(source)) for source in chunk]
+
+    prepared = chain.from_iterable(map_ahead(prepare, batched(sources, min(engine.batch_size, 32))))
+    for batch in batched(prepared, engine.batch_size):
+        items = [item for _, item in batch]
+        if decoder and (jpegs := {i: item for i, item in enumerate(items) if isinstance(item, bytes)}):
+            for i, image in zip(
+                jpegs, decoder(list(jpegs.values())) or [read(batch[i][0]) for i in jpegs], strict=True
+            ):
+                items[i] = image
+        images = [item for item in items if isinstance(item, Tensor)]
+        rows = iter(engine(_stack(images, engine.device)) if images else ())
+        for (source, _), item in zip(batch, items, strict=True):
+            yield source, item if isinstance(item, ImageError) else next(rows)
+
+
+def _stack(images: list[Tensor], device: torch.device) -> Tensor:
+    if not all(image.is_cpu for image in images):
+        return torch.stack([image.to(device) for image in images])
+    pinned = torch.empty(len(images), *images[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    return torch.stack(images, out=pinned)
