@@ -24,10 +24,11 @@ from vitkit.presets import PRESETS
 from vitkit.training.augment import DRAWS, augment
 from vitkit.training.recipe import RECIPES
 
-FASHION = RECIPES["quick"].changed(epochs=28, muon=True, batch_size=256, learning_rate=5e-3, flip=False)
+FASHION = RECIPES["quick"].changed(epochs=8, muon=True, batch_size=256, learning_rate=5e-3, flip=False)
+CIFAR = RECIPES["small-data"].changed(muon=True, batch_size=512, learning_rate=3e-3)  # a first guess; use --tune
 JOBS = {  # student, recipe, the teacher's stages and its epochs
     "fashion": ("deit-pico-28", FASHION, [[24], [48], [96]], 8),
-    "cifar": ("deit-mini-32", RECIPES["small-data"].changed(batch_size=512), [[64, 64], [128, 128], [256, 256]], 40),
+    "cifar": ("deit-mini-32", CIFAR, [[64, 64], [128, 128], [256, 256]], 40),
 }
 HELD_OUT = 5000
 
@@ -66,10 +67,11 @@ def main():
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("data", type=Path)
     parser.add_argument("--tune", type=json.loads, metavar="JSON", help="recipe changes to try on validation")
+    parser.add_argument("--epochs", type=int, help="of the student")
     args = parser.parse_args()
     keep_freed_memory()
     preset, recipe, stages, teacher_epochs = JOBS[args.job]
-    recipe, device = recipe.changed(**args.tune or {}), pick_device()
+    recipe, device = recipe.changed(**{"epochs": args.epochs or recipe.epochs} | (args.tune or {})), pick_device()
     pixels, labels = read_arrays(args.data, "train")
     everything = pairs(pixels, labels)
     test = None if args.tune is not None else read_arrays(args.data, "test")

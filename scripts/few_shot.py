@@ -18,7 +18,7 @@ from common import hardware, measure, write_folder
 from huggingface_hub import snapshot_download
 
 STOCK_MODEL = "google/vit-base-patch16-224-in21k"
-BACKBONES = "facebook/dinov2-small", "facebook/dinov2-base", STOCK_MODEL, "google/vit-base-patch16-224"
+BACKBONES = "facebook/dinov2-small", "facebook/dinov2-base", STOCK_MODEL
 JOBS = {  # None is the stock recipe
     "stock": {"stock Trainer": None, "vitkit, no flags": []},
     "methods": {method: ["--method", method] for method in ("head", "lora", "full")},

@@ -60,7 +60,6 @@ def build(name, work):
     if name.startswith("vitkit"):
         from vitkit import Classifier
 
-        keep_freed_memory()
         _, _, source = name.partition(": ")
         return Classifier(source or MODEL, precision="bf16" if CUDA and not source else None, compile=CUDA)._engine
     if name.startswith("timm"):
@@ -93,6 +92,7 @@ def build_from_files(name, batch):
 @torch.no_grad()
 def serve(name, work, args, files, pipe):
     """Answer the parent's requests; between them this process is idle."""
+    keep_freed_memory()  # For every contender.
     pixels = torch.from_numpy(np.load(work / "pixels.npy"))
     pixels = pixels.pin_memory() if CUDA else pixels
     forward = build_from_files(name, max(args.batch_sizes)) if args.files else build(name, work)

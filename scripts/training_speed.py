@@ -33,8 +33,8 @@ CUDA = torch.cuda.is_available()
 
 
 def build(library, shape):
+    keep_freed_memory()  # For every contender.
     if library == "vitkit":
-        keep_freed_memory()
         return ViTForImageClassification(ViTConfig(**shape, num_labels=10))
     if library == "transformers":
         return transformers.ViTForImageClassification(transformers.ViTConfig(**shape, num_labels=10))

@@ -48,7 +48,7 @@ def make_photos(folder, per_class=14, names=tuple(COLOURS)):
 
 def python(*arguments, env=None, check=True, **options):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=400, **options)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=240, **options)
     assert not check or done.returncode == 0, done.stderr[-4000:]
     return done
 

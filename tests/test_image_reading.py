@@ -3,6 +3,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 import transformers
@@ -47,7 +48,7 @@ def on_white(pixels, alpha):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "AVIF", "HEIF", "PPM"])
 def test_format_comes_from_content(tmp_path, kind):
-    __import__("pillow_heif").register_heif_opener()
+    pillow_heif.register_heif_opener()
     (tmp_path / "photo.gif").write_bytes(encode(RGB, kind))
     assert_reads_as(tmp_path / "photo.gif", RGB, 3)
 

@@ -162,6 +162,7 @@ class ViTModel(ViTPreTrainedModel):
         """Drop path rises linearly from 0 in the first block to `rate` in the last."""
         self.config.drop_path_rate = rate
         for i, block in enumerate(self.encoder.blocks):
+            assert isinstance(block, Block)
             block.add1.drop_path = block.add2.drop_path = rate * i / max(len(self.encoder.blocks) - 1, 1)
 
     def resize(self, image_size: tuple[int, int]) -> None:

@@ -146,6 +146,16 @@ def test_a_run_repeats_from_its_file_and_resumes_only_unchanged(cli, trained, ph
     assert "train data has other images or labels" in cli("train", moved, *again, fails=True)
 
 
+def test_resume_passes_over_a_damaged_checkpoint(cli, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "out")
+    (out / "config.json").unlink()
+    damaged = shutil.copytree(next(out.glob("checkpoint-*")), out / "checkpoint-999")
+    (damaged / "optimizer.pt").write_bytes(b"PK")
+    cli("train", "--settings", out / "run.json", "--output", out, "--resume")
+    assert "checkpoint-999, which is damaged" in cli.err
+    assert_same_weights(weights(out), weights(trained))
+
+
 def test_kills_an_interrupt_and_a_full_disk_end_in_the_weights_of_an_unbroken_run(photos, base, trained, tmp_path):
     flags = photos, "--model", base, "--teacher", trained, "--recipe", "deit", "--epochs", 24, "--batch-size", 8
     command, out = ["-m", "vitkit", "train", *map(str, flags), "--output"], tmp_path / "out"

@@ -22,7 +22,11 @@ def trainer_for(folder, size=8, accumulation=1, recipe=EVERYTHING, data=None, mo
     args = hf.TrainingArguments(
         folder, per_device_train_batch_size=size, gradient_accumulation_steps=accumulation, **options
     )
-    return VitkitTrainer(model or tiny_model(), args, None, data or pairs(21), pairs(7), recipe=recipe)
+    # Not Adam, which magnifies the rounding noise in gradients that should be zero.
+    sgd = (torch.optim.SGD, {"lr": args.learning_rate, "momentum": 0.5}) if options["optim"] == "sgd" else None
+    return VitkitTrainer(
+        model or tiny_model(), args, None, data or pairs(21), pairs(7), recipe=recipe, optimizer_cls_and_kwargs=sgd
+    )
 
 
 def trained(*args, checkpoint=None, **options):

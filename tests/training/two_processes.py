@@ -23,8 +23,8 @@ if sys.argv[2] == "fsdp":
     def start_sharded(self, *args, **kwargs):
         """torch can shard over CPU processes, but Accelerate offers FSDP only on accelerators."""
         start(self, *args, **kwargs)
-        if kwargs.get("fsdp_plugin"):
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, kwargs["fsdp_plugin"]
+        if plugin := kwargs.get("fsdp_plugin") or vars(self).get("fsdp_plugin"):
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, plugin
 
     AcceleratorState.__init__ = start_sharded
 trainer_for(folder, 3, 2, **options).train()

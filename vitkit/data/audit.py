@@ -99,7 +99,7 @@ def _find_copies(data: LabelledData, found: Audit) -> None:
     values, counts = np.unique(np.concatenate(list(found.digests.values())), return_counts=True)
     groups = defaultdict(list)
     for name, digests in found.digests.items():
-        for index in np.flatnonzero(np.isin(digests, values[(counts > 1) & (values > 0)])):
+        for index in np.flatnonzero(np.isin(digests, values[(counts > 1) & (values > 0)])).tolist():
             groups[digests[index]].append((name, index))
     for group in groups.values():
         files = [data.splits[name].describe(index) for name, index in group]

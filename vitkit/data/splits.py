@@ -100,7 +100,7 @@ class Split:
     def _shuffled_stream(self, rng: np.random.Generator) -> Iterator[tuple[int, Any]]:
         """Read several shards at a time, in random order, through a buffer of still encoded images."""
         shards = self._shards()
-        shards, buffer = [shards[i] for i in rng.permutation(len(shards))], []
+        shards, buffer = [shards[i] for i in rng.permutation(len(shards))], list[tuple[int, Any]]()
         while shards or buffer:
             if shards and len(buffer) < _SHUFFLE_BUFFER:
                 i = rng.integers(min(len(shards), _OPEN_SHARDS))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..text import printable
@@ -18,8 +19,10 @@ def _figure(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]
     return figure, figure.subplots(1, columns)
 
 
-def _short(name: str) -> str:
-    name = printable(name)
+def _short(name: str, index: int) -> str:
+    """A name in a script that the font lacks would be drawn as boxes, so its number stands in."""
+    name, font = printable(name), get_font(findfont(FontProperties()))
+    name = name if all(font.get_char_index(ord(c)) for c in name) else f"class {index}"
     return (name if len(name) <= 22 else name[:21] + "…").replace("$", r"\$")
 
 
@@ -72,7 +75,7 @@ def confusion(tally: Tally) -> Figure:
     for i, j in np.argwhere(matrix):
         colour = "white" if shares[i, j] > 0.55 else "black"
         axes.text(j, i, matrix[i, j], ha="center", va="center", color=colour, size=8 if matrix.max() < 1000 else 6)
-    labels = [_short(names[i]) for i in shown]
+    labels = [_short(names[i], i) for i in shown]
     turned = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, labels)) > 3 else {}
     axes.set_xticks(range(len(shown)), labels, size=9, **turned)
     axes.set_yticks(range(len(shown)), labels, size=9)

@@ -38,10 +38,9 @@ def stream_outputs(
     for batch in batched(prepared, engine.batch_size):
         items = [item for _, item in batch]
         if decoder and (jpegs := {i: item for i, item in enumerate(items) if isinstance(item, bytes)}):
-            for i, image in zip(
-                jpegs, decoder(list(jpegs.values())) or [read(batch[i][0]) for i in jpegs], strict=True
-            ):
-                items[i] = image
+            decoded = decoder(list(jpegs.values()))
+            for place, i in enumerate(jpegs):
+                items[i] = decoded[place] if decoded else read(batch[i][0])
         images = [item for item in items if isinstance(item, Tensor)]
         rows = iter(engine(_stack(images, engine.device)) if images else ())
         for (source, _), item in zip(batch, items, strict=True):

@@ -1,21 +1,40 @@
 """A Trainer whose checkpoints and saved models are whole or absent, whenever the process dies."""
 
+import logging
 import re
 import shutil
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
+from safetensors import SafetensorError, safe_open
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from ..checkpoints.atomic import STAGING, move, remove, staged_model, writing
-from ..repository import ship_code
+from ..repository import read_json, ship_code
+
+logger = logging.getLogger("vitkit")
 
 
 def list_checkpoints(folder: str | Path) -> list[Path]:
     """Oldest first."""
     found = [path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted((p for p in found if (p / TRAINER_STATE_NAME).is_file()), key=lambda p: int(p.name.partition("-")[2]))
+
+
+def last_whole_checkpoint(folder: Path) -> Path | None:
+    """We never leave half of one, but an interrupted copy of the folder can."""
+    for checkpoint in reversed(list_checkpoints(folder)):
+        try:
+            read_json(checkpoint / TRAINER_STATE_NAME)
+            safe_open(next(checkpoint.glob("*model.safetensors"), checkpoint / "model.safetensors"), "pt")
+            for archive in {checkpoint / "scheduler.pt", *checkpoint.glob("*.pt"), *checkpoint.glob("*.pth")}:
+                ZipFile(archive).close()
+            return checkpoint
+        except (OSError, ValueError, SafetensorError, BadZipFile) as error:
+            logger.warning(f"passing over {checkpoint}, which is damaged ({error})")
+    return None
 
 
 class AtomicTrainer(Trainer):
@@ -51,6 +70,17 @@ class AtomicTrainer(Trainer):
         if push and self.args.should_save:
             ship_code(run)
             self._push_from_checkpoint(str(final))
+
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        best = Path(self._get_output_dir(trial), f"checkpoint-{self.state.best_global_step}")
+        if best.is_dir():  # The saved path is stale if the folder has moved since.
+            self.state.best_model_checkpoint = str(best)
+        # Trainer would now delete the last checkpoint, file by file, before the model has been saved.
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            return super()._finalize_training(trial, *args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
 
     def _clear(self, draft: Path) -> None:
         if self.args.should_save:

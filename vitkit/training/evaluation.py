@@ -43,6 +43,7 @@ class EvaluationBatches:
 
 
 class EvaluatingTrainer(Trainer):
+    control: Any
     _pieces = 1  # into how many a batch is cut, after running out of memory
 
     def _examples(self, dataset: Any, training: bool = False) -> Examples:
@@ -69,7 +70,7 @@ class EvaluatingTrainer(Trainer):
     ) -> EvalLoopOutput:
         model, config, device = self.model.eval(), self.model.config, self.args.device
         self.callback_handler.eval_dataloader = dataloader
-        tally, total_loss, count, kept = Tally(config.labels), 0.0, 0, []
+        tally, total_loss, count, kept = Tally(config.labels), 0.0, 0, list[tuple[Tensor, Any]]()
 
         def forward(pixels: Tensor) -> Tensor:
             pixels = pixels.to(device, non_blocking=True)

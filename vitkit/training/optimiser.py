@@ -41,7 +41,7 @@ class MuonAdamW(torch.optim.AdamW):
     """
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         everything = self.param_groups
         for group in everything:
             for weight in group["params"] if group["muon"] else ():
@@ -75,12 +75,16 @@ class MovingAverage:
         self.state = optimizer.state
         self.weights = [p for group in optimizer.param_groups for p in group["params"]]
 
-    @torch.no_grad()
-    def update(self, decay: float, step: int) -> None:
-        weights = [p for p in self.weights if p.grad is not None]
+    def start(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Give these weights an average if they have none. The optimiser must have made its own state first."""
         for weight in weights:
             if "ema" not in self.state[weight]:
                 self.state[weight]["ema"] = weight.detach().clone()
+        return weights
+
+    @torch.no_grad()
+    def update(self, decay: float, step: int) -> None:
+        weights = self.start([p for p in self.weights if p.grad is not None])
         decay = min(decay, (1 + step) / (10 + step))  # Or a short run would end near its starting weights.
         torch._foreach_lerp_([self.state[weight]["ema"] for weight in weights], weights, 1 - decay)
 

@@ -106,9 +106,7 @@ def build_model(settings: Settings, data: LabelledData, allow_pickle: bool) -> V
     processor = model.image_processor
     if processor.crop_size and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:
         logger.info("the images are thumbnails, so they are resized whole, without a centre crop")
-        model.image_processor = VitkitImageProcessor(
-            **processor.settings() | {"size": processor.crop_size, "crop_size": None}
-        )
+        processor.size, processor.crop_size = processor.crop_size, None
     return model
 
 

@@ -51,7 +51,8 @@ class Recipe:
         highest = {"magnitude": 10, **dict.fromkeys(("warmup", "ema", "drop_path", "shift"), 0.999999)}
         highest |= dict.fromkeys(("layer_decay", "crop", "erase", "mix_chance", "label_smoothing", "alpha"), 1)
         for field in fields(self):
-            name, value, kind = field.name, getattr(self, field.name), type(field.default)
+            name, value = field.name, getattr(self, field.name)
+            kind: Any = field.type
             if name in choices:
                 fault = value not in choices[name] and f"one of {some(choices[name])}"
             elif type(value) is not kind and not (kind is float and type(value) is int):

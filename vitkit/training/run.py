@@ -24,7 +24,7 @@ from ..inference.metrics import Tally
 from ..machine import pick_device
 from ..modeling import ViTForImageClassification
 from ..text import some
-from .checkpointing import list_checkpoints
+from .checkpointing import last_whole_checkpoint, list_checkpoints
 from .examples import CACHE_BYTES
 from .head import encode, fit_head, fit_temperature
 from .plan import build_model, device_batch, plan, with_lora
@@ -187,22 +187,22 @@ def _fine_tune(
         callbacks=[progress := Progress()],
     )
     trainer.remove_callback(PrinterCallback)
-    last = list_checkpoints(output)[-1:] if options.resume else []
+    last = last_whole_checkpoint(output) if options.resume else None
     if options.resume:
-        logger.info(f"resuming from {last[0] if last else 'the start, as there is no checkpoint yet'}")
+        logger.info(f"resuming from {last or 'the start, as there is no checkpoint yet'}")
     if trainer.is_fsdp_enabled and (
         settings.method == "lora" or "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
     ):
         raise ValueError("FSDP needs --method full, and accelerate's --fsdp_state_dict_type FULL_STATE_DICT")
     with closing(progress):
-        trainer.train(str(last[0]) if last else None)
+        trainer.train(str(last) if last else None)
     logits = torch.from_numpy(trainer.predict(data.splits["validation"]).predictions)
     if trainer.is_fsdp_enabled:  # Its weights are spread over the processes; the checkpoint has them whole.
         model = ViTForImageClassification.from_pretrained(trainer.state.best_model_checkpoint)
     elif settings.method == "lora":
         model = trainer.model.merge_and_unload()
     state = trainer.state
-    return _Fitted(model, logits, state.log_history, state.best_model_checkpoint, teacher and teacher.accuracy)
+    return _Fitted(model, logits, state.log_history, state.best_model_checkpoint, teacher.accuracy if teacher else None)
 
 
 def _training_arguments(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
@@ -285,6 +286,10 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
             self._averaged = averaged
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint and self.recipe.ema and self.is_fsdp_enabled:  # FSDP restores only state that exists already.
+            get_optimizer_state_dict(self.model, self.optimizer)  # Makes the optimiser's own.
+            average = MovingAverage(self.optimizer)
+            average.start(average.weights)
         super()._load_optimizer_and_scheduler(checkpoint)
         self._averaged = checkpoint is not None
 
