@@ -20,8 +20,8 @@ def csv_cell(text: str) -> str:
 
 
 def clean_label(text: object) -> str:
-    """One spelling for a name, whichever system wrote it (macOS decomposes accents)."""
-    return unicodedata.normalize("NFC", str(text)).strip()
+    """One spelling for a name (macOS decomposes accents, and spreadsheets bring no-break spaces)."""
+    return unicodedata.normalize("NFC", str(text)).replace("\xa0", " ").strip()
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

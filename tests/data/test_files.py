@@ -112,6 +112,7 @@ def test_unlabelled_test_folder_is_reported(tmp_path):
     ("name", "text"),
     [
         ("list.csv", "img/a.png,cat\nimg/b.png,cat\nimg/c.png,1\n"),
+        ("list.csv", "file,label\nimg/a.png,cat\xa0\nimg/b.png,cat\nimg/c.png,1\n"),
         ("list.csv", "sep=;\nid;breed\na;cat\nb;cat\nc;1\n"),
         ("list.csv", ",file,kind\n0,A.PNG,cat\n1,./img/b.png,cat\n2,c.png,1\n"),
         ("labels.tsv", "image\tlabel\nimg/a.png\tcat\nimage\tlabel\nimg/b.png\tcat\nimg/c.png\t1"),

@@ -101,11 +101,12 @@ def evaluate(args: Namespace) -> Output:
     name, classifier = pick_split(data, args.split, args.data), Classifier(args.model, **_running(args))
     scored = score(classifier, data.splits[name], args.skip_unreadable)
     result = scored.tally.summary() | {"split": name, "skipped": list(scored.skipped)}
-    lines = [*tables.per_class(result), "", f"{name}: {tables.headline(result)}"]
+    scope = f"{args.data} ({name})" if len(data.splits) > 1 else args.data
+    lines = [*tables.per_class(result), "", f"{scope}: {tables.headline(result)}"]
     if args.report:
         from ..inference.report import write_report
 
-        write_report(args.report, scored, args.model, f"{args.data} ({name})")
+        write_report(args.report, scored, args.model, scope)
         lines.append(f"Wrote {args.report}")
     yield result, lines
 

@@ -22,7 +22,7 @@ def run_demo(output: Path, overwrite: bool) -> dict[str, Any]:
     digits = load_digits()
     images = [Image.fromarray(np.rint(image * 255 / 16).astype(np.uint8)) for image in digits.images]
     seen, held_out = train_test_split(range(len(images)), test_size=0.2, stratify=digits.target, random_state=0)
-    recipe = RECIPES["quick"].changed(epochs=40, batch_size=64, flip=False, shift=0.0, crop=0.7, mixup=0.2)
+    recipe = RECIPES["quick"].changed(epochs=25, batch_size=64, muon=True, flip=False, shift=0.0, crop=0.8)
     again = (output / EXAMPLE).exists() and (output / RUN_FILE).exists()  # The demo may replace its own output.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "digits")
