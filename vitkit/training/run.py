@@ -57,6 +57,8 @@ class Options:
 def train(settings: Settings, output: Path, options: Options, changes: dict[str, Any] | None = None) -> dict[str, Any]:
     """Train, calibrate, save and perhaps push; return the validation scores. `changes` alter the recipe."""
     device = pick_device(options.device)
+    if device.index:  # Trainer always takes the first.
+        raise ValueError(f"train cannot use --device {device}; set CUDA_VISIBLE_DEVICES={device.index} instead")
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # It would leave the teacher empty in all processes but one.
     processes = PartialState(cpu=device.type == "cpu")
     device = processes.device if processes.num_processes > 1 else device
