@@ -1,5 +1,6 @@
 """ViTConfig and its validation."""
 
+import math
 from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
@@ -77,6 +78,14 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
     @property
     def num_prefix_tokens(self) -> int:
         return self.use_cls_token + self.use_distillation_token
+
+    @property
+    def num_patches(self) -> int:
+        return math.prod(patch_grid(self.image_size, self.patch_size))
+
+    @property
+    def merges_tokens(self) -> bool:
+        return bool(self.token_merging if isinstance(self.token_merging, int) else any(self.token_merging))
 
     @property
     def has_two_heads(self) -> bool:

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 
 from .image_reading import channels_last, each_image, is_array, read_image, to_uint8
-from .repository import find_file, hub_options, importers, read_config, read_json
+from .repository import find_file, hub_options, importers, read_json
 from .vit import Size, pair
 
 _FILE = "preprocessor_config.json"
@@ -162,7 +162,7 @@ class VitkitImageProcessor(BaseImageProcessor):
         path = find_file(source, _FILE, **hub)
         settings = read_json(path) if path else {}
         if settings.get("image_processor_type") != VitkitImageProcessor.__name__:
-            config = read_config(source, **hub) if find_file(source, "config.json", **hub) else {}
+            config = read_json(path) if (path := find_file(source, "config.json", **hub)) else {}
             if not settings and config.get("model_type") == "vitkit":
                 return None
             settings = importers().convert_preprocessing(settings, config)

@@ -34,11 +34,6 @@ def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
     return device
 
 
-def out_of_memory(error: BaseException) -> bool:
-    signs = "out of memory", "outofmemory", "can't allocate memory", "not enough memory", "bad_alloc"
-    return isinstance(error, MemoryError) or any(s in repr(error).lower() for s in signs)
-
-
 def keep_freed_memory() -> None:
     """Stop glibc from handing each large tensor's pages back to the kernel, only to fault them in for the next."""
     if platform.libc_ver()[0] == "glibc":

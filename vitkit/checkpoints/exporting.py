@@ -22,12 +22,13 @@ def export_model(source: str | Path, target: str, output: Path, overwrite: bool 
     shape = 5, processor.num_channels, *processor.output_size
     x = processor.standardize(torch.randint(256, shape, generator=torch.Generator().manual_seed(0)))
     ours = model(x, return_dict=True).logits
-    merges = any(config.token_merging) if isinstance(config.token_merging, list) else config.token_merging > 0
 
     def check(theirs: Tensor) -> float:
         gaps = (theirs - ours).abs().amax(1)
         # Rounding can break a near tie between merges the other way, so there most images must agree, not all.
-        if not (gaps.median() if merges else gaps.max()) <= _TOLERANCE * max(1.0, ours.abs().max().item()):
+        if not (gaps.median() if config.merges_tokens else gaps.max()) <= _TOLERANCE * max(
+            1.0, ours.abs().max().item()
+        ):
             raise ValueError(
                 f"the {target} export's logits differ from ours by {gaps.max():.2g}, so it was not kept; "
                 f"try another version of {target}"
@@ -42,7 +43,7 @@ def export_model(source: str | Path, target: str, output: Path, overwrite: bool 
                 session = onnx_format.open_session(draft)
                 parts = [session.run(None, {"pixel_values": part.numpy()})[0] for part in x.split([1, 4])]
                 return check(torch.cat([torch.from_numpy(part) for part in parts]))
-        if merges:
+        if config.merges_tokens:
             raise NotImplementedError("token merging (token_merging)")
         if config.head_hidden_size is not None:
             raise NotImplementedError("an MLP head (head_hidden_size)")

@@ -67,6 +67,10 @@ class Split:
         """At most `limit` images, the same ones every time."""
         return self.select(np.random.default_rng(0).permutation(len(self))[:limit])
 
+    def peek(self, limit: int) -> "Split":
+        """A few images that are cheap to reach: a sample, or the start of a stream."""
+        return self.select(range(min(limit, len(self)))) if self.streams else self.sample(limit)
+
     @cached_property
     def streams(self) -> bool:
         return not all(hasattr(part, "__len__") for part in self.parts)

@@ -95,7 +95,7 @@ def compile_blocks(model: Any, **options: Any) -> None:
     if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):  # Its default is temporary.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     for block in model.base_model.encoder.blocks:
-        block.compile(dynamic=True if np.any(model.config.token_merging) else None, **options)
+        block.compile(dynamic=True if model.config.merges_tokens else None, **options)
 
 
 class OnnxEngine:

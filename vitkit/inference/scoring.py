@@ -50,10 +50,8 @@ def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -
                 read.append((index, image, logits))
         if read:
             indices, images, rows = zip(*read, strict=True)
-            start, added = (
-                scored.tally.count,
-                scored.tally.add(torch.stack(rows), torch.from_numpy(targets[list(indices)])),
-            )
+            start = scored.tally.count
+            added = scored.tally.add(torch.stack(rows), torch.from_numpy(targets[list(indices)]))
             wrong = [
                 Mistake(float(added["confidence"][i]), start + i, split.describe(indices[i]), images[i])
                 for i in (~added["right"]).nonzero()[0].tolist()

@@ -43,6 +43,9 @@ class AtomicTrainer(Trainer):
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._draft or super()._get_output_dir(trial))
 
+    def _best_checkpoint(self, run: Path) -> Path:
+        return run / f"checkpoint-{self.state.best_global_step}"
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run = Path(self._get_output_dir(trial))
         draft, final = run / STAGING, run / f"checkpoint-{self.state.global_step}"
@@ -51,15 +54,14 @@ class AtomicTrainer(Trainer):
             with writing(final):
                 self._clear(draft)
                 super()._save_checkpoint(model, trial)
-                best = run / f"checkpoint-{self.state.best_global_step}"
+                best = self._best_checkpoint(run)
                 self.state.best_model_checkpoint = str(best) if best == final or best.is_dir() else None
                 self.accelerator.wait_for_everyone()
                 if self.args.should_save:
                     self.state.save_to_json(str(draft / final.name / TRAINER_STATE_NAME))
                     move(draft / final.name, final)
-                    for old in (
-                        list_checkpoints(run)[: -self.args.save_total_limit] if self.args.save_total_limit else ()
-                    ):
+                    limit = self.args.save_total_limit
+                    for old in list_checkpoints(run)[:-limit] if limit else ():
                         if old not in (best, final):
                             remove(old)
         finally:
@@ -72,7 +74,7 @@ class AtomicTrainer(Trainer):
             self._push_from_checkpoint(str(final))
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        best = Path(self._get_output_dir(trial), f"checkpoint-{self.state.best_global_step}")
+        best = self._best_checkpoint(Path(self._get_output_dir(trial)))
         if best.is_dir():  # The saved path is stale if the folder has moved since.
             self.state.best_model_checkpoint = str(best)
         # Trainer would now delete the last checkpoint, file by file, before the model has been saved.

@@ -1,10 +1,10 @@
 """A Trainer whose evaluation streams: each image counted once over all processes, and no logits kept."""
 
-import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +13,9 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..inference.metrics import Tally
 from ..losses import task_loss
-from ..machine import batched, map_ahead, out_of_memory
+from ..machine import batched, map_ahead
 from .examples import Examples, Item, Loaded
-
-T = TypeVar("T")
-logger = logging.getLogger("vitkit")
+from .memory import MemoryGuard
 
 
 @dataclass
@@ -44,7 +42,10 @@ class EvaluationBatches:
 
 class EvaluatingTrainer(Trainer):
     control: Any
-    _pieces = 1  # into how many a batch is cut, after running out of memory
+
+    @cached_property
+    def _memory(self) -> MemoryGuard:
+        return MemoryGuard(may_retry=self.args.world_size == 1)  # Other processes would be left waiting.
 
     def _examples(self, dataset: Any, training: bool = False) -> Examples:
         raise NotImplementedError
@@ -75,12 +76,12 @@ class EvaluatingTrainer(Trainer):
         def forward(pixels: Tensor) -> Tensor:
             pixels = pixels.to(device, non_blocking=True)
             pixels = pixels if pixels.is_floating_point() else self.processing_class.standardize(pixels)
+            parts = pixels.chunk(self._memory.pieces)
             with self.accelerator.autocast():
-                parts = [model(pixel_values=part, return_dict=True).logits for part in pixels.chunk(self._pieces)]
-            return torch.cat(parts).float()
+                return torch.cat([model(pixel_values=part, return_dict=True).logits for part in parts]).float()
 
         for (pixels, labels, _aspects), size in dataloader:
-            logits = self._within_memory(lambda: forward(pixels), len(pixels))  # noqa: B023  (called at once)
+            logits = self._memory.run(partial(forward, pixels), len(pixels))
             logits = self.accelerator.gather(logits)[:size].cpu()
             count += size
             if labels is not None:
@@ -107,22 +108,3 @@ class EvaluatingTrainer(Trainer):
             f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}": v for name, v in metrics.items()
         }
         return EvalLoopOutput(predictions, label_ids, prefixed, count)
-
-    def _within_memory(self, work: Callable[[], T], batch_size: int) -> T:
-        """Do the work, halving the pieces that it cuts its batch into for as long as memory runs out."""
-        while True:
-            try:
-                return work()
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-                if self._pieces >= batch_size or self.args.world_size > 1:  # Other processes would be left waiting.
-                    raise MemoryError(
-                        f"out of memory at a batch of {math.ceil(batch_size / self._pieces)}; "
-                        "choose a smaller model, image size or --device-batch-size"
-                    ) from error
-            self._pieces *= 2
-            logger.warning(
-                f"out of memory; retrying with a smaller batch of {math.ceil(batch_size / self._pieces)} "
-                f"and {self._pieces} times the accumulation"
-            )

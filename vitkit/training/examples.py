@@ -50,8 +50,8 @@ class Images:
 
     def _choose_canvas(self) -> tuple[int, int]:
         height, width = (round(side / 0.875) for side in self.processor.output_size)
-        first = self.split.select(range(min(32, len(self.split)))) if self.split.streams else self.split.sample(32)
-        (native_w, native_h), *others = {self.processor.planes(image, max(height, width))[0].size for image in first}
+        sizes = {self.processor.planes(image, max(height, width))[0].size for image in self.split.peek(32)}
+        (native_w, native_h), *others = sizes
         return (native_h, native_w) if not others and native_h <= height and native_w <= width else (height, width)
 
     def _decode(self, index: int, image: Any) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Fit a linear head on frozen features, and a temperature on held-out logits."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,15 +13,15 @@ from tqdm.auto import tqdm
 
 from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
-from ..machine import batched, map_ahead, out_of_memory
+from ..machine import batched, map_ahead
 from .examples import Images
 from .feed import label_rows
+from .memory import MemoryGuard
 from .objective import class_weights, training_loss
 from .recipe import Recipe
 
 _PENALTIES = 1.0, 0.1, 0.01, 0.001  # L2, against the loss summed over images whose features have unit length
 _CHUNK = 8192
-logger = logging.getLogger("vitkit")
 
 
 @torch.no_grad()
@@ -30,20 +30,15 @@ def encode(
 ) -> Tensor:
     """The network's output for every image, each decoded once and then let go."""
     images, outputs, done = Images(split, None, processor, budget=0, for_crops=False), None, 0
-    size = piece = max(1, (8 if device.type == "cpu" else 64) * 224**2 // max(math.prod(processor.output_size), 64**2))
+    size = max(1, (8 if device.type == "cpu" else 64) * 224**2 // max(math.prod(processor.output_size), 64**2))
+    memory = MemoryGuard()
+
+    def forward(pixels: Tensor) -> Tensor:
+        return torch.cat([network(processor.standardize(part.to(device))) for part in pixels.chunk(memory.pieces)])
+
     with tqdm(desc=title, total=len(split), unit="img") as progress:
         for pixels, _, _ in map_ahead(images.load, batched(split.visit(), size)):
-            while True:
-                try:
-                    output = torch.cat(
-                        [network(processor.standardize(part.to(device))) for part in pixels.split(piece)]
-                    )
-                    break
-                except (RuntimeError, MemoryError) as error:
-                    if piece == 1 or not out_of_memory(error):
-                        raise
-                    piece //= 2
-                    logger.warning(f"out of memory; retrying with a smaller batch of {piece}")
+            output = memory.run(partial(forward, pixels), len(pixels))
             outputs = torch.empty(len(split), *output.shape[1:]) if outputs is None else outputs
             outputs[done : (done := done + len(output))] = output
             progress.update(len(output))

@@ -46,8 +46,9 @@ class MuonAdamW(torch.optim.AdamW):
         for group in everything:
             for weight in group["params"] if group["muon"] else ():
                 if weight.grad is not None:
-                    momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                    self.state[weight].setdefault("step", torch.zeros(()))  # AdamW expects one when it loads.
+                    if "momentum" not in self.state[weight]:  # AdamW expects a step when it loads.
+                        self.state[weight].update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
+                    momentum = self.state[weight]["momentum"]
                     direction = _orthogonalise(weight.grad.lerp(momentum.lerp_(weight.grad, 0.05), 0.95))
                     size = 0.2 * max(weight.shape) ** 0.5  # about that of an AdamW update, so one rate serves both
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(direction, alpha=-group["lr"] * size)

@@ -15,7 +15,6 @@ from ..image_reading import read_image
 from ..presets import PRESETS
 from ..registration import ViTConfig, ViTForImageClassification
 from ..text import some
-from ..vit import patch_grid
 from .recipe import RECIPES, Recipe
 from .settings import Settings
 
@@ -54,16 +53,14 @@ def plan(settings: Settings, changes: dict[str, Any], images: int, device: torch
     if method == "head" and schedule:
         logger.warning(f"--method head fits to convergence, so {some(sorted(schedule))} has no effect")
 
-    recipe = settings.recipe or _default_recipe(method, scratch, images, device)
-    recipe = recipe.changed(**changes)
+    usual = settings.recipe or _default_recipe(method, scratch, images, device)
+    recipe = usual.changed(**changes)
     if recipe.batch_size > images and "batch_size" not in changes and method != "head":
         recipe = recipe.changed(batch_size=2 ** int(math.log2(images)))
     if "batch_size" in changes and "learning_rate" not in changes:
-        usual = (settings.recipe or _default_recipe(method, scratch, images, device)).batch_size
         # DeiT scales its rate with the batch; for small batches the square root is the safer rule.
-        recipe = recipe.changed(
-            learning_rate=recipe.learning_rate * (recipe.batch_size / usual) ** (1 if usual >= 512 else 0.5)
-        )
+        factor = (recipe.batch_size / usual.batch_size) ** (1 if usual.batch_size >= 512 else 0.5)
+        recipe = recipe.changed(learning_rate=recipe.learning_rate * factor)
     logger.info(f"model {model}, method {method} ({reason}), on {device.type}")
     if method != "head":
         logger.info(f"{recipe.epochs} epochs, batch {recipe.batch_size}, learning rate {recipe.learning_rate:.2g}")
@@ -122,12 +119,11 @@ def with_lora(model: ViTForImageClassification) -> Any:
 def device_batch(config: ViTConfig, per_process: int, limit: int | None, device: torch.device) -> int:
     """The largest divisor of the batch that fits. Linux kills a process that runs out of RAM, so a CPU cannot retry."""
     if limit is None and device.type == "cpu":
-        tokens = math.prod(patch_grid(config.image_size, config.patch_size)) + config.num_prefix_tokens
+        tokens = config.num_patches + config.num_prefix_tokens
         floats = tokens * config.num_hidden_layers * (10 * config.hidden_size + 2 * config.intermediate_size)
         limit = max(1, _CPU_ACTIVATION_BYTES // (4 * floats))
     return max(size for size in range(1, min(limit or per_process, per_process) + 1) if per_process % size == 0)
 
 
 def _typical_side(split: Split) -> float:
-    first = split.select(range(min(16, len(split)))) if split.streams else split.sample(16)
-    return statistics.median(min(read_image(image, min_side=512).size) for image in first)
+    return statistics.median(min(read_image(image, min_side=512).size) for image in split.peek(16))

@@ -81,9 +81,8 @@ class Teacher:
         self.dtype = next((p.dtype for p in self.network.parameters() if p.is_floating_point()), torch.float32)
         names, wanted = [clean_label(name) for name in self.classes or ()], [clean_label(name) for name in classes]
         if self.classes is None:
-            matched = self._logits(torch.zeros(2, own.num_channels, *own.output_size, device=device)).shape[1] == len(
-                wanted
-            )
+            blank = torch.zeros(2, own.num_channels, *own.output_size, device=device)
+            matched = self._logits(blank).shape[1] == len(wanted)
         elif matched := names == wanted or set(map(Counter(names).get, wanted)) == {1}:
             self.columns = slice(None) if names == wanted else [names.index(name) for name in wanted]
 

@@ -191,12 +191,12 @@ class VitkitTrainer(AtomicTrainer, EvaluatingTrainer):
             batches, attempted = self._update if attempted else self._update[-1:], True
             return [self._backpropagate(model, self._feed.inputs(batch)) for batch in batches][-1]
 
-        return self._within_memory(step, self._train_batch_size)
+        return self._memory.run(step, self._train_batch_size)
 
     def _backpropagate(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         model.train()
         size, total = len(inputs["labels"]), torch.zeros((), device=self.args.device)
-        for parts in zip(*(value.chunk(self._pieces) for value in inputs.values()), strict=True):
+        for parts in zip(*(value.chunk(self._memory.pieces) for value in inputs.values()), strict=True):
             with self.compute_loss_context_manager():
                 loss = self.compute_loss(model, dict(zip(inputs, parts, strict=True)))
             loss = loss * (len(parts[0]) / size / self.current_gradient_accumulation_steps)

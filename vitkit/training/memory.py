@@ -1,0 +1,36 @@
+"""Survive running out of memory, by cutting batches into smaller pieces."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+_SIGNS = "out of memory", "outofmemory", "can't allocate memory", "not enough memory", "bad_alloc"
+logger = logging.getLogger("vitkit")
+
+
+@dataclass
+class MemoryGuard:
+    may_retry: bool = True
+    pieces: int = 1  # into how many the work must cut its batch
+
+    def run(self, work: Callable[[], T], batch_size: int) -> T:
+        """Do the work, doubling `pieces` and trying again for as long as memory runs out."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not (isinstance(error, MemoryError) or any(sign in repr(error).lower() for sign in _SIGNS)):
+                    raise
+                if self.pieces >= batch_size or not self.may_retry:
+                    raise MemoryError(
+                        f"out of memory at a batch of {math.ceil(batch_size / self.pieces)}; "
+                        "choose a smaller model, image size or --device-batch-size"
+                    ) from error
+            self.pieces *= 2
+            logger.warning(
+                f"out of memory; retrying with a smaller batch of {math.ceil(batch_size / self.pieces)} "
+                f"and {self.pieces} times the accumulation"
+            )
