@@ -86,7 +86,10 @@ def read_weights(source: str | Path, allow_pickle: bool, variant: str | None, **
             if path is None:
                 raise OSError(f"{source} lacks the weight file {shard}; copy or download the model again")
             try:
-                state |= torch.load(path, "cpu", weights_only=True) if suffix == "bin" else load_file(path)
+                if suffix == "bin":
+                    state |= torch.load(path, "cpu", weights_only=True)
+                else:  # Not mapped: a tensor that is converted or packed must give its memory back.
+                    state |= load_file(path, backend="pread")
             except (SafetensorError, RuntimeError, EOFError) as error:
                 raise OSError(f"{path} is truncated or damaged ({error}); copy or download it again") from error
         return state

@@ -1,7 +1,10 @@
 import csv
 import itertools
 import json
+import pickle
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,6 +19,7 @@ from vitkit import Classifier, VitkitImageProcessor, ViTModel
 from vitkit.inference.engines import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
 from vitkit.inference.metrics import Tally, bootstrap_f1, wilson_interval
+from vitkit.inference.packing import PackedLinear
 from vitkit.inference.streaming import stream_outputs
 
 
@@ -103,6 +107,35 @@ def test_half_precision_is_close_and_gpu_options_are_refused_on_a_cpu(trained, p
     ):
         with pytest.raises((ValueError, OSError), match=says):
             Classifier(trained, device="cpu", **options)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("changes", [{}, {"hidden_act": "gelu_new", "qkv_bias": False}, {"token_merging": 3}])
+def test_packed_layers_give_the_models_logits_and_can_be_pickled(monkeypatch, changes):
+    monkeypatch.setattr("vitkit.inference.engines.packing_pays", lambda _: True)
+    model, pixels = tiny_model(**changes), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
+    expected = model(model.image_processor.standardize(pixels)).logits
+    engine = TorchEngine(model, torch.device("cpu"))
+    assert sum(isinstance(module, PackedLinear) for module in engine.model.modules()) == 8
+    for each in engine, pickle.loads(pickle.dumps(engine)):
+        torch.testing.assert_close(each(pixels), expected)
+
+
+def test_a_short_batch_replays_the_graph_of_a_full_one(monkeypatch):
+    """CUDA's part is imitated: a replay reads the captured input and overwrites the captured output."""
+    model, pixels = tiny_model(), torch.randint(256, (11, 3, 16, 16), dtype=torch.uint8)
+    model.image_processor = VitkitImageProcessor(16, image_mean=(0.2, 0.4, 0.6), image_std=(0.1, 0.2, 0.3))
+    engine = TorchEngine(model, torch.device("cpu"))
+    expected, engine.replays = engine(pixels), True
+
+    def replay():
+        ((_, inputs, outputs),) = engine._graphs.values()
+        outputs.copy_(engine._forward(inputs))
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=replay))
+    for name in "graph", "device":
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
+    torch.testing.assert_close(torch.cat([engine(batch).clone() for batch in pixels.split(4)]), expected)
 
 
 def test_merging_blocks_share_their_compiled_graphs(monkeypatch, tmp_path):

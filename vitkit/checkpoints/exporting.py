@@ -26,9 +26,8 @@ def export_model(source: str | Path, target: str, output: Path, overwrite: bool 
     def check(theirs: Tensor) -> float:
         gaps = (theirs - ours).abs().amax(1)
         # Rounding can break a near tie between merges the other way, so there most images must agree, not all.
-        if not (gaps.median() if config.merges_tokens else gaps.max()) <= _TOLERANCE * max(
-            1.0, ours.abs().max().item()
-        ):
+        gap = gaps.median() if config.merges_tokens else gaps.max()
+        if not gap <= _TOLERANCE * max(1.0, ours.abs().max().item()):
             raise ValueError(
                 f"the {target} export's logits differ from ours by {gaps.max():.2g}, so it was not kept; "
                 f"try another version of {target}"

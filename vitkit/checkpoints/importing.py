@@ -18,6 +18,7 @@ def convert_config(config: dict[str, Any], source: str | Path) -> dict[str, Any]
 
 
 def convert_weights(state: State, config: dict[str, Any], source: str | Path) -> State:
+    """This may empty `state`, so that tensors are freed as they are fused."""
     try:
         return _format(config).read_weights(state, config)
     except KeyError as key:

@@ -63,8 +63,8 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_weights(state: State, config: dict[str, Any]) -> State:
-    state = {re.sub(r"^(vit|deit|dinov2)\.", "", key): value for key, value in state.items()}
+def read_weights(theirs: State, config: dict[str, Any]) -> State:
+    state = {re.sub(r"^(vit|deit|dinov2)\.", "", key): theirs.pop(key) for key in list(theirs)}
     parts = _ATTENTION | _VIT | _DINO | _IN_MEMORY
     names = [
         *_OUTER,

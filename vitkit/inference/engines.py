@@ -1,6 +1,5 @@
 """Ways to run a model. Each turns a batch of uint8 pixels into float32 outputs on the host."""
 
-import copy
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from torch import Tensor
 from ..checkpoints.onnx_format import open_session
 from ..image_processing import VitkitImageProcessor
 from ..vit import patch_grid
+from .packing import pack_blocks, packing_pays
 from .quantization import has_fp8, to_fp8
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -27,7 +27,7 @@ class Engine(Protocol):
 
 
 class TorchEngine:
-    """A classifier's logits, or a headless model's pooled features."""
+    """A classifier's logits, or a headless model's pooled features. The model is changed in place."""
 
     def __init__(
         self,
@@ -41,8 +41,6 @@ class TorchEngine:
             raise ValueError(f"precision {precision!r} is unknown; use one of {', '.join(_DTYPES)}")
         if precision == "fp8" and not has_fp8(device):
             raise ValueError("fp8 needs an Ada, Hopper or newer GPU; use --precision fp32 or bf16 here")
-        if precision != "fp32" or compile:  # Both change the model in place.
-            model = copy.deepcopy(model)
         model = model.to(device, _DTYPES[precision]).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
         self.device, self.processor = device, model.image_processor
@@ -53,6 +51,8 @@ class TorchEngine:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         if compile:
             compile_blocks(self.model)
+        elif device.type == "cpu" and precision == "fp32" and packing_pays(model.config.hidden_size):
+            pack_blocks(self.model, self.batch_size * tokens)
 
     def _forward(self, pixels: Tensor) -> Tensor:
         x = self.processor.standardize(pixels) if not self.replays else torch.addcmul(self._offset, pixels, self._gain)
@@ -108,7 +108,7 @@ class OnnxEngine:
 
     def __init__(self, graph: bytes | Path, processor: VitkitImageProcessor, batch_size: int | None = None) -> None:
         self.session, self.processor = open_session(graph, threads=1), processor
-        self.batch_size = batch_size or 8 * torch.get_num_threads()
+        self.batch_size = batch_size or 4 * torch.get_num_threads()
 
     def __call__(self, pixels: Tensor) -> Tensor:
         def run(image: np.ndarray) -> np.ndarray:

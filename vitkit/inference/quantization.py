@@ -20,11 +20,15 @@ def _block_layers(model: ViTForImageClassification) -> dict[str, nn.Linear]:
     return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and ".blocks." in name}
 
 
+def light_copy(model: ViTForImageClassification) -> ViTForImageClassification:
+    """A copy that can be moved, cast or rebuilt on its own, and until then shares the weights' memory."""
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()})
+
+
 def _replace_layers(
     model: ViTForImageClassification, make: Callable[[str, nn.Linear], nn.Module]
 ) -> ViTForImageClassification:
-    """A copy of the model that shares the weights of whatever is not replaced."""
-    copied = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    copied = light_copy(model)
     for name, layer in _block_layers(copied).items():
         copied.set_submodule(name, make(name, layer))
     return copied
@@ -57,9 +61,8 @@ class Int8Linear(nn.Module):
             return torch.onnx.ops.symbolic(
                 "com.microsoft::DynamicQuantizeMatMul", inputs, dtype=x.dtype, shape=shape, version=1
             )
-        step = (x.amax((1, 2), keepdim=True).clamp(min=0) - x.amin((1, 2), keepdim=True).clamp(max=0)).clamp(
-            min=1e-12
-        ) / 255
+        low, high = x.amin((1, 2), keepdim=True).clamp(max=0), x.amax((1, 2), keepdim=True).clamp(min=0)
+        step = (high - low).clamp(min=1e-12) / 255
         return ((x / step).round() * step) @ (self.weight * self.step) + self.bias
 
 
@@ -106,9 +109,8 @@ class Fp8Linear(nn.Module):
         if x.is_cuda:
             out = torch._scaled_mm(rows, self.weight.T, scale, self.scale, self.bias, out_dtype=torch.bfloat16)
         else:
-            out = F.linear(rows.float(), self.weight.float()) * scale * self.scale + (
-                0 if self.bias is None else self.bias
-            )
+            out = F.linear(rows.float(), self.weight.float()) * scale * self.scale
+            out = out if self.bias is None else out + self.bias
         return out.to(x.dtype).unflatten(0, x.shape[:-1])
 
 
