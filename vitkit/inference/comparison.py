@@ -11,7 +11,7 @@ from torch import Tensor
 from .engines import Engine
 from .metrics import decide, is_right, wilson_interval
 
-_ROUNDS, _LEAST_SECONDS = 5, 0.1
+_ROUNDS, _LEAST_SECONDS = 7, 0.1
 
 
 def run(engine: Engine, pixels: Tensor) -> Tensor:
@@ -30,11 +30,13 @@ def race(engine: Engine, exact: Engine, pixels: Tensor) -> dict[str, Any]:
     """Time the two in turns, so that a change in the machine's load falls on both."""
     _rate(engine, pixels)
     rates = [(_rate(engine, pixels), _rate(exact, pixels)) for _ in range(_ROUNDS)]
-    own, ratios = [rate for rate, _ in rates], sorted(rate / base for rate, base in rates)
+    own, exact_rates = (sorted(each) for each in zip(*rates, strict=True))
+    ratios = sorted(rate / base for rate, base in rates)
     return {
         "images_per_second": statistics.median(own),
         "speed_range": (min(own), max(own)),
-        "speedup": statistics.median(ratios) if engine is not exact else 1.0,
+        # Other work only ever slows a round down, and not both alike, so the second-best rounds are compared.
+        "speedup": own[-2] / exact_rates[-2] if engine is not exact else 1.0,
         "faster": engine is not exact and ratios[1] > 1.03,  # in all rounds but one, and by more than noise
     }
 

@@ -1,39 +1,31 @@
 """Search token merging and precision for the fastest variant that stays inside an accuracy budget."""
 
-import copy
 import json
 import logging
-import math
 import shutil
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ..checkpoints.atomic import staged_model
 from ..checkpoints.card import write_optimized_card
-from ..checkpoints.onnx_format import require_onnx, to_onnx
+from ..checkpoints.onnx_format import require_onnx
 from ..checkpoints.opening import open_classifier
-from ..configuration import PRECISION_KEY
+from ..configuration import PRECISION_KEY, ViTConfig
 from ..data.columns import ReadOptions
 from ..data.folders import NoClassFolders
 from ..data.sources import load_data, load_unlabelled, pick_split
 from ..data.splits import Split
-from ..machine import map_ahead, pick_device
-from ..modeling import ViTForImageClassification
+from ..machine import pick_device
 from ..repository import read_json
-from ..vit import patch_grid
+from .candidates import Bench, Candidate
 from .classifier import ONNX_FILE
-from .comparison import loss_against, race, run
-from .engines import Engine, OnnxEngine, TorchEngine
-from .quantization import has_fp8, to_int8
+from .quantization import has_fp8
+from .schedules import merging_schedule, share_saved
 
-_MERGED_SHARES = 0, 0.25, 0.37, 0.5, 0.62, 0.74, 0.86, 1  # of all patches, by the end of the last block
-_CALIBRATION_IMAGES, _FEWEST_IMAGES = 32, 20
+_SAVINGS = 0.12, 0.2, 0.27, 0.33, 0.39, 0.45, 0.52  # shares of the arithmetic; three trials find the limit among seven
 logger = logging.getLogger("vitkit")
 
 
@@ -48,84 +40,8 @@ def choose_images(source: str, options: ReadOptions, name: str | None, limit: in
     return data.splits[pick_split(data, name, source)].sample(limit)
 
 
-@dataclass
-class _Candidate:
-    precision: str
-    merges: int
-    speed: dict[str, Any] = field(default_factory=dict)
-    search: dict[str, Any] | None = None
-    confirmation: dict[str, Any] | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.precision}, {self.merges} merges" if self.merges else self.precision.replace("fp32", "exact")
-
-    def record(self) -> dict[str, Any]:
-        settings = {"name": self.name, "precision": self.precision, "token_merging": self.merges}
-        return settings | self.speed | {"search": self.search, "confirmation": self.confirmation}
-
-
-class _Search:
-    def __init__(
-        self, model: ViTForImageClassification, images: Split, device: torch.device, seed: int, scratch: Path
-    ) -> None:
-        self.model, self.device, self.scratch = model.to(device), device, scratch
-        self.multi_label = model.config.problem_type == "multi_label_classification"
-        labelled = images.labels[0] is not None
-        targets = torch.from_numpy(images.targets(model.config.labels, self.multi_label)) if labelled else None
-        pixels = np.stack(list(map_ahead(model.image_processor.pixels, images)))
-        # Copies of an image go to the same half, or the confirmation would not be on unseen images.
-        _, group = np.unique([hash(image.tobytes()) for image in pixels], return_inverse=True)
-        _, first = np.unique(group, return_index=True)
-        place = np.random.default_rng(seed).permutation(len(pixels))[first][group]
-        if len(first) < _FEWEST_IMAGES:
-            raise ValueError(f"{len(first)} different images are too few to measure on; give at least {_FEWEST_IMAGES}")
-        order = np.argsort(place, kind="stable")
-        halves = np.split(order, [np.count_nonzero(place < np.median(place))])
-        self.pixels = [torch.from_numpy(pixels[half]) for half in halves]
-        self.targets = [None if targets is None else targets[half] for half in halves]
-        self.exact, self.exact_logits = TorchEngine(model, device), dict[int, Tensor]()
-        self._int8: ViTForImageClassification | None = None
-
-    def graph(self, candidate: _Candidate) -> Path:
-        path = self.scratch / f"{candidate.merges}.onnx"
-        if not path.exists():
-            sample = self.model.image_processor.standardize(self.pixels[0][:_CALIBRATION_IMAGES])
-            self._int8 = self._int8 or to_int8(self.model, sample)
-            self._int8.config.token_merging = candidate.merges
-            path.write_bytes(to_onnx(self._int8, any_batch=False))
-        return path
-
-    def engine(self, candidate: _Candidate) -> Engine:
-        if candidate.precision == "int8":
-            return OnnxEngine(self.graph(candidate), self.model.image_processor)
-        variant = copy.deepcopy(self.model, {id(parameter): parameter for parameter in self.model.parameters()})
-        variant.config.token_merging = candidate.merges
-        return TorchEngine(variant, self.device, candidate.precision)
-
-    def loss(self, engine: Engine, half: int) -> dict[str, Any]:
-        if half not in self.exact_logits:
-            self.exact_logits[half] = run(self.exact, self.pixels[half])
-        exact = self.exact_logits[half]
-        logits = exact if engine is self.exact else run(engine, self.pixels[half])
-        return loss_against(logits, exact, self.targets[half], self.multi_label)
-
-    def measure(self, candidate: _Candidate) -> _Candidate:
-        engine = self.exact if candidate.name == "exact" else self.engine(candidate)
-        candidate.speed = race(engine, self.exact, self.pixels[0])
-        if candidate.speed["faster"] or engine is self.exact:
-            candidate.search = self.loss(engine, 0)
-        lost = f", {candidate.search['drop']:.1f} lost" if candidate.search else ""
-        logger.info(f"{candidate.name}: {candidate.speed['speedup']:.2f}x{lost}")
-        return candidate
-
-
-def _within(loss: dict[str, Any], budget: float) -> bool:
-    return bool(loss["finite"] and max(loss["drop"], loss["expected_drop"]) <= budget)
-
-
 def _precisions(device: torch.device) -> list[str]:
-    """Likely fastest first."""
+    """Likely fastest first, and fp32 last."""
     if device.type != "cpu":
         half = "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         return [*["fp8"] * has_fp8(device), half, "fp32"]
@@ -137,6 +53,50 @@ def _precisions(device: torch.device) -> list[str]:
     return ["int8", "fp32"]
 
 
+def _ladder(config: ViTConfig, precision: str) -> list[Candidate]:
+    """No merging, then ever more. A small model has fewer different rungs."""
+    schedules = {share_saved(config, each): each for each in (merging_schedule(config, s) for s in _SAVINGS)}
+    return [Candidate(precision), *(Candidate(precision, each, saving) for saving, each in schedules.items() if saving)]
+
+
+def _too_lossy(candidate: Candidate, budget: float) -> bool:
+    """On the evidence so far."""
+    limits = (candidate.search, ("drop", "expected_drop")), (candidate.confirmation, ("drop",))
+    return any(loss and not (loss["finite"] and max(map(loss.__getitem__, keys)) <= budget) for loss, keys in limits)
+
+
+def _next_rung(ladder: list[Candidate], budget: float, best: Candidate | None) -> Candidate | None:
+    """The one to measure next, by bisection: each rung loses more than the one below, and is faster."""
+    plain = ladder[0]
+    if not plain.speed:
+        return plain
+    if not plain.search or not plain.search["finite"] or plain.search["expected_drop"] > budget:
+        return None  # This precision is no faster on this machine, or too coarse for this model.
+    to_beat = best.speed["speedup"] if best and best.precision != plain.precision else 1.0
+    untried: list[Candidate] = []
+    for rung in ladder[1:]:
+        if _too_lossy(rung, budget):
+            break
+        if rung.speed:
+            untried.clear()
+        elif plain.speed["speedup"] / (1 - rung.saving) > to_beat:  # The most that merging could give.
+            untried.append(rung)
+    return untried[len(untried) // 2] if untried else None
+
+
+def _search(bench: Bench, ladders: list[list[Candidate]], budget: float) -> Candidate | None:
+    """The fastest candidate that fits the budget on both halves. One that fails the second reopens the search."""
+    while True:
+        fitting = [c for ladder in ladders for c in ladder if c.speed.get("faster") and not _too_lossy(c, budget)]
+        best = max(fitting, key=lambda each: each.speed["speedup"], default=None)
+        if rung := next(filter(None, (_next_rung(ladder, budget, best) for ladder in ladders)), None):
+            bench.measure(rung)
+        elif best and not best.confirmation:
+            bench.confirm(best)
+        else:
+            return best
+
+
 def optimize(source: str, images: Split, budget: float, output: Path, device: str | None, seed: int) -> dict[str, Any]:
     """Search on half of the images, confirm on the other half, and save the winner, or else the exact model."""
     model = open_classifier(source)
@@ -144,51 +104,31 @@ def optimize(source: str, images: Split, budget: float, output: Path, device: st
     if config.problem_type == "regression":
         raise ValueError(f"{source} is a regression model, and the budget is on classes; set token_merging yourself")
     config.token_merging = 0
-    patches = math.prod(patch_grid(config.image_size, config.patch_size))
-    ladder = sorted({round(share * patches / config.num_hidden_layers) for share in _MERGED_SHARES})
     with tempfile.TemporaryDirectory() as scratch:
-        search = _Search(model, images, pick_device(device), seed, Path(scratch))
-        exact = search.measure(_Candidate("fp32", 0))
-        tried, passed = [exact], list[_Candidate]()
-        for precision in _precisions(search.device):
-            for merges in ladder[precision == "fp32" :]:
-                # Merging cannot speed a model up by more than the share of the work that it removes.
-                ceiling = 1 / (1 - merges * config.num_hidden_layers / patches / 2)
-                if precision == "fp32" and any(each.speed["speedup"] > ceiling for each in passed):
-                    continue
-                tried.append(candidate := search.measure(_Candidate(precision, merges)))
-                if candidate.search and not _within(candidate.search, budget):
-                    break
-                if candidate.search:
-                    passed.append(candidate)
-                elif not merges:
-                    break  # This precision is no faster on this machine.
-        winner = exact
-        for candidate in sorted(passed, key=lambda each: -each.speed["speedup"]):
-            logger.info(f"confirming {candidate.name} on the other images")
-            candidate.confirmation = search.loss(search.engine(candidate), 1)
-            if candidate.confirmation["finite"] and candidate.confirmation["drop"] <= budget:
-                winner = candidate
-                break
+        bench = Bench(model, images, pick_device(device), seed, Path(scratch))
+        ladders = [_ladder(config, precision) for precision in _precisions(bench.device)]
+        bench.measure(exact := ladders[-1][0])
+        winner = _search(bench, ladders, budget) or exact
+        tried = [exact, *(each for ladder in ladders for each in ladder if each.speed and each is not exact)]
 
         confirmed = winner.confirmation or {"drop": 0.0, "interval": [0.0, 0.0]}
         result = {
             "chosen": winner.name,
             "improved": winner is not exact,
             "precision": winner.precision,
-            "token_merging": winner.merges,
+            "token_merging": winner.token_merging,
             "speedup": winner.speed["speedup"],
             "drop": confirmed["drop"],
             "interval": confirmed["interval"],
             "max_drop": budget,
-            "labelled": search.targets[0] is not None,
-            "device": search.device.type,
-            "search_images": len(search.pixels[0]),
-            "confirmation_images": len(search.pixels[1]),
+            "labelled": bench.targets[0] is not None,
+            "device": bench.device.type,
+            "search_images": len(bench.pixels[0]),
+            "confirmation_images": len(bench.pixels[1]),
             "candidates": [candidate.record() for candidate in tried],
         }
-        graph = search.graph(winner) if winner.precision == "int8" else None
-        config.token_merging = winner.merges
+        graph = bench.graph(winner) if winner.precision == "int8" else None
+        config.token_merging = winner.token_merging
         with staged_model(output) as draft:
             model.save_pretrained(draft)
             settings = read_json(draft / "config.json") | {PRECISION_KEY: winner.precision}
