@@ -127,6 +127,8 @@ def test_int8_winner_runs_everywhere_and_is_not_inherited(cli, speeds, trained, 
     assert "model.onnx is truncated" in cli("predict", tmp_path, photos, fails=True)
     model.save_pretrained(tmp_path)  # New weights must not be answered for by the old graph.
     assert len(cli("predict", tmp_path, photos)) == 42
+    with pytest.raises(OSError, match="of its own"):
+        Classifier(tmp_path, precision="int8")
 
 
 def test_a_slower_variant_is_never_chosen(cli, speeds, trained, photos, tmp_path):

@@ -1,5 +1,6 @@
 """Fast prediction."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from .streaming import stream_outputs
 
 ONNX_FILE = "model.onnx"
 Predictions = list[dict[str, Any]]
+logger = logging.getLogger("vitkit")
 
 
 class Classifier:
@@ -38,15 +40,18 @@ class Classifier:
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        precision = precision or read_config(name_or_folder).get(PRECISION_KEY, "fp32")
+        chosen = read_config(name_or_folder).get(PRECISION_KEY, "fp32")
+        precision = precision or chosen
         self._gpu_decode = gpu_decode
         self._engine: Engine
         if precision == "int8":
-            graph = find_file(name_or_folder, ONNX_FILE)
+            graph = find_file(name_or_folder, ONNX_FILE) if chosen == "int8" else None  # Any other is of older weights.
             if graph is None:
-                raise OSError(f"{name_or_folder} has no {ONNX_FILE} for int8; run `vitkit optimize`, or use fp32")
+                raise OSError(f"{name_or_folder} has no int8 graph of its own; run `vitkit optimize`, or use fp32")
             if pick_device(device or "cpu").type != "cpu":
                 raise ValueError(f"{name_or_folder} is int8, which runs on the CPU; use that, or --precision bf16")
+            if compile:
+                logger.warning(f"{name_or_folder} is int8, which ONNX Runtime runs, so --compile has no effect")
             self.config = ViTConfig.from_pretrained(name_or_folder)
             self.processor = VitkitImageProcessor.from_pretrained(name_or_folder)
             self._engine = OnnxEngine(graph, self.processor, batch_size)
