@@ -48,6 +48,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 512 * 2**20)
 
 
+def release_freed_memory() -> None:
+    """Hand back the gaps left by replaced weights, which are just too small for the next replacement."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):

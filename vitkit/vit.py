@@ -146,6 +146,7 @@ class Block(nn.Module):
         x, moves = self.add1(x if keep is None else x[:, :keep], branch, noise1), None
         if merge is not None and keep is None:
             x, sizes, moves = merge(x, keys, sizes)
+        del branch, keys  # The keys hold all of qkv's output, and the MLP is where memory peaks.
         x = self.add2(x, self.fc2(self.activation(self.fc1(self.norm2(x)))), noise2)
         return x, sizes, weights, moves
 

@@ -126,7 +126,7 @@ def test_a_short_batch_replays_the_graph_of_a_full_one(monkeypatch):
     model, pixels = tiny_model(), torch.randint(256, (11, 3, 16, 16), dtype=torch.uint8)
     model.image_processor = VitkitImageProcessor(16, image_mean=(0.2, 0.4, 0.6), image_std=(0.1, 0.2, 0.3))
     engine = TorchEngine(model, torch.device("cpu"))
-    expected, engine.replays = engine(pixels), True
+    expected, engine.replays = model(model.image_processor.standardize(pixels)).logits, True
 
     def replay():
         ((_, inputs, outputs),) = engine._graphs.values()

@@ -9,6 +9,7 @@ import transformers
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..loading import HEADS, State
+from ..machine import release_freed_memory
 from ..modeling import ViTForImageClassification
 from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, rename, save_weights
 
@@ -77,6 +78,7 @@ def read_weights(theirs: State, config: dict[str, Any]) -> State:
     state[TOKENS] = torch.cat([state.pop(f"embeddings.{name}") for name in tokens], dim=1)
     for key in [key for key in state if ".attention.q." in key]:
         state[key.replace(".q.", ".qkv.")] = torch.cat([state.pop(key.replace(".q.", f".{name}.")) for name in "qkv"])
+        release_freed_memory()
     return state
 
 

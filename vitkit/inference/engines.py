@@ -43,10 +43,11 @@ class TorchEngine:
             raise ValueError("fp8 needs an Ada, Hopper or newer GPU; use --precision fp32 or bf16 here")
         model = model.to(device, _DTYPES[precision]).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
-        self.device, self.processor = device, model.image_processor
-        tokens = math.prod(patch_grid(self.processor.output_size, model.config.patch_size))
+        self.device = device
+        self._offset, self._gain = _normalisation(model.image_processor, device)  # Once: a graph cannot copy them in.
+        tokens = math.prod(patch_grid(model.image_processor.output_size, model.config.patch_size))
         # On a CPU, a batch whose activations stay in the cache beats a larger one.
-        self.batch_size = batch_size or max(1, (800 if device.type == "cpu" else 25_000) // tokens)
+        self.batch_size = batch_size or max(1, (600 if device.type == "cpu" else 25_000) // tokens)
         self.replays = compile and device.type == "cuda"
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         if compile:
@@ -55,7 +56,7 @@ class TorchEngine:
             pack_blocks(self.model, self.batch_size * tokens)
 
     def _forward(self, pixels: Tensor) -> Tensor:
-        x = self.processor.standardize(pixels) if not self.replays else torch.addcmul(self._offset, pixels, self._gain)
+        x = torch.addcmul(self._offset, pixels.float(), self._gain)
         if hasattr(self.model, "heads"):
             return self.model(x, return_dict=True).logits.float()
         return self.model.features(x)[:, 0, : self.model.config.hidden_size].float()
@@ -75,9 +76,6 @@ class TorchEngine:
             return outputs[: len(pixels)].cpu()
 
     def _capture(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
-        if not self._graphs:  # A graph cannot copy the processor's statistics from the host each time.
-            self._offset = self.processor.standardize(torch.zeros_like(inputs[0, :, :1, :1]))
-            self._gain = (self.processor.standardize(torch.full_like(inputs[0, :, :1, :1], 255)) - self._offset) / 255
         for _ in range(3):  # Compiles, and lets the libraries choose their kernels.
             self._forward(inputs)
         graph = torch.cuda.CUDAGraph()
@@ -107,12 +105,20 @@ class OnnxEngine:
     device = torch.device("cpu")
 
     def __init__(self, graph: bytes | Path, processor: VitkitImageProcessor, batch_size: int | None = None) -> None:
-        self.session, self.processor = open_session(graph, threads=1), processor
+        self.session = open_session(graph, threads=1)
         self.batch_size = batch_size or 4 * torch.get_num_threads()
+        self._offset, self._gain = (each.numpy() for each in _normalisation(processor, self.device))
 
     def __call__(self, pixels: Tensor) -> Tensor:
         def run(image: np.ndarray) -> np.ndarray:
-            return self.session.run(None, {"pixel_values": image[None]})[0][0]
+            return self.session.run(None, {"pixel_values": image[None] * self._gain + self._offset})[0][0]
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.from_numpy(np.stack(list(pool.map(run, self.processor.standardize(pixels).numpy()))))
+            return torch.from_numpy(np.stack(list(pool.map(run, pixels.numpy()))))
+
+
+def _normalisation(processor: VitkitImageProcessor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The offset and gain, each (channels, 1, 1), that turn 0-255 pixels into the model's input."""
+    black = torch.zeros(processor.num_channels, 1, 1, device=device)
+    offset = processor.standardize(black)
+    return offset, (processor.standardize(black + 255) - offset) / 255

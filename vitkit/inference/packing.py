@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..machine import is_amd
+from ..machine import is_amd, release_freed_memory
 
 _NARROWEST = 192  # Below this width, oneDNN's cost per call outweighs its gain.
 
@@ -37,5 +37,6 @@ def pack_blocks(model: Any, rows: int) -> None:
         for name in "attention.qkv", "attention.proj", "fc1", "fc2":
             layer = block.get_submodule(name)
             block.set_submodule(name, PackedLinear(layer.weight, layer.bias, fuse and name == "fc1", rows))
+            release_freed_memory()
         if fuse:
             block.activation = nn.Identity()
