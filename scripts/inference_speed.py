@@ -4,8 +4,8 @@
     python scripts/inference_speed.py PHOTOS --batch-sizes 256      # on a GPU; also try 1
     python scripts/inference_speed.py PHOTOS --files                # JPEG files to labels, against the pipeline
 
-PHOTOS is a labelled dataset in ViT-B/16's classes, and DIR comes from `vitkit optimize`. Each contender lives in its
-own process, picks its best batch size, and is then timed in turns with the others on the same pixels.
+PHOTOS is a labelled dataset in ViT-B/16's classes, and DIR comes from `vitkit optimize`. Each peer first finds its best
+settings; vitkit keeps its defaults. Each then starts in a fresh process, and all are timed in turns on the same pixels.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import resource
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def stock_model():
 
 
 def prepare_onnx(work):
-    """transformers' model through ONNX Runtime's own optimiser and dynamic quantisation."""
+    """transformers' model for ONNX Runtime: as it is, with its default quantisation, and with the best we found."""
     from onnxruntime.quantization import quantize_dynamic
 
     inputs = (torch.zeros(2, 3, 224, 224),)
@@ -46,17 +47,28 @@ def prepare_onnx(work):
     del graph.graph.value_info[:]
     (work / "fp32.onnx").write_bytes(graph.SerializeToString())
     options = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": True}
-    quantize_dynamic(work / "fp32.onnx", work / "int8.onnx", **options)
+    quantize_dynamic(work / "fp32.onnx", work / "int8-tuned.onnx", **options)
+    quantize_dynamic(work / "fp32.onnx", work / "int8.onnx")
 
 
-def build(name, work):
+def build_onnx(path, image_per_core):
+    from onnxruntime import InferenceSession, SessionOptions
+
+    options, pool = SessionOptions(), ThreadPoolExecutor(cores())
+    options.intra_op_num_threads = 1 if image_per_core else cores()
+    session = InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def run(x):
+        return torch.from_numpy(session.run(None, {"pixel_values": x.numpy() / np.float32(127.5) - 1})[0])
+
+    return (lambda x: torch.cat(list(pool.map(run, x.split(1))))) if image_per_core else run
+
+
+def build(name, work, image_per_core=False):
     """A function from uint8 pixels on the host to logits on the host."""
     device = pick_device()
     if name.startswith("ONNX Runtime"):
-        from onnxruntime import InferenceSession
-
-        session = InferenceSession(work / f"{name.split()[-1]}.onnx", providers=["CPUExecutionProvider"])
-        return lambda x: torch.from_numpy(session.run(None, {"pixel_values": (x / 127.5 - 1).numpy()})[0])
+        return build_onnx(work / f"{name.split()[-1]}.onnx", image_per_core)
     if name.startswith("vitkit"):
         from vitkit import Classifier
 
@@ -68,7 +80,9 @@ def build(name, work):
         model = timm.create_model(f"local-dir:{work / 'timm'}", pretrained=True).to(DTYPE)
     else:
         model = stock_model()
-    model = torch.compile(model.to(device).eval(), mode="reduce-overhead", disable="compiled" not in name)
+    model = model.to(device).eval()
+    if "compiled" in name:
+        model = torch.compile(model, mode="reduce-overhead", dynamic=False)
 
     def forward(x):
         output = model((x.to(device, non_blocking=True) / 127.5 - 1).to(DTYPE))
@@ -89,50 +103,92 @@ def build_from_files(name, batch):
     return pipeline("image-classification", MODEL, dtype=DTYPE, batch_size=batch, num_workers=workers)
 
 
-@torch.no_grad()
-def serve(name, work, args, files, pipe):
-    """Answer the parent's requests; between them this process is idle."""
+def rate(forward, inputs, seconds):
+    start, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - start < seconds:
+        count += len(forward(inputs))
+    synchronize()
+    return count / (time.perf_counter() - start)
+
+
+def stolen_seconds():
+    """The time for which a virtual machine's host has given its cores to others."""
+    stat = Path("/proc/stat")
+    return int(stat.read_text().split()[8]) / 100 if stat.exists() else 0
+
+
+def undisturbed_rate(forward, inputs, seconds):
+    """Stolen time hurts threads that wait for each other most, and so would flatter int8. Such a turn is retaken."""
+    turns = []
+    while len(turns) < 4 and (not turns or turns[-1][0] > 0.03):
+        start, stolen = time.perf_counter(), stolen_seconds()
+        measured = rate(forward, inputs, seconds)
+        turns.append(((stolen_seconds() - stolen) / (time.perf_counter() - start) / cores(), measured))
+    return min(turns)[1]
+
+
+def warm_up(forward, inputs):
+    for _ in range(3 if CUDA else 1):
+        forward(inputs)
+
+
+def load_pixels(work):
     keep_freed_memory()  # For every contender.
     pixels = torch.from_numpy(np.load(work / "pixels.npy"))
-    pixels = pixels.pin_memory() if CUDA else pixels
-    forward = build_from_files(name, max(args.batch_sizes)) if args.files else build(name, work)
+    return pixels.pin_memory() if CUDA else pixels
 
-    def rate(batch, seconds):
-        start, count = time.perf_counter(), 0
-        while time.perf_counter() - start < seconds:
-            count += len(forward(files * 10 if CUDA else files[:32]) if args.files else forward(pixels[:batch]))
-        synchronize()
-        return count / (time.perf_counter() - start)
 
-    def warmed_rate(batch):
-        for _ in range(3 if CUDA else 1):
-            rate(batch, 1e-3)
-        return rate(batch, 1.5)
+@torch.no_grad()
+def best_settings(name, work, batch_sizes):
+    """The (batch size, whether each core takes its own image) that is fastest, over three turns each."""
+    pixels, forward = load_pixels(work), build(name, work)
+    trials = {(batch, False): (forward, pixels[:batch]) for batch in batch_sizes}
+    if name.startswith("ONNX Runtime"):
+        trials[4 * cores(), True] = build(name, work, image_per_core=True), pixels[: 4 * cores()]
+    for trial in trials.values():
+        warm_up(*trial)
+    turns = [{key: undisturbed_rate(*trial, 1) for key, trial in trials.items()} for _ in range(3)]
+    return max(trials, key=lambda key: statistics.median(turn[key] for turn in turns))
 
-    own = getattr(forward, "batch_size", None) if not CUDA else None  # vitkit runs with its default.
-    batch = max([own] if own else args.batch_sizes[-1:] if args.files else args.batch_sizes, key=warmed_rate)
+
+def peak_gb():
+    if CUDA:
+        return torch.cuda.max_memory_allocated() / 1e9
+    if (status := Path("/proc/self/status")).exists():  # Linux's getrusage would count the parent's size too.
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+
+
+@torch.no_grad()
+def serve(name, work, batch, image_per_core, files, pipe):
+    """Answer the parent's requests; between them this process is idle."""
+    pixels = load_pixels(work)
+    forward = build_from_files(name, batch) if files else build(name, work, image_per_core)
+    batch = batch or forward.batch_size
+    warm_up(forward, inputs := files or pixels[:batch])
     pipe.send(batch)
     while request := pipe.recv():
         if request == "time":
-            pipe.send(rate(batch, 2))
+            pipe.send(undisturbed_rate(forward, inputs, 1.2))
         elif request == "answers":
             pipe.send(torch.cat([forward(part) for part in pixels.split(batch)]).argmax(1).numpy())
         else:
-            status = Path("/proc/self/status")
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            peak = 1024 * int(status.read_text().split("VmHWM:")[1].split()[0]) if status.exists() else peak
-            pipe.send((torch.cuda.max_memory_allocated() if CUDA else peak) / 1e9)
+            pipe.send(peak_gb())
 
 
 def matmul_rate():
     x = torch.randn((8192 if CUDA else 2048,) * 2, dtype=DTYPE, device=pick_device())
     times = []
-    for _ in range(8):
+    for _ in range(3):
         start = time.perf_counter()
         x @ x
         synchronize()
         times.append(time.perf_counter() - start)
     return 2 * len(x) ** 3 / min(times)
+
+
+def quartiles(values):
+    return np.percentile(list(values), [25, 50, 75]).round(3).tolist()
 
 
 def plot(rows, path):
@@ -145,8 +201,9 @@ def plot(rows, path):
             x, y, ours = row["rate"], 100 * row["accuracy"], row["name"].startswith("vitkit")
             axes.errorbar(x, y, xerr=[[x - row["low"]], [row["high"] - x]], fmt="o", color="C0" if ours else "C7")
             axes.annotate(row["label"], (x, y), xytext=(4, 7 if ours else -14), textcoords="offset points", size=9)
-    axes.set(xlabel="images per second (median and range)", ylabel="top-1 accuracy, %", title="ViT-B/16 at 224 px")
-    axes.margins(0.3)
+    axes.set(xlabel="images per second (median and quartiles)", ylabel="top-1 accuracy, %", title="ViT-B/16 at 224 px")
+    axes.margins(0.35, 0.15)
+    axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
     figure.savefig(path)
 
@@ -156,7 +213,7 @@ def main():
     parser.add_argument("photos", type=Path)
     parser.add_argument("--optimized", type=Path, nargs="*", default=[])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[256] if CUDA else [1, 4, 8])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--files", action="store_true")
     parser.add_argument("--no-accuracy", action="store_true")
     parser.add_argument("--plot", type=Path)
@@ -170,9 +227,11 @@ def main():
     if args.files:
         names = ["transformers", "vitkit", *["vitkit, GPU decoding"] * CUDA]
     else:
-        others = ["transformers, compiled", "timm, compiled"] if CUDA else ["ONNX Runtime fp32", "ONNX Runtime int8"]
-        names = ["transformers", "timm", *others, "vitkit", *(f"vitkit: {folder}" for folder in args.optimized)]
+        others = ["timm, compiled"] if CUDA else [f"ONNX Runtime {kind}" for kind in ("fp32", "int8", "int8-tuned")]
+        ours = ["vitkit", *(f"vitkit: {folder}" for folder in args.optimized)]
+        names = ["transformers", "transformers, compiled", "timm", *others, *ours]
 
+    files = (list(split) * 10 if CUDA else list(split)[:32]) if args.files else None
     with tempfile.TemporaryDirectory() as scratch:
         work, context, pipes, rows = Path(scratch), multiprocessing.get_context("spawn"), {}, {}
         np.save(work / "pixels.npy", np.stack([processor.pixels(image) for image in split]))
@@ -181,31 +240,40 @@ def main():
             if not CUDA:
                 prepare_onnx(work)
         for name in names:
+            settings = args.batch_sizes[-1], False
+            if name.startswith("vitkit") and not (CUDA or args.files):
+                settings = None, False
+            elif "compiled" in name and not CUDA:  # Each size would take minutes to compile.
+                settings = rows["transformers"]["batch"], False
+            elif not (args.files or (CUDA and len(args.batch_sizes) == 1)):
+                with ProcessPoolExecutor(1, context) as tuner:  # Its trials must not count as peak memory.
+                    settings = tuner.submit(best_settings, name, work, args.batch_sizes).result()
             pipes[name], theirs = context.Pipe()
-            context.Process(target=serve, args=(name, work, args, list(split), theirs)).start()
+            context.Process(target=serve, args=(name, work, *settings, files, theirs)).start()
             theirs.close()
-            rows[name] = {"name": name, "label": name, "batch": pipes[name].recv()}
+            rows[name] = {"name": name, "label": name, "batch": pipes[name].recv(), "image_per_core": settings[1]}
 
         def ask(name, request):
             time.sleep(0.3)  # The last contender's threads spin for a moment.
             pipes[name].send(request)
             return pipes[name].recv()
 
-        rounds, peak_rate = [{name: ask(name, "time") for name in names} for _ in range(args.rounds)], matmul_rate()
+        rounds, peak_rate = [], 0
+        for turn in range(args.rounds):
+            rounds.append({name: ask(name, "time") for name in (names if turn % 2 else names[::-1])})
+            peak_rate = max(peak_rate, matmul_rate())
         print(f"{hardware()}; matrix multiply {peak_rate / 1e9:.0f} GFLOP/s", flush=True)
         for name, row in rows.items():
-            rates = [each[name] for each in rounds]
-            row |= {"rate": statistics.median(rates), "low": min(rates), "high": max(rates)}
+            row["low"], row["rate"], row["high"] = quartiles(each[name] for each in rounds)
             peers = [peer for peer in names if not peer.startswith("vitkit")]
-            row["times"] = {peer: round(statistics.median(r[name] / r[peer] for r in rounds), 3) for peer in peers}
+            row["times"] = {peer: quartiles(each[name] / each[peer] for each in rounds) for peer in peers}
             row |= {"share_of_matmul_rate": row["rate"] * FLOPS / peak_rate, "peak_gb": ask(name, "memory")}
             # The exact peers give transformers' answers, so only one of them is scored.
             if not (args.files or args.no_accuracy or name.startswith("timm") or name.endswith(("fp32", "compiled"))):
                 row["accuracy"] = float((labels[ask(name, "answers")] == truth).mean())
             if ": " in name:
-                row["label"] = (
-                    "vitkit " + json.loads(Path(name.partition(": ")[2], "optimized.json").read_text())["chosen"]
-                )
+                search = json.loads(Path(name.partition(": ")[2], "optimized.json").read_text())
+                row["label"] = f"vitkit {search['chosen']}"
             pipes[name].send(None)
             print(json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()}), flush=True)
     if args.plot:
