@@ -38,7 +38,7 @@ def stock_model():
 
 
 def prepare_onnx(work):
-    """transformers' model for ONNX Runtime: as it is, with its default quantisation, and with the best we found."""
+    """transformers' model for ONNX Runtime: as it is, with its default quantisation, and per channel in 7 bits."""
     from onnxruntime.quantization import quantize_dynamic
 
     inputs = (torch.zeros(2, 3, 224, 224),)
@@ -200,10 +200,12 @@ def plot(rows, path):
         if "accuracy" in row:
             x, y, ours = row["rate"], 100 * row["accuracy"], row["name"].startswith("vitkit")
             axes.errorbar(x, y, xerr=[[x - row["low"]], [row["high"] - x]], fmt="o", color="C0" if ours else "C7")
-            axes.annotate(row["label"], (x, y), xytext=(4, 7 if ours else -14), textcoords="offset points", size=9)
+            place = {"xytext": (-4, 7), "ha": "left"} if ours else {"xytext": (4, -14), "ha": "right"}
+            place = {"xytext": (12, -3)} if row["name"].startswith("ONNX") else place
+            axes.annotate(row["label"], (x, y), textcoords="offset points", size=9, **place)
     axes.set(xlabel="images per second (median and quartiles)", ylabel="top-1 accuracy, %", title="ViT-B/16 at 224 px")
-    axes.margins(0.35, 0.15)
-    axes.set_xlim(left=0)
+    low, high = axes.get_ylim()
+    axes.set(xlim=(0, 1.3 * axes.get_xlim()[1]), ylim=(low - 1, high + 0.4))  # A few photos are no cliff.
     axes.grid(alpha=0.3)
     figure.savefig(path)
 

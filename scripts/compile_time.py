@@ -1,0 +1,45 @@
+"""How long a ViT-B/16 that merges tokens takes to compile: as one model, and as `--compile` does it.
+
+    python scripts/compile_time.py
+
+Each figure is the first prediction of a fresh process. The weights are random, since they do not matter here.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+
+import torch
+from common import hardware, measure
+
+
+def first_prediction(how):
+    from vitkit import ViTConfig, ViTForImageClassification
+    from vitkit.inference.engines import TorchEngine
+    from vitkit.inference.schedules import merging_schedule
+    from vitkit.machine import pick_device
+
+    model = ViTForImageClassification(ViTConfig(token_merging=merging_schedule(ViTConfig(), 0.33)))
+    precision = "bf16" if torch.cuda.is_available() else "fp32"
+    engine = TorchEngine(model, pick_device(), precision, compile=True)
+    if how == "whole":
+        for block in model.vit.encoder.blocks:
+            block._compiled_call_impl = None
+        model.compile(dynamic=False)
+    start = time.perf_counter()
+    engine(torch.randint(256, (engine.batch_size, 3, 224, 224), dtype=torch.uint8))
+    print(json.dumps({"compiling": time.perf_counter() - start}))
+
+
+def main():
+    print(hardware(), flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for title, how in ("the whole model", "whole"), ("vitkit", "blocks"), ("vitkit, cached", "blocks"):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/{how}"
+            print(f"{title}: {measure(__file__, how)['compiling']:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    first_prediction(sys.argv[1]) if sys.argv[1:] else main()
