@@ -80,7 +80,7 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
         return self.use_cls_token + self.use_distillation_token
 
     @property
-    def num_patches(self) -> int:
+    def patch_count(self) -> int:
         return math.prod(patch_grid(self.image_size, self.patch_size))
 
     @property

@@ -19,8 +19,9 @@ class PackedLinear(nn.Module):
         self.bias, self.gelu, self.rows = bias, gelu, rows
 
     def forward(self, x: Tensor) -> Tensor:
-        after = ("gelu", [], "none") if self.gelu else ("none", [], "")
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *after)
+        after, variant = ("gelu", "none") if self.gelu else ("none", "")
+        x = x.float()  # A caller's autocast makes attention give bf16.
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, after, [], variant)
 
     def __reduce__(self) -> tuple[Any, ...]:  # A packed tensor cannot be pickled or copied as it is.
         return type(self), (self.weight.to_dense(), self.bias, self.gelu, self.rows)

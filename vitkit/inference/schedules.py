@@ -24,7 +24,7 @@ def share_saved(config: ViTConfig, schedule: list[int]) -> float:
 
 
 def _schedule(config: ViTConfig, rate: float) -> list[int]:
-    layers, left, counts = config.num_hidden_layers, config.num_patches, []
+    layers, left, counts = config.num_hidden_layers, config.patch_count, []
     fewest = max(1, round(_FEWEST_LEFT * left))
     for depth in range(1, layers + 1):
         counts.append(min(int(left * min(rate * (depth / layers) ** 2, 0.5)), left - fewest))
@@ -34,7 +34,7 @@ def _schedule(config: ViTConfig, rate: float) -> list[int]:
 
 def _work(config: ViTConfig, schedule: list[int]) -> int:
     width, prefix = config.hidden_size, config.num_prefix_tokens
-    tokens, total = prefix + config.num_patches, 0
+    tokens, total = prefix + config.patch_count, 0
     for depth, count in enumerate(schedule, 1):
         short = depth == len(schedule) and config.pooling == "cls"
         queries, left = (prefix, prefix) if short else (tokens, tokens - count)

@@ -119,7 +119,7 @@ def with_lora(model: ViTForImageClassification) -> Any:
 def device_batch(config: ViTConfig, per_process: int, limit: int | None, device: torch.device) -> int:
     """The largest divisor of the batch that fits. Linux kills a process that runs out of RAM, so a CPU cannot retry."""
     if limit is None and device.type == "cpu":
-        tokens = config.num_patches + config.num_prefix_tokens
+        tokens = config.patch_count + config.num_prefix_tokens
         floats = tokens * config.num_hidden_layers * (10 * config.hidden_size + 2 * config.intermediate_size)
         limit = max(1, _CPU_ACTIVATION_BYTES // (4 * floats))
     return max(size for size in range(1, min(limit or per_process, per_process) + 1) if per_process % size == 0)
