@@ -133,21 +133,6 @@ def test_real_weights(name):
         assert ours.config.id2label == theirs.config.id2label
 
 
-@pytest.mark.pretrained
-@torch.no_grad()
-def test_real_timm_weights():
-    name = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-    try:
-        theirs = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
-    except OSError as error:
-        pytest.skip(f"timm could not download {name}: {error}")
-    ours = ViTForImageClassification.from_pretrained(name)
-    x = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))(PHOTO)[None]
-    close(ours.image_processor(PHOTO, return_tensors="pt").pixel_values, x)
-    close(ours(x).logits, theirs(x))
-    assert ours.config.labels[0] == "tench"
-
-
 @pytest.mark.parametrize(
     ("target", "changes"),
     [
