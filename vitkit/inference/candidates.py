@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +64,14 @@ class Bench:
         self.pixels = [torch.from_numpy(pixels[half]) for half in halves]
         self.targets = [None if targets is None else targets[half] for half in halves]
         self.exact, self.exact_logits = TorchEngine(light_copy(model), device), dict[int, Tensor]()
-        self._int8: ViTForImageClassification | None = None
+
+    @cached_property
+    def _int8(self) -> ViTForImageClassification:
+        return to_int8(self.model, self.model.image_processor.standardize(self.pixels[0][:_CALIBRATION_IMAGES]))
 
     def graph(self, candidate: Candidate) -> Path:
         path = self.scratch / f"{candidate.saving}.onnx"
         if not path.exists():
-            sample = self.model.image_processor.standardize(self.pixels[0][:_CALIBRATION_IMAGES])
-            self._int8 = self._int8 or to_int8(self.model, sample)
             self._int8.config.token_merging = candidate.token_merging
             path.write_bytes(to_onnx(self._int8, any_batch=False))
         return path

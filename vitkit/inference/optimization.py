@@ -61,8 +61,10 @@ def _ladder(config: ViTConfig, precision: str) -> list[Candidate]:
 
 def _too_lossy(candidate: Candidate, budget: float) -> bool:
     """On the evidence so far."""
-    limits = (candidate.search, ("drop", "expected_drop")), (candidate.confirmation, ("drop",))
-    return any(loss and not (loss["finite"] and max(map(loss.__getitem__, keys)) <= budget) for loss, keys in limits)
+    search, confirmation = candidate.search, candidate.confirmation
+    if search and not (search["finite"] and max(search["drop"], search["expected_drop"]) <= budget):
+        return True
+    return confirmation is not None and not (confirmation["finite"] and confirmation["drop"] <= budget)
 
 
 def _next_rung(ladder: list[Candidate], budget: float, best: Candidate | None) -> Candidate | None:
