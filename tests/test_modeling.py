@@ -25,9 +25,10 @@ def gradients(model, **options):
 
 
 @pytest.mark.parametrize("changes", VARIANTS)
-def test_short_last_block_equals_the_full_pass(changes):
+def test_short_last_block_equals_the_full_pass(changes, monkeypatch):
     model, lengths = tiny_model(**changes), []
-    model.vit.encoder.blocks[-1].fc1.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    last = model.vit.encoder.blocks[-1].activation  # Not through a hook, which would ask for every token.
+    monkeypatch.setattr(last, "forward", lambda x: lengths.append(x.shape[1]) or F.gelu(x))
     torch.testing.assert_close(gradients(model), gradients(model, output_hidden_states=True))
     if "pooling" not in changes:
         assert lengths == [model.config.num_prefix_tokens, 16 + model.config.num_prefix_tokens]

@@ -1,34 +1,51 @@
 """ViTConfig and its validation."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import PreTrainedConfig
-from transformers.activations import ACT2CLS
-from transformers.backbone_utils import BackboneConfigMixin
+from transformers.activations import ACT2FN
 
-from .repository import hub_options, importers, read_config
+from .compatibility import BaseConfig
+from .repository import converters_for, hub_options, read_config
 from .vit import patch_grid
 
 FORMAT_VERSION = 1
 PRECISION_KEY = "optimized_precision"
+# All through one file: transformers imports a folder's code anew for each file that it enters by.
 _AUTO_MAP = {
-    "AutoConfig": "configuration.ViTConfig",
+    "AutoConfig": "modeling.ViTConfig",
     "AutoModel": "modeling.ViTModel",
     "AutoModelForImageClassification": "modeling.ViTForImageClassification",
     "AutoBackbone": "modeling.ViTBackbone",
-    "AutoImageProcessor": "image_processing.VitkitImageProcessor",
-}
-_PIPELINES = {
-    "image-classification": ("pipelines.VitkitClassificationPipeline", "AutoModelForImageClassification"),
-    "image-feature-extraction": ("pipelines.VitkitFeaturePipeline", "AutoModel"),
+    "AutoImageProcessor": "modeling.VitkitImageProcessor",
 }
 _PROBLEMS = None, "single_label_classification", "multi_label_classification", "regression"
 
 
-class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
+def loading_entries(architectures: list[str] | None) -> dict[str, Any]:
+    """The part of config.json that tells transformers which code to run.
+
+    transformers has classes with our names, and builds those, with random weights, if `auto_map` lacks an entry or,
+    in a pipeline, if ours fails and `architectures` names one. So the map is always whole, and the names qualified.
+    """
+
+    def pipeline(name: str, auto_class: str) -> dict[str, Any]:
+        return {"impl": f"pipelines.{name}", "pt": [auto_class], "type": "image"}
+
+    return {
+        "architectures": architectures and [f"vitkit.{name.removeprefix('vitkit.')}" for name in architectures],
+        "auto_map": dict(_AUTO_MAP),
+        "custom_pipelines": {
+            "image-classification": pipeline("VitkitClassificationPipeline", "AutoModelForImageClassification"),
+            "image-feature-extraction": pipeline("VitkitFeaturePipeline", "AutoModel"),
+        },
+    }
+
+
+class ViTConfig(BaseConfig):
     """The architecture of a ViT or DeiT. Names are transformers' wherever it has one; the defaults are ViT-B/16."""
 
     model_type = "vitkit"
@@ -60,20 +77,54 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
     token_merging: int | list[int] = 0  # tokens merged away in every block, or a count per block
     format_version: int = FORMAT_VERSION
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        out_features, out_indices = kwargs.pop("out_features", None), kwargs.pop("out_indices", None)
+    def __init__(self, **settings: Any) -> None:
+        for name in _OPTIONS:
+            setattr(self, name, settings.pop(name, getattr(type(self), name)))
+        out_features = settings.pop("out_features", None)
+        out_indices = settings.pop("out_indices", None)
         # `vitkit optimize` notes its choice for one folder's weights; a model saved from here on may have others.
-        kwargs.pop(PRECISION_KEY, None)
+        settings.pop(PRECISION_KEY, None)
+        output_attentions = settings.pop("output_attentions", False)  # transformers would refuse it beside sdpa.
+        super().__init__(**settings | loading_entries(settings.get("architectures")))
+        self.output_attentions = output_attentions
         self.check()
-        super().__post_init__(**kwargs)
-        if not self.num_labels:
-            raise ValueError("config option num_labels must be at least 1; for a model with no head, use ViTModel")
         self.label2id = _label2id(self.id2label)
         self.set_output_features_output_indices(out_features, out_indices)
 
     @property
     def stage_names(self) -> list[str]:
         return ["stem", *(f"stage{i + 1}" for i in range(self.num_hidden_layers))]
+
+    @property
+    def out_indices(self) -> list[int]:
+        """The stages that ViTBackbone returns; by default the last, however the depth changes."""
+        return vars(self).get("_out_indices") or [self.num_hidden_layers]
+
+    @out_indices.setter
+    def out_indices(self, indices: Sequence[int] | None) -> None:
+        self.set_output_features_output_indices(None, indices)
+
+    @property
+    def out_features(self) -> list[str]:
+        return [self.stage_names[index] for index in self.out_indices]
+
+    @out_features.setter
+    def out_features(self, names: Sequence[str] | None) -> None:
+        self.set_output_features_output_indices(names, None)
+
+    def set_output_features_output_indices(
+        self, out_features: Sequence[str] | None, out_indices: Sequence[int] | None
+    ) -> None:
+        stages = self.stage_names
+        try:
+            by_name = [stages.index(name) for name in out_features or ()]
+            by_index = [range(len(stages))[index] for index in out_indices or ()]
+        except (ValueError, IndexError):
+            raise ValueError(f"out_features or out_indices name a stage that is not among {stages}") from None
+        chosen = by_index or by_name
+        if chosen != sorted(set(chosen)) or (by_name and by_name != chosen):
+            raise ValueError("out_features and out_indices must agree, and name each stage once, in order")
+        self._out_indices = None if chosen in ([], [self.num_hidden_layers]) else list(out_indices or by_name)
 
     @property
     def num_prefix_tokens(self) -> int:
@@ -94,6 +145,11 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
     @property
     def labels(self) -> list[str]:
         return [str(self.id2label[i]) for i in range(self.num_labels)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "architectures":  # transformers writes the bare class name here on every save.
+            value = loading_entries(value)[name]
+        super().__setattr__(name, value)
 
     # transformers ties attention maps to its eager back end; ours come back under any.
     @property
@@ -132,12 +188,13 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
         require("head_hidden_size", self.head_hidden_size is None or _counts(self.head_hidden_size), "a width or None")
         heads, layers = self.num_attention_heads, self.num_hidden_layers
         require("hidden_size", self.hidden_size % heads == 0, f"a multiple of num_attention_heads ({heads})")
-        require("hidden_act", self.hidden_act in ACT2CLS, "one of transformers' activations, such as 'gelu'")
+        require("hidden_act", self.hidden_act in ACT2FN, "one of transformers' activations, such as 'gelu'")
         require("pooling", self.pooling in ("cls", "mean", "cls_mean"), "'cls', 'mean' or 'cls_mean'")
         needs_cls = self.pooling != "mean" or self.use_distillation_token
         require("use_cls_token", self.use_cls_token or not needs_cls, "True, unless an undistilled head pools 'mean'")
         require("token_merging", _counts(self.token_merging, 0, layers), f"a count, or a list of {layers} counts")
         require("problem_type", self.problem_type in _PROBLEMS, f"one of {_PROBLEMS}")
+        require("num_labels", self.num_labels > 0, "at least 1; for a model with no head, use ViTModel")
         ids = sorted(map(str, self.id2label or ()))
         require("id2label", ids == sorted(map(str, range(len(ids)))), "numbered from 0 with no gaps")
         try:
@@ -147,49 +204,60 @@ class ViTConfig(BackboneConfigMixin, PreTrainedConfig):
 
     @classmethod
     def get_config_dict(cls, source: str | Path, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        hub = hub_options(kwargs)
-        settings = read_config(source, **hub)
+        settings = read_config(source, **hub_options(kwargs))
         if settings.get("model_type") != cls.model_type:
-            settings = importers().convert_config(settings, source)
-        spent = {*hub, "cache_dir", "token", "proxies", "trust_remote_code"}
-        return settings, {name: value for name, value in kwargs.items() if name not in spent}
+            settings = converters_for(source).convert_config(settings, source)
+        _, unused = super().get_config_dict(source, **kwargs)  # Only transformers knows which arguments are its own.
+        return settings, unused
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Apply overrides before validation, not after as transformers does, and keep the label maps in step."""
-        settings, count = dict(config_dict), kwargs.pop("num_labels", None)
-        label2id, id2label = kwargs.pop("label2id", None), kwargs.pop("id2label", None)
-        if id2label is None and label2id is not None:
-            id2label = {index: name for name, index in label2id.items()}
-        if id2label is not None and count not in (None, len(id2label)):
-            raise ValueError(f"num_labels={count} disagrees with the {len(id2label)} names in id2label; drop one")
-        old = {int(index): name for index, name in (settings.get("id2label") or {}).items()}
-        if id2label is not None and {int(index): name for index, name in id2label.items()} != old:
-            settings.update(id2label=id2label, problem_type=None)
-        elif count not in (None, len(old)):
-            settings.update(id2label=None, num_labels=count, problem_type=None)
+        _require_whole(config_dict)
+        label_options = {name: kwargs.pop(name, None) for name in ("num_labels", "id2label", "label2id")}
+        settings = config_dict | _relabelled(config_dict, **label_options)
         if kwargs.keys() & {"out_features", "out_indices"}:
-            settings.update({name: kwargs.pop(name, None) for name in ("out_features", "out_indices")})
-        settings.update(
-            {name: kwargs.pop(name) for name in [*ViTConfig.__annotations__, "problem_type"] if name in kwargs}
-        )
+            settings |= {name: kwargs.pop(name, None) for name in ("out_features", "out_indices")}
+        settings |= {name: kwargs.pop(name) for name in (*_OPTIONS, "problem_type") if name in kwargs}
         return super().from_dict(settings, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        # Always the whole auto_map: without an entry, an Auto class builds transformers' ViT with random weights.
-        pipelines = {task: {"impl": impl, "pt": [auto], "type": "image"} for task, (impl, auto) in _PIPELINES.items()}
-        shipped: dict[str, Any] = {
-            "auto_map": dict(_AUTO_MAP),
-            "custom_pipelines": pipelines,
-            "label2id": _label2id(self.id2label),
-        }
-        if self.out_indices == [self.num_hidden_layers]:  # The default, which should follow a change of depth.
-            shipped |= {"out_features": None, "out_indices": None}
-        return super().to_dict() | shipped
+        settings = super().to_dict() | loading_entries(self.architectures)
+        settings["label2id"] = _label2id(self.id2label)
+        settings["out_indices"] = settings.pop("_out_indices", None)
+        settings["out_features"] = self.out_features if settings["out_indices"] else None
+        return settings
 
     def to_diff_dict(self) -> dict[str, Any]:
         # Spelled out even when they are the default, so that a later load can tell whether they were changed.
         return super().to_diff_dict() | {"id2label": self.id2label, "label2id": _label2id(self.id2label)}
+
+
+_OPTIONS = [name for name in ViTConfig.__annotations__ if name != "keys_to_ignore_at_inference"]
+
+
+def _require_whole(settings: dict[str, Any]) -> None:
+    """A saved config states every option. A default in place of a lost one could fit the weights, and be wrong."""
+    was_saved = settings.keys() & {"auto_map", "custom_pipelines"}
+    lost = [name for name in (*_OPTIONS, "id2label") if name not in settings]
+    if was_saved and lost:
+        raise ValueError(f"this model's config.json has lost {', '.join(lost)}; restore or download it again")
+
+
+def _relabelled(
+    settings: dict[str, Any], num_labels: int | None, id2label: dict[Any, str] | None, label2id: dict[str, Any] | None
+) -> dict[str, Any]:
+    """The settings that other labels change. The task was that of the old ones, so it is open again."""
+    if id2label is None and label2id is not None:
+        id2label = {index: name for name, index in label2id.items()}
+    if id2label is not None and num_labels not in (None, len(id2label)):
+        raise ValueError(f"num_labels={num_labels} disagrees with the {len(id2label)} names in id2label; drop one")
+    old = {int(index): name for index, name in (settings.get("id2label") or {}).items()}
+    if id2label is not None and {int(index): name for index, name in id2label.items()} != old:
+        return {"id2label": id2label, "problem_type": None}
+    if num_labels not in (None, len(old)):
+        return {"id2label": None, "num_labels": num_labels, "problem_type": None}
+    return {}
 
 
 def _counts(value: Any, least: int = 1, length: int | None = None) -> bool:

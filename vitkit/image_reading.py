@@ -16,6 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 MAX_PIXELS = 300_000_000
+MOST_UNIT_FLOAT = 1.001  # Floats up to this are pixels in 0-1.
 DEEP_PEAK = "peak_16_bit"  # key in a result's `info`: the brightest value of a 16-bit source
 
 _TURNS = {
@@ -130,7 +131,7 @@ def to_uint8(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise ImageError(f"{array.dtype} values are not pixels; give uint8, uint16, or floats in 0-1")
     low, high = float(array.min()), float(array.max())
-    if low >= -1e-3 and high <= 1.001 and array.dtype.kind in "bf":
+    if low >= -1e-3 and high <= MOST_UNIT_FLOAT and array.dtype.kind in "bf":
         return np.rint(array.astype(np.float32).clip(0, 1) * 255).astype(np.uint8)
     # Fractions a little above 1 could be overshooting 0-1 or a very dark 0-255.
     if low >= 0 and high <= 255 and (high > 16 or np.array_equal(array, np.rint(array))):

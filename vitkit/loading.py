@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .configuration import ViTConfig
+from .repository import State
 from .vit import patch_grid, resize_positions
 
-State = dict[str, Tensor]
 HEADS = ("classifier.", "distillation_classifier.")
 _EMBEDDINGS = "encoder.embeddings."
 
@@ -31,23 +31,25 @@ def fit_state(state: State, saved: ViTConfig, wanted: ViTConfig, expected: State
                     kept[key].normal_(std=wanted.initializer_range)
         fitted |= kept
 
+    cure = "Restore the checkpoint, or drop the options that change its architecture"
+    require_same_tensors(fitted, expected, f"the tensors of {saved.name_or_path} do not fit its config", cure)
+    return fitted, new
+
+
+def require_same_tensors(found: State, expected: State, fault: str, cure: str) -> None:
     misshapen = [
         f"{key} is {tuple(value.shape)}, not {tuple(expected[key].shape)}"
-        for key, value in fitted.items()
+        for key, value in found.items()
         if key in expected and value.shape != expected[key].shape
     ]
-    faults = {
-        "missing": sorted(expected.keys() - fitted.keys()),
-        "unexpected": sorted(fitted.keys() - expected.keys()),
+    differences = {
+        "missing": sorted(expected.keys() - found.keys()),
+        "unexpected": sorted(found.keys() - expected.keys()),
         "wrongly shaped": misshapen,
     }
-    if any(faults.values()):
-        listed = "; ".join(f"{len(keys)} {kind} ({', '.join(keys[:4])})" for kind, keys in faults.items() if keys)
-        raise ValueError(
-            f"the tensors of {saved.name_or_path} do not fit its config: {listed}. "
-            "Restore the checkpoint, or drop the options that change its architecture"
-        )
-    return fitted, new
+    listed = [f"{len(keys)} {kind} ({', '.join(keys[:4])})" for kind, keys in differences.items() if keys]
+    if listed:
+        raise ValueError(f"{fault}: {'; '.join(listed)}. {cure}")
 
 
 def with_distillation_token(rows: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""The transformers classes: ViTModel, ViTForImageClassification and ViTBackbone, all on the blocks of vit.py."""
+"""The transformers classes: ViTModel, ViTForImageClassification and ViTBackbone, all on the blocks of vit.py.
+
+The Auto classes enter a saved model's code here. Before transformers 5, they find only the files that this one
+imports itself, so it imports every one.
+"""
 
 import copy
 import logging
@@ -12,19 +16,43 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoBackbone, AutoModel, AutoModelForImageClassification, PreTrainedModel
 from transformers.activations import ACT2FN
-from transformers.backbone_utils import BackboneMixin
 from transformers.modeling_outputs import BackboneOutput, BaseModelOutputWithPooling, ImageClassifierOutput
 
+from .compatibility import for_state_dict, is_for_pipeline  # First: it checks the versions.
+
+# isort: split
+from .adapters import ADAPTER_CONFIG
+from .checkpoint import Checkpoint
 from .configuration import ViTConfig
 from .image_processing import VitkitImageProcessor
+from .image_reading import read_image  # noqa: F401
 from .loading import fit_state, with_distillation_token
 from .losses import task_loss
 from .merging import plan_merges
-from .pipelines import VitkitClassificationPipeline  # noqa: F401  (only what is imported gets downloaded)
-from .repository import hub_options, importers, read_config, read_weights, ship_code
-from .vit import Block, Embeddings, Encoder, Encoding, Head, initialise, patch_grid, resize_positions
+from .pipelines import VitkitClassificationPipeline  # noqa: F401
+from .repository import ship_code
+from .vit import (
+    Block,
+    Embeddings,
+    Encoder,
+    Encoding,
+    Head,
+    has_hooks,
+    initialise,
+    pair,
+    patch_grid,
+    resize_positions,
+)
 
+_LUMA = 0.299, 0.587, 0.114  # Pillow's weights for grey
 logger = logging.getLogger("vitkit")
+
+
+@dataclass
+class ViTEncoderOutput(BaseModelOutputWithPooling):
+    """What a classifier gets from its encoder. After merging, `token_sizes` says how many patches each token holds."""
+
+    token_sizes: Tensor | None = None
 
 
 @dataclass
@@ -45,7 +73,7 @@ class ViTPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # Our loss is a mean, so Trainer must divide it by the accumulation steps.
     _supports_sdpa = True
-    _no_split_modules: ClassVar[list[str]] = ["Block"]
+    _no_split_modules: ClassVar[list[str]] = ["Embeddings", "Block"]
     _image_processor: VitkitImageProcessor | None = None
 
     @property
@@ -69,41 +97,41 @@ class ViTPreTrainedModel(PreTrainedModel):
 
         Other labels give a new head; another `image_size` or `num_channels` adapts the embeddings. Any other
         difference between checkpoint and config is an error. Pickled weights need `use_safetensors=False`.
+        A PEFT adapter is applied, and with `merge_adapter=True` folded into the weights.
         """
-        source, hub = pretrained_model_name_or_path, hub_options(kwargs)
-        config, with_info = kwargs.pop("config", None), kwargs.pop("output_loading_info", False)
-        if not isinstance(config, ViTConfig):
-            if not isinstance(config or source, str | Path):
-                raise TypeError("`config` must be vitkit's ViTConfig; load one with ViTConfig.from_pretrained")
-            config, kwargs = ViTConfig.from_pretrained(config or source, return_unused_kwargs=True, **kwargs)
-        processor = None
-        if source is None:
+        source = pretrained_model_name_or_path
+        with_info = kwargs.pop("output_loading_info", False)
+        merge_adapter = kwargs.pop("merge_adapter", False)
+        allow_pickle = kwargs.pop("use_safetensors", None) is False
+        variant = kwargs.pop("variant", None)
+        given = kwargs.pop("config", None)
+        checkpoint = None if source is None else Checkpoint.requested(source, kwargs)
+        if checkpoint and checkpoint.has_config_other_than(source):
+            given = None  # An Auto class has read the base model's config, and not the one beside the adapter.
+        config, kwargs = _wanted_config(given, checkpoint, kwargs)
+        if checkpoint is None:
             saved, state = config, kwargs.pop("state_dict")
         else:
-            saved, original = ViTConfig.from_pretrained(source, **hub), read_config(source, **hub)
-            saved.name_or_path = source
-            state = read_weights(
-                source, kwargs.pop("use_safetensors", None) is False, kwargs.pop("variant", None), **hub
-            )
-            if original.get("model_type") != ViTConfig.model_type:
-                state = importers().convert_weights(state, original, source)
-            processor = VitkitImageProcessor.of_checkpoint(source, **hub)
+            saved, state = checkpoint.config(), checkpoint.weights(allow_pickle, variant)
+
         with torch.device("meta"):
             expected = cls(copy.deepcopy(config)).state_dict()
-        state, new = fit_state(state, saved, config, expected)
-        kwargs.setdefault("use_kernels", False)  # Or transformers may download and run compiled code unasked.
+        state, new_head = fit_state(state, saved, config, expected)
         model, info = super().from_pretrained(
-            None, *args, config=config, state_dict=state, output_loading_info=True, **kwargs
+            None, *args, config=config, state_dict=state, output_loading_info=True, **for_state_dict(kwargs)
         )
-        model.name_or_path = model.config.name_or_path = str(source or "")
-        if processor is not None:
-            resized = patch_grid(config.image_size, 1) != patch_grid(saved.image_size, 1)
-            model.image_processor = processor.fitted(config.image_size if resized else None, config.num_channels)
-        elif source is not None:
-            logger.warning(f"{source} has no preprocessor_config.json; assuming a plain resize and pixels in -1 to 1")
+        model.name_or_path = model.config.name_or_path = str(checkpoint.source) if checkpoint else ""
+        untrained = set(new_head)
+        if checkpoint is not None:
+            model._image_processor = checkpoint.processor_for(config, saved)
+            if checkpoint.adapter is not None:
+                untrained -= checkpoint.adapter.apply(model, merge_adapter, allow_pickle, config.labels != saved.labels)
+
+        if untrained and is_for_pipeline(kwargs):
+            raise ValueError(f"{source} has no head for these {config.num_labels} labels; train one before use")
         if with_info:
-            return model, info | {"missing_keys": set(new)}
-        if new:
+            return model, info | {"missing_keys": untrained}
+        if untrained:
             logger.warning(f"{source} has no head for these {config.num_labels} labels; train the new one before use")
         return model
 
@@ -116,6 +144,8 @@ class ViTPreTrainedModel(PreTrainedModel):
         super().save_pretrained(folder, is_main_process=is_main_process, **kwargs)
         if not is_main_process:
             return
+        if (folder / ADAPTER_CONFIG).exists() and not hasattr(self, "peft_config"):
+            logger.warning(f"{folder} holds an adapter, which loading will apply; remove it if it is merged already")
         ship_code(folder)
         self.image_processor.save_with_model(folder)
         if re.fullmatch(r"checkpoint-\d+", folder.name):
@@ -128,6 +158,45 @@ class ViTPreTrainedModel(PreTrainedModel):
 
     def _asked(self, name: str, value: bool | None) -> bool:
         return bool(getattr(self.config, name) if value is None else value)
+
+    def _fit_pixels(self, pixels: Tensor, any_size: bool | None) -> Tensor:
+        """Take what transformers' fine-tuning scripts send: always RGB, and at the processor's size before its crop.
+
+        As in transformers, the strip that no whole patch covers is then left out. Any other misfit stays an error.
+        """
+        if pixels.ndim != 4:
+            return pixels
+        if self.config.num_channels == 1 and pixels.shape[1] == 3 and pixels.is_floating_point():
+            pixels = (pixels * pixels.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+        height, width = pixels.shape[2:]
+        patch_h, patch_w = pair(self.config.patch_size)
+        has_strip = height % patch_h or width % patch_w
+        if has_strip and (any_size or (height, width) == self.image_processor.resized_size):
+            return pixels[:, :, : height - height % patch_h, : width - width % patch_w]
+        return pixels
+
+
+def _wanted_config(
+    given: Any, checkpoint: Checkpoint | None, options: dict[str, Any]
+) -> tuple[ViTConfig, dict[str, Any]]:
+    """The config that `from_pretrained` is asked for, and the options that are not part of it."""
+    if isinstance(given, ViTConfig):
+        return given, options
+    if getattr(given, "model_type", None) == ViTConfig.model_type:  # Each saved model has its own copy of the class.
+        config = ViTConfig.from_dict(given.to_dict(), attn_implementation=given._attn_implementation)
+        return config, options
+    if isinstance(given, str | Path):
+        return ViTConfig.from_pretrained(given, return_unused_kwargs=True, **options)
+    if given is None and checkpoint is not None:
+        return checkpoint.changed_config(options)
+    raise TypeError("`config` must be vitkit's ViTConfig; load one with ViTConfig.from_pretrained")
+
+
+def _refuse_other_inputs(inputs: dict[str, Any]) -> None:
+    """PEFT's wrappers and transformers' callers pass other models' inputs, such as `bool_masked_pos`, as None."""
+    for name, value in inputs.items():
+        if value is not None:
+            raise TypeError(f"this model has no use for the input {name}; leave it out")
 
 
 class ViTModel(ViTPreTrainedModel):
@@ -180,23 +249,24 @@ class ViTModel(ViTPreTrainedModel):
         keep = config.num_prefix_tokens if head_only and config.pooling == "cls" else None
         return self.encoder(pixel_values, keep=keep, merges=merges, **options)
 
-    def pool(self, encoding: Encoding) -> Tensor:
-        """What the heads read: (batch, heads, features), where DeiT has two heads and ViT one."""
+    def _final_tokens(self, encoding: Encoding) -> Tensor:
+        return encoding.tokens if self.config.norm_after_pooling else self.norm(encoding.tokens)
+
+    def pool_tokens(self, tokens: Tensor, sizes: Tensor | None) -> Tensor:
+        """What the heads read of `last_hidden_state`: (batch, heads, features), where DeiT has two heads."""
         config, prefix = self.config, self.config.num_prefix_tokens
-        tokens = encoding.tokens[:, :prefix] if config.pooling == "cls" else encoding.tokens
-        tokens = tokens if config.norm_after_pooling else self.norm(tokens)
-        parts = [tokens[:, :prefix]]
-        if config.pooling != "cls":
-            if encoding.sizes is None:
-                mean = tokens[:, prefix:].mean(1, keepdim=True)
-            else:
-                sizes = encoding.sizes[:, None, prefix:]
-                mean = (sizes / sizes.sum(-1, keepdim=True)).to(tokens.dtype) @ tokens[:, prefix:]
+        if config.pooling == "cls":
+            parts = [tokens[:, :prefix]]
+        else:
+            mean = _mean_patch(tokens[:, prefix:], None if sizes is None else sizes[:, prefix:])
             if config.pooling == "mean":  # It takes the class token's place.
                 parts = [torch.cat([mean, tokens[:, 1:prefix]], dim=1)]
             else:
-                parts.append(mean.expand_as(parts[0]))
+                parts = [tokens[:, :prefix], mean.expand(-1, prefix, -1)]
         return torch.cat([self.norm(part) if config.norm_after_pooling else part for part in parts], dim=-1)
+
+    def pool(self, encoding: Encoding) -> Tensor:
+        return self.pool_tokens(self._final_tokens(encoding), encoding.sizes)
 
     def features(self, pixel_values: Tensor) -> Tensor:
         """`pool` straight from pixels."""
@@ -207,21 +277,41 @@ class ViTModel(ViTPreTrainedModel):
         pixel_values: Tensor,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
-        interpolate_pos_encoding: bool | None = None,  # transformers' callers pass it; positions always resize
+        interpolate_pos_encoding: bool | None = None,
         return_dict: bool | None = None,
+        *,
+        for_heads: bool = False,  # Only the tokens that they read are needed.
+        drop_path_noise: Tensor | None = None,
+        **other_inputs: Any,
     ) -> BaseModelOutputWithPooling | tuple[Any, ...]:
+        _refuse_other_inputs(other_inputs)
         encoding = self.encode(
-            pixel_values,
+            self._fit_pixels(pixel_values, interpolate_pos_encoding),
+            head_only=for_heads and not has_hooks(self, self.norm),
+            noise=drop_path_noise,
             with_states=self._asked("output_hidden_states", output_hidden_states),
             with_weights=self._asked("output_attentions", output_attentions),
         )
-        output = BaseModelOutputWithPooling(
-            last_hidden_state=encoding.tokens if self.config.norm_after_pooling else self.norm(encoding.tokens),
-            pooler_output=self.pool(encoding)[:, 0, : self.config.hidden_size] if self.add_pooling_layer else None,
-            hidden_states=encoding.hidden_states,
-            attentions=encoding.attentions,
-        )
+        tokens = self._final_tokens(encoding)
+        pooled = self.pool_tokens(tokens, encoding.sizes)[:, 0, : self.config.hidden_size]
+        fields = {
+            "last_hidden_state": tokens,
+            "pooler_output": pooled if self.add_pooling_layer else None,
+            "hidden_states": encoding.hidden_states,
+            "attentions": encoding.attentions,
+        }
+        if for_heads:
+            return ViTEncoderOutput(**fields, token_sizes=encoding.sizes)
+        output = BaseModelOutputWithPooling(**fields)
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
+
+
+def _mean_patch(patches: Tensor, sizes: Tensor | None) -> Tensor:
+    """(batch, 1, width). A merged token counts as often as the patches it stands for."""
+    if sizes is None:
+        return patches.mean(1, keepdim=True)
+    shares = sizes / sizes.sum(1, keepdim=True)
+    return shares[:, None].to(patches.dtype) @ patches
 
 
 class ViTForImageClassification(ViTPreTrainedModel):
@@ -259,18 +349,20 @@ class ViTForImageClassification(ViTPreTrainedModel):
         labels: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
-        interpolate_pos_encoding: bool | None = None,  # transformers' callers pass it; positions always resize
+        interpolate_pos_encoding: bool | None = None,
         return_dict: bool | None = None,
         drop_path_noise: Tensor | None = None,
+        **other_inputs: Any,
     ) -> ViTClassifierOutput | tuple[Any, ...]:
-        encoding = self.vit.encode(
-            pixel_values,
-            head_only=True,
-            noise=drop_path_noise,
-            with_states=self._asked("output_hidden_states", output_hidden_states),
-            with_weights=self._asked("output_attentions", output_attentions),
+        encoding = self.vit(
+            self._fit_pixels(pixel_values, interpolate_pos_encoding),
+            output_attentions=output_attentions,
+            output_hidden_states=output_hidden_states,
+            for_heads=True,
+            drop_path_noise=drop_path_noise,
+            **other_inputs,
         )
-        logits = self.head_logits(self.vit.pool(encoding))
+        logits = self.head_logits(self.vit.pool_tokens(encoding.last_hidden_state, encoding.token_sizes))
         distilled = len(logits) == 2
         output = ViTClassifierOutput(
             loss=None if labels is None else sum(task_loss(each, labels, self.config) for each in logits) / len(logits),
@@ -291,15 +383,43 @@ def _head(config: ViTConfig) -> nn.Module:
     return nn.Sequential(OrderedDict(hidden=hidden, tanh=nn.Tanh(), out=out))
 
 
-class ViTBackbone(BackboneMixin, ViTModel):
+class ViTBackbone(ViTModel):
     """Normalised (batch, width, rows, columns) feature maps of the stages in `config.out_indices`.
 
     A map needs every patch, so token merging does not apply here.
     """
 
+    has_attentions = True
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__(config)
+        self.stage_names = config.stage_names
         self.num_features = [config.hidden_size] * len(config.stage_names)
+        self.out_feature_channels = dict(zip(self.stage_names, self.num_features, strict=True))
+
+    @property
+    def out_features(self) -> list[str]:
+        return self.config.out_features
+
+    @out_features.setter
+    def out_features(self, names: list[str]) -> None:
+        self.config.out_features = names
+
+    @property
+    def out_indices(self) -> list[int]:
+        return self.config.out_indices
+
+    @out_indices.setter
+    def out_indices(self, indices: list[int]) -> None:
+        self.config.out_indices = indices
+
+    @property
+    def channels(self) -> list[int]:
+        return [self.config.hidden_size] * len(self.out_indices)
+
+    def forward_with_filtered_kwargs(self, *args: Any, **kwargs: Any) -> Any:
+        """How transformers' segmentation and depth models call a backbone."""
+        return self(*args, **kwargs)
 
     def forward(  # type: ignore[override]
         self,

@@ -8,8 +8,9 @@ import binascii
 import os.path
 from typing import Any
 
-from huggingface_hub import get_session
 from transformers import ImageClassificationPipeline, ImageFeatureExtractionPipeline
+
+from .compatibility import download
 
 
 class _ReadsFilesItself:
@@ -17,12 +18,19 @@ class _ReadsFilesItself:
     dtype: Any
 
     def preprocess(self, image: Any, timeout: float | None = None, **options: Any) -> Any:
+        if type(self.image_processor).__name__ != "VitkitImageProcessor":  # Other processors take no files.
+            return super().preprocess(image, timeout=timeout, **options)  # type: ignore[misc]
         source = _fetch(image, timeout) if isinstance(image, str) else image
         return self.image_processor(source, return_tensors="pt", **options).to(self.dtype)
 
 
 class VitkitClassificationPipeline(_ReadsFilesItself, ImageClassificationPipeline):
     """`pipeline("image-classification")`."""
+
+    def postprocess(self, model_outputs: Any, **options: Any) -> Any:
+        if not model_outputs["logits"].isfinite().all():
+            raise FloatingPointError("the model's outputs are not finite; load it in float32, or restore its weights")
+        return super().postprocess(model_outputs, **options)
 
 
 class VitkitFeaturePipeline(_ReadsFilesItself, ImageFeatureExtractionPipeline):
@@ -32,7 +40,7 @@ class VitkitFeaturePipeline(_ReadsFilesItself, ImageFeatureExtractionPipeline):
 def _fetch(text: str, timeout: float | None) -> str | bytes:
     """Pipelines also take a URL or base64 where a path is expected."""
     if text.startswith(("http://", "https://")):
-        return get_session().get(text, timeout=timeout, follow_redirects=True).raise_for_status().content
+        return download(text, timeout)
     if os.path.exists(text):  # noqa: PTH110  (Path.exists raises on text too long to be a name)
         return text
     try:

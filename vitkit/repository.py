@@ -1,18 +1,22 @@
 """The files of a model repository: finding them, reading them safely, and shipping our code in one."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from pickle import UnpicklingError
+from typing import Any, Protocol
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
-from safetensors.torch import load_file
-from transformers.utils import cached_file
+
+from .compatibility import read_safetensors
 
 SHIPPED = (
+    "adapters.py",
+    "checkpoint.py",
+    "compatibility.py",
     "configuration.py",
     "image_processing.py",
     "image_reading.py",
@@ -24,12 +28,41 @@ SHIPPED = (
     "repository.py",
     "vit.py",
 )
-_HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
+State = dict[str, torch.Tensor]
+
+
+class Converters(Protocol):
+    """Reads other libraries' checkpoints. Saved models do not carry this code; the package hands it over."""
+
+    def convert_config(self, config: dict[str, Any], source: str | Path) -> dict[str, Any]: ...
+
+    def convert_weights(self, state: State, config: dict[str, Any], source: str | Path) -> State: ...
+
+    def convert_preprocessing(self, settings: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]: ...
+
+
+class NeedsVitkit(ImportError):
+    """A file of another library's format, met by the code of a saved model."""
+
+
+_converters: Converters | None = None
+
+
+def set_converters(converters: Converters) -> None:
+    global _converters
+    _converters = converters
+
+
+def converters_for(source: str | Path) -> Converters:
+    if _converters is None:
+        raise NeedsVitkit(f"{source} was not saved by vitkit; load it with the classes of the vitkit package")
+    return _converters
 
 
 def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Those of `from_pretrained`'s arguments that say where files come from."""
-    return {name: kwargs[name] for name in _HUB_OPTIONS if kwargs.get(name) is not None}
+    return {name: kwargs[name] for name in HUB_OPTIONS if kwargs.get(name) is not None}
 
 
 def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
@@ -38,13 +71,14 @@ def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
         path = Path(source, hub.get("subfolder", ""), name)
         return path if path.is_file() else None
     try:
-        found = cached_file(str(source), name, _raise_exceptions_for_missing_entries=False, **hub)
+        return Path(hf_hub_download(str(source), name, **hub))
+    except EntryNotFoundError:  # Offline, that is any file that the cache lacks.
+        return None
     except (OSError, ValueError) as error:
         raise OSError(
             f"{source} is not a folder, nor a Hub model within reach; check the name, the connection "
             f"and `hf auth login` ({str(error).strip().splitlines()[0]})"
         ) from error
-    return Path(found) if found else None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -66,34 +100,47 @@ def read_config(source: str | Path, **hub: Any) -> dict[str, Any]:
     return read_json(path)
 
 
-def read_weights(source: str | Path, allow_pickle: bool, variant: str | None, **hub: Any) -> dict[str, torch.Tensor]:
+def has_weights(source: str | Path, **hub: Any) -> bool:
+    """Whether a model's safetensors are there."""
+    return any(find_file(source, name, **hub) for name in ("model.safetensors", "model.safetensors.index.json"))
+
+
+def read_weights(source: str | Path, allow_pickle: bool, variant: str | None, **hub: Any) -> State:
     """Every tensor of a checkpoint, sharded or not."""
+    tag = f".{variant}" if variant else ""
     for stem, suffix in ("model", "safetensors"), ("pytorch_model", "bin"):
-        tag = f".{variant}" if variant else ""
         whole = find_file(source, f"{stem}{tag}.{suffix}", **hub)
         index = None if whole else find_file(source, f"{stem}.{suffix}.index{tag}.json", **hub)
-        if not (whole or index):
-            continue
-        if suffix == "bin" and not allow_pickle:
+        if (whole or index) and suffix == "bin" and not allow_pickle:
             raise ValueError(
                 f"{source} has only pickled weights (pytorch_model.bin), not safetensors; if you trust it, "
                 "pass use_safetensors=False in Python or --allow-pickle to `vitkit train`"
             )
-        shards = sorted(set(read_json(index)["weight_map"].values())) if index else [f"{stem}{tag}.{suffix}"]
-        state: dict[str, torch.Tensor] = {}
-        for shard in shards:
-            path = whole or find_file(source, shard, **hub)
-            if path is None:
-                raise OSError(f"{source} lacks the weight file {shard}; copy or download the model again")
-            try:
-                if suffix == "bin":
-                    state |= torch.load(path, "cpu", weights_only=True)
-                else:  # Not mapped: a tensor that is converted or packed must give its memory back.
-                    state |= load_file(path, backend="pread")
-            except (SafetensorError, RuntimeError, EOFError) as error:
-                raise OSError(f"{path} is truncated or damaged ({error}); copy or download it again") from error
-        return state
+        if whole:
+            return read_tensors(whole)
+        if index:
+            return _read_shards(source, index, **hub)
     raise OSError(f"found no model.safetensors in {source}; give the folder of a saved model")
+
+
+def _read_shards(source: str | Path, index: Path, **hub: Any) -> State:
+    state: State = {}
+    for shard in sorted(set(read_json(index)["weight_map"].values())):
+        path = find_file(source, shard, **hub)
+        if path is None:
+            raise OSError(f"{source} lacks the weight file {shard}; copy or download the model again")
+        state |= read_tensors(path, pickled=".bin." in index.name)
+    return state
+
+
+def read_tensors(path: Path, pickled: bool | None = None) -> State:
+    """By default, the name tells whether the file is a pickle."""
+    if pickled is None:
+        pickled = path.suffix == ".bin"
+    try:
+        return torch.load(path, "cpu", weights_only=True) if pickled else read_safetensors(path)
+    except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
+        raise OSError(f"{path} is truncated or damaged ({error}); copy or download it again") from error
 
 
 def ship_code(folder: Path, overwrite: bool = True) -> None:
@@ -102,11 +149,3 @@ def ship_code(folder: Path, overwrite: bool = True) -> None:
         ours, theirs = Path(__file__).with_name(name), folder / name
         if not theirs.exists() or (overwrite and not ours.samefile(theirs)):
             shutil.copyfile(ours, theirs)
-
-
-def importers() -> ModuleType:
-    """The one seam from shipped code to the installed package, for other libraries' checkpoints."""
-    try:
-        return importlib.import_module("vitkit.checkpoints.importing")
-    except ImportError as error:
-        raise ImportError("this checkpoint was not saved by vitkit; install vitkit to convert it") from error

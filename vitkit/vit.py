@@ -106,6 +106,16 @@ class Residual(nn.Module):
         return x + branch if self.scale is None else torch.addcmul(x, branch, self.scale)
 
 
+class Trace:
+    """What a block finds on its way. It goes here so that the block returns a plain tensor, as hooks expect."""
+
+    def __init__(self, with_weights: bool = False) -> None:
+        self.with_weights = with_weights
+        self.weights: Tensor | None = None  # attention, (batch, heads, tokens, tokens)
+        self.sizes: Tensor | None = None  # after merging
+        self.moves: Tensor | None = None
+
+
 class Block(nn.Module):
     """A pre-norm transformer block."""
 
@@ -139,16 +149,23 @@ class Block(nn.Module):
         keep: int | None = None,
         merge: Merge | None = None,
         noise: Tensor | None = None,
-        with_weights: bool = False,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        trace: Trace | None = None,
+    ) -> Tensor:
+        trace = trace or Trace()
         noise1, noise2 = (None, None) if noise is None else noise.unbind(1)
-        branch, keys, weights = self.attention(self.norm1(x), sizes, keep, with_weights)
-        x, moves = self.add1(x if keep is None else x[:, :keep], branch, noise1), None
+        branch, keys, weights = self.attention(self.norm1(x), sizes, keep, trace.with_weights)
+        if weights is not None:
+            trace.weights = weights
+        x = self.add1(x if keep is None else x[:, :keep], branch, noise1)
         if merge is not None and keep is None:
-            x, sizes, moves = merge(x, keys, sizes)
+            x, trace.sizes, trace.moves = merge(x, keys, sizes)
         del branch, keys  # The keys hold all of qkv's output, and the MLP is where memory peaks.
-        x = self.add2(x, self.fc2(self.activation(self.fc1(self.norm2(x)))), noise2)
-        return x, sizes, weights, moves
+        return self.add2(x, self.fc2(self.activation(self.fc1(self.norm2(x)))), noise2)
+
+
+def has_hooks(*modules: nn.Module) -> bool:
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, kind, None) for module in modules for kind in kinds)
 
 
 class Encoding(NamedTuple):
@@ -179,23 +196,31 @@ class Encoder(nn.Module):
     ) -> Encoding:
         """Encode (batch, channels, height, width) pixels.
 
-        With `keep`, the last block computes only that many leading tokens, since a head reads no others.
+        With `keep`, the last block computes only that many leading tokens, since a head reads no others; unless
+        someone else is looking, through hidden states, attentions or a hook.
         `noise` is (batch, blocks, 2) in [0, 1) and decides drop path; left out, it is drawn here.
         """
-        x, sizes = self.dropout(self.embeddings(pixels)), None
-        states, attentions, moves = [x] if with_states else [], [], []
-        for i, block in enumerate(self.blocks):
-            only = keep if i == len(self.blocks) - 1 and not (with_states or with_weights) else None
-            args = x, sizes, only, merges[i] if merges else None, None if noise is None else noise[:, i], with_weights
-            recompute = self.gradient_checkpointing and self.training
-            x, sizes, weights, moved = checkpoint(block, *args, use_reentrant=False) if recompute else block(*args)
-            attentions.append(weights)
-            moves.append(moved)
+        last = self.blocks[-1]
+        if with_states or with_weights or has_hooks(self, *last.modules()):
+            keep = None
+        x = self.dropout(self.embeddings(pixels))
+        sizes = None
+        states = [x] if with_states else []
+        traces = [Trace(with_weights) for _ in self.blocks]
+        for i, (block, trace) in enumerate(zip(self.blocks, traces, strict=True)):
+            merge = merges[i] if merges else None
+            block_noise = None if noise is None else noise[:, i]
+            arguments = x, sizes, keep if block is last else None, merge, block_noise, trace
+            if self.gradient_checkpointing and self.training:
+                x = checkpoint(block, *arguments, use_reentrant=False)
+            else:
+                x = block(*arguments)
+            if trace.sizes is not None:
+                sizes = trace.sizes
             if with_states:
                 states.append(x)
-        return Encoding(
-            x, sizes, tuple(states) if with_states else None, tuple(attentions) if with_weights else None, tuple(moves)
-        )
+        attentions = tuple(trace.weights for trace in traces if trace.weights is not None)
+        return Encoding(x, sizes, tuple(states) or None, attentions or None, tuple(trace.moves for trace in traces))
 
 
 class Head(nn.Linear):

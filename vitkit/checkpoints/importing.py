@@ -1,10 +1,10 @@
-"""Other libraries' checkpoints as ours. The shipped code reaches these functions through `repository.importers`."""
+"""Other libraries' checkpoints as ours. `registration` hands these functions to the shipped code."""
 
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..loading import State
+from ..repository import State
 from . import timm_format, transformers_format
 
 

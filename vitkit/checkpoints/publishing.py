@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from ..modeling import ViTModel
+from ..registration import ViTModel
 from ..repository import SHIPPED
 
 # Never checkpoints, logs or run.json (which holds local paths), nor whatever else the user keeps there.

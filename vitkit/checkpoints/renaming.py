@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from ..loading import State
+from ..repository import State
 
 EMBEDDINGS = "encoder.embeddings."
 TOKENS, POSITIONS = EMBEDDINGS + "tokens", EMBEDDINGS + "positions"

@@ -3,14 +3,15 @@
 import json
 import math
 import re
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
-from ..loading import State
 from ..modeling import ViTForImageClassification
+from ..repository import State
 from ..vit import pair, patch_grid
 from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, rename, save_weights
 
@@ -138,10 +139,8 @@ def read_labels(config: dict[str, Any], count: int) -> dict[int, str]:
     names = config.get("label_names") or config.get("id2label")
     if isinstance(names, dict):
         return {i: names.get(str(i), f"LABEL_{i}") for i in range(count)}
-    if not names and count == 1000:  # timm leaves ImageNet's classes unnamed in its files.
-        from torchvision.models import ViT_B_16_Weights
-
-        names = ViT_B_16_Weights.IMAGENET1K_V1.meta["categories"]
+    if not names and count == 1000:  # timm leaves ImageNet's classes unnamed; these are transformers' names for them.
+        names = files(__package__).joinpath("imagenet_classes.txt").read_text("utf-8").splitlines()
     return dict(enumerate(names or (f"LABEL_{i}" for i in range(count))))
 
 
@@ -196,14 +195,15 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         "global_pool": pool,
         "fc_norm": config.norm_after_pooling,
     }
+    mean, std = processor.statistics()
     preprocessing = {
         "input_size": (config.num_channels, *size),
         "fixed_input_size": True,
         "interpolation": Image.Resampling(processor.resample).name.lower(),
         "crop_pct": min(size) / min(processor.size.values()),
         "crop_mode": "center" if "shortest_edge" in processor.size else "squash",
-        "mean": processor.image_mean,
-        "std": processor.image_std,
+        "mean": mean,
+        "std": std,
         "num_classes": config.num_labels,
         "first_conv": "patch_embed.proj",
         "classifier": ("head", "head_dist") if distilled else "head",

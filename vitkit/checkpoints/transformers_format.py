@@ -8,9 +8,10 @@ import torch
 import transformers
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from ..loading import HEADS, State
+from ..loading import HEADS
 from ..machine import release_freed_memory
 from ..modeling import ViTForImageClassification
+from ..repository import State
 from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, rename, save_weights
 
 _SHARED_SETTINGS = (
@@ -158,9 +159,7 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
 
     processor = model.image_processor
     stock_processor = transformers.BitImageProcessor if processor.crop_size else transformers.ViTImageProcessor
-    stock_processor(
-        **{name: value for name, value in processor.settings().items() if name != "round_crop"},
-        do_center_crop=bool(processor.crop_size),
-        do_convert_rgb=processor.num_channels == 3,
-    ).save_pretrained(folder)
+    steps = processor.settings() | {"do_center_crop": processor.do_center_crop}
+    del steps["round_crop"]
+    stock_processor(**steps, do_convert_rgb=processor.num_channels == 3).save_pretrained(folder)
     return transformers.AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=False)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoint import Checkpoint
 from ..checkpoints.opening import open_classifier
 from ..configuration import PRECISION_KEY, ViTConfig
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import ImageError, each_image
 from ..machine import pick_device
-from ..repository import find_file, read_config
+from ..repository import find_file
 from .engines import Engine, OnnxEngine, TorchEngine
 from .streaming import stream_outputs
 
@@ -40,7 +41,9 @@ class Classifier:
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        chosen = read_config(name_or_folder).get(PRECISION_KEY, "fp32")
+        checkpoint = Checkpoint.find(name_or_folder)
+        # An int8 graph knows nothing of an adapter.
+        chosen = "fp32" if checkpoint.adapter else checkpoint.settings().get(PRECISION_KEY, "fp32")
         precision = precision or chosen
         self._gpu_decode = gpu_decode
         self._engine: Engine

@@ -24,7 +24,7 @@ def write_embeddings(
     source: str, paths: list[str], output: Path, device: str | None = None, gpu_decode: bool = False, **running: Any
 ) -> dict[str, Any]:
     """The columns are `path` and `embedding`, which is ViTModel's `pooler_output`."""
-    model = ViTModel.from_pretrained(source, dtype=torch.float32)
+    model = ViTModel.from_pretrained(source, dtype=torch.float32, merge_adapter=True)
     model.resize(model.image_processor.output_size)
     engine, width = TorchEngine(model, pick_device(device), **running), model.config.hidden_size
     schema = pa.schema({"path": pa.string(), "embedding": pa.list_(pa.float32(), width)})

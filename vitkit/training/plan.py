@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoint import Checkpoint
 from ..data.splits import LabelledData, Split
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import read_image
@@ -93,12 +94,17 @@ def build_model(settings: Settings, data: LabelledData, allow_pickle: bool) -> V
             model.image_processor = processor.fitted(model.config.image_size, model.config.num_channels)
     else:
         # DINOv2 stores positions for 518 px but is used at 224; resize them once, not at every pass.
-        own = VitkitImageProcessor.of_checkpoint(str(settings.model))
+        own = Checkpoint.find(str(settings.model)).processor()
         options |= {"image_size": size} if (size := settings.image_size or (own and list(own.output_size))) else {}
         options |= {"head_hidden_size": None} if settings.method == "head" else {}
         options |= {"use_safetensors": False} if allow_pickle else {}
         model, _ = ViTForImageClassification.from_pretrained(
-            settings.model, dtype=torch.float32, token_merging=0, output_loading_info=True, **options
+            settings.model,
+            dtype=torch.float32,
+            token_merging=0,
+            merge_adapter=True,
+            output_loading_info=True,
+            **options,
         )
     processor = model.image_processor
     if processor.crop_size and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:

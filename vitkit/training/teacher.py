@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForImageClassification, PreTrainedModel
 
+from ..checkpoint import Checkpoint
 from ..checkpoints import importing, timm_format
 from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
 from ..inference.metrics import is_right
-from ..modeling import ViTForImageClassification
-from ..repository import find_file, read_config
+from ..registration import ViTForImageClassification
+from ..repository import has_weights
 from ..text import clean_label
 from .head import encode, fit_head
 
@@ -47,10 +48,11 @@ class Teacher:
     @classmethod
     def load(cls, source: str | Path, allow_pickle: bool = False) -> "Teacher":
         """From a Hub id or folder. The repository's own code is never run."""
-        settings, processor = read_config(source), VitkitImageProcessor.of_checkpoint(source)
+        checkpoint = Checkpoint.find(source)
+        settings, processor = checkpoint.settings(), checkpoint.processor()
         if processor is None and settings.get("model_type") != "vitkit":
             raise ValueError(f"the teacher {source} has no preprocessor_config.json; save its image processor there")
-        safe = any(find_file(source, name) for name in ("model.safetensors", "model.safetensors.index.json"))
+        safe = has_weights(checkpoint.source)
         if not (safe or allow_pickle):
             raise ValueError(f"the teacher {source} has no safetensors; if you trust its pickle, pass --allow-pickle")
         options = {"output_loading_info": True, "use_safetensors": safe, "dtype": torch.float32}
