@@ -17,9 +17,9 @@ from common import hardware, measure
 
 def first_prediction(how):
     from vitkit import ViTConfig, ViTForImageClassification
-    from vitkit.inference.engines import TorchEngine
-    from vitkit.inference.schedules import merging_schedule
+    from vitkit.inference.engines.pytorch import TorchEngine
     from vitkit.machine import pick_device
+    from vitkit.optimization.schedules import merging_schedule
 
     model = ViTForImageClassification(ViTConfig(token_merging=merging_schedule(ViTConfig(), 0.33)))
     precision = "bf16" if torch.cuda.is_available() else "fp32"

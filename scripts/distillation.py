@@ -21,7 +21,7 @@ from transformers import PrinterCallback, TrainingArguments, set_seed
 from vitkit import ViTConfig, ViTForImageClassification, VitkitTrainer
 from vitkit.machine import keep_freed_memory, pick_device
 from vitkit.presets import PRESETS
-from vitkit.training.augment import DRAWS, augment
+from vitkit.training.loop.augment import DRAWS, augment
 from vitkit.training.recipe import RECIPES
 
 FASHION = RECIPES["quick"].changed(epochs=8, muon=True, batch_size=256, learning_rate=5e-3, flip=False)

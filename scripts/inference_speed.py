@@ -221,8 +221,8 @@ def main():
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     from vitkit import ViTConfig, VitkitImageProcessor
-    from vitkit.checkpoints.exporting import export_model
     from vitkit.data.sources import load_data
+    from vitkit.formats.exporting import export_model
 
     split, processor = load_data(args.photos).splits["train"], VitkitImageProcessor.from_pretrained(MODEL)
     labels, truth = np.array(ViTConfig.from_pretrained(MODEL).labels), np.array([names[0] for names in split.labels])

@@ -11,10 +11,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from .costs import patch_embedding_stats
+    from .formats.registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
     from .image_reading import read_image
     from .inference.classifier import Classifier
-    from .registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
-    from .training.trainer import VitkitTrainer
+    from .training.loop.trainer import VitkitTrainer
     from .vit import ViT
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "Classifier": "inference.classifier",
     "ViT": "vit",
-    "VitkitTrainer": "training.trainer",
+    "VitkitTrainer": "training.loop.trainer",
     "patch_embedding_stats": "costs",
     "read_image": "image_reading",
 }
@@ -42,7 +42,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'vitkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"vitkit.{_HOMES.get(name, 'registration')}"), name)
+    return getattr(importlib.import_module(f"vitkit.{_HOMES.get(name, 'formats.registration')}"), name)
 
 
 def __dir__() -> list[str]:
@@ -50,4 +50,4 @@ def __dir__() -> list[str]:
 
 
 if "transformers" in sys.modules:  # Its import is already paid for, so let the Auto classes know us at once.
-    importlib.import_module("vitkit.registration")
+    importlib.import_module("vitkit.formats.registration")

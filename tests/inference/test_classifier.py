@@ -16,10 +16,10 @@ from PIL import Image
 from sklearn import metrics
 
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
-from vitkit.inference.engines import TorchEngine, compile_blocks
+from vitkit.evaluation.metrics import Tally, bootstrap_f1, wilson_interval
+from vitkit.inference.engines.packing import PackedLinear
+from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
-from vitkit.inference.metrics import Tally, bootstrap_f1, wilson_interval
-from vitkit.inference.packing import PackedLinear
 from vitkit.inference.streaming import stream_outputs
 
 
@@ -112,7 +112,7 @@ def test_half_precision_is_close_and_gpu_options_are_refused_on_a_cpu(trained, p
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("changes", [{}, {"hidden_act": "gelu_new", "qkv_bias": False}, {"token_merging": 3}])
 def test_packed_layers_give_the_models_logits_and_can_be_pickled(monkeypatch, changes):
-    monkeypatch.setattr("vitkit.inference.engines.packing_pays", lambda _: True)
+    monkeypatch.setattr("vitkit.inference.engines.pytorch.packing_pays", lambda _: True)
     model, pixels = tiny_model(**changes), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
     expected = model(model.image_processor.standardize(pixels)).logits
     engine = TorchEngine(model, torch.device("cpu"))

@@ -4,8 +4,8 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
-from vitkit.training import augment as aug
-from vitkit.training import pixel_ops as ops
+from vitkit.training.loop import augment as aug
+from vitkit.training.loop import pixel_ops as ops
 from vitkit.training.recipe import RECIPES, Recipe, get_recipe
 
 IMAGES = torch.randint(20, 230, (3, 3, 24, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

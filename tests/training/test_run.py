@@ -15,7 +15,7 @@ from helpers import assert_same_weights, make_photos, picture, python, weights
 from sklearn.linear_model import LogisticRegression
 
 from vitkit import ViTForImageClassification
-from vitkit.training import head
+from vitkit.training import heads as head
 from vitkit.training.plan import plan
 from vitkit.training.settings import Settings
 

@@ -10,7 +10,7 @@ from helpers import COLOURS, assert_same_weights, pairs, python, tiny_model, wei
 from safetensors.torch import load_file
 
 from vitkit import VitkitImageProcessor, VitkitTrainer
-from vitkit.training.optimiser import MuonAdamW
+from vitkit.training.loop.optimiser import MuonAdamW
 from vitkit.training.plan import with_lora
 from vitkit.training.recipe import RECIPES, Recipe
 

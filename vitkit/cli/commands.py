@@ -49,7 +49,7 @@ def _start_libraries() -> None:
 
 def demo(args: Namespace) -> Output:
     _start_libraries()
-    from ..training.demo import run_demo
+    from .demo import run_demo
 
     result = run_demo(args.output, args.overwrite)
     model, example = shlex.quote(result["output"]), shlex.quote(result["example"])
@@ -90,10 +90,10 @@ def train(args: Namespace) -> Output:
 
 def evaluate(args: Namespace) -> Output:
     _start_libraries()
-    from ..checkpoints.atomic import require_new_file
     from ..data.sources import load_data, pick_split
+    from ..evaluation.scoring import score
     from ..inference.classifier import Classifier
-    from ..inference.scoring import score
+    from ..outputs import require_new_file
 
     if args.report:
         require_new_file(args.report, args.overwrite)
@@ -104,7 +104,7 @@ def evaluate(args: Namespace) -> Output:
     scope = f"{args.data} ({name})" if len(data.splits) > 1 else args.data
     lines = [*tables.per_class(result), "", f"{scope}: {tables.headline(result)}"]
     if args.report:
-        from ..inference.report import write_report
+        from ..evaluation.report import write_report
 
         write_report(args.report, scored, args.model, scope)
         lines.append(f"Wrote {args.report}")
@@ -113,9 +113,9 @@ def evaluate(args: Namespace) -> Output:
 
 def predict(args: Namespace) -> Output:
     _start_libraries()
-    from ..checkpoints.atomic import require_new_file, staged_file
     from ..data.files import expand_folders
     from ..inference.classifier import Classifier
+    from ..outputs import require_new_file, staged_file
 
     if args.csv:
         require_new_file(args.csv, args.overwrite)
@@ -189,8 +189,8 @@ def tokens(args: Namespace) -> Output:
 
 def explain(args: Namespace) -> Output:
     _start_libraries()
-    from ..checkpoints.atomic import require_new_file
-    from ..inference.explanation import write_explanation
+    from ..evaluation.explanation import write_explanation
+    from ..outputs import require_new_file
 
     require_new_file(args.output, args.overwrite)
     result = write_explanation(args.model, args.image, args.output, args.method, args.label)
@@ -199,8 +199,8 @@ def explain(args: Namespace) -> Output:
 
 def embed(args: Namespace) -> Output:
     _start_libraries()
-    from ..checkpoints.atomic import require_new_file
     from ..inference.embedding import write_embeddings
+    from ..outputs import require_new_file
 
     require_new_file(args.output, args.overwrite)
     result = write_embeddings(args.model, args.paths, args.output, **_running(args))
@@ -211,8 +211,8 @@ def embed(args: Namespace) -> Output:
 
 def optimize(args: Namespace) -> Output:
     _start_libraries()
-    from ..checkpoints.atomic import require_vacant
-    from ..inference import optimization
+    from ..optimization import search as optimization
+    from ..outputs import require_vacant
 
     require_vacant(args.output, args.overwrite)
     images = optimization.choose_images(args.data, _reading(args), args.split, args.max_images)
@@ -222,7 +222,7 @@ def optimize(args: Namespace) -> Output:
 
 def export(args: Namespace) -> Output:
     _start_libraries()
-    from ..checkpoints.exporting import export_model
+    from ..formats.exporting import export_model
 
     difference = export_model(args.model, args.format, args.output, args.overwrite)
     result = {"format": args.format, "output": str(args.output), "max_logit_difference": difference}
@@ -231,7 +231,7 @@ def export(args: Namespace) -> Output:
 
 def push(args: Namespace) -> Output:
     _start_libraries()
-    from ..checkpoints import publishing
+    from ..hub import publishing
 
     url = publishing.push(args.folder, args.repo, args.private)
     yield {"url": url}, [f"Pushed to {url}"]

@@ -1,1 +1,1 @@
-"""Running a model: prediction, scoring, optimisation, explanation and reports."""
+"""Run a model over any number of images."""

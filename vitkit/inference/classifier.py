@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import Checkpoint
-from ..checkpoints.opening import open_classifier
 from ..configuration import PRECISION_KEY, ViTConfig
+from ..formats.opening import open_classifier
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import ImageError, each_image
 from ..machine import pick_device
 from ..repository import find_file
-from .engines import Engine, OnnxEngine, TorchEngine
+from .engines import Engine
+from .engines.onnx_runtime import OnnxEngine
+from .engines.pytorch import TorchEngine
 from .streaming import stream_outputs
 
 ONNX_FILE = "model.onnx"

@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import torch
 from tqdm.auto import tqdm
 
-from ..checkpoints.atomic import staged_file
 from ..data.files import expand_folders
+from ..formats.registration import ViTModel
 from ..image_reading import ImageError
 from ..machine import batched, pick_device
-from ..registration import ViTModel
-from .engines import TorchEngine
+from ..outputs import staged_file
+from .engines.pytorch import TorchEngine
 from .streaming import stream_outputs
 
 logger = logging.getLogger("vitkit")

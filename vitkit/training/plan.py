@@ -11,10 +11,10 @@ import torch
 
 from ..checkpoint import Checkpoint
 from ..data.splits import LabelledData, Split
+from ..formats.registration import ViTConfig, ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import read_image
 from ..presets import PRESETS
-from ..registration import ViTConfig, ViTForImageClassification
 from ..text import some
 from .recipe import RECIPES, Recipe
 from .settings import Settings

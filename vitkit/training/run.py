@@ -12,27 +12,27 @@ from accelerate import PartialState
 from torch import Tensor
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
-from ..checkpoints import publishing
-from ..checkpoints.atomic import remove, require_vacant, staged_model
-from ..checkpoints.card import write_card
 from ..data.audit import audit, fingerprint, require_readable
 from ..data.holdout import hold_out
 from ..data.sources import load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
-from ..inference import charts
-from ..inference.metrics import Tally
+from ..evaluation import charts
+from ..evaluation.metrics import Tally
+from ..hub import publishing
+from ..hub.card import write_card
 from ..machine import pick_device
 from ..modeling import ViTForImageClassification
+from ..outputs import remove, require_vacant, staged_model
 from ..text import some
-from .checkpointing import last_whole_checkpoint, list_checkpoints
-from .examples import CACHE_BYTES
-from .head import encode, fit_head, fit_temperature
+from .heads import encode, fit_head, fit_temperature
+from .loop.checkpointing import last_whole_checkpoint, list_checkpoints
+from .loop.examples import CACHE_BYTES
+from .loop.progress import Progress
+from .loop.trainer import VitkitTrainer
 from .plan import build_model, device_batch, plan, with_lora
-from .progress import Progress
 from .recipe import Recipe
 from .settings import RUN_FILE, Settings, new_record, read_run, require_same_run, write_run
 from .teacher import Teacher
-from .trainer import VitkitTrainer
 
 logger = logging.getLogger("vitkit")
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation

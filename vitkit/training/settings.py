@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.atomic import staged_file
 from ..data.columns import ReadOptions
+from ..outputs import staged_file
 from ..repository import read_json
 from .recipe import Recipe, get_recipe
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageClassification, PreTrainedModel
 
 from ..checkpoint import Checkpoint
-from ..checkpoints import importing, timm_format
 from ..data.splits import Split
+from ..evaluation.metrics import is_right
+from ..formats import importing, timm_format
+from ..formats.registration import ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
-from ..inference.metrics import is_right
-from ..registration import ViTForImageClassification
 from ..repository import has_weights
 from ..text import clean_label
-from .head import encode, fit_head
+from .heads import encode, fit_head
 
 _MOST_IMAGES = 20_000  # for fitting a head
 logger = logging.getLogger("vitkit")

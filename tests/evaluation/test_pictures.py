@@ -1,0 +1,94 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import make_photos, picture, tiny_model
+from matplotlib import cbook
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+from vitkit.evaluation import charts
+from vitkit.evaluation.explanation import heat_map, overlay
+from vitkit.evaluation.metrics import Tally
+from vitkit.formats.opening import open_classifier
+
+
+def test_rollout_is_the_product_of_attention_with_the_residual():
+    model, x = tiny_model(use_distillation_token=True), torch.randn(3, 16, 24)
+    first, second = ((a[0].mean(0) + torch.eye(26)) / 2 for a in model(x[None], output_attentions=True).attentions)
+    torch.testing.assert_close(heat_map(model, x, "rollout")[0], 4 * (second @ first)[:2, 2:].sum(0).view(4, 6))
+
+
+def test_merged_tokens_give_their_heat_back_to_their_own_patches():
+    model, x = tiny_model(), torch.full((3, 16, 24), 0.5)
+    model.vit.encoder.embeddings.positions.data.zero_()
+    x[:, 4:8, 16:20] = -2  # All other patches are alike, so merging them loses nothing.
+    exact = heat_map(model, x, "rollout")[0]
+    model.config.token_merging = 5
+    torch.testing.assert_close(heat_map(model, x, "rollout")[0], exact)
+
+
+def test_overlay_puts_the_heat_where_the_model_looked():
+    heat = torch.zeros(4, 4)
+    heat[0, 3] = 1
+    drawn = np.asarray(overlay(Image.new("RGB", (800, 400)), heat, (0.25, 0, 0.75, 1))).sum(2)
+    row, column = np.unravel_index(drawn[:, 200:600].argmax(), (400, 400))
+    assert drawn.shape == (400, 800) and row < 100 and column >= 300
+
+
+def test_explain_writes_a_picture_of_the_images_shape(cli, trained, tmp_path):
+    picture((200, 40, 40), 0, (30, 60)).save(tmp_path / "wide.png")
+    command = "explain", trained, tmp_path / "wide.png", "--output", tmp_path / "heat.png", "--overwrite"
+    red, blue = cli(*command), cli(*command, "--label", "blue")
+    assert (
+        red["label"] == "red" and red["heat"] != blue["heat"] and Image.open(tmp_path / "heat.png").size == (448, 224)
+    )
+    assert "blue, green, red" in cli(*command, "--label", "pink", fails=True)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("merges", [0, 8])
+def test_hiding_the_hottest_patches_hurts_more_than_hiding_random_ones(merges):
+    model, drops = open_classifier("google/vit-base-patch16-224"), {"hot": 0.0, "random": 0.0}
+    model.config.token_merging = merges
+    torch.manual_seed(0)
+    for image in load_sample_image("flower.jpg"), cbook.get_sample_data("grace_hopper.jpg", asfileobj=False):
+        x = model.image_processor(image, return_tensors="pt").pixel_values
+        heat, logits = heat_map(model, x[0])
+        for kind, order in ("hot", heat.flatten().argsort(descending=True)), ("random", torch.randperm(196)):
+            mask = torch.ones(196).index_fill(0, order[:50], 0).view(14, 14).kron(torch.ones(16, 16))
+            drops[kind] += float((logits.softmax(0) - model(x * mask).logits[0].softmax(0))[logits.argmax()])
+    assert drops["hot"] > drops["random"] + 0.2
+
+
+def test_confusion_matrix_of_1000_classes_shows_the_worst():
+    truth, tally = torch.arange(1000).repeat(3), Tally([f"class {i}" for i in range(1000)])
+    tally.add(torch.eye(1000)[truth.where(truth != 777, 12)], truth)
+    labels = [label.get_text() for label in charts.confusion(tally).axes[0].get_yticklabels()]
+    assert len(labels) == charts.MOST_CLASSES and labels[:2] == ["class 777", "class 12"]
+
+
+def test_report_in_a_browser(cli, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on the PATH")
+    names = "<img src=x onerror=alert(1)>", '"$x^$" & co', "plain"
+    tiny_model(id2label=dict(enumerate(names))).save_pretrained(tmp_path / "model")
+    photos, report = make_photos(tmp_path / "photos", 5, names), tmp_path / "report.html"
+    result = cli("evaluate", tmp_path / "model", photos, "--report", report)
+    with sync_playwright() as playwright:
+        page, requests = playwright.chromium.launch(executable_path=browser).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(report.as_uri())
+        assert f"{result['accuracy']:.1%}" in page.inner_text("#headlines")
+        assert set(page.locator("#classes td:first-child").all_inner_texts()) == set(names)
+        mistakes = page.locator("#mistakes img").count()
+        assert mistakes == round(15 * (1 - result["accuracy"])) > 0
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (mistakes + 2)
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]

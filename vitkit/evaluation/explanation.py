@@ -1,0 +1,104 @@
+"""Where a model looked: a heat map over the patches of an image."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib import colormaps
+from PIL import Image
+from torch import Tensor
+
+from ..formats.opening import open_classifier
+from ..image_reading import read_image
+from ..inference.classifier import to_scores
+from ..modeling import ViTForImageClassification
+from ..outputs import staged_file
+from ..text import clean_label, some
+from ..vit import patch_grid
+
+_SIDES = 448, 1024  # of the picture's longer side
+
+
+def heat_map(
+    model: ViTForImageClassification, pixel_values: Tensor, method: str = "gradient", target: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each patch's relevance as (rows, columns), and the logits, for one (channels, height, width) image.
+
+    Both methods follow attention through the blocks. "rollout" (Abnar and Zuidema, 2020) takes it as it is;
+    "gradient" (Chefer et al., 2021) keeps the part that raises the target's logit, by default the highest one.
+    """
+    config, prefix = model.config, model.config.num_prefix_tokens
+    with torch.enable_grad():
+        encoding = model.vit.encode(pixel_values[None].clone().requires_grad_(), with_weights=True)
+        logits = torch.stack(model.head_logits(model.vit.pool(encoding))).mean(0)[0]
+        attentions = encoding.attentions or ()
+        if method == "gradient":
+            slopes = torch.autograd.grad(logits[logits.argmax() if target is None else target], attentions)
+            attentions = tuple(
+                (weights * slope).clamp(min=0) for weights, slope in zip(attentions, slopes, strict=True)
+            )
+
+    # Row i says how much each original token has flowed into the present token i.
+    flow, sizes = torch.eye(attentions[0].shape[-1]), torch.ones(attentions[0].shape[-1])
+    direct = flow  # the part that merely stayed in place, which says nothing about the picture
+    for weights, moves in zip(attentions, encoding.moves, strict=True):
+        flow = flow + weights[0].detach().mean(0) @ flow
+        if moves is not None:
+            members = F.one_hot(moves[0]).T * sizes
+            sizes = members.sum(1)
+            flow, direct = (members / sizes[:, None] @ each for each in (flow, direct))
+    read = torch.zeros(len(flow))
+    if config.pooling != "mean":
+        read[0] = 1
+    if config.has_two_heads:
+        read[1] = 1
+    if config.pooling != "cls":
+        read[prefix:] = sizes[prefix:] / sizes[prefix:].sum()
+    return (read @ (flow - direct))[prefix:].view(
+        patch_grid(pixel_values.shape[1:], config.patch_size)
+    ), logits.detach()
+
+
+def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.Image:
+    """`seen` is the (left, top, right, bottom) that the model saw, as shares of the image; the rest is dimmed."""
+    scale = min(max(max(image.size), _SIDES[0]), _SIDES[1]) / max(image.size)
+    image = image.resize(
+        (max(1, round(image.width * scale)), max(1, round(image.height * scale))), Image.Resampling.BICUBIC
+    )
+    left, top, right, bottom = (round(share * side) for share, side in zip(seen, image.size * 2, strict=True))
+    box = left, top, max(right, left + 1), max(bottom, top + 1)
+    levels = (heat - heat.min()) / (heat.max() - heat.min()).clamp(min=1e-20)
+    smooth = Image.fromarray(levels.numpy()).resize((box[2] - left, box[3] - top), Image.Resampling.BICUBIC)
+    colours = Image.fromarray(colormaps["inferno"](np.asarray(smooth).clip(0, 1), bytes=True)[..., :3])
+    picture = Image.blend(image, Image.new("RGB", image.size, "white"), 0.7)
+    picture.paste(Image.blend(image.crop(box), colours, 0.55), box)
+    return picture
+
+
+def write_explanation(source: str, file: str, output: Path, method: str, label: str | None) -> dict[str, Any]:
+    if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+        raise ValueError(f"--output {output} must end in .png, .jpg or .webp")
+    if label is not None and method == "rollout":
+        raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
+    image, model = read_image(file, min_side=_SIDES[1]), open_classifier(source)
+    processor, labels = model.image_processor, model.config.labels
+    target = None if label is None else _find_label(clean_label(label), labels)
+    heat, logits = heat_map(model, processor(file, return_tensors="pt").pixel_values[0], method, target)
+    size, box = processor.geometry(*image.size)
+    with staged_file(output) as draft:
+        overlay(image, heat, tuple(edge / side for edge, side in zip(box, size * 2, strict=True))).save(draft)
+    target = int(logits.argmax()) if target is None else target
+    score = float(to_scores(logits, model.config)[target])
+    return {"label": labels[target], "score": score, "method": method, "output": str(output), "heat": heat.tolist()}
+
+
+def _find_label(name: str, labels: list[str]) -> int:
+    """By its whole name, or by one of its synonyms ("tench" for "tench, Tinca tinca")."""
+    found = [labels.index(name)] if name in labels else [i for i, each in enumerate(labels) if name in each.split(", ")]
+    if len(found) != 1:
+        raise ValueError(
+            f"--label {name!r} is not one class of the model; choose among {some([labels[i] for i in found] or labels)}"
+        )
+    return found[0]

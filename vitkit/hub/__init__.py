@@ -1,0 +1,1 @@
+"""Model folders as others get them: the card, fresh code, and the upload."""

@@ -1,0 +1,1 @@
+"""The search for a faster variant of a model."""

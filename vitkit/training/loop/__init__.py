@@ -1,0 +1,1 @@
+"""VitkitTrainer, and what one of its steps needs."""
