@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and their models are tiny.
@@ -23,7 +22,6 @@ def cli(capsys):
         capsys.readouterr()
         code = main([*map(str, arguments), *["--json"] * (not text)])
         run.out, run.err = capsys.readouterr()
-        logging.getLogger("vitkit").setLevel(logging.NOTSET)
         assert (code != 0) == fails, run.err
         if fails:
             last = run.err.splitlines()[-1]

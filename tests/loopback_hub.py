@@ -14,6 +14,7 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.commits, self.private = {}, {}, [], set()
+        self.versions, self.tags = {}, {}  # commit -> files; (repository, name) -> commit
         self.refuse_commits = False
         self.env = {"HF_ENDPOINT": self.url, "HF_TOKEN": "writer", "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"}
         self.env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
@@ -27,7 +28,16 @@ class LoopbackHub(ThreadingHTTPServer):
         self.server_close()
 
     def sha(self, repo):
-        return hashlib.sha1(repr(sorted(self.repos[repo].items())).encode()).hexdigest()
+        sha = hashlib.sha1(repr((repo, sorted(self.repos[repo].items()))).encode()).hexdigest()
+        self.versions.setdefault(sha, dict(self.repos[repo]))
+        return sha
+
+    def put(self, repo, folder, tag=None):
+        """Make a folder's files the repository's, without the client."""
+        files = (file for file in folder.rglob("*") if file.is_file())
+        self.repos[repo] = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+        if tag:
+            self.tags[repo, tag] = self.sha(repo)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -81,16 +91,21 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.repos[repo][value["path"]] = (
                     hub.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
                 )
+            elif line["key"] == "deletedFile":
+                del hub.repos[repo][line["value"]["path"]]
         hub.commits.append((repo, set(hub.repos[repo])))
         return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{hub.sha(repo)}", "commitOid": hub.sha(repo)})
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        match = re.fullmatch(r"(/api/(?:models|datasets)|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
+        match = re.fullmatch(r"(/api/(?:models|datasets)|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
         if not match or match[2] not in hub.repos:
             return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
-        _, repo, action, name = match.groups()
-        files, sha = hub.repos[repo], hub.sha(repo)
+        _, repo, action, revision, name = match.groups()
+        sha = revision if revision in hub.versions else hub.tags.get((repo, revision)) or hub.sha(repo)
+        if revision not in (None, "main", sha) and (repo, revision) not in hub.tags:
+            return self.reply({"error": "no such revision"}, 404, X_Error_Code="RevisionNotFound")
+        files = hub.versions[sha]
         if action == "tree":
             return self.reply(
                 [

@@ -173,7 +173,7 @@ def test_backbone_trains_inside_transformers_models(task):
 
 
 def test_lora_reaches_every_documented_layer_and_merges(tmp_path):
-    from vitkit.training.plan import with_lora
+    from vitkit.training.methods.lora import with_lora
 
     wrapped = with_lora(tiny_model(use_distillation_token=True))
     adapters = [p for name, p in wrapped.named_parameters() if "lora_B" in name]

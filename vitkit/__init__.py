@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .api import evaluate, train
     from .costs import patch_embedding_stats
     from .formats.registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
     from .image_reading import read_image
@@ -26,16 +27,20 @@ __all__ = [
     "ViTModel",
     "VitkitImageProcessor",
     "VitkitTrainer",
+    "evaluate",
     "patch_embedding_stats",
     "read_image",
+    "train",
 ]
 
 _HOMES = {
     "Classifier": "inference.classifier",
     "ViT": "vit",
     "VitkitTrainer": "training.loop.trainer",
+    "evaluate": "api",
     "patch_embedding_stats": "costs",
     "read_image": "image_reading",
+    "train": "api",
 }
 
 

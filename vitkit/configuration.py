@@ -10,6 +10,7 @@ from transformers.activations import ACT2FN
 
 from .compatibility import BaseConfig
 from .repository import converters_for, hub_options, read_config
+from .task import Task
 from .vit import patch_grid
 
 FORMAT_VERSION = 1
@@ -22,7 +23,7 @@ _AUTO_MAP = {
     "AutoBackbone": "modeling.ViTBackbone",
     "AutoImageProcessor": "modeling.VitkitImageProcessor",
 }
-_PROBLEMS = None, "single_label_classification", "multi_label_classification", "regression"
+_PROBLEMS = None, *(task.value for task in Task)
 
 
 def loading_entries(architectures: list[str] | None) -> dict[str, Any]:
@@ -141,6 +142,13 @@ class ViTConfig(BaseConfig):
     @property
     def has_two_heads(self) -> bool:
         return self.use_distillation_token and self.use_distillation_head
+
+    @property
+    def task(self) -> Task:
+        """`problem_type`, or where that is open, what transformers assumes."""
+        if self.problem_type is not None:
+            return Task(self.problem_type)
+        return Task.REGRESSION if self.num_labels == 1 else Task.SINGLE_LABEL
 
     @property
     def labels(self) -> list[str]:

@@ -1,5 +1,30 @@
 """What a ViT costs, by arithmetic alone: no torch, no weights."""
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BlockCosts:
+    """Of one transformer block, for one image."""
+
+    width: int
+    mlp_width: int
+
+    @property
+    def parameters(self) -> int:
+        matrices = 4 * self.width**2 + 2 * self.width * self.mlp_width
+        return matrices + 9 * self.width + self.mlp_width  # with its biases and two norms
+
+    def multiply_adds(self, tokens: int, queries: int | None = None, left: int | None = None) -> int:
+        """The short last block answers fewer `queries`, and merging leaves fewer tokens for the MLP."""
+        queries, left = queries or tokens, left or tokens
+        attention = 3 * tokens * self.width + queries * (2 * tokens + self.width)
+        return self.width * (attention + 2 * left * self.mlp_width)
+
+    def activations(self, tokens: int) -> int:
+        """The floats that a backward pass needs."""
+        return tokens * (10 * self.width + 2 * self.mlp_width)
+
 
 def patch_embedding_stats(
     image_h: int, image_w: int, patch_size: int, in_channels: int, embed_dim: int, use_cls_token: bool
@@ -38,10 +63,9 @@ def model_costs(
     grid_h, grid_w, patches, _, projection = patch_embedding_stats(*image_size, patch_size, channels, width, True)
     prefix = 1 + distilled
     tokens = patches + prefix
-    matrices = 4 * width * width + 2 * width * mlp_width
-    block = matrices + 9 * width + mlp_width  # with its biases and two norms
-    total = projection + (prefix + tokens + 2) * width + layers * block + prefix * (width + 1) * classes
-    macs = patches * (projection - width) + layers * tokens * (matrices + 2 * tokens * width) + prefix * width * classes
+    block = BlockCosts(width, mlp_width)
+    total = projection + (prefix + tokens + 2) * width + layers * block.parameters + prefix * (width + 1) * classes
+    macs = patches * (projection - width) + layers * block.multiply_adds(tokens) + prefix * width * classes
     return {
         "grid_h": grid_h,
         "grid_w": grid_w,

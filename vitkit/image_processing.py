@@ -99,6 +99,9 @@ class VitkitImageProcessor(BaseImageProcessor):
         """The arguments that would build this processor."""
         return {name: getattr(self, name) for name in _SETTINGS} | {"do_center_crop": self._do_center_crop}
 
+    def changed(self, **changes: Any) -> "VitkitImageProcessor":
+        return type(self)(**self.settings() | changes)
+
     def fitted(self, size: Size | None = None, channels: int | None = None) -> "VitkitImageProcessor":
         """The same preprocessing for another input size (keeping the share that is cropped) or channel count."""
         settings = self.settings()
@@ -189,7 +192,7 @@ class VitkitImageProcessor(BaseImageProcessor):
         """Turn one image, or a list or batch of them, into `pixel_values`. Any setting can be changed for the call."""
         overrides["do_rescale"] = do_rescale
         changes = {name: value for name, value in overrides.items() if value is not None or name == "crop_size"}
-        processor = type(self)(**self.settings() | changes)
+        processor = self.changed(**changes)
         values = [processor._values(image, input_data_format) for image in each_image(images)]
         if not values:
             raise ValueError("the processor was given no images")

@@ -21,6 +21,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vitkit")
+
+
 def is_amd() -> bool:
     info = Path("/proc/cpuinfo")
     return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())

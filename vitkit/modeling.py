@@ -7,6 +7,7 @@ imports itself, so it imports every one.
 import copy
 import logging
 import re
+import shutil
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,10 +28,11 @@ from .configuration import ViTConfig
 from .image_processing import VitkitImageProcessor
 from .image_reading import read_image  # noqa: F401
 from .loading import fit_state, with_distillation_token
-from .losses import task_loss
+from .losses import task_loss, task_of_labels
 from .merging import plan_merges
 from .pipelines import VitkitClassificationPipeline  # noqa: F401
 from .repository import ship_code
+from .task import Task
 from .vit import (
     Block,
     Embeddings,
@@ -106,7 +108,7 @@ class ViTPreTrainedModel(PreTrainedModel):
         variant = kwargs.pop("variant", None)
         given = kwargs.pop("config", None)
         checkpoint = None if source is None else Checkpoint.requested(source, kwargs)
-        if checkpoint and checkpoint.has_config_other_than(source):
+        if source and checkpoint and checkpoint.has_config_other_than(source):
             given = None  # An Auto class has read the base model's config, and not the one beside the adapter.
         config, kwargs = _wanted_config(given, checkpoint, kwargs)
         if checkpoint is None:
@@ -147,6 +149,8 @@ class ViTPreTrainedModel(PreTrainedModel):
         if (folder / ADAPTER_CONFIG).exists() and not hasattr(self, "peft_config"):
             logger.warning(f"{folder} holds an adapter, which loading will apply; remove it if it is merged already")
         ship_code(folder)
+        for weights in folder.glob("*model*.safetensors"):  # safetensors lets only the owner read them.
+            shutil.copymode(folder / "modeling.py", weights)
         self.image_processor.save_with_model(folder)
         if re.fullmatch(r"checkpoint-\d+", folder.name):
             # Mid-training, Trainer uploads the parent folder with only the checkpoint's weights and config added.
@@ -340,6 +344,14 @@ class ViTForImageClassification(ViTPreTrainedModel):
         self.distillation_classifier = self.distillation_classifier or copy.deepcopy(self.classifier)
         self.config.use_distillation_token = self.config.use_distillation_head = True
 
+    def decide_task(self, labels: Tensor) -> Task:
+        """The config's task. If that is open, the first labels that are not single ones settle it, for pipelines."""
+        if self.config.problem_type is None:
+            task = task_of_labels(labels, self.config.num_labels)
+            if task is not Task.SINGLE_LABEL:
+                self.config.problem_type = task.value
+        return self.config.task
+
     def head_logits(self, features: Tensor) -> list[Tensor]:
         return [head(features[:, i]) for i, head in enumerate(self.heads)]
 
@@ -364,8 +376,12 @@ class ViTForImageClassification(ViTPreTrainedModel):
         )
         logits = self.head_logits(self.vit.pool_tokens(encoding.last_hidden_state, encoding.token_sizes))
         distilled = len(logits) == 2
+        loss = None
+        if labels is not None:
+            task = self.decide_task(labels)
+            loss = sum(task_loss(each, labels, task) for each in logits) / len(logits)
         output = ViTClassifierOutput(
-            loss=None if labels is None else sum(task_loss(each, labels, self.config) for each in logits) / len(logits),
+            loss=loss,
             logits=(logits[0] + logits[1]) / 2 if distilled else logits[0],
             hidden_states=encoding.hidden_states,
             attentions=encoding.attentions,

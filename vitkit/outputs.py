@@ -1,41 +1,211 @@
-"""Write files and folders so that a kill or a full disk never leaves half of one under its real name."""
+"""The one way to write a file or a folder.
 
+A command claims its output before it starts work, writes a draft, and the draft takes the output's place in one step.
+So two commands never share an output, and a failure, a kill or a full disk leaves what was there before.
+"""
+
+import errno
+import filecmp
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-STAGING = "_unfinished"
+from .ownership import RECEIPT, owned_in_folder, receipt_for
+from .text import first_few
 
-
-def require_vacant(path: Path, overwrite: bool) -> None:
-    """Refuse an output folder that already holds something."""
-    if path.exists() and not path.is_dir():
-        raise FileExistsError(f"{path} is a file; give a folder as the output")
-    if not overwrite and path.exists() and any(not entry.name.startswith(STAGING) for entry in path.iterdir()):
-        raise FileExistsError(f"{path} is not empty; choose another output, or pass --overwrite")
-
-
-def require_new_file(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; give a file as the output")
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} exists; choose another output, or pass --overwrite")
+STAGING = "_unfinished"  # begins the name of everything that is still being written
+_SWITCH = f"{STAGING}-model"
+_DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES
+_TORCH_DISK_FAULTS = "write", "unexpected pos", "iostream"
 
 
 @contextmanager
-def writing(target: Path) -> Iterator[None]:
-    """safetensors and torch.save each have their own way to report a full disk."""
+def output_file(path: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> Iterator[Path]:
+    """Claim a file, and yield the draft to write. `inputs` are the files that the command reads."""
+    with _locked(path, lock=path.with_name(f"{STAGING}-{path.name}.lock")):
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder; give a file as the output")
+        _refuse_input(path, inputs)
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} exists; choose another output, or pass --overwrite")
+        with staged_file(path) as draft:
+            yield draft
+
+
+def require_worth_keeping(output: Path, paths: Iterable[str], read: int, failed: int) -> None:
+    """A table of no images is not written, and one that lacks a mistyped path does not replace an older one."""
+    if failed and not read:
+        raise ValueError(f"no image could be read, so {output} was not written; check the paths")
+    absent = [path for path in paths if not os.path.exists(path)]  # noqa: PTH110  (never raises)
+    if absent and output.exists():
+        raise FileNotFoundError(f"there is no {first_few(absent)}, so {output} was left as it was; check the paths")
+
+
+@contextmanager
+def output_folder(
+    path: Path, overwrite: bool, names: Iterable[str] = (), inputs: Iterable[str | Path] = ()
+) -> Iterator["OutputFolder"]:
+    """Claim a folder. `names` are the files that the command will write, so that a clash is found before the work."""
+    if path.exists() and not path.is_dir():
+        raise FileExistsError(f"{path} is a file; give a folder as the output")
+    with _locked(path, lock=path / f"{STAGING}.lock"):
+        _settle(path)
+        _refuse_input(path, inputs)
+        if not overwrite and any(not entry.name.startswith(STAGING) for entry in path.iterdir()):
+            raise FileExistsError(f"{path} is not empty; choose another output, or pass --overwrite")
+        folder = OutputFolder(path)
+        folder.refuse_clashes(names)
+        yield folder
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    path: Path
+
+    def refuse_clashes(self, names: Iterable[str]) -> None:
+        present = {name for name in names if os.path.lexists(self.path / name)}
+        clashes = present - owned_in_folder(self.path) if present else ()
+        if clashes:
+            raise FileExistsError(
+                f"{self.path} holds {first_few(sorted(clashes))}, which vitkit did not write or you have changed, "
+                "and would be replaced; move that away, or choose another output"
+            )
+
+    @contextmanager
+    def replacing(self, keep: Collection[str] = (), protect: bool = True) -> Iterator[Path]:
+        """Yield a folder to write in. Its files then replace all that vitkit wrote here before, except `keep`.
+
+        Without `protect` they also replace the user's files of the same names, as transformers' own saving does.
+        """
+        draft = self.path / _SWITCH / "new"
+        try:
+            with writing(self.path):
+                _settle(self.path)
+                draft.mkdir(parents=True)
+                yield draft
+                if protect:
+                    self._refuse_late_clashes(draft)
+                self._commit(draft, keep)
+        finally:
+            _settle(self.path)
+
+    def _refuse_late_clashes(self, draft: Path) -> None:
+        """The work is done by now, so it is put aside, not thrown away."""
+        changed = [file.name for file in draft.iterdir() if not _same_content(file, self.path / file.name)]
+        try:
+            self.refuse_clashes(changed)
+        except FileExistsError as clash:
+            spare = Path(tempfile.mkdtemp(prefix="new-", dir=self.path))
+            spare.rmdir()
+            draft.rename(spare)
+            raise FileExistsError(f"{clash}. The new files are in {spare}") from None
+
+    def _commit(self, draft: Path, keep: Collection[str]) -> None:
+        owned = owned_in_folder(self.path)
+        new = {file.name for file in draft.iterdir()}
+        kept = [self.path / name for name in owned.intersection(keep) - new]
+        (draft / RECEIPT).write_bytes(receipt_for([*draft.iterdir(), *kept]))
+        for file in draft.iterdir():
+            shutil.copymode(draft / RECEIPT, file)  # The umask decides, whatever a library chose.
+        _flush(draft)
+        stale = owned.difference(keep)
+        folders = {name for name in stale if (self.path / name).is_dir()}
+        _switch(self.path, draft, {RECEIPT} | new | stale - folders)
+        for name in folders:
+            remove(self.path / name)
+
+
+def _switch(folder: Path, draft: Path, names: set[str]) -> None:
+    """Give all the names the draft's content, or none if it lacks them, in one step.
+
+    Each name first becomes a link, through `current`, to its old content. One rename then turns `current` to the draft.
+    """
+    old, current = draft.with_name("old"), draft.with_name("current")
+    old.mkdir()
+    try:
+        current.symlink_to(old.name, target_is_directory=True)
+        for name in names:
+            if (folder / name).exists():
+                (old / name).hardlink_to((folder / name).resolve())
+        _point(current, old.name, draft.parent)  # Windows may allow links, and still refuse to replace this one.
+    except OSError:
+        _switch_without_links(folder, draft, names)
+        return
+    for name in names:
+        _point(folder / name, Path(_SWITCH, current.name, name), draft.parent)
+    _point(current, draft.name, draft.parent)
+
+
+def _point(link: Path, target: str | Path, scratch: Path) -> None:
+    (scratch / "link").symlink_to(target)
+    (scratch / "link").replace(link)
+
+
+def _switch_without_links(folder: Path, draft: Path, names: set[str]) -> None:
+    """The whole draft is marked ready, so that `_settle` finishes the job even after a kill."""
+    (draft.parent / "names").write_text("\n".join(names - {file.name for file in draft.iterdir()}), "utf-8")
+    draft.rename(draft.with_name("ready"))
+
+
+def _settle(folder: Path) -> None:
+    """End a switch, however far it came: each link gives way to the file that it leads to."""
+    work = folder / _SWITCH
+    if not work.exists():
+        return
+    for entry in list(folder.iterdir()):
+        if entry.is_symlink() and entry.readlink().parts[:1] == (_SWITCH,):
+            if entry.exists():
+                entry.resolve().replace(entry)
+            else:
+                entry.unlink()
+    if (work / "ready").exists():
+        # config.json goes first and comes last, so that the folder never opens as a mixture.
+        if (work / "ready/config.json").exists():
+            (folder / "config.json").unlink(missing_ok=True)
+        for name in (work / "names").read_text("utf-8").splitlines():
+            (folder / name).unlink(missing_ok=True)
+        for file in sorted((work / "ready").iterdir(), key=lambda file: file.name == "config.json"):
+            file.replace(folder / file.name)
+        (work / "ready").rmdir()
+    shutil.rmtree(work)
+
+
+@contextmanager
+def _locked(output: Path, lock: Path) -> Iterator[None]:
+    """The system frees the lock if the process dies. Folders that were made for it, and stay empty, go again."""
+    made = [parent for parent in lock.parents if not parent.exists()]
+    holder = FileLock(lock)
+    try:
+        with writing(output):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            holder.acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"another command is writing {output}; wait for it, or choose another output") from None
     try:
         yield
-    except (OSError, SafetensorError, RuntimeError) as error:
-        said = str(error).strip().partition("\n")[0]
-        if isinstance(error, RuntimeError) and not any(s in said for s in ("write", "unexpected pos", "iostream")):
-            raise
-        raise OSError(f"could not write {target} ({said}); check the disk's free space and permissions") from error
+    finally:
+        with suppress(OSError):  # Windows deletes it on release.
+            lock.unlink()
+        holder.release()
+        with suppress(OSError):
+            for parent in made:
+                parent.rmdir()
+
+
+def _refuse_input(output: Path, inputs: Iterable[str | Path]) -> None:
+    if output.exists() and any(os.path.exists(each) and output.samefile(each) for each in inputs):  # noqa: PTH110
+        raise ValueError(f"{output} is also an input of this command; choose another output")
+
+
+def _same_content(first: Path, second: Path) -> bool:
+    return second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 
 @contextmanager
@@ -44,7 +214,6 @@ def staged_file(path: Path) -> Iterator[Path]:
     draft = path.with_name(f"{STAGING}-{path.name}")
     try:
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
             yield draft
             move(draft, path)
     finally:
@@ -52,33 +221,32 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_model(folder: Path) -> Iterator[Path]:
-    """Yield a folder to save a model in; its files then join `folder`, whose other files stay.
-
-    config.json is removed first and arrives last, so the folder never opens as a mixture of two models.
-    """
-    draft = folder / STAGING
-    shutil.rmtree(draft, ignore_errors=True)
+def writing(target: Path) -> Iterator[None]:
+    """Python, safetensors and torch.save each have their own way to report a full disk."""
     try:
-        with writing(folder):
-            draft.mkdir(parents=True)
-            yield draft
-            (folder / "config.json").unlink(missing_ok=True)
-            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-                move(file, folder / file.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:
+        said = str(error).strip().partition("\n")[0]
+        if isinstance(error, OSError) and error.errno not in _DISK_FAULTS:
+            raise
+        if isinstance(error, RuntimeError) and not any(sign in said for sign in _TORCH_DISK_FAULTS):
+            raise
+        raise OSError(f"could not write {target} ({said}); check the disk's free space and permissions") from error
 
 
 def move(draft: Path, target: Path) -> None:
     """Flush a file or folder to the disk, then rename it."""
-    for file in draft.rglob("*") if draft.is_dir() else [draft]:
-        if file.is_file():
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
+    _flush(draft)
     if target.is_dir():
         remove(target)
     draft.replace(target)
+
+
+def _flush(path: Path) -> None:
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
 
 
 def remove(folder: Path) -> None:

@@ -26,6 +26,7 @@ SHIPPED = (
     "modeling.py",
     "pipelines.py",
     "repository.py",
+    "task.py",
     "vit.py",
 )
 HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"

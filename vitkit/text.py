@@ -24,7 +24,7 @@ def clean_label(text: object) -> str:
     return unicodedata.normalize("NFC", str(text)).replace("\xa0", " ").strip()
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def first_few(items: Iterable[object], limit: int = 5) -> str:
     """The first few items, and how many more there are."""
     listed = [str(item) for item in items]
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from vitkit.data.columns import ReadOptions
 from vitkit.data.sources import load_data
+from vitkit.task import Task
 
 
 def put(root, *names):
@@ -134,12 +135,22 @@ def test_other_manifest_forms(tmp_path, name, text):
         assert counts(tmp_path) == {"train": {"1": 1, "cat": 2}}
 
 
-@pytest.mark.parametrize(
-    ("encoding", "label"), [("cp1251", "кошка домашняя"), ("shift_jis", "ねこのしゃしん"), ("cp1252", "Größe")]
-)
-def test_legacy_encodings(tmp_path, encoding, label):
-    path = manifest(tmp_path, f"file,label\nimg/a.png,{label}\nimg/b.png,{label}\n", encoding=encoding)
-    assert counts(path) == counts(path, encoding=encoding) == {"train": {label: 2}}
+ENCODED = {
+    "cp1251": ["кошка домашняя"],
+    "shift_jis": ["ねこのしゃしん"],
+    "big5": ["貓咪照片"],
+    "cp1252": ["Größe", "naïve", "año", "it\u2019s", "crème brûlée"],
+    "utf-8": ["猫", "é", "a+b-c"],
+    "utf-16-le": ["кошка", "cat"],
+}
+
+
+@pytest.mark.parametrize("rows", [2, 400])
+@pytest.mark.parametrize(("encoding", "label"), [(name, label) for name in ENCODED for label in ENCODED[name]])
+def test_encodings(tmp_path, encoding, label, rows):
+    lines = "".join(f"img/{'ab'[i % 2]}.png,{label},{i}\n" for i in range(rows))
+    path = manifest(tmp_path, "file,label,id\n" + lines, encoding=encoding)
+    assert counts(path) == counts(path, encoding=encoding) == {"train": {label: rows}}
 
 
 @pytest.mark.parametrize(
@@ -148,8 +159,10 @@ def test_legacy_encodings(tmp_path, encoding, label):
 )
 def test_multi_label_cells(tmp_path, column, cell):
     path = manifest(tmp_path, f"file,{column},Split\nimg/a.png,{cell},Train\nimg/b.png,a,train\nimg/c.png,b,val\n")
-    assert counts(path) == {"train": {"a": 2, "b": 1}, "validation": {"b": 1}} and load_data(path).multi_label
-    assert not load_data(path, ReadOptions(label_separator="none")).multi_label
+    assert (
+        counts(path) == {"train": {"a": 2, "b": 1}, "validation": {"b": 1}} and load_data(path).task is Task.MULTI_LABEL
+    )
+    assert load_data(path, ReadOptions(label_separator="none")).task is Task.SINGLE_LABEL
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from sklearn.datasets import load_sample_image
 
 from vitkit.evaluation import charts
 from vitkit.evaluation.explanation import heat_map, overlay
-from vitkit.evaluation.metrics import Tally
+from vitkit.evaluation.metrics import Scorecard
 from vitkit.formats.opening import open_classifier
 
 
@@ -64,9 +64,9 @@ def test_hiding_the_hottest_patches_hurts_more_than_hiding_random_ones(merges):
 
 
 def test_confusion_matrix_of_1000_classes_shows_the_worst():
-    truth, tally = torch.arange(1000).repeat(3), Tally([f"class {i}" for i in range(1000)])
-    tally.add(torch.eye(1000)[truth.where(truth != 777, 12)], truth)
-    labels = [label.get_text() for label in charts.confusion(tally).axes[0].get_yticklabels()]
+    truth, scorecard = torch.arange(1000).repeat(3), Scorecard([f"class {i}" for i in range(1000)])
+    scorecard.add(torch.eye(1000)[truth.where(truth != 777, 12)], truth)
+    labels = [label.get_text() for label in charts.confusion(scorecard).axes[0].get_yticklabels()]
     assert len(labels) == charts.MOST_CLASSES and labels[:2] == ["class 777", "class 12"]
 
 

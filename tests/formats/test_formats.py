@@ -196,3 +196,11 @@ def test_onnx_takes_any_batch(tmp_path, cli):
         )
     assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == model.config.labels
     assert b"modeling.py" not in (tmp_path / "m.onnx").read_bytes()
+
+
+def test_timms_imagenet_classes_have_the_names_of_their_synsets():
+    synsets = timm.data.ImageNetInfo("imagenet-1k")
+    stated = {"architecture": "vit_tiny_patch16_224", "num_classes": 1000}
+    names = importing.convert_config(stated, "timm")["id2label"]
+    assert names == {index: synsets.index_to_description(index) for index in range(1000)}
+    assert names[0] == "tench, Tinca tinca"

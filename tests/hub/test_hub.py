@@ -3,10 +3,12 @@ import re
 import shutil
 import socket
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
-from helpers import WITHOUT_VITKIT, make_photos, picture, python
+from datasets import load_dataset
+from helpers import WITHOUT_VITKIT, make_photos, picture, python, tiny_model
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -19,7 +21,12 @@ WHOLE = {*SHIPPED, "config.json", "model.safetensors", "preprocessor_config.json
 
 def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(hub, trained, photos, tmp_path):
     python("-m", "vitkit", "push", trained, "me/first", "--private", env=hub.env)
-    assert set(hub.repos["me/first"]) == WHOLE | {"README.md", "learning_curves.png", "confusion_matrix.png"}
+    assert set(hub.repos["me/first"]) == WHOLE | {
+        ".vitkit.json",
+        "README.md",
+        "learning_curves.png",
+        "confusion_matrix.png",
+    }
     assert hub.private == {"me/first"}
 
     deep = np.asarray(picture((90, 90, 90), 0).convert("L")).astype(np.uint16) * 257
@@ -83,3 +90,64 @@ def test_a_broken_folder_is_not_pushed(hub, trained, tmp_path):
     (broken / "model.safetensors").write_bytes(b"cut")
     assert "truncated" in python("-m", "vitkit", "push", broken, "me/x", env=hub.env, check=False).stderr
     assert not hub.repos
+
+
+def push(hub, folder, **options):
+    return python("-m", "vitkit", "push", folder, "me/x", env=hub.env, **options)
+
+
+def test_a_push_removes_our_earlier_files_and_no_others(hub, trained, tmp_path):
+    first = shutil.copytree(trained, tmp_path / "first")
+    (first / "model.onnx").write_bytes(b"a graph of the first model")
+    push(hub, first)
+    theirs = {"notes.txt": b"mine", "train.py": b"mine", "model-backup.safetensors": b"mine", "a/model.onnx": b"mine"}
+    hub.repos["me/x"] |= theirs
+    tiny_model().save_pretrained(sharded := tmp_path / "sharded", max_shard_size="20KB")
+    (sharded / "modeling.py").write_text("raise ImportError('the code of an earlier release')")
+    push(hub, sharded)
+    assert hub.repos["me/x"].keys() == {file.name for file in sharded.iterdir()} | theirs.keys() | {".vitkit.json"}
+    assert b"class ViTModel" in hub.repos["me/x"]["modeling.py"]
+
+
+def test_a_push_knows_the_first_releases_files_and_refuses_to_lie_under_a_strangers(hub, trained, tmp_path):
+    tiny_model().save_pretrained(sharded := tmp_path / "sharded", max_shard_size="20KB")
+    hub.repos["me/x"] = {"model.safetensors": b"not ours"}
+    assert "model.safetensors, which vitkit did not put there" in push(hub, sharded, check=False).stderr
+    hub.put("me/x", trained)
+    del hub.repos["me/x"][".vitkit.json"]
+    hub.repos["me/x"]["model.onnx"] = b"mine"
+    push(hub, sharded)
+    assert not {"model.safetensors", "learning_curves.png"} & hub.repos["me/x"].keys()
+    assert hub.repos["me/x"]["model.onnx"] == b"mine"
+
+
+def test_card_metadata_is_true_of_a_hub_model_and_dataset(hub, base, photos, tmp_path):
+    hub.put("me/base", base)
+    hub.repos["me/base"]["README.md"] = b"---\nlicense: other\nlicense_name: own\nlicense_link: TERMS.md\n---\n"
+    hub.repos["me/base"]["TERMS.md"] = b"the terms"
+    rows = load_dataset("imagefolder", data_files=f"{photos}/**", split="train", cache_dir=tmp_path / "cache")
+    embedded = rows.map(lambda row: {"image": row["image"].copy()})
+    embedded.to_parquet(tmp_path / "set/all.parquet")
+    files = [{"split": split, "path": "all.parquet"} for split in ("train", "dev")]
+    header = json.dumps({"configs": [{"config_name": "small", "data_files": files}]})
+    (tmp_path / "set/README.md").write_text(f"---\n{header}\n---\n")
+    hub.put("me/set", tmp_path / "set")
+    python("-m", "vitkit", "train", "me/set:small", "--model", "me/base", "--output", tmp_path / "out", env=hub.env)
+    metadata = ModelCard.load(tmp_path / "out/README.md").data
+    assert metadata.license_link.startswith(hub.url)
+    assert urlopen(metadata.license_link).read() == b"the terms"
+    scored = {(each.dataset_type, each.dataset_config, each.dataset_split) for each in metadata.eval_results}
+    assert scored == {("me/set", "small", "dev")}
+    assert [each.metric_type for each in metadata.eval_results] == ["accuracy", "f1"]
+
+
+def test_a_local_licence_travels_with_the_card_into_an_export(cli, base, photos, tmp_path):
+    source = shutil.copytree(base, tmp_path / "source")
+    (source / "README.md").write_text("---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE.md\n---\n")
+    (source / "LICENSE.md").write_text("the terms")
+    cli("train", photos, "--model", source, "--output", tmp_path / "out")
+    cli("export", tmp_path / "out", "--format", "timm", "--output", tmp_path / "export")
+    card = ModelCard.load(tmp_path / "export/README.md")
+    assert (tmp_path / "export" / card.data.license_link).read_text() == "the terms"
+    assert (card.data.library_name, card.data.eval_results[0].dataset_split) == ("timm", "train")
+    assert "trust_remote_code" not in card.text and (tmp_path / "export/confusion_matrix.png").exists()

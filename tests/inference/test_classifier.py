@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn import metrics
 
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
-from vitkit.evaluation.metrics import Tally, bootstrap_f1, wilson_interval
+from vitkit.evaluation.metrics import Scorecard, bootstrap_f1, wilson_interval
 from vitkit.inference.engines.packing import PackedLinear
 from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
@@ -72,10 +72,10 @@ def test_evaluate_matches_labels_by_name(cli, trained, photos, tmp_path):
 def test_metrics_match_scikit_learn_and_scipy():
     torch.manual_seed(0)
     truth = torch.randint(7, (300,))
-    logits, tally = torch.randn(300, 7) + 2 * torch.eye(7)[truth], Tally("abcdefg")
+    logits, scorecard = torch.randn(300, 7) + 2 * torch.eye(7)[truth], Scorecard("abcdefg")
     for batch in zip(logits.split(64), truth.split(64), strict=True):
-        tally.add(*batch)
-    summary, said = tally.summary(), logits.argmax(1)
+        scorecard.add(*batch)
+    summary, said = scorecard.summary(), logits.argmax(1)
     assert summary["accuracy"] == pytest.approx(metrics.accuracy_score(truth, said))
     assert summary["top5_accuracy"] == pytest.approx(metrics.top_k_accuracy_score(truth, logits, k=5))
     assert summary["f1"] == pytest.approx(metrics.f1_score(truth, said, average="macro"))
@@ -85,7 +85,7 @@ def test_metrics_match_scikit_learn_and_scipy():
     assert wilson_interval(40, 50) == pytest.approx(
         tuple(stats.binomtest(40, 50).proportion_ci(method="wilson")), abs=1e-5
     )
-    assert bootstrap_f1(tally) == pytest.approx(summary["accuracy_interval"], abs=0.02)  # The classes are even.
+    assert bootstrap_f1(scorecard) == pytest.approx(summary["accuracy_interval"], abs=0.02)  # The classes are even.
 
 
 def test_embed_writes_the_pooled_output(cli, trained, photos, tmp_path):

@@ -3,18 +3,20 @@ import shutil
 
 import pytest
 import torch
-from helpers import tiny_model
+from helpers import make_photos, tiny_model
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitkit import Classifier, ViTConfig, ViTForImageClassification
+from vitkit.data.columns import ReadOptions
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.optimization import candidates, comparison
 from vitkit.optimization import search as optimization
 from vitkit.optimization.int8 import Int8Linear
 from vitkit.optimization.schedules import merging_schedule, share_saved
+from vitkit.task import Task
 
 
 def error(ours, exact):
@@ -46,10 +48,10 @@ def test_fp8_rounds_like_three_mantissa_bits_and_leaves_the_original():
 def test_loss_counts_paired_answers():
     exact, targets = 9 * torch.eye(2)[[0] * 90 + [1] * 10], torch.zeros(100, dtype=torch.long)
     variant = 9 * torch.eye(2)[[1] * 6 + [0] * 86 + [1] * 8]  # six lost, two won
-    loss = comparison.loss_against(variant, exact, targets, False)
+    loss = comparison.loss_against(variant, exact, targets, Task.SINGLE_LABEL)
     assert (loss["drop"], loss["changed"], loss["accuracy"]) == (4, 8, 0.86)
     assert loss["interval"] == pytest.approx([-1.8, 9.6], abs=0.1)
-    assert comparison.loss_against(variant, exact, None, False)["drop"] == 8
+    assert comparison.loss_against(variant, exact, None, Task.SINGLE_LABEL)["drop"] == 8
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean"])
@@ -155,3 +157,14 @@ def test_a_winner_that_fails_on_the_other_images_gives_way(cli, speeds, trained,
 
     monkeypatch.setattr(candidates.Bench, "loss", unlucky)
     assert cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path)["token_merging"] == [3, 0]
+
+
+def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):
+    for split, count in ("train", 2), ("test", 1):
+        make_photos(tmp_path / "labelled" / split, count)
+        shutil.copytree(make_photos(tmp_path / split, count) / "red", tmp_path / "flat" / split)
+    assert len(optimization.choose_images(str(tmp_path / "flat"), ReadOptions(), None, 99)) == 2
+    for folder in tmp_path / "labelled", tmp_path / "train":
+        shutil.copy(tmp_path / "test/red/0.png", folder / "stray.png")
+        with pytest.raises(ValueError, match=r"no label for .*stray\.png"):
+            optimization.choose_images(str(folder), ReadOptions(), None, 99)

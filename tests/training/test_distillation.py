@@ -11,7 +11,8 @@ from timm.models._hub import save_for_hf
 from torch import nn
 
 from vitkit import VitkitImageProcessor, VitkitTrainer
-from vitkit.training.loop.objective import class_weights, training_loss
+from vitkit.task import Task
+from vitkit.training.objective import class_weights, training_loss
 from vitkit.training.recipe import Recipe
 from vitkit.training.teacher import Teacher
 
@@ -50,7 +51,7 @@ def test_loss_follows_the_formula_and_each_head_has_its_own_term(kind):
 
 def test_class_weights_give_the_mean_of_the_class_means():
     logits, ids = torch.randn(8, 2), torch.tensor([0] * 6 + [1] * 2)
-    weights = class_weights(ids.numpy(), 2, False)
+    weights = class_weights(ids.numpy(), 2, Task.SINGLE_LABEL)
     loss = training_loss((logits, None), F.one_hot(ids).float(), torch.ones(8, 1), None, Recipe(), weights)
     torch.testing.assert_close(loss, (F.cross_entropy(logits[:6], ids[:6]) + F.cross_entropy(logits[6:], ids[6:])) / 2)
 
@@ -111,3 +112,19 @@ def test_convnet_with_other_classes_gets_a_head(cli, tmp_path, photos, base, lib
     result = cli("train", photos, "--output", tmp_path / "out", *flags)
     assert result["teacher_accuracy"] == 1 and "teacher's validation accuracy: 100.0%" in cli.err
     assert "distillation_classifier.weight" in weights(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("mean", "std"), [([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), ([0] * 3, [1] * 3)])
+def test_teacher_gets_true_pixels_from_rows_that_were_normalised_otherwise(tmp_path, mean, std):
+    def rows(mean, std):
+        processor = VitkitImageProcessor(16, image_mean=mean, image_std=std)
+        return [{"pixel_values": processor(image, "pt").pixel_values[0], "labels": 0} for image, _ in pairs(1) * 8]
+
+    network = ColourTeacher()
+    options = {"teacher": Teacher(network, VitkitImageProcessor(16, image_std=[2] * 3)), "recipe": Recipe()}
+    trainer = VitkitTrainer(tiny_model(), arguments(tmp_path), None, rows(mean, std), **options)
+    trainer.train()
+    torch.testing.assert_close(network.seen[-1][0], rows([0.5] * 3, [2] * 3)[0]["pixel_values"], atol=1e-5, rtol=0)
+    assert trainer.model.image_processor.image_mean == mean
+    with pytest.raises(ValueError, match="pass processing_class"):
+        VitkitTrainer(tiny_model(), arguments(tmp_path), None, rows([0.13] * 3, [0.31] * 3), **options)

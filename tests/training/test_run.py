@@ -195,3 +195,10 @@ def test_the_same_command_runs_under_torchrun(trained, tmp_path):
     ours, single = weights(tmp_path / "out"), weights(trained)
     # Adam blows up the rounding noise in the keys' bias, whose true gradient is zero.
     assert_same_weights(*({k: v for k, v in each.items() if "qkv.bias" not in k} for each in (ours, single)), 1e-3)
+
+
+def test_a_test_row_with_several_labels_does_not_change_the_task(cli, photos, base, tmp_path):
+    rows = [f"{file},{file.parent.name},train" for file in photos.glob("*/*.png")]
+    (tmp_path / "list.csv").write_text("\n".join(["file,label,split", *rows, f"{photos}/red/0.png,red;blue,test"]))
+    cli("train", tmp_path / "list.csv", "--model", base, "--output", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["problem_type"] == "single_label_classification"

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from vitkit import VitkitImageProcessor, VitkitTrainer
 from vitkit.training.loop.optimiser import MuonAdamW
-from vitkit.training.plan import with_lora
+from vitkit.training.methods.lora import with_lora
 from vitkit.training.recipe import RECIPES, Recipe
 
 EVERYTHING = RECIPES["deit"].changed(layer_decay=0.8, ema=0.9, balance_classes=True, drop_path=0.3)
@@ -198,3 +198,41 @@ def test_regression(tmp_path):
         )
     ).train()
     assert trainer.evaluate(data)["eval_loss"] < 0.1
+
+
+def test_regression_with_a_recipe_that_stops_early(tmp_path):
+    data = [(image, label - 1.0) for image, label in pairs(12)]
+    args = hf.TrainingArguments(tmp_path, num_train_epochs=2, eval_strategy="epoch", save_strategy="epoch")
+    trainer = VitkitTrainer(tiny_model(num_labels=1), args, None, data, data, recipe="fine-tune")
+    trainer.train()
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    assert trainer.state.best_metric == -min(losses)
+
+
+@pytest.mark.parametrize("form", ["images", "dicts", "dataset", "hidden labels"])
+def test_predict_needs_no_labels(tmp_path, form):
+    trainer, images = trainer_for(tmp_path), [image for image, _ in pairs(5)]
+    hidden = datasets.Dataset.from_dict({"image": images, "label": [-1] * 5})
+    data = {
+        "images": images,
+        "dicts": [{"image": image} for image in images],
+        "dataset": hidden.remove_columns("label"),
+        "hidden labels": hidden,
+    }[form]
+    output = trainer.predict(data)
+    np.testing.assert_array_equal(output.predictions, trainer.predict(pairs(5)).predictions)
+    assert output.label_ids is None
+    with pytest.raises(ValueError, match="no labels; add a 'label' column"):
+        trainer.evaluate(data)
+
+
+def test_labels_are_normalised_as_the_commands_do(tmp_path):
+    model = tiny_model(id2label={0: "café", 1: "tea", 2: "milk"})
+    rows = [(image, ["cafe\u0301", " tea", "milk\xa0"][label]) for image, label in pairs(6)]
+    assert trainer_for(tmp_path, model=model).predict(rows).label_ids.tolist() == [0, 1, 2] * 2
+
+
+def test_a_saved_models_preprocessing_does_not_outlive_it(tmp_path):
+    trainer_for(tmp_path).save_model()
+    tiny_model(image_size=24).save_pretrained(tmp_path)
+    assert VitkitImageProcessor.from_pretrained(tmp_path).output_size == (24, 24)

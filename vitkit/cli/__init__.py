@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     logger, handler = logging.getLogger("vitkit"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
+    level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if hasattr(sys.stdout, "reconfigure"):  # A name that the terminal cannot show must not end the command.
@@ -43,4 +44,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
     return 0

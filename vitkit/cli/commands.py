@@ -1,18 +1,18 @@
 """What each command does. Each yields (a record for --json, lines of text) for everything that it has to say."""
 
-import csv
 import logging
 import os
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
+from .. import api
 from ..costs import model_costs
 from ..presets import PRESETS
-from ..text import csv_cell, some
+from ..task import Task
+from ..text import first_few
 from . import tables
 
 if TYPE_CHECKING:
@@ -26,11 +26,15 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
-def _reading(args: Namespace, base: "ReadOptions | None" = None) -> "ReadOptions":
+def _keywords(args: Namespace) -> dict[str, Any]:
+    """Every flag of the command, by its name."""
+    return {name: value for name, value in vars(args).items() if name not in ("command", "run", "json")}
+
+
+def _reading(args: Namespace) -> "ReadOptions":
     from ..data.columns import ReadOptions
 
-    names = [field.name for field in fields(ReadOptions) if getattr(args, field.name)]
-    return replace(base or ReadOptions(), **_given(args, *names))
+    return ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
 
 
 def _running(args: Namespace) -> dict[str, Any]:
@@ -41,6 +45,7 @@ def _start_libraries() -> None:
     """Hide transformers' bars for instant steps, and tune the allocator, since this process is ours."""
     from transformers.utils import logging as transformers_logging
 
+    from ..formats import registration  # noqa: F401  (so that other libraries' checkpoints load)
     from ..machine import keep_freed_memory
 
     keep_freed_memory()
@@ -66,81 +71,44 @@ def demo(args: Namespace) -> Output:
 
 
 def train(args: Namespace) -> Output:
-    if args.data is None and args.settings is None:
-        raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --settings")
     _start_libraries()
-    from ..training import run
-    from ..training.recipe import get_recipe
-    from ..training.settings import Settings
-
-    settings = Settings.from_file(args.settings) if args.settings else Settings(args.data)
-    settings = replace(
-        settings,
-        **_given(args, "data", "model", "method", "teacher", "unlabelled", "image_size", "channels", "seed"),
-        reading=_reading(args, settings.reading),
-        skip_unreadable=args.skip_unreadable or settings.skip_unreadable,
-        recipe=get_recipe(args.recipe) if args.recipe else settings.recipe,
-    )
-    how = _given(args, *(field.name for field in fields(run.Options) if field.name != "cache_bytes"))
-    changes = _given(args, "epochs", "batch_size", "learning_rate", "distillation", "flip", "balance_classes")
-    if result := run.train(settings, args.output, run.Options(**how, cache_bytes=int(args.cache_gib * 2**30)), changes):
-        pushed = f" and pushed to {result['url']}" if "url" in result else ""
-        yield result, [f"Validation: {tables.headline(result)}", f"Saved in {args.output}{pushed}"]
+    result = api.train(**_keywords(args))
+    if result.metrics:  # Of several processes, only the first has any.
+        pushed = f" and pushed to {result.metrics['url']}" if "url" in result.metrics else ""
+        yield result.metrics, [f"Validation: {tables.headline(result.metrics)}", f"Saved in {result.output}{pushed}"]
 
 
 def evaluate(args: Namespace) -> Output:
     _start_libraries()
-    from ..data.sources import load_data, pick_split
-    from ..evaluation.scoring import score
-    from ..inference.classifier import Classifier
-    from ..outputs import require_new_file
-
-    if args.report:
-        require_new_file(args.report, args.overwrite)
-    data = load_data(args.data, _reading(args))
-    name, classifier = pick_split(data, args.split, args.data), Classifier(args.model, **_running(args))
-    scored = score(classifier, data.splits[name], args.skip_unreadable)
-    result = scored.tally.summary() | {"split": name, "skipped": list(scored.skipped)}
-    scope = f"{args.data} ({name})" if len(data.splits) > 1 else args.data
-    lines = [*tables.per_class(result), "", f"{scope}: {tables.headline(result)}"]
-    if args.report:
-        from ..evaluation.report import write_report
-
-        write_report(args.report, scored, args.model, scope)
-        lines.append(f"Wrote {args.report}")
-    yield result, lines
+    result = api.evaluate(**_keywords(args))
+    scores = result.metrics
+    lines = [*tables.per_class(scores), "", f"{scores['data']}: {tables.headline(scores)}"]
+    if result.output:
+        lines.append(f"Wrote {result.output}")
+    yield scores, lines
 
 
 def predict(args: Namespace) -> Output:
     _start_libraries()
     from ..data.files import expand_folders
     from ..inference.classifier import Classifier
-    from ..outputs import require_new_file, staged_file
+    from .prediction_table import prediction_table
 
-    if args.csv:
-        require_new_file(args.csv, args.overwrite)
-    classifier, failures, ignored = Classifier(args.model, **_running(args)), 0, dict[str, str]()
-    with ExitStack() as stack:
-        if args.csv:
-            draft = stack.enter_context(staged_file(args.csv))
-            table = csv.writer(stack.enter_context(draft.open("w", -1, "utf-8-sig", "backslashreplace", newline="")))
-            table.writerow(["path", "rank", "label", "score", "error"])
+    ignored: dict[str, str] = {}
+    failures = 0
+    with prediction_table(args.csv, args.overwrite, args.model, args.paths) as add_row:
+        classifier = Classifier(args.model, **_running(args))
         for path, answer in classifier.stream(expand_folders(args.paths, ignored), args.top_k):
+            record: dict[str, Any] = {"path": path}
             if isinstance(answer, Exception):
                 failures += 1
-                fault = str(answer).removeprefix(f"{path}: ")
-                rows = [["", "", "", csv_cell(fault)]]
-                yield {"path": path, "error": fault}, [f"{path}: error: {fault}"]
+                record["error"] = str(answer).removeprefix(f"{path}: ")
             else:
-                rows = [
-                    [str(i + 1), csv_cell(each["label"]), f"{each['score']:.6g}", ""] for i, each in enumerate(answer)
-                ]
-                said = "; ".join(f"{each['label']} {each['score']:.3f}" for each in answer)
-                yield {"path": path, "predictions": answer}, [f"{path}: {said}"]
-            if args.csv:
-                table.writerows([csv_cell(path), *row] for row in rows)
+                record["predictions"] = answer
+            add_row(record)
+            yield record, [tables.prediction(record)]
     if ignored:
-        logger.info(f"passed over what is not an image: {some(ignored, 3)}")
+        logger.info(f"passed over what is not an image: {first_few(ignored, 3)}")
     if failures:
         raise ValueError(f"{failures} of the files could not be read; each is reported on its own line")
 
@@ -157,7 +125,7 @@ def inspect(args: Namespace) -> Output:
         "classes": data.classes,
         "splits": {name: split.counts() for name, split in data.splits.items()},
         "images": {name: len(split) for name, split in data.splits.items()},
-        "multi_label": data.multi_label,
+        "multi_label": data.task is Task.MULTI_LABEL,
         "imbalance": imbalance(data),
         "ignored": data.ignored,
         "unreadable": found.unreadable,
@@ -170,7 +138,7 @@ def inspect(args: Namespace) -> Output:
 
 def tokens(args: Namespace) -> Output:
     if args.model not in PRESETS:
-        raise ValueError(f"--model {args.model} is not a preset; choose among {some(PRESETS, 99)}")
+        raise ValueError(f"--model {args.model} is not a preset; choose among {first_few(PRESETS, 99)}")
     preset = PRESETS[args.model]
     width = args.embed_dim or preset["hidden_size"]
     costs = model_costs(
@@ -190,20 +158,16 @@ def tokens(args: Namespace) -> Output:
 def explain(args: Namespace) -> Output:
     _start_libraries()
     from ..evaluation.explanation import write_explanation
-    from ..outputs import require_new_file
 
-    require_new_file(args.output, args.overwrite)
-    result = write_explanation(args.model, args.image, args.output, args.method, args.label)
+    result = write_explanation(args.model, args.image, args.output, args.method, args.label, args.overwrite)
     yield result, [f"{result['label']} {result['score']:.3f}", f"Wrote {args.output}"]
 
 
 def embed(args: Namespace) -> Output:
     _start_libraries()
     from ..inference.embedding import write_embeddings
-    from ..outputs import require_new_file
 
-    require_new_file(args.output, args.overwrite)
-    result = write_embeddings(args.model, args.paths, args.output, **_running(args))
+    result = write_embeddings(args.model, args.paths, args.output, args.overwrite, **_running(args))
     yield result, [f"Wrote {result['count']} vectors of {result['width']} numbers to {args.output}"]
     if result["unreadable"]:
         raise ValueError(f"{len(result['unreadable'])} files could not be read, and have no vector; see above")
@@ -211,12 +175,10 @@ def embed(args: Namespace) -> Output:
 
 def optimize(args: Namespace) -> Output:
     _start_libraries()
-    from ..optimization import search as optimization
-    from ..outputs import require_vacant
+    from ..optimization import search
 
-    require_vacant(args.output, args.overwrite)
-    images = optimization.choose_images(args.data, _reading(args), args.split, args.max_images)
-    result = optimization.optimize(args.model, images, args.max_drop, args.output, args.device, args.seed)
+    images = search.choose_images(args.data, _reading(args), args.split, args.max_images)
+    result = search.optimize(args.model, images, args.max_drop, args.output, args.device, args.seed, args.overwrite)
     yield result, tables.optimization(result)
 
 
@@ -235,3 +197,11 @@ def push(args: Namespace) -> Output:
 
     url = publishing.push(args.folder, args.repo, args.private)
     yield {"url": url}, [f"Pushed to {url}"]
+
+
+def refresh(args: Namespace) -> Output:
+    _start_libraries()
+    from ..hub.refresh import refresh
+
+    folders = [str(folder) for folder in refresh(args.folder)]
+    yield {"refreshed": folders}, [f"Refreshed the code of {folder}" for folder in folders]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..training.methods import METHODS
 from . import commands
 
 _DATA = "an image folder, a CSV, TSV or JSON Lines manifest, Parquet files, a save_to_disk folder or a Hub dataset id"
@@ -115,6 +116,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("folder", type=Path, metavar="DIR")
     add("repo", metavar="REPO", help="your-name/model-name")
     add("--private", action="store_true")
+
+    add = command("refresh", "replace a saved model's code with this release's; its answers stay")
+    add("folder", type=Path, metavar="DIR")
     return parser
 
 
@@ -131,7 +135,7 @@ def _paths(parser: argparse.ArgumentParser) -> None:
 
 
 def _overwrite(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    parser.add_argument("--overwrite", action="store_true", help="replace what vitkit wrote there before")
 
 
 def _device(parser: argparse.ArgumentParser) -> None:
@@ -162,7 +166,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     add = parser.add_argument_group("what to train (chosen for the data and hardware by default)").add_argument
     add("--model", metavar="M", help=f"{_MODEL}, or a preset to train from scratch, such as deit-small")
-    add("--method", choices=("auto", "head", "lora", "full"), help="which weights learn")
+    add("--method", choices=("auto", *METHODS), help="which weights learn")
     add("--teacher", metavar="T", help="any image classifier to learn from: a folder or Hub id")
     add("--unlabelled", "--unlabeled", metavar="DIR", help="more images, for the teacher to label")
     add("--image-size", nargs="+", action=_Size, metavar="SIZE", help="a side, or HEIGHTxWIDTH")

@@ -26,6 +26,13 @@ def headline(scores: dict[str, Any]) -> str:
     )
 
 
+def prediction(record: dict[str, Any]) -> str:
+    if "error" in record:
+        return f"{record['path']}: error: {record['error']}"
+    said = "; ".join(f"{each['label']} {each['score']:.3f}" for each in record["predictions"])
+    return f"{record['path']}: {said}"
+
+
 def per_class(scores: dict[str, Any]) -> list[str]:
     classes, title = list(scores["per_class"].items()), "class"
     if len(classes) > _MOST_ROWS:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from tqdm.auto import tqdm
 
 from ..image_reading import DEEP_PEAK, ImageError, image_name, read_image
 from ..machine import batched, map_ahead
-from ..text import some
+from ..text import first_few
 from .splits import LabelledData, Split
 
 logger = logging.getLogger("vitkit")
@@ -50,7 +51,7 @@ def audit(data: LabelledData) -> Audit:
         )
     for groups, how in (found.across_splits, "in more than one split"), (found.across_labels, "under two labels"):
         if groups:
-            found.warnings.append(f"{len(groups)} files have identical copies {how}, such as {some(groups[0])}")
+            found.warnings.append(f"{len(groups)} files have identical copies {how}, such as {first_few(groups[0])}")
     if imbalance(data) >= 5:
         found.warnings.append(
             f"the classes are imbalanced: the largest has {imbalance(data):.0f} times the images of the smallest; "
@@ -70,7 +71,7 @@ def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
         logger.warning(f"{'skipping' if skip else 'cannot read'} {name}: {fault}")
     if found.unreadable and not skip:
         raise ImageError(
-            f"{len(found.unreadable)} unreadable: {some(found.unreadable, 3)}; repair or remove them, "
+            f"{len(found.unreadable)} unreadable: {first_few(found.unreadable, 3)}; repair or remove them, "
             "or pass --skip-unreadable"
         )
     for name, digests in found.digests.items():
@@ -86,13 +87,20 @@ def fingerprint(split: Split, digests: np.ndarray) -> str:
 
 def _examine(image: Any) -> tuple[int, int | None, str | None]:
     try:
-        peak = read_image(image, min_side=1).info.get(DEEP_PEAK)
+        picture = read_image(image, min_side=1)
     except ImageError as error:
         return 0, None, str(error).removeprefix(f"{image_name(image)}: ")
-    content = image.get("bytes") or image["path"] if isinstance(image, dict) else image
-    content = Path(content).read_bytes() if isinstance(content, str) else content
-    digest = hashlib.sha256(content if isinstance(content, bytes) else content.tobytes()).digest()
-    return int.from_bytes(digest[:8]) | 1, peak, None
+    digest = hashlib.sha256(_content(image, picture)).digest()
+    return int.from_bytes(digest[:8]) | 1, picture.info.get(DEEP_PEAK), None
+
+
+def _content(image: Any, picture: Image.Image) -> bytes:
+    """A file's bytes, or the pixels of an image that is in memory."""
+    if isinstance(image, dict):
+        image = image.get("bytes") or image["path"]
+    if isinstance(image, str):
+        return Path(image).read_bytes()
+    return image if isinstance(image, bytes) else picture.tobytes()
 
 
 def _find_copies(data: LabelledData, found: Audit) -> None:

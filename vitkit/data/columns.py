@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..text import clean_label, some
+from ..text import clean_label, first_few
 from .splits import Labels, split_named
 
 logger = logging.getLogger("vitkit")
@@ -41,31 +41,63 @@ def is_named(column: str, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, re.sub(r"[\W_]", "", column.lower())))
 
 
-def find_columns(
-    source: str, columns: list[str], holding_images: list[str], options: ReadOptions
-) -> tuple[str, str, str | None]:
-    """The image, label and split columns. `holding_images` are those whose cells look like images."""
+class ColumnError(ValueError):
+    """No column, or more than one, could play a role."""
 
-    def find(role: str, given: str | None, among: list[str], names: Sequence[str], or_else: list[str]) -> str | None:
-        if given is not None:
-            found = [given] if given in columns else [c for c in columns if c.casefold() == given.strip().casefold()]
+    def __init__(self, source: str, role: str, candidates: list[str], columns: list[str], given: str | None) -> None:
+        self.role, self.candidates = role, candidates
+        if candidates:
+            self.fault = f"{source} could have its {role} in {first_few(candidates)}"
         else:
-            by_name = ([column for column in among if is_named(column, pattern)] for pattern in names)
-            found = next(filter(None, by_name), or_else)
-        if len(found) == 1 or (role == "split" and not found and given is None):
-            return found[0] if found else None
-        fault = f"could have its {role} in {some(found)}" if found else f"has no {role} column {given or ''}".strip()
-        raise ValueError(f"{source} {fault}; pass --{role}-column with one of: {some(columns, 20)}")
+            self.fault = f"{source} has no {role} column {given or ''}".strip()
+        super().__init__(f"{self.fault}; pass --{role}-column with one of: {first_few(columns, 20)}")
 
-    rest = [column for column in columns if column not in (options.label_column, options.split_column)]
-    image = find("image", options.image_column, holding_images or rest, IMAGE_NAMES, holding_images)
-    rest = [column for column in rest if column != image]
-    split = None if options.split_column == "none" else find("split", options.split_column, rest, _SPLIT_NAMES, [])
+
+class Columns(NamedTuple):
+    image: str
+    label: str
+    split: str | None
+
+
+def find_columns(source: str, columns: list[str], holding_images: list[str], options: ReadOptions) -> Columns:
+    """`holding_images` are the columns whose cells look like images."""
+    image = find_image_column(source, columns, holding_images, options)
+    rest = [column for column in columns if column not in (image, options.label_column, options.split_column)]
+    split = None
+    by_name = _usually_named(rest, _SPLIT_NAMES)
+    if options.split_column != "none" and (by_name or options.split_column is not None):
+        split = _only(source, "split", options.split_column, by_name, columns)
     rest = [column for column in rest if column != split]
-    unnamed = [
-        c for c in rest if c not in holding_images and not is_named(c, r"|id|index|unnamed\d*|" + IMAGE_NAMES[0])
-    ]
-    return str(image), str(find("label", options.label_column, rest, _LABEL_NAMES, unnamed)), split
+    no_labels = r"|id|index|unnamed\d*|" + IMAGE_NAMES[0]
+    unexplained = [column for column in rest if column not in holding_images and not is_named(column, no_labels)]
+    label = _only(source, "label", options.label_column, _usually_named(rest, _LABEL_NAMES) or unexplained, columns)
+    return Columns(image, label, split)
+
+
+def find_image_column(source: str, columns: list[str], holding_images: list[str], options: ReadOptions) -> str:
+    free = [column for column in columns if column not in (options.label_column, options.split_column)]
+    candidates = _usually_named(holding_images or free, IMAGE_NAMES) or holding_images
+    return _only(source, "image", options.image_column, candidates, columns)
+
+
+def _usually_named(columns: list[str], patterns: Sequence[str]) -> list[str]:
+    """Those that match the first pattern that any does."""
+    for pattern in patterns:
+        matching = [column for column in columns if is_named(column, pattern)]
+        if matching:
+            return matching
+    return []
+
+
+def _only(source: str, role: str, given: str | None, candidates: list[str], columns: list[str]) -> str:
+    """The column that the user named, or else the one candidate."""
+    if given in columns:
+        return given
+    if given is not None:
+        candidates = [column for column in columns if column.casefold() == given.strip().casefold()]
+    if len(candidates) != 1:
+        raise ColumnError(source, role, candidates, columns, given)
+    return candidates[0]
 
 
 def read_labels(cells: Sequence[Any], column: str, separator: str | None, where: Callable[[int], str]) -> list[Labels]:
@@ -75,8 +107,9 @@ def read_labels(cells: Sequence[Any], column: str, separator: str | None, where:
     labels: list[Labels] = []
     known: dict[str, Labels] = {}
     for row, cell in enumerate(cells):
-        if (key := repr(cell)) not in known:
-            names = _names(cell, separator)
+        key = repr(cell)
+        if key not in known:
+            names = names_in(cell, separator)
             if names is None:
                 raise ValueError(f"{where(row)} has no label in the column {column!r}; fill it in or remove the row")
             known[key] = names
@@ -95,7 +128,8 @@ def read_splits(cells: Sequence[Any], column: str, where: Callable[[int], str]) 
     return [str(known[str(cell)]) for cell in cells]
 
 
-def _names(cell: Any, separator: str) -> Labels | None:
+def names_in(cell: Any, separator: str = "none") -> Labels | None:
+    """None for a blank cell."""
     if isinstance(cell, str) and separator != "none":
         if re.fullmatch(r"""\[\s*((['"].*['"]|[\d, ]+)\s*)?\]""", cell.strip()):  # A list as pandas writes it.
             try:
@@ -104,7 +138,7 @@ def _names(cell: Any, separator: str) -> Labels | None:
                 cell = [cell]
         else:
             cell = [part for part in cell.split(separator) if part.strip()] or None
-    values = cell if isinstance(cell, list) else [cell]
+    values = cell if isinstance(cell, list | tuple) else [cell]
     if any(value is None or value != value or isinstance(value, dict | list) for value in values):  # NaN is blank too
         return None
     names = [clean_label(int(value) if isinstance(value, float) and value.is_integer() else value) for value in values]

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from ..text import clean_label, some
+from ..text import clean_label, first_few
 from .files import is_litter, walk_images
 from .splits import LabelledData, Split, split_named
 
@@ -14,6 +14,10 @@ logger = logging.getLogger("vitkit")
 
 class NoClassFolders(ValueError):
     """The folder's own structure gives some image no label."""
+
+
+class NoLabels(NoClassFolders):
+    """It gives none to any image."""
 
 
 def read_folder(root: Path) -> LabelledData:
@@ -28,6 +32,7 @@ def read_folder(root: Path) -> LabelledData:
             data.ignored[str(entry)] = "a folder with no images"
     inner = {top: {_folder(path[start:], 1) for path in paths} for top, paths in tops.items()}
     has_splits = _are_splits(root, inner)
+    any_class_folder = any(name for names in inner.values() for name in names) if has_splits else any(tops)
 
     for top, paths in tops.items():
         split = (split_named(top) if has_splits else None) or "train"
@@ -37,8 +42,9 @@ def read_folder(root: Path) -> LabelledData:
             continue
         names = [_folder(path[start:], int(has_splits)) for path in paths]
         if loose := [path for path, name in zip(paths, names, strict=True) if not name]:
-            raise NoClassFolders(
-                f"no label for {some(loose, 3)}; move each image into a class folder, or list them in a manifest"
+            fault = NoClassFolders if any_class_folder else NoLabels
+            raise fault(
+                f"no label for {first_few(loose, 3)}; move each image into a class folder, or list them in a manifest"
             )
         labels = {name: (clean_label(name),) for name in set(names)}
         data.add(split, Split.of(paths, [labels[name] for name in names]))
@@ -58,7 +64,7 @@ def _are_splits(root: Path, inner: dict[str, set[str]]) -> bool:
         return bool(named)
     if any(len(inner[top] - {""}) > 1 and "" not in inner[top] for top in named):
         raise ValueError(
-            f"in {root}, {some(named)} could be splits but {some(others)} cannot; rename or move {some(others)}, "
-            "or list the images in a manifest"
+            f"in {root}, {first_few(named)} could be splits but {first_few(others)} cannot; "
+            f"rename or move {first_few(others)}, or list the images in a manifest"
         )
     return False

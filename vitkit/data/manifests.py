@@ -7,7 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..text import clean_label, some
+from PIL import Image
+
+from ..image_reading import is_array
+from ..text import clean_label, first_few
 from .columns import ReadOptions, find_columns, read_labels, read_splits
 from .files import has_image_suffix, walk_images
 from .splits import LabelledData, Split
@@ -23,15 +26,37 @@ def read_manifest(path: Path, options: ReadOptions, data: LabelledData, split: s
     def where(row: int) -> str:
         return f"{path} line {table.lines[row]}"
 
-    holding = [name for name, cells in table.columns.items() if holds_paths(cells[:100])]
-    image, label, split_column = find_columns(str(path), list(table.columns), holding, options)
-    files = FileFinder(path.parent).find_all(table.columns[image], where)
-    labels = read_labels(table.columns[label], label, options.label_separator, where)
+    data.tables.append(path)
+    add_columns(data, table.columns, str(path), path.parent, where, options, split)
+
+
+def add_columns(
+    data: LabelledData,
+    cells: dict[str, list[Any]],
+    source: str,
+    folder: Path,
+    where: Callable[[int], str],
+    options: ReadOptions,
+    split: str = "train",
+) -> None:
+    """`cells` are a table's columns by name. Its images are paths from `folder`, or images themselves."""
+    holding = [name for name, column in cells.items() if holds_paths(column[:100]) or _holds_images(column)]
+    columns = find_columns(source, list(cells), holding, options)
+    images = cells[columns.image]
+    if not _holds_images(images):
+        images = FileFinder(folder).find_all(images, where)
+    labels = read_labels(cells[columns.label], columns.label, options.label_separator, where)
     for row, names in enumerate(labels):
         if any("\n" in name or "\r" in name for name in names):
             raise ValueError(f"{where(row)} has a label that runs over several lines; close its quotes")
-    splits = read_splits(table.columns[split_column], split_column, where) if split_column else [split] * len(files)
-    data.add_rows(Split.of(files, labels), splits)
+    splits = read_splits(cells[columns.split], columns.split, where) if columns.split else [split] * len(images)
+    data.add_rows(Split.of(images, labels), splits)
+
+
+def _holds_images(cells: Sequence[Any]) -> bool:
+    first = cells[0]
+    encoded = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
+    return encoded or isinstance(first, Image.Image) or (is_array(first) and first.ndim > 1)
 
 
 def holds_paths(cells: Sequence[Any]) -> bool:
@@ -49,8 +74,8 @@ class FileFinder:
         if faults := [row for row, paths in enumerate(found) if len(paths) != 1]:
             row = faults[0]
             if found[row]:
-                raise ValueError(f"{where(row)}: {cells[row]} could be {some(found[row])}; give its whole path")
-            others = f" (nor {some(cells[i] for i in faults[1:])})" if faults[1:] else ""
+                raise ValueError(f"{where(row)}: {cells[row]} could be {first_few(found[row])}; give its whole path")
+            others = f" (nor {first_few(cells[i] for i in faults[1:])})" if faults[1:] else ""
             raise FileNotFoundError(
                 f"{where(row)}: there is no file {cells[row] or '(blank)'}{others} under {self.folder}; "
                 "correct the path or remove the row"

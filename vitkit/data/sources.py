@@ -2,30 +2,48 @@
 
 import glob
 import logging
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
-from ..text import some
+from ..text import first_few
 from .columns import ReadOptions
 from .files import has_image_suffix, is_litter, walk_images
 from .folders import NoClassFolders, read_folder
+from .in_memory import read_object
 from .manifests import MANIFEST_SUFFIXES, read_manifest
 from .splits import LabelledData, Split, natural_order, split_mentioned, split_named
 
+IN_MEMORY = "an in-memory"
 logger = logging.getLogger("vitkit")
 
 
-def load_data(source: str | Path, options: ReadOptions | None = None) -> LabelledData:
-    data = _read(str(source), options or ReadOptions())
+def describe(source: Any) -> str:
+    """For messages and run.json."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"{IN_MEMORY} {type(source).__name__}"
+
+
+def load_data(source: Any, options: ReadOptions | None = None) -> LabelledData:
+    """From a path or Hub id, or from a DataFrame, a `datasets` object or (image, label) pairs."""
+    options, name = options or ReadOptions(), describe(source)
+    if not isinstance(source, str | os.PathLike):
+        data = read_object(source, name, options)
+    elif name.startswith(IN_MEMORY):
+        raise ValueError(f"that run's data was {name}, which is not saved; give the data again")
+    else:
+        data = _read(name, options)
     if not data.splits:
-        raise ValueError(f"found no images with labels in {source}; see `vitkit inspect --help` for the forms it takes")
+        raise ValueError(f"found no images with labels in {name}; see `vitkit inspect --help` for the forms it takes")
     spellings = defaultdict(list)
     for name in data.classes:
         spellings[name.casefold()].append(name)
     for names in spellings.values():
         if len(names) > 1:
-            logger.warning(f"the labels {some(map(repr, names))} differ only in case, and are kept as separate classes")
+            logger.warning(
+                f"the labels {first_few(map(repr, names))} differ only in case, and are kept as separate classes"
+            )
     return data
 
 
@@ -34,7 +52,19 @@ def load_unlabelled(folder: str | Path) -> Split:
     files = list(walk_images(str(folder), {})) if Path(folder).is_dir() else []
     if not files:
         raise ValueError(f"found no images in {folder}; give a folder of image files")
-    return Split.of(files, [None] * len(files))
+    return Split.unlabelled(files)
+
+
+def load_unlabelled_splits(folder: Path) -> LabelledData:
+    """A folder of images with no labels, or one that holds such folders named after splits."""
+    data = LabelledData()
+    for entry in sorted(folder.iterdir()):
+        split = split_named(entry.name)
+        if split and entry.is_dir() and any(walk_images(str(entry), {})):
+            data.add(split, load_unlabelled(entry))
+    if not data.splits:
+        data.add("train", load_unlabelled(folder))
+    return data
 
 
 def pick_split(data: LabelledData, name: str | None, source: str | Path) -> str:
@@ -46,7 +76,7 @@ def pick_split(data: LabelledData, name: str | None, source: str | Path) -> str:
         return str(wanted)
     if len(data.splits) == 1 and wanted and split_mentioned(Path(source).name) == wanted:
         return next(iter(data.splits))
-    raise ValueError(f"{source} has no split {name!r}; pass --split with one of: {some(data.splits)}")
+    raise ValueError(f"{source} has no split {name!r}; pass --split with one of: {first_few(data.splits)}")
 
 
 def _read(source: str, options: ReadOptions) -> LabelledData:
@@ -58,7 +88,8 @@ def _read(source: str, options: ReadOptions) -> LabelledData:
     elif path.is_file() and path.suffix.lower() not in (".parquet", ".pq"):
         if has_image_suffix(path.name):
             raise ValueError(f"{path} is a single image; give a folder of class folders, or a manifest")
-        read_manifest(path, options, data := LabelledData())
+        data = LabelledData()
+        read_manifest(path, options, data)
         return data
     else:
         matches = [source] if path.is_file() else glob.glob(source) if source.endswith(".parquet") else []  # noqa: PTH207
@@ -98,13 +129,17 @@ def _read_files(folder: Path, options: ReadOptions) -> LabelledData:
         manifests = tables
     splits = [split_mentioned(str(manifest.relative_to(folder))) or "train" for manifest in manifests]
     if len(set(splits)) < len(splits):
-        raise ValueError(f"{folder} holds several manifests ({some(m.name for m in manifests)}); give the one to read")
+        raise ValueError(
+            f"{folder} holds several manifests ({first_few(m.name for m in manifests)}); give the one to read"
+        )
     data = LabelledData()
     for manifest, split in zip(manifests, splits, strict=True):
         logger.info(f"reading labels from {manifest}")
         read_manifest(manifest, options, data, split)
     listed = {str(image) for split in data.splits.values() for image in split}
     if unlisted := [image for image in walk_images(str(folder), {}) if image not in listed]:
-        logger.warning(f"{len(unlisted)} images in {folder} are in no manifest, and are left out: {some(unlisted, 3)}")
+        logger.warning(
+            f"{len(unlisted)} images in {folder} are in no manifest, and are left out: {first_few(unlisted, 3)}"
+        )
         data.ignored |= dict.fromkeys(unlisted, "not in the manifest")
     return data

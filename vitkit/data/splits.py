@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from natsort import natsorted, ns
 
-from ..text import clean_label, some
+from ..image_reading import ImageError
+from ..task import Task
+from ..text import clean_label, first_few
 
 SPLITS = "train", "validation", "test"
 _SPLIT_WORDS = {
@@ -52,6 +55,12 @@ class Split:
     def of(cls, images: Any, labels: Sequence[Labels | None]) -> "Split":
         return cls([images], np.stack([np.zeros(len(labels), int), np.arange(len(labels))], axis=1), labels)
 
+    @classmethod
+    def unlabelled(cls, images: Any) -> "Split":
+        """A stream is read to its end, to count it."""
+        count = len(images) if hasattr(images, "__len__") else sum(1 for _ in images)
+        return cls.of(images, [None] * count)
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -62,6 +71,9 @@ class Split:
     def select(self, indices: Iterable[int]) -> "Split":
         chosen = sorted(indices)
         return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen])
+
+    def with_labels(self, labels: Sequence[Labels | None]) -> "Split":
+        return Split(self.parts, self.places, labels)
 
     def sample(self, limit: int) -> "Split":
         """At most `limit` images, the same ones every time."""
@@ -115,12 +127,22 @@ class Split:
             else:
                 yield buffer.pop(rng.integers(len(buffer)))
 
+    @property
+    def task(self) -> Task:
+        several = any(names is not None and len(names) != 1 for names in self.labels)
+        return Task.MULTI_LABEL if several else Task.SINGLE_LABEL
+
+    def files(self) -> Iterator[str]:
+        """The images that are files."""
+        return (image for part in self.parts if isinstance(part, list) for image in part if isinstance(image, str))
+
     def counts(self) -> dict[str, int]:
         counts = Counter(name for names in self.labels for name in names or ())
         return {name: counts[name] for name in natural_order(counts)}
 
-    def targets(self, classes: Sequence[str], multi_label: bool) -> np.ndarray:
+    def targets(self, classes: Sequence[str], task: Task) -> np.ndarray:
         """Class ids, or multi-hot rows, matched by name; -1 for an unlabelled image."""
+        multi_label = task is Task.MULTI_LABEL
         ids = {clean_label(name): i for i, name in reversed(list(enumerate(classes)))}
         for index, names in enumerate(self.labels):
             unknown = [name for name in names or () if name not in ids]
@@ -128,14 +150,22 @@ class Split:
                 fault = f"the label {unknown[0]!r}, which the model lacks" if unknown else f"{len(names or ())} labels"
                 raise ValueError(
                     f"{self.describe(index)} has {fault}; relabel it with {'some' if multi_label else 'one'} of "
-                    f"the model's classes ({some(classes)}), or train a model on these labels"
+                    f"the model's classes ({first_few(classes)}), or train a model on these labels"
                 )
         if not multi_label:
             return np.array([ids[names[0]] if names else -1 for names in self.labels], dtype=np.int64)
         rows = np.zeros((len(self), len(classes)), np.int8)
         for row, names in zip(rows, self.labels, strict=True):
-            row[slice(None) if names is None else [ids[name] for name in names]] = -1 if names is None else 1
+            if names is None:
+                row[:] = -1
+            else:
+                row[[ids[name] for name in names]] = 1
         return rows
+
+    def located(self, error: ImageError, index: int) -> ImageError:
+        """The reader's error, with the image's row if it had no name to give."""
+        where = self.describe(index)
+        return error if where in str(error) else ImageError(f"{where}: {error}")
 
     def describe(self, index: int) -> str:
         """The file or row, for a message."""
@@ -149,8 +179,21 @@ class Split:
 @dataclass
 class LabelledData:
     splits: dict[str, Split] = field(default_factory=dict)
-    multi_label: bool = False
     ignored: dict[str, str] = field(default_factory=dict)  # path -> why
+    tables: list[Path] = field(default_factory=list)  # the manifests and Parquet files that were read
+    hub_id: str | None = None
+    published_names: dict[str, str] = field(default_factory=dict)  # a split's name in a dataset, such as "dev"
+
+    @property
+    def task(self) -> Task:
+        """A test split has no say, since training never reads it, unless it is all there is."""
+        deciding = [split for name, split in self.splits.items() if name != "test"] or self.splits.values()
+        return Task.MULTI_LABEL if any(split.task is Task.MULTI_LABEL for split in deciding) else Task.SINGLE_LABEL
+
+    def files(self) -> Iterator[str | Path]:
+        yield from self.tables
+        for split in self.splits.values():
+            yield from split.files()
 
     @property
     def classes(self) -> list[str]:
@@ -160,7 +203,6 @@ class LabelledData:
         if len(split):
             self.splits[name] = self.splits[name] + split if name in self.splits else split
             self.splits = {key: self.splits[key] for key in SPLITS if key in self.splits}
-            self.multi_label |= any(names is not None and len(names) != 1 for names in split.labels)
 
     def add_rows(self, rows: Split, split_names: Sequence[str]) -> None:
         for name in SPLITS:

@@ -8,8 +8,8 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from ..text import some
-from .columns import ReadOptions, find_columns, read_labels, read_splits
+from ..text import first_few
+from .columns import ColumnError, ReadOptions, find_columns, find_image_column, read_labels, read_splits
 from .manifests import FileFinder, holds_paths
 from .splits import LabelledData, Split, split_mentioned, split_named
 
@@ -38,7 +38,7 @@ class _Images(_StreamedImages):
 
 def read_parquet(files: list[Path], root: Path | None, options: ReadOptions) -> LabelledData:
     """Under a `root` folder, file and folder names tell the splits. Files may number their classes differently."""
-    data = LabelledData()
+    data = LabelledData(tables=files)
     for file in files:
         try:
             dataset = datasets.Dataset.from_parquet(_literal(file)) if not options.stream else _stream_parquet(file)
@@ -60,7 +60,7 @@ def _stream_parquet(file: Path) -> Any:
 
 
 def read_saved(folder: Path, options: ReadOptions) -> LabelledData:
-    return _read_splits(datasets.load_from_disk(str(folder)), str(folder), options, folder)
+    return read_dataset(datasets.load_from_disk(str(folder)), str(folder), options, folder)
 
 
 def read_hub(repo: str, options: ReadOptions) -> LabelledData:
@@ -72,13 +72,19 @@ def read_hub(repo: str, options: ReadOptions) -> LabelledData:
             f"{repo} is not a file or folder, nor a Hub dataset within reach; check the name, the connection "
             f"and `hf auth login` ({str(error).strip().partition(chr(10))[0]})"
         ) from error
-    return _read_splits(loaded, repo, options, Path())
+    data = read_dataset(loaded, repo, options, Path())
+    data.hub_id = repo
+    return data
 
 
-def _read_splits(loaded: Any, source: str, options: ReadOptions, folder: Path) -> LabelledData:
-    data, named = LabelledData(), dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+def read_dataset(loaded: Any, source: str, options: ReadOptions, folder: Path) -> LabelledData:
+    """A Dataset or a DatasetDict, whole or streamed."""
+    data = LabelledData()
+    named = dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
     for name, dataset in named.items():
-        if split := split_named(name) or ("train" if len(named) == 1 else None):
+        split = split_named(name) or ("train" if len(named) == 1 else None)
+        if split:
+            data.published_names[split] = name
             add_dataset(data, dataset, f"{source} ({name})", split, options, folder)
         else:
             logger.warning(f"{source}: the split {name!r} is not train, validation or test, so it is left out")
@@ -87,7 +93,8 @@ def _read_splits(loaded: Any, source: str, options: ReadOptions, folder: Path) -
 
 
 def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options: ReadOptions, folder: Path) -> None:
-    dataset, image, label, split_column = open_columns(dataset, name, options)
+    dataset = _unformatted(dataset)
+    image, label, split_column = find_columns(name, list(dataset.features), _image_columns(dataset), options)
     for shard in shards_of(dataset):
         columns = read_columns(shard, [label, *filter(None, [split_column])])
         if split == "test" and all(cell is None for cell in columns[label]):
@@ -104,19 +111,55 @@ def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options
         data.add_rows(Split.of(images_of(shard, image, name, folder), labels), splits)
 
 
-def open_columns(dataset: Any, name: str, options: ReadOptions) -> tuple[Any, str, str, str | None]:
-    """The dataset with no formatting, then its image, label and split columns."""
+def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
+    """A dataset's images, its label cells (None where it has none), and the names of its classes if it states them."""
+    name, options = "the dataset", ReadOptions(split_column="none")
+    dataset = _unformatted(dataset)
+    columns, holding = list(dataset.features), _image_columns(dataset)
+    label = None
+    try:
+        image = find_image_column(name, columns, holding, options)
+        label = find_columns(name, columns, holding, options).label
+    except ColumnError as error:
+        if error.role == "image" or error.candidates:
+            raise ValueError(f"{error.fault}; rename the right one to {error.role!r}") from None
+    parts = []
+    for shard in shards_of(dataset):
+        images = images_of(shard, image, name, Path())
+        parts.append(Split.of(images, read_columns(shard, [label])[label]) if label else Split.unlabelled(images))
+    whole = sum(parts[1:], parts[0])
+    return (
+        whole.with_labels([None] * len(whole)),
+        list(whole.labels),
+        _class_names(dataset.features[label]) if label else None,
+    )
+
+
+def _unformatted(dataset: Any) -> Any:
     dataset = dataset.with_format(None)
-    dataset = dataset if dataset.features else dataset._resolve_features()
-    features = dataset.features
+    return dataset if dataset.features else dataset._resolve_features()
+
+
+def _image_columns(dataset: Any) -> list[str]:
+    """Those that hold images, or else those that hold their paths."""
     holding = [
         column
-        for column, kind in features.items()
+        for column, kind in dataset.features.items()
         if isinstance(kind, datasets.Image)
         or (isinstance(kind, dict) and "bytes" in kind)
         or "binary" in str(getattr(kind, "dtype", ""))
-    ] or [c for c in features if holds_paths(next(dataset.select_columns([c]).iter(100), {c: []})[c])]
-    return dataset, *find_columns(name, list(features), holding, options)
+    ]
+    return holding or [column for column in dataset.features if holds_paths(_first_cells(dataset, column))]
+
+
+def _first_cells(dataset: Any, column: str) -> list[Any]:
+    batches = dataset.select_columns([column]).iter(100)
+    return next(batches, {column: []})[column]
+
+
+def _class_names(kind: Any) -> list[str] | None:
+    """Of a ClassLabel column, or one of lists of them."""
+    return getattr(getattr(kind, "feature", kind), "names", None)
 
 
 def shards_of(dataset: Any) -> list[Any]:
@@ -132,8 +175,7 @@ def read_columns(dataset: Any, names: list[str]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {name: [] for name in names}
     for batch in dataset.select_columns(names).iter(10_000):
         for name in names:
-            kind = dataset.features[name]
-            classes = getattr(getattr(kind, "feature", kind), "names", None)
+            classes = _class_names(dataset.features[name])
             columns[name] += [_class_name(cell, classes) for cell in batch[name]] if classes else batch[name]
     return columns
 
@@ -142,7 +184,9 @@ def _class_name(cell: Any, classes: list[str]) -> Any:
     if isinstance(cell, list):
         return [_class_name(each, classes) for each in cell]
     if cell is not None and cell >= len(classes):
-        raise ValueError(f"the class id {cell} has no name among {some(classes)}; correct the dataset's ClassLabel")
+        raise ValueError(
+            f"the class id {cell} has no name among {first_few(classes)}; correct the dataset's ClassLabel"
+        )
     return None if cell is None or cell < 0 else classes[cell]
 
 

@@ -1,6 +1,5 @@
 """CSV, TSV and JSON Lines files as columns of cells, however they were saved."""
 
-import codecs
 import csv
 import io
 import json
@@ -12,12 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from .columns import IMAGE_NAMES, ReadOptions, is_named
 from .files import has_image_suffix
 
 logger = logging.getLogger("vitkit")
+_LEADING_CELLS = 8
 Row = tuple[int, list[str]]  # line number, cells
 
 
@@ -40,21 +40,24 @@ def _decode(path: Path, encoding: str | None) -> str:
     raw = path.read_bytes()
     if encoding is None and raw.startswith(b"PK\3\4"):
         raise ValueError(f"{path} is a spreadsheet or an archive; save it as CSV")
+    if encoding is None:
+        encoding = _detect_encoding(raw)
+        if encoding is None:
+            raise ValueError(f"{path} is not text in any known encoding; save it as UTF-8, or pass --encoding")
+        if not encoding.lower().startswith("utf") and not raw.isascii():
+            logger.warning(f"{path} is not UTF-8; reading it as {encoding} (pass --encoding if the labels look wrong)")
     try:
-        if encoding is None and b"\0" not in raw and not raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return raw.decode("utf-8")
-        return raw.decode(encoding or json.detect_encoding(raw))
+        return raw.decode(encoding)
     except (UnicodeDecodeError, LookupError) as error:
-        if encoding is not None or b"\0" in raw:
-            raise ValueError(f"{path} is not readable text ({error}); save it as UTF-8, or pass --encoding") from None
-    # Detectors are unreliable on a few accents, and those come singly or in pairs, unlike other alphabets' letters.
-    western = charset_normalizer.from_bytes(raw, cp_isolation=["cp1252"], threshold=1).best()
-    only_accents = western and not re.search(rb"[\x80-\xff]{3}|(?<![A-Za-z])[\x80-\xff]{2}(?![A-Za-z])", raw)
-    guess = western if only_accents else charset_normalizer.from_bytes(raw).best()
-    if guess is None:
-        raise ValueError(f"{path} is in an unknown encoding; save it as UTF-8, or pass --encoding")
-    logger.warning(f"{path} is not UTF-8; reading it as {guess.encoding} (pass --encoding if the labels look wrong)")
-    return str(guess)
+        raise ValueError(f"{path} is not readable text ({error}); save it as UTF-8, or pass --encoding") from None
+
+
+def _detect_encoding(raw: bytes) -> str | None:
+    """The detector is made for prose, and a manifest is a few words repeated among file names. It gets those once."""
+    cells = list(dict.fromkeys(re.split(rb"[,;\t\r\n]", raw)))
+    words = b"\n".join(cells[:_LEADING_CELLS] + [cell for cell in cells[_LEADING_CELLS:] if not cell.isascii()])
+    found = chardet.detect(words, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    return found["encoding"]
 
 
 def _read_json(path: Path, text: str) -> Table:

@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..task import Task
 from ..text import printable
-from .metrics import Tally
+from .metrics import Scorecard
 
 MOST_CLASSES = 30
 
@@ -41,12 +42,12 @@ def learning_curves(history: list[dict[str, float]]) -> Figure:
     return figure
 
 
-def confusions(tally: Tally) -> Counter[tuple[int, int]]:
+def confusions(scorecard: Scorecard) -> Counter[tuple[int, int]]:
     """Counts of (true, predicted). With several labels, a missed one is paired with each one wrongly added."""
-    truth, predicted = tally["truth"], tally["predicted"]
-    if not tally.multi_label:
+    truth, predicted = scorecard["truth"], scorecard["predicted"]
+    if scorecard.task is Task.SINGLE_LABEL:
         return Counter(zip(truth.tolist(), predicted.tolist(), strict=True))
-    counts, nothing = Counter[tuple[int, int]](), [len(tally.classes)]
+    counts, nothing = Counter[tuple[int, int]](), [len(scorecard.classes)]
     for true, said in zip(truth, predicted, strict=True):
         missed, added = np.flatnonzero(true & ~said).tolist(), np.flatnonzero(said & ~true).tolist()
         counts.update((i, i) for i in np.flatnonzero(true & said).tolist())
@@ -55,13 +56,13 @@ def confusions(tally: Tally) -> Counter[tuple[int, int]]:
     return counts
 
 
-def confusion(tally: Tally) -> Figure:
+def confusion(scorecard: Scorecard) -> Figure:
     """The whole matrix, or, past MOST_CLASSES, that of the classes most often confused, with pairs side by side."""
-    counts, names = confusions(tally), [*tally.classes, "(no label)"]
+    counts, names = confusions(scorecard), [*scorecard.classes, "(no label)"]
     shown, title = sorted({i for pair in counts for i in pair}), "Confusion matrix"
     if len(shown) > MOST_CLASSES:
         worst = sorted(counts, key=lambda pair: (pair[0] == pair[1], -counts[pair]))
-        title = f"Confusion matrix: the {MOST_CLASSES} most confused of {len(tally.classes)} classes"
+        title = f"Confusion matrix: the {MOST_CLASSES} most confused of {len(scorecard.classes)} classes"
         shown = list(dict.fromkeys(i for pair in worst for i in pair))[:MOST_CLASSES]
     totals = Counter[int]()
     for (true, _), count in counts.items():
@@ -83,8 +84,8 @@ def confusion(tally: Tally) -> Figure:
     return figure
 
 
-def calibration(tally: Tally) -> Figure:
-    confidence, accuracy, counts = zip(*tally.calibration(), strict=True)
+def calibration(scorecard: Scorecard) -> Figure:
+    confidence, accuracy, counts = zip(*scorecard.calibration(), strict=True)
     figure, axes = _figure(5, 4.4)
     axes.plot((0, 1), (0, 1), "--", color="grey", label="perfect calibration")
     axes.plot(confidence, accuracy, marker="o", label="this model (images in each band)")

@@ -10,12 +10,13 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from ..formats.opening import open_classifier
+from ..formats.opening import model_files, open_classifier
 from ..image_reading import read_image
 from ..inference.classifier import to_scores
+from ..inference.streaming import require_finite
 from ..modeling import ViTForImageClassification
-from ..outputs import staged_file
-from ..text import clean_label, some
+from ..outputs import output_file
+from ..text import clean_label, first_few
 from ..vit import patch_grid
 
 _SIDES = 448, 1024  # of the picture's longer side
@@ -56,9 +57,9 @@ def heat_map(
         read[1] = 1
     if config.pooling != "cls":
         read[prefix:] = sizes[prefix:] / sizes[prefix:].sum()
-    return (read @ (flow - direct))[prefix:].view(
-        patch_grid(pixel_values.shape[1:], config.patch_size)
-    ), logits.detach()
+    relevance = (read @ (flow - direct))[prefix:]
+    grid = patch_grid(pixel_values.shape[1:], config.patch_size)
+    return relevance.view(grid), logits.detach()
 
 
 def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.Image:
@@ -77,18 +78,23 @@ def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.
     return picture
 
 
-def write_explanation(source: str, file: str, output: Path, method: str, label: str | None) -> dict[str, Any]:
+def write_explanation(
+    source: str, file: str, output: Path, method: str, label: str | None, overwrite: bool
+) -> dict[str, Any]:
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise ValueError(f"--output {output} must end in .png, .jpg or .webp")
     if label is not None and method == "rollout":
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
-    image, model = read_image(file, min_side=_SIDES[1]), open_classifier(source)
-    processor, labels = model.image_processor, model.config.labels
-    target = None if label is None else _find_label(clean_label(label), labels)
-    heat, logits = heat_map(model, processor(file, return_tensors="pt").pixel_values[0], method, target)
-    size, box = processor.geometry(*image.size)
-    with staged_file(output) as draft:
-        overlay(image, heat, tuple(edge / side for edge, side in zip(box, size * 2, strict=True))).save(draft)
+    with output_file(output, overwrite, inputs=[file, *model_files(source)]) as draft:
+        image = read_image(file, min_side=_SIDES[1])
+        model = open_classifier(source)
+        processor, labels = model.image_processor, model.config.labels
+        target = None if label is None else _find_label(clean_label(label), labels)
+        heat, logits = heat_map(model, processor(file, return_tensors="pt").pixel_values[0], method, target)
+        require_finite(logits)
+        size, box = processor.geometry(*image.size)
+        seen = tuple(edge / side for edge, side in zip(box, size * 2, strict=True))
+        overlay(image, heat, seen).save(draft)
     target = int(logits.argmax()) if target is None else target
     score = float(to_scores(logits, model.config)[target])
     return {"label": labels[target], "score": score, "method": method, "output": str(output), "heat": heat.tolist()}
@@ -98,7 +104,6 @@ def _find_label(name: str, labels: list[str]) -> int:
     """By its whole name, or by one of its synonyms ("tench" for "tench, Tinca tinca")."""
     found = [labels.index(name)] if name in labels else [i for i, each in enumerate(labels) if name in each.split(", ")]
     if len(found) != 1:
-        raise ValueError(
-            f"--label {name!r} is not one class of the model; choose among {some([labels[i] for i in found] or labels)}"
-        )
+        choices = first_few([labels[i] for i in found] or labels)
+        raise ValueError(f"--label {name!r} is not one class of the model; choose among {choices}")
     return found[0]

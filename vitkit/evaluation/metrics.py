@@ -8,20 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-def decide(logits: Tensor, multi_label: bool) -> Tensor:
-    return logits > 0 if multi_label else logits.argmax(1)
+from ..task import Task
 
 
-def bootstrap_f1(tally: "Tally", rounds: int = 300) -> tuple[float, float]:
+def decide(logits: Tensor, task: Task) -> Tensor:
+    return logits > 0 if task is Task.MULTI_LABEL else logits.argmax(1)
+
+
+def is_right(logits: Tensor, targets: Tensor, task: Task) -> Tensor:
+    """Per image; with several labels, every one must be right."""
+    return (decide(logits, task) == targets).reshape(len(logits), -1).all(1)
+
+
+def bootstrap_f1(scores: "Scorecard", rounds: int = 300) -> tuple[float, float]:
     """The 95% confidence interval of macro F1, from the spread over resampled images."""
     from scipy.sparse import csr_array
 
-    def rows(values: np.ndarray) -> Any:
-        cells = np.nonzero(values) if tally.multi_label else (np.arange(tally.count), values)
-        return csr_array((np.ones(len(cells[0])), cells), shape=(tally.count, len(tally.classes)))
+    def as_rows(values: np.ndarray) -> Any:
+        cells = np.nonzero(values) if scores.task is Task.MULTI_LABEL else (np.arange(scores.count), values)
+        return csr_array((np.ones(len(cells[0])), cells), shape=(scores.count, len(scores.classes)))
 
-    truth, predicted, rng = rows(tally["truth"]), rows(tally["predicted"]), np.random.default_rng(0)
+    truth, predicted = as_rows(scores["truth"]), as_rows(scores["predicted"])
     hits, both = 2 * (truth * predicted), truth + predicted
 
     def f1(weights: np.ndarray) -> float:
@@ -29,14 +36,11 @@ def bootstrap_f1(tally: "Tally", rounds: int = 300) -> tuple[float, float]:
         return float(((weights @ hits)[totals > 0] / totals[totals > 0]).mean()) if totals.any() else 0.0
 
     # Weights, not counts: a class with one image would drop out of resamples, and drag the mean away.
-    samples = np.array([f1(rng.exponential(size=tally.count)) for _ in range(rounds)])
-    low, high = np.clip(f1(np.ones(tally.count)) + np.quantile(samples - samples.mean(), (0.025, 0.975)), 0, 1)
+    rng = np.random.default_rng(0)
+    samples = np.array([f1(rng.exponential(size=scores.count)) for _ in range(rounds)])
+    spread = np.quantile(samples - samples.mean(), (0.025, 0.975))
+    low, high = np.clip(f1(np.ones(scores.count)) + spread, 0, 1)
     return float(low), float(high)
-
-
-def is_right(logits: Tensor, targets: Tensor) -> Tensor:
-    """Per image; with several labels, every one must be right."""
-    return (decide(logits, targets.ndim == 2) == targets).reshape(len(logits), -1).all(1)
 
 
 def wilson_interval(right: float, count: int) -> tuple[float, float]:
@@ -46,9 +50,12 @@ def wilson_interval(right: float, count: int) -> tuple[float, float]:
     return max(0.0, (centre - half) / (count + z * z)), min(1.0, (centre + half) / (count + z * z))
 
 
-class Tally:
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes, self.count, self.multi_label = list(classes), 0, False
+class Scorecard:
+    """What was true and what was predicted for each image so far."""
+
+    def __init__(self, classes: Sequence[str], task: Task = Task.SINGLE_LABEL) -> None:
+        self.classes, self.task = list(classes), task
+        self.count = 0
         self._batches: list[dict[str, np.ndarray]] = []
         # Two classes with one name (ImageNet's "crane") are one class to labels that are matched by name.
         first = {name: i for i, name in reversed(list(enumerate(classes)))}
@@ -58,8 +65,8 @@ class Tally:
         """`targets` are class ids, or multi-hot rows. Returns what was kept of each image."""
         if not logits.isfinite().all():
             raise FloatingPointError("the model's outputs are not finite; its weights are damaged")
-        self.multi_label, self.count = targets.ndim == 2, self.count + len(logits)
-        if self.multi_label:
+        self.count += len(logits)
+        if self.task is Task.MULTI_LABEL:
             batch = {"truth": targets > 0.5, "predicted": logits > 0, "confidence": logits.abs().sigmoid().prod(1)}
         else:
             truth, top = self._first[targets.long()], self._first[logits.topk(min(5, logits.shape[1])).indices]
@@ -85,9 +92,10 @@ class Tally:
         predicted, truth = (self[name].reshape(self.count, -1).astype(np.int32) for name in ("predicted", "truth"))
         metric = _metric()(keep_in_memory=True)
         scores = metric.compute(predictions=predicted, references=truth, classes=self.classes)
+        top5 = {"top5_accuracy": float(self["in_top5"].mean())} if self.task is Task.SINGLE_LABEL else {}
         return {
             "accuracy": scores["accuracy"],
-            **({} if self.multi_label else {"top5_accuracy": float(self["in_top5"].mean())}),
+            **top5,
             "f1": scores["f1"],
             "count": self.count,
             "accuracy_interval": wilson_interval(int(self["right"].sum()), self.count),

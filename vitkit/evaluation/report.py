@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..image_reading import read_image
-from ..outputs import staged_file
+from ..task import Task
 from ..text import printable
 from . import charts
 from .metrics import bootstrap_f1, wilson_interval
@@ -18,50 +18,50 @@ from .scoring import Scored
 
 
 def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
-    tally = scored.tally
-    summary, truth, predicted = tally.summary(), tally["truth"], tally["predicted"]
+    scorecard = scored.scorecard
+    summary, truth, predicted = scorecard.summary(), scorecard["truth"], scorecard["predicted"]
 
     def names(value: Any) -> str:
-        return (
-            ", ".join(tally.classes[i] for i in (np.flatnonzero(value) if tally.multi_label else [value])) or "(none)"
-        )
+        ids = np.flatnonzero(value) if scorecard.task is Task.MULTI_LABEL else [value]
+        return ", ".join(scorecard.classes[i] for i in ids) or "(none)"
 
     headlines = [("Accuracy", summary["accuracy"], summary["accuracy_interval"])]
-    if not tally.multi_label and len(tally.classes) > 5:
+    if scorecard.task is Task.SINGLE_LABEL and len(scorecard.classes) > 5:
         top5 = summary["top5_accuracy"]
-        headlines.append(("Top-5 accuracy", top5, wilson_interval(top5 * tally.count, tally.count)))
-    headlines.append(("Macro F1", summary["f1"], bootstrap_f1(tally)))
-    confused = [(pair, count) for pair, count in charts.confusions(tally).most_common() if pair[0] != pair[1]][:12]
-    labels = [*tally.classes, "(no label)"]
+        headlines.append(("Top-5 accuracy", top5, wilson_interval(top5 * scorecard.count, scorecard.count)))
+    headlines.append(("Macro F1", summary["f1"], bootstrap_f1(scorecard)))
+    confused = [(pair, count) for pair, count in charts.confusions(scorecard).most_common() if pair[0] != pair[1]][:12]
+    labels = [*scorecard.classes, "(no label)"]
     templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.evaluation", "."), autoescape=True)
     templates.filters.update(percent="{:.1%}".format, text=printable)
     page = templates.get_template("report.html.jinja").render(
         model=model,
         data=data,
         summary=summary,
-        multi_label=tally.multi_label,
+        multi_label=scorecard.task is Task.MULTI_LABEL,
         headlines=headlines,
         classes=sorted(summary["per_class"].items(), key=lambda item: (not item[1]["count"], item[1]["f1"])),
-        confusion=_chart(charts.confusion(tally)),
+        confusion=_chart(charts.confusion(scorecard)),
         confused=[(labels[true], labels[said], count) for (true, said), count in confused],
-        calibration=_chart(charts.calibration(tally)),
+        calibration=_chart(charts.calibration(scorecard)),
         mistakes=[
             (_thumbnail(m.image), m.name, names(truth[m.place]), names(predicted[m.place]), m.confidence)
             for m in scored.mistakes
         ],
         skipped=scored.skipped,
     )
-    with staged_file(path) as draft:
-        draft.write_text(page, "utf-8")
+    path.write_text(page, "utf-8")
 
 
 def _chart(figure: Figure) -> str:
-    figure.savefig(buffer := io.BytesIO(), format="png")
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _thumbnail(source: Any) -> str:
     image = read_image(source, min_side=400)
     image.thumbnail((200, 200))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=88)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=88)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -12,8 +12,9 @@ from ..data.splits import Split
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
 from ..machine import batched
-from ..text import some
-from .metrics import Tally
+from ..task import Task
+from ..text import first_few
+from .metrics import Scorecard
 
 _MISTAKES = 24
 logger = logging.getLogger("vitkit")
@@ -21,24 +22,24 @@ logger = logging.getLogger("vitkit")
 
 class Mistake(NamedTuple):
     confidence: float
-    place: int  # in the tally
+    place: int  # in the scorecard
     name: str
     image: Any
 
 
 @dataclass
 class Scored:
-    tally: Tally
+    scorecard: Scorecard
     mistakes: list[Mistake] = field(default_factory=list)  # the most confident first
     skipped: dict[str, str] = field(default_factory=dict)
 
 
 def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -> Scored:
-    problem = classifier.config.problem_type
-    if problem == "regression":
+    task = classifier.config.task
+    if task is Task.REGRESSION:
         raise ValueError("this is a regression model, and evaluate scores classes; use `vitkit predict`")
-    targets = split.targets(classifier.labels, problem == "multi_label_classification")
-    scored = Scored(Tally(classifier.labels))
+    targets = split.targets(classifier.labels, task)
+    scored = Scored(Scorecard(classifier.labels, task))
     answers = tqdm(classifier._logits(split), "evaluating", len(split), unit="img", leave=False, delay=2)
     for batch in batched(enumerate(answers), 64):
         read = []
@@ -50,16 +51,16 @@ def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -
                 read.append((index, image, logits))
         if read:
             indices, images, rows = zip(*read, strict=True)
-            start = scored.tally.count
-            added = scored.tally.add(torch.stack(rows), torch.from_numpy(targets[list(indices)]))
+            start = scored.scorecard.count
+            added = scored.scorecard.add(torch.stack(rows), torch.from_numpy(targets[list(indices)]))
             wrong = [
                 Mistake(float(added["confidence"][i]), start + i, split.describe(indices[i]), images[i])
                 for i in (~added["right"]).nonzero()[0].tolist()
             ]
             scored.mistakes = heapq.nlargest(_MISTAKES, scored.mistakes + wrong)
-    if scored.skipped and not (skip_unreadable and scored.tally.count):
+    if scored.skipped and not (skip_unreadable and scored.scorecard.count):
         raise ImageError(
-            f"{len(scored.skipped)} unreadable: {some(scored.skipped, 3)}; repair or remove them, "
+            f"{len(scored.skipped)} unreadable: {first_few(scored.skipped, 3)}; repair or remove them, "
             "or pass --skip-unreadable"
         )
     return scored

@@ -1,57 +1,80 @@
 """Leave vitkit. An export gets its name only after the target library has reproduced our logits from it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..outputs import require_new_file, require_vacant, staged_file, staged_model
+from ..hub.card import copy_card, exported_card
+from ..modeling import ViTForImageClassification
+from ..outputs import output_file, output_folder
 from . import onnx_format, timm_format, transformers_format
-from .opening import open_classifier
+from .opening import model_files, open_classifier
 
+_WRITERS = {"timm": timm_format, "transformers": transformers_format}
 _TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is more
 
 
 def export_model(source: str | Path, target: str, output: Path, overwrite: bool = False) -> float:
     """Return the largest difference between the exported model's logits and ours."""
-    (require_new_file if target == "onnx" else require_vacant)(output, overwrite)
-    if Path(source).resolve() == output.resolve():
-        raise ValueError(f"{output} is the model itself; choose another output")
-    model = open_classifier(source)
-    processor, config = model.image_processor, model.config
-    shape = 5, processor.num_channels, *processor.output_size
-    x = processor.standardize(torch.randint(256, shape, generator=torch.Generator().manual_seed(0)))
-    ours = model(x, return_dict=True).logits
+    try:
+        if target == "onnx":
+            return _export_graph(source, output, overwrite)
+        return _export_folder(source, target, output, overwrite)
+    except NotImplementedError as feature:
+        other = "keep it as a vitkit model" if target == "onnx" else "use --format onnx"
+        raise ValueError(f"{target} cannot express {feature}, which {source} has; {other}") from None
 
-    def check(theirs: Tensor) -> float:
-        gaps = (theirs - ours).abs().amax(1)
+
+def _export_graph(source: str | Path, output: Path, overwrite: bool) -> float:
+    with output_file(output, overwrite, model_files(source)) as draft:
+        model = open_classifier(source)
+        sample = _Sample.of(model)
+        draft.write_bytes(onnx_format.to_onnx(model, card=exported_card(source, "onnx", output.name)))
+        session = onnx_format.open_session(draft)
+        batches = [session.run(None, {"pixel_values": batch.numpy()})[0] for batch in sample.pixels.split([1, 4])]
+        return sample.difference(torch.cat([torch.from_numpy(batch) for batch in batches]), "onnx")
+
+
+@torch.no_grad()
+def _export_folder(source: str | Path, target: str, output: Path, overwrite: bool) -> float:
+    with output_folder(output, overwrite, ["config.json", "model.safetensors"], inputs=[source]) as folder:
+        model = open_classifier(source)
+        if model.config.merges_tokens:
+            raise NotImplementedError("token merging (token_merging)")
+        if model.config.head_hidden_size is not None:
+            raise NotImplementedError("an MLP head (head_hidden_size)")
+        sample = _Sample.of(model)
+        with folder.replacing() as draft:
+            exported = _WRITERS[target].write(model, draft).eval()
+            answer = exported(sample.pixels)
+            copy_card(source, draft, target, output.resolve().name)
+            return sample.difference(getattr(answer, "logits", answer), target)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A few random images, and our logits for them."""
+
+    pixels: Tensor
+    logits: Tensor
+    merges_tokens: bool
+
+    @classmethod
+    def of(cls, model: ViTForImageClassification) -> "_Sample":
+        processor = model.image_processor
+        shape = 5, processor.num_channels, *processor.output_size
+        pixels = processor.standardize(torch.randint(256, shape, generator=torch.Generator().manual_seed(0)))
+        return cls(pixels, model(pixels, return_dict=True).logits, model.config.merges_tokens)
+
+    def difference(self, theirs: Tensor, target: str) -> float:
+        gaps = (theirs - self.logits).abs().amax(1)
         # Rounding can break a near tie between merges the other way, so there most images must agree, not all.
-        gap = gaps.median() if config.merges_tokens else gaps.max()
-        if not gap <= _TOLERANCE * max(1.0, ours.abs().max().item()):
+        gap = gaps.median() if self.merges_tokens else gaps.max()
+        if not gap <= _TOLERANCE * max(1.0, self.logits.abs().max().item()):
             raise ValueError(
                 f"the {target} export's logits differ from ours by {gaps.max():.2g}, so it was not kept; "
                 f"try another version of {target}"
             )
         return gaps.max().item()
-
-    created = not output.exists()
-    try:
-        if target == "onnx":
-            with staged_file(output) as draft:
-                draft.write_bytes(onnx_format.to_onnx(model))
-                session = onnx_format.open_session(draft)
-                parts = [session.run(None, {"pixel_values": part.numpy()})[0] for part in x.split([1, 4])]
-                return check(torch.cat([torch.from_numpy(part) for part in parts]))
-        if config.merges_tokens:
-            raise NotImplementedError("token merging (token_merging)")
-        if config.head_hidden_size is not None:
-            raise NotImplementedError("an MLP head (head_hidden_size)")
-        with staged_model(output) as draft, torch.no_grad():
-            theirs = {"timm": timm_format, "transformers": transformers_format}[target].write(model, draft).eval()(x)
-            return check(getattr(theirs, "logits", theirs))
-    except NotImplementedError as feature:
-        other = "keep it as a vitkit model" if target == "onnx" else "use --format onnx"
-        raise ValueError(f"{target} cannot express {feature}, which {source} has; {other}") from None
-    finally:
-        if created and output.is_dir() and not any(output.iterdir()):
-            output.rmdir()

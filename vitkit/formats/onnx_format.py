@@ -32,8 +32,8 @@ def require_onnx(*modules: str) -> None:
         ) from None
 
 
-def to_onnx(model: ViTForImageClassification, any_batch: bool = True) -> bytes:
-    """The graph, with the labels and preprocessing in its metadata. Without `any_batch` it takes one image."""
+def to_onnx(model: ViTForImageClassification, any_batch: bool = True, card: str | None = None) -> bytes:
+    """The graph, with the labels, preprocessing and card in its metadata. Without `any_batch` it takes one image."""
     require_onnx()
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2**31 - 2**24:
         raise NotImplementedError("more than 2 GB of weights in one file")
@@ -64,6 +64,7 @@ def to_onnx(model: ViTForImageClassification, any_batch: bool = True) -> bytes:
         "preprocessing": processor.settings(),
     }
     program.model.metadata_props.update({name: json.dumps(value) for name, value in notes.items()})
+    program.model.doc_string = card
     return bytes(program.model_proto.SerializeToString())
 
 

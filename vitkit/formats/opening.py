@@ -1,10 +1,13 @@
 """Open a model in order to run it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from .registration import ViTForImageClassification
+from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from ..ownership import CARD, MODEL_FILES, WEIGHTS, owned_in_folder
+from .registration import ViTForImageClassification, ViTModel
 
 
 def open_classifier(source: str | Path) -> ViTForImageClassification:
@@ -16,3 +19,18 @@ def open_classifier(source: str | Path) -> ViTForImageClassification:
         raise ValueError(f"{source} has no classification head; give it one with `vitkit train DATA --model {source}`")
     model.vit.resize(model.image_processor.output_size)
     return model.requires_grad_(False)
+
+
+def open_encoder(source: str | Path) -> ViTModel:
+    """The same, without any head."""
+    model = ViTModel.from_pretrained(source, dtype=torch.float32, merge_adapter=True)
+    model.resize(model.image_processor.output_size)
+    return model.requires_grad_(False)
+
+
+def model_files(source: str | Path) -> Iterator[Path]:
+    """The files that make up the model, if it is a local one."""
+    folder = Path(source)
+    if folder.is_dir():
+        names = {*MODEL_FILES, CARD, ADAPTER_CONFIG, ADAPTER_WEIGHTS, "pytorch_model.bin"} | owned_in_folder(folder)
+        yield from (file for file in folder.iterdir() if file.name in names or WEIGHTS.fullmatch(file.name))

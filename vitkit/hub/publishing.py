@@ -1,22 +1,28 @@
 """Share a model folder on the Hugging Face Hub."""
 
-import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
+from .. import ownership
+from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..modeling import ViTModel
-from ..repository import SHIPPED
+from ..ownership import CARD, RECEIPT
+from ..text import first_few
+from .card import for_repository
+from .refresh import is_vitkit_model, write_fresh_files
 
 # Never checkpoints, logs or run.json (which holds local paths), nor whatever else the user keeps there.
 _PUBLIC = (
-    *SHIPPED,
     *("config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"),
-    *("README.md", "learning_curves.png", "confusion_matrix.png", "optimized.json", "model.onnx"),
+    *(CARD, ownership.LICENCE, ownership.CURVES_CHART, ownership.CONFUSION_CHART),
+    *(ownership.SEARCH_RECORD, ownership.INT8_GRAPH, ADAPTER_CONFIG, ADAPTER_WEIGHTS),
 )
+_LOADED_FIRST = {"model.safetensors", ADAPTER_CONFIG}  # Left in a repository, these would change a new model's answers.
 
 
 def prepare_repo(repo: str, private: bool) -> str:
@@ -33,18 +39,47 @@ def prepare_repo(repo: str, private: bool) -> str:
 
 
 def push(folder: Path, repo: str, private: bool = False) -> str:
-    """Upload the model in one commit, and return its address."""
+    """Upload the model with this release's code, in one commit that also removes our earlier files."""
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder; give the one that `vitkit train` wrote")
     ViTModel.from_pretrained(folder)  # A model that does not load must not replace one that does.
     repo = prepare_repo(repo, private)
-    files: dict[str, Path | bytes] = {file.name: file for pattern in _PUBLIC for file in folder.glob(pattern)}
-    if (card := folder / "README.md").exists():  # The card's example should load the copy on the Hub.
-        files[card.name] = re.sub(r'(?m)^repo = ".*"$', f'repo = "{repo}"', card.read_text("utf-8")).encode()
-    with _explained(repo):
-        operations = [CommitOperationAdd(name, content) for name, content in sorted(files.items())]
-        HfApi().create_commit(repo, operations, commit_message="Upload model")
+    with tempfile.TemporaryDirectory() as scratch, _explained(repo):
+        files = _files_to_upload(folder, repo, Path(scratch, "upload"))
+        stale = _stale_files(repo, set(files), Path(scratch, "download"))
+        additions = [CommitOperationAdd(name, file) for name, file in sorted(files.items())]
+        deletions = [CommitOperationDelete(name) for name in sorted(stale)]
+        HfApi().create_commit(repo, [*additions, *deletions], commit_message="Upload model")
     return f"{constants.ENDPOINT}/{repo}"
+
+
+def _files_to_upload(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
+    scratch.mkdir()
+    if (folder / "config.json").exists() and is_vitkit_model(folder):
+        write_fresh_files(folder, scratch)
+    if (folder / CARD).exists():
+        (scratch / CARD).write_text(for_repository((folder / CARD).read_text("utf-8"), repo), "utf-8")
+    files = {file.name: file for pattern in _PUBLIC for file in folder.glob(pattern)}
+    files |= {file.name: file for file in scratch.iterdir()}
+    (scratch / RECEIPT).write_bytes(ownership.receipt_for(files.values()))
+    return files | {RECEIPT: scratch / RECEIPT}
+
+
+def _stale_files(repo: str, uploading: set[str], cache: Path) -> set[str]:
+    api = HfApi()
+    present = set(api.list_repo_files(repo))
+
+    def read(name: str) -> bytes:
+        return Path(api.hf_hub_download(repo, name, cache_dir=cache)).read_bytes()
+
+    ours = ownership.owned_in_repository(present, read)
+    in_the_way = (present & _LOADED_FIRST) - uploading - ours
+    if in_the_way:
+        raise FileExistsError(
+            f"{repo} holds {first_few(sorted(in_the_way))}, which vitkit did not put there, and which would be "
+            "loaded in place of this model; delete that, or push to another repository"
+        )
+    return ours - uploading
 
 
 @contextmanager

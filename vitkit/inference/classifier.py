@@ -14,13 +14,14 @@ from ..formats.opening import open_classifier
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import ImageError, each_image
 from ..machine import pick_device
+from ..ownership import INT8_GRAPH
 from ..repository import find_file
+from ..task import Task
 from .engines import Engine
 from .engines.onnx_runtime import OnnxEngine
 from .engines.pytorch import TorchEngine
 from .streaming import stream_outputs
 
-ONNX_FILE = "model.onnx"
 Predictions = list[dict[str, Any]]
 logger = logging.getLogger("vitkit")
 
@@ -50,7 +51,9 @@ class Classifier:
         self._gpu_decode = gpu_decode
         self._engine: Engine
         if precision == "int8":
-            graph = find_file(name_or_folder, ONNX_FILE) if chosen == "int8" else None  # Any other is of older weights.
+            graph = (
+                find_file(name_or_folder, INT8_GRAPH) if chosen == "int8" else None
+            )  # Any other is of older weights.
             if graph is None:
                 raise OSError(f"{name_or_folder} has no int8 graph of its own; run `vitkit optimize`, or use fp32")
             if pick_device(device or "cpu").type != "cpu":
@@ -95,9 +98,6 @@ class Classifier:
 
 def to_scores(logits: Tensor, config: ViTConfig) -> Tensor:
     """Probabilities, as transformers' pipeline gives them; for regression, the values themselves."""
-    if not logits.isfinite().all():
-        raise FloatingPointError("the model's outputs are not finite; use --precision fp32, or restore its weights")
-    if config.problem_type == "regression":
+    if config.problem_type == Task.REGRESSION.value:  # Where that is not stated, the pipeline takes a sigmoid.
         return logits
-    independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
-    return logits.sigmoid() if independent else logits.softmax(-1)
+    return logits.softmax(-1) if config.task is Task.SINGLE_LABEL else logits.sigmoid()

@@ -1,45 +1,56 @@
 """One vector per image, written to Parquet as they come."""
 
 import logging
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 from tqdm.auto import tqdm
 
 from ..data.files import expand_folders
-from ..formats.registration import ViTModel
+from ..formats.opening import model_files, open_encoder
 from ..image_reading import ImageError
 from ..machine import batched, pick_device
-from ..outputs import staged_file
+from ..modeling import ViTModel
+from ..outputs import output_file, require_worth_keeping
 from .engines.pytorch import TorchEngine
 from .streaming import stream_outputs
 
+_ROW_GROUP = 4096
 logger = logging.getLogger("vitkit")
 
 
-def write_embeddings(
-    source: str, paths: list[str], output: Path, device: str | None = None, gpu_decode: bool = False, **running: Any
-) -> dict[str, Any]:
+def write_embeddings(source: str, paths: list[str], output: Path, overwrite: bool, **running: Any) -> dict[str, Any]:
     """The columns are `path` and `embedding`, which is ViTModel's `pooler_output`."""
-    model = ViTModel.from_pretrained(source, dtype=torch.float32, merge_adapter=True)
-    model.resize(model.image_processor.output_size)
-    engine, width = TorchEngine(model, pick_device(device), **running), model.config.hidden_size
-    schema = pa.schema({"path": pa.string(), "embedding": pa.list_(pa.float32(), width)})
-    outputs = stream_outputs(engine, model.image_processor, expand_folders(paths, {}), gpu_decode)
-    count, unreadable = 0, []
-    with staged_file(output) as draft, pq.ParquetWriter(draft, schema) as writer:
-        for group in batched(tqdm(outputs, "encoding", unit="img", leave=False, delay=2), 4096):
-            names, vectors = [], []
-            for path, vector in group:
-                if isinstance(vector, ImageError):
-                    logger.warning(str(vector))
-                    unreadable.append(path)
-                else:
-                    names.append(path.encode(errors="backslashreplace").decode())
-                    vectors.append(vector.numpy())
-            writer.write_table(pa.table([names, vectors], schema=schema))
-            count += len(names)
+    with output_file(output, overwrite, inputs=chain(model_files(source), expand_folders(paths, {}))) as draft:
+        model = open_encoder(source)
+        width = model.config.hidden_size
+        schema = pa.schema({"path": pa.string(), "embedding": pa.list_(pa.float32(), width)})
+        count, unreadable = 0, list[str]()
+        with pq.ParquetWriter(draft, schema) as writer:
+            for group in batched(_rows(model, paths, unreadable, **running), _ROW_GROUP):
+                writer.write_table(pa.Table.from_pylist(group, schema))
+                count += len(group)
+        require_worth_keeping(output, paths, count, len(unreadable))
     return {"count": count, "width": width, "output": str(output), "unreadable": unreadable}
+
+
+def _rows(
+    model: ViTModel,
+    paths: list[str],
+    unreadable: list[str],
+    device: str | None = None,
+    gpu_decode: bool = False,
+    **running: Any,
+) -> Iterator[dict[str, Any]]:
+    engine = TorchEngine(model, pick_device(device), **running)
+    outputs = stream_outputs(engine, model.image_processor, expand_folders(paths, {}), gpu_decode)
+    for path, vector in tqdm(outputs, "encoding", unit="img", leave=False, delay=2):
+        if isinstance(vector, ImageError):
+            logger.warning(str(vector))
+            unreadable.append(path)
+        else:
+            yield {"path": path.encode(errors="backslashreplace").decode(), "embedding": vector.numpy()}

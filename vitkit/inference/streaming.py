@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
+from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import ImageError
 from ..machine import batched, map_ahead
@@ -37,14 +39,34 @@ def stream_outputs(
     prepared = chain.from_iterable(map_ahead(prepare, batched(sources, min(engine.batch_size, 32))))
     for batch in batched(prepared, engine.batch_size):
         items = [item for _, item in batch]
-        if decoder and (jpegs := {i: item for i, item in enumerate(items) if isinstance(item, bytes)}):
+        jpegs = {i: item for i, item in enumerate(items) if isinstance(item, bytes)}
+        if decoder and jpegs:
             decoded = decoder(list(jpegs.values()))
             for place, i in enumerate(jpegs):
                 items[i] = decoded[place] if decoded else read(batch[i][0])
         images = [item for item in items if isinstance(item, Tensor)]
-        rows = iter(engine(_stack(images, engine.device)) if images else ())
+        rows = iter(require_finite(engine(_stack(images, engine.device))) if images else ())
         for (source, _), item in zip(batch, items, strict=True):
             yield source, item if isinstance(item, ImageError) else next(rows)
+
+
+def outputs_for(split: Split, engine: Engine, processor: VitkitImageProcessor, title: str) -> Tensor:
+    """The engine's output for every image of a split, where each must be readable."""
+    outputs = torch.empty(0)
+    answers = tqdm(stream_outputs(engine, processor, split), title, len(split), unit="img")
+    for index, (_, row) in enumerate(answers):
+        if isinstance(row, ImageError):
+            raise split.located(row, index)
+        if index == 0:
+            outputs = torch.empty(len(split), *row.shape)
+        outputs[index] = row
+    return outputs
+
+
+def require_finite(outputs: Tensor) -> Tensor:
+    if not outputs.isfinite().all():
+        raise FloatingPointError("the model's outputs are not finite; use --precision fp32, or restore its weights")
+    return outputs
 
 
 def _stack(images: list[Tensor], device: torch.device) -> Tensor:

@@ -52,9 +52,9 @@ class Bench:
         self, model: ViTForImageClassification, images: Split, device: torch.device, seed: int, scratch: Path
     ) -> None:
         self.model, self.device, self.scratch = model, device, scratch
-        self.multi_label = model.config.problem_type == "multi_label_classification"
+        self.task = model.config.task
         labelled = images.labels[0] is not None
-        targets = torch.from_numpy(images.targets(model.config.labels, self.multi_label)) if labelled else None
+        targets = torch.from_numpy(images.targets(model.config.labels, self.task)) if labelled else None
         pixels = np.stack(list(map_ahead(model.image_processor.pixels, images)))
         # Copies of an image go to the same half, or the confirmation would not be on unseen images.
         _, group = np.unique([hash(image.tobytes()) for image in pixels], return_inverse=True)
@@ -91,7 +91,7 @@ class Bench:
             self.exact_logits[half] = run(self.exact, self.pixels[half])
         exact = self.exact_logits[half]
         logits = exact if engine is self.exact else run(engine, self.pixels[half])
-        return loss_against(logits, exact, self.targets[half], self.multi_label)
+        return loss_against(logits, exact, self.targets[half], self.task)
 
     def measure(self, candidate: Candidate) -> None:
         """Its speed, and unless that rules it out, its loss on the search half."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..evaluation.metrics import decide, is_right, wilson_interval
 from ..inference.engines import Engine
+from ..task import Task
 
 _ROUNDS, _LEAST_SECONDS = 7, 0.1
 
@@ -21,9 +22,11 @@ def run(engine: Engine, pixels: Tensor) -> Tensor:
 def _rate(engine: Engine, pixels: Tensor) -> float:
     batch = pixels[torch.arange(engine.batch_size) % len(pixels)]
     start, count = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < _LEAST_SECONDS or not count:
+    while True:
         count += len(engine(batch))
-    return count / seconds
+        seconds = time.perf_counter() - start
+        if seconds >= _LEAST_SECONDS:
+            return count / seconds
 
 
 def race(engine: Engine, exact: Engine, pixels: Tensor) -> dict[str, Any]:
@@ -41,13 +44,14 @@ def race(engine: Engine, exact: Engine, pixels: Tensor) -> dict[str, Any]:
     }
 
 
-def loss_against(logits: Tensor, exact: Tensor, targets: Tensor | None, multi_label: bool) -> dict[str, Any]:
+def loss_against(logits: Tensor, exact: Tensor, targets: Tensor | None, task: Task) -> dict[str, Any]:
     """The points of accuracy lost, or without `targets` the percentage of answers changed, with a 95% interval.
 
     `expected_drop` judges each changed answer by the exact model's own probabilities. It varies far less between
     samples than the count of mistakes does, and so exposes a variant that was merely lucky.
     """
-    count, theirs, ours = len(exact), decide(exact, multi_label), decide(logits, multi_label)
+    count = len(exact)
+    theirs, ours = decide(exact, task), decide(logits, task)
     changed = int((ours != theirs).reshape(count, -1).any(1).sum())
     result: dict[str, Any] = {"changed": 100 * changed / count, "finite": bool(logits.isfinite().all())}
     if targets is None:
@@ -55,17 +59,15 @@ def loss_against(logits: Tensor, exact: Tensor, targets: Tensor | None, multi_la
         return result | {"drop": result["changed"], "expected_drop": result["changed"], "interval": interval}
 
     def belief(answers: Tensor) -> Tensor:
-        if multi_label:
+        if task is Task.MULTI_LABEL:
             return torch.where(answers, exact, -exact).sigmoid().prod(1)
         return exact.softmax(1).gather(1, answers[:, None])[:, 0]
 
-    was, now = is_right(exact, targets), is_right(logits, targets)
+    was, now = is_right(exact, targets, task), is_right(logits, targets, task)
     lost, won = int((was & ~now).sum()), int((now & ~was).sum())
     # Agresti and Min's interval for paired proportions, which stays open when no answer has changed.
-    centre, half = (
-        (lost - won) / (count + 2),
-        1.96 * math.sqrt(lost + won + 1 - (lost - won) ** 2 / (count + 2)) / (count + 2),
-    )
+    centre = (lost - won) / (count + 2)
+    half = 1.96 * math.sqrt(lost + won + 1 - (lost - won) ** 2 / (count + 2)) / (count + 2)
     return result | {
         "accuracy": int(now.sum()) / count,
         "drop": 100 * (lost - won) / count,

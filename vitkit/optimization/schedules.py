@@ -3,6 +3,7 @@
 from bisect import bisect_left
 
 from ..configuration import ViTConfig
+from ..costs import BlockCosts
 
 _RATES = [1.02**step / 1000 for step in range(600)]  # from merging nothing to halving in every block
 _FEWEST_LEFT = 1 / 12  # of the patches; merging the last few saves little and costs much
@@ -33,11 +34,12 @@ def _schedule(config: ViTConfig, rate: float) -> list[int]:
 
 
 def _work(config: ViTConfig, schedule: list[int]) -> int:
-    width, prefix = config.hidden_size, config.num_prefix_tokens
+    block, prefix = BlockCosts(config.hidden_size, config.intermediate_size), config.num_prefix_tokens
     tokens, total = prefix + config.patch_count, 0
-    for depth, count in enumerate(schedule, 1):
-        short = depth == len(schedule) and config.pooling == "cls"
-        queries, left = (prefix, prefix) if short else (tokens, tokens - count)
-        total += width * (3 * tokens * width + queries * (2 * tokens + width) + 2 * left * config.intermediate_size)
-        tokens = left
+    for depth, merged in enumerate(schedule, 1):
+        if depth == len(schedule) and config.pooling == "cls":
+            total += block.multiply_adds(tokens, queries=prefix, left=prefix)
+        else:
+            total += block.multiply_adds(tokens, left=tokens - merged)
+        tokens -= merged
     return total

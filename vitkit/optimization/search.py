@@ -11,17 +11,19 @@ import torch
 
 from ..configuration import PRECISION_KEY, ViTConfig
 from ..data.columns import ReadOptions
-from ..data.folders import NoClassFolders
-from ..data.sources import load_data, load_unlabelled, pick_split
+from ..data.folders import NoLabels
+from ..data.sources import load_data, load_unlabelled_splits, pick_split
 from ..data.splits import Split
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import open_classifier
 from ..hub.card import write_optimized_card
-from ..inference.classifier import ONNX_FILE
 from ..inference.engines.fp8 import has_fp8
 from ..machine import pick_device
-from ..outputs import staged_model
+from ..modeling import ViTForImageClassification
+from ..outputs import output_folder
+from ..ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD
 from ..repository import read_json
+from ..task import Task
 from .candidates import Bench, Candidate
 from .schedules import merging_schedule, share_saved
 
@@ -33,9 +35,9 @@ def choose_images(source: str, options: ReadOptions, name: str | None, limit: in
     """A test split is used only if it is asked for, or is all there is, since this is a kind of tuning."""
     try:
         data = load_data(source, options)
-    except NoClassFolders:
+    except NoLabels:
         logger.info("the images have no labels, so the budget is on the share of answers that change")
-        return load_unlabelled(source).sample(limit)
+        data = load_unlabelled_splits(Path(source).expanduser())
     name = name or next((name for name in ("validation", "train") if name in data.splits), None)
     return data.splits[pick_split(data, name, source)].sample(limit)
 
@@ -91,7 +93,9 @@ def _search(bench: Bench, ladders: list[list[Candidate]], budget: float) -> Cand
     while True:
         fitting = [c for ladder in ladders for c in ladder if c.speed.get("faster") and not _too_lossy(c, budget)]
         best = max(fitting, key=lambda each: each.speed["speedup"], default=None)
-        if rung := next(filter(None, (_next_rung(ladder, budget, best) for ladder in ladders)), None):
+        rungs = (_next_rung(ladder, budget, best) for ladder in ladders)
+        rung = next(filter(None, rungs), None)
+        if rung:
             bench.measure(rung)
         elif best and not best.confirmation:
             bench.confirm(best)
@@ -99,44 +103,53 @@ def _search(bench: Bench, ladders: list[list[Candidate]], budget: float) -> Cand
             return best
 
 
-def optimize(source: str, images: Split, budget: float, output: Path, device: str | None, seed: int) -> dict[str, Any]:
+def optimize(
+    source: str, images: Split, budget: float, output: Path, device: str | None, seed: int, overwrite: bool = False
+) -> dict[str, Any]:
     """Search on half of the images, confirm on the other half, and save the winner, or else the exact model."""
-    model = open_classifier(source)
-    config = model.config
-    if config.problem_type == "regression":
-        raise ValueError(f"{source} is a regression model, and the budget is on classes; set token_merging yourself")
-    config.token_merging = 0
-    with tempfile.TemporaryDirectory() as scratch:
+    files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH
+    with output_folder(output, overwrite, files) as folder, tempfile.TemporaryDirectory() as scratch:
+        model = open_classifier(source)
+        if model.config.task is Task.REGRESSION:
+            raise ValueError(f"{source} is a regression model, and the budget is on classes; set token_merging")
+        model.config.token_merging = 0
         bench = Bench(model, images, pick_device(device), seed, Path(scratch))
-        ladders = [_ladder(config, precision) for precision in _precisions(bench.device)]
-        bench.measure(exact := ladders[-1][0])
+        ladders = [_ladder(model.config, precision) for precision in _precisions(bench.device)]
+        exact = ladders[-1][0]
+        bench.measure(exact)
         winner = _search(bench, ladders, budget) or exact
         tried = [exact, *(each for ladder in ladders for each in ladder if each.speed and each is not exact)]
-
-        confirmed = winner.confirmation or {"drop": 0.0, "interval": [0.0, 0.0]}
-        result = {
-            "chosen": winner.name,
-            "improved": winner is not exact,
-            "precision": winner.precision,
-            "token_merging": winner.token_merging,
-            "speedup": winner.speed["speedup"],
-            "drop": confirmed["drop"],
-            "interval": confirmed["interval"],
-            "max_drop": budget,
-            "labelled": bench.targets[0] is not None,
-            "device": bench.device.type,
-            "search_images": len(bench.pixels[0]),
-            "confirmation_images": len(bench.pixels[1]),
-            "candidates": [candidate.record() for candidate in tried],
-        }
-        graph = bench.graph(winner) if winner.precision == "int8" else None
-        config.token_merging = winner.token_merging
-        with staged_model(output) as draft:
-            model.save_pretrained(draft)
-            settings = read_json(draft / "config.json") | {PRECISION_KEY: winner.precision}
-            (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-            (draft / "optimized.json").write_text(json.dumps(result, indent=2) + "\n")
-            write_optimized_card(draft, source, result)
-            if graph:
-                shutil.move(graph, draft / ONNX_FILE)
+        result = _summary(winner, tried, bench, budget)
+        with folder.replacing() as draft:
+            if winner.precision == "int8":
+                shutil.move(bench.graph(winner), draft / INT8_GRAPH)
+            _save_variant(model, winner, draft)
+            (draft / SEARCH_RECORD).write_text(json.dumps(result, indent=2) + "\n")
+            write_optimized_card(draft, output.resolve().name, source, result)
     return result | {"output": str(output)}
+
+
+def _summary(winner: Candidate, tried: list[Candidate], bench: Bench, budget: float) -> dict[str, Any]:
+    confirmed = winner.confirmation or {"drop": 0.0, "interval": [0.0, 0.0]}
+    return {
+        "chosen": winner.name,
+        "improved": winner is not tried[0],
+        "precision": winner.precision,
+        "token_merging": winner.token_merging,
+        "speedup": winner.speed["speedup"],
+        "drop": confirmed["drop"],
+        "interval": confirmed["interval"],
+        "max_drop": budget,
+        "labelled": bench.targets[0] is not None,
+        "device": bench.device.type,
+        "search_images": len(bench.pixels[0]),
+        "confirmation_images": len(bench.pixels[1]),
+        "candidates": [candidate.record() for candidate in tried],
+    }
+
+
+def _save_variant(model: ViTForImageClassification, variant: Candidate, folder: Path) -> None:
+    model.config.token_merging = variant.token_merging
+    model.save_pretrained(folder)
+    settings = read_json(folder / "config.json") | {PRECISION_KEY: variant.precision}
+    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -5,7 +5,16 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..text import some
+from ..text import first_few
+
+_CHOICES = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft")}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
+_POSITIVE = "epochs", "batch_size", "learning_rate", "layer_decay", "crop", "repeats", "temperature"
+_HIGHEST = {
+    "magnitude": 10,
+    **dict.fromkeys(("warmup", "ema", "drop_path", "shift"), 0.999999),
+    **dict.fromkeys(("layer_decay", "crop", "erase", "mix_chance", "label_smoothing", "alpha"), 1),
+}
 
 
 @dataclass(frozen=True)
@@ -46,28 +55,28 @@ class Recipe:
     temperature: float = 3.0
 
     def __post_init__(self) -> None:
-        choices = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft")}
-        positive = "epochs", "batch_size", "learning_rate", "layer_decay", "crop", "repeats", "temperature"
-        highest = {"magnitude": 10, **dict.fromkeys(("warmup", "ema", "drop_path", "shift"), 0.999999)}
-        highest |= dict.fromkeys(("layer_decay", "crop", "erase", "mix_chance", "label_smoothing", "alpha"), 1)
         for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            kind: Any = field.type
-            if name in choices:
-                fault = value not in choices[name] and f"one of {some(choices[name])}"
-            elif type(value) is not kind and not (kind is float and type(value) is int):
-                fault = {int: "a whole number", float: "a number", bool: "true or false"}[kind]
-            elif not value >= 0 or (value == 0 and name in positive):
-                fault = "above 0" if name in positive else "0 or more"
-            else:
-                fault = value > highest.get(name, value) and f"at most {highest[name]}"
-            if fault:
-                raise ValueError(f"the setting {name} is {value!r}; it must be {fault}")
+            value = getattr(self, field.name)
+            requirement = _unmet_requirement(field.name, field.type, value)
+            if requirement:
+                raise ValueError(f"the setting {field.name} is {value!r}; it must be {requirement}")
 
     def changed(self, **changes: Any) -> "Recipe":
-        if unknown := changes.keys() - vars(self).keys():
-            raise ValueError(f"{some(sorted(unknown))} is not a recipe setting; choose among {some(vars(self), 50)}")
+        unknown = changes.keys() - vars(self).keys()
+        if unknown:
+            raise ValueError(
+                f"{first_few(sorted(unknown))} is not a recipe setting; choose among {first_few(vars(self), 50)}"
+            )
         return replace(self, **changes)
+
+    def in_effect(self, follows_schedule: bool, with_teacher: bool) -> dict[str, Any]:
+        """The settings that are switched on and that the run uses."""
+        used = set(vars(self)) if follows_schedule else {"balance_classes"}
+        if not with_teacher:
+            used -= {"distillation", "alpha", "temperature"}
+        if self.augment != "rand":
+            used -= {"magnitude"}
+        return {name: value for name, value in vars(self).items() if value and name in used}
 
     def schedule(self) -> dict[str, Any]:
         """The schedule as keywords for TrainingArguments, but for the batch size."""
@@ -79,6 +88,20 @@ class Recipe:
             "max_grad_norm": self.clip,
             "lr_scheduler_type": "cosine",
         }
+
+
+def _unmet_requirement(name: str, kind: Any, value: Any) -> str | None:
+    if name in _CHOICES:
+        return None if value in _CHOICES[name] else f"one of {first_few(_CHOICES[name])}"
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        return _KINDS[kind]
+    if name in _POSITIVE and not value > 0:
+        return "above 0"
+    if not value >= 0:
+        return "0 or more"
+    if value > _HIGHEST.get(name, value):
+        return f"at most {_HIGHEST[name]}"
+    return None
 
 
 _DEIT = Recipe(
@@ -131,7 +154,7 @@ def get_recipe(recipe: "Recipe | str | Path | dict[str, Any]") -> Recipe:
     if recipe in RECIPES:
         return RECIPES[str(recipe)]
     if not Path(recipe).is_file():
-        raise ValueError(f"there is no recipe {str(recipe)!r}; give a JSON file or one of {some(RECIPES, 9)}")
+        raise ValueError(f"there is no recipe {str(recipe)!r}; give a JSON file or one of {first_few(RECIPES, 9)}")
     try:
         return get_recipe(dict(json.loads(Path(recipe).read_bytes())))
     except (ValueError, TypeError) as error:

@@ -2,8 +2,9 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +18,20 @@ from ..evaluation.metrics import is_right
 from ..formats import importing, timm_format
 from ..formats.registration import ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
+from ..inference.engines.network import NetworkEngine
+from ..inference.streaming import outputs_for
 from ..repository import has_weights
+from ..task import Task
 from ..text import clean_label
-from .heads import encode, fit_head
+from .heads import fit_head
 
 _MOST_IMAGES = 20_000  # for fitting a head
 logger = logging.getLogger("vitkit")
-Labelled = tuple[Split, np.ndarray]
+
+
+class Labelled(NamedTuple):
+    split: Split
+    targets: np.ndarray
 
 
 class Teacher:
@@ -63,7 +71,8 @@ class Teacher:
                 network = timm_format.load_with_timm(source)
                 return cls(network, processor, list(timm_format.read_labels(settings, network.num_classes).values()))
             network, info = AutoModelForImageClassification.from_pretrained(source, trust_remote_code=False, **options)
-        if lost := [key for key in info["missing_keys"] if "classifier" not in key and "num_batches" not in key]:
+        lost = [key for key in info["missing_keys"] if "classifier" not in key and "num_batches" not in key]
+        if lost:
             raise ValueError(f"the teacher {source} lacks the tensor {lost[0]}; restore or download it again")
         headless = any("classifier" in key for key in info["missing_keys"])
         return cls(network, processor, [] if headless else None)
@@ -75,45 +84,58 @@ class Teacher:
         device: torch.device,
         train: Labelled | None,
         held_out: Labelled | None,
+        task: Task = Task.SINGLE_LABEL,
     ) -> None:
         """Match classes by name, or else fit a head to the data; then report the accuracy."""
-        self.student, self.head, self.columns = student, None, slice(None)
-        self.own = own = self.processor or student
+        self.student, self.own = student, self.processor or student
+        self.device = device
         self.network.to(device).eval()
         self.dtype = next((p.dtype for p in self.network.parameters() if p.is_floating_point()), torch.float32)
-        names, wanted = [clean_label(name) for name in self.classes or ()], [clean_label(name) for name in classes]
-        if self.classes is None:
-            blank = torch.zeros(2, own.num_channels, *own.output_size, device=device)
-            matched = self._logits(blank).shape[1] == len(wanted)
-        elif matched := names == wanted or set(map(Counter(names).get, wanted)) == {1}:
-            self.columns = slice(None) if names == wanted else [names.index(name) for name in wanted]
+        columns = self._columns_for(classes)
+        self.head, self.columns = None, columns or slice(None)
+        if columns is None:
+            logits = self._fit_head(train, held_out, len(classes), task)
+        elif held_out is not None:
+            logits = self._outputs(self._logits, held_out[0], "checking the teacher")[:, columns]
+        if held_out is not None and logits is not None:
+            self.accuracy = float(is_right(logits, torch.from_numpy(held_out[1]), task).float().mean())
+            level = logging.INFO if logger.handlers else logging.WARNING  # So that a notebook shows it too.
+            logger.log(level, f"teacher's validation accuracy: {self.accuracy:.1%}")
 
-        if matched:
-            logits = (
-                held_out and encode(self._logits, held_out[0], own, device, "checking the teacher")[:, self.columns]
-            )
-        elif train is None:
+    def _columns_for(self, classes: list[str]) -> list[int] | slice | None:
+        """Where the student's classes are among the network's outputs, if they all are."""
+        if self.classes is None:
+            blank = torch.zeros(2, self.own.num_channels, *self.own.output_size, device=self.device)
+            return slice(None) if self._logits(blank).shape[1] == len(classes) else None
+        names = [clean_label(name) for name in self.classes]
+        wanted = [clean_label(name) for name in classes]
+        if names == wanted:
+            return slice(None)
+        counts = Counter(names)
+        return [names.index(name) for name in wanted] if all(counts[name] == 1 for name in wanted) else None
+
+    def _fit_head(self, train: Labelled | None, held_out: Labelled | None, classes: int, task: Task) -> Tensor | None:
+        """Returns the new head's logits on `held_out`."""
+        if train is None:
             raise ValueError(
                 "the teacher has other classes than the student, and a head for it needs the images themselves; "
                 "give a dataset with an 'image' column, or a teacher with the student's class names"
             )
-        else:
-            logger.info("the teacher has other classes; fitting it a head on this data")
-            known = np.flatnonzero(train[1].reshape(len(train[1]), -1)[:, 0] >= 0)
-            chosen = np.sort(np.random.default_rng(0).permutation(known)[:_MOST_IMAGES])
-            fitting = encode(self._features, train[0].select(chosen), own, device, "teacher features"), train[1][chosen]
-            checking = held_out and (
-                encode(self._features, held_out[0], own, device, "checking the teacher"),
-                held_out[1],
-            )
-            head = fit_head(fitting, checking or fitting, len(classes)).requires_grad_(False)
-            logits, self.head = checking and head(checking[0]), head.to(device)
-        if held_out and logits is not None:
-            self.accuracy = float(is_right(logits, torch.from_numpy(held_out[1])).float().mean())
-            logger.log(
-                logging.INFO if logger.handlers else logging.WARNING,
-                f"teacher's validation accuracy: {self.accuracy:.1%}",
-            )
+        logger.info("the teacher has other classes; fitting it a head on this data")
+        split, targets = train
+        labelled = np.flatnonzero(targets.reshape(len(targets), -1)[:, 0] >= 0)
+        chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:_MOST_IMAGES])
+        fitting = self._outputs(self._features, split.select(chosen), "teacher features"), targets[chosen]
+        checking = None
+        if held_out is not None:
+            checking = self._outputs(self._features, held_out[0], "checking the teacher"), held_out[1]
+        head = fit_head(fitting, checking or fitting, classes, task).requires_grad_(False)
+        logits = None if checking is None else head(checking[0])
+        self.head = head.to(self.device)
+        return logits
+
+    def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> Tensor:
+        return outputs_for(split, NetworkEngine(function, self.own, self.device), self.own, title)
 
     @torch.no_grad()
     def __call__(self, pixel_values: Tensor) -> Tensor:
@@ -147,14 +169,18 @@ class Teacher:
 
 
 def _own_processor(network: Any) -> VitkitImageProcessor | None:
-    if isinstance(processor := getattr(network, "image_processor", None), VitkitImageProcessor):
-        return processor
-    if stated := getattr(getattr(network, "timm_model", network), "pretrained_cfg", None):
-        processor = VitkitImageProcessor.from_dict(importing.convert_preprocessing({}, {"pretrained_cfg": stated}))
-        return processor.fitted(getattr(getattr(network, "patch_embed", None), "img_size", None))
+    processor = getattr(network, "image_processor", None)
+    if type(processor).__name__ == VitkitImageProcessor.__name__:  # A saved model has its own copy of the class.
+        return VitkitImageProcessor.from_dict(processor.to_dict())  # type: ignore[union-attr]
+    stated = getattr(getattr(network, "timm_model", network), "pretrained_cfg", None)
+    if stated:
+        settings = importing.convert_preprocessing({}, {"pretrained_cfg": stated})
+        size = getattr(getattr(network, "patch_embed", None), "img_size", None)
+        return VitkitImageProcessor.from_dict(settings).fitted(size)
     if not isinstance(network, PreTrainedModel):
         return None
-    if network.name_or_path and (processor := VitkitImageProcessor.of_checkpoint(network.name_or_path)):
+    processor = VitkitImageProcessor.of_checkpoint(network.name_or_path) if network.name_or_path else None
+    if processor is not None:
         return processor
     logger.warning("the teacher states no preprocessing; assuming pixels in -1 to 1 (wrap it in a Teacher to say)")
     config = network.config

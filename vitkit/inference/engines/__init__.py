@@ -15,6 +15,11 @@ class Engine(Protocol):
     def __call__(self, pixels: Tensor) -> Tensor: ...
 
 
+def usual_batch_size(tokens: int, device: torch.device) -> int:
+    """For images of this many tokens. On a CPU, a batch whose activations stay in the cache beats a larger one."""
+    return max(1, (600 if device.type == "cpu" else 25_000) // tokens)
+
+
 def normalisation(processor: VitkitImageProcessor, device: torch.device) -> tuple[Tensor, Tensor]:
     """The offset and gain, each (channels, 1, 1), that turn 0-255 pixels into the model's input."""
     black = torch.zeros(processor.num_channels, 1, 1, device=device)

@@ -2,17 +2,20 @@
 
 import math
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...machine import cache_folder
 from ...vit import patch_grid
-from . import normalisation
+from . import normalisation, usual_batch_size
 from .fp8 import has_fp8, to_fp8
 from .packing import pack_blocks, packing_pays
 
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
@@ -36,8 +39,8 @@ class TorchEngine:
         self.device = device
         self._offset, self._gain = normalisation(model.image_processor, device)  # Once: a graph cannot copy them in.
         tokens = math.prod(patch_grid(model.image_processor.output_size, model.config.patch_size))
-        # On a CPU, a batch whose activations stay in the cache beats a larger one.
-        self.batch_size = batch_size or max(1, (600 if device.type == "cpu" else 25_000) // tokens)
+        self.batch_size = batch_size or usual_batch_size(tokens, device)
+        self._compiles = compile
         self.replays = compile and device.type == "cuda"
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         if compile:
@@ -53,6 +56,10 @@ class TorchEngine:
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
+        with _lasting_compiler_cache() if self._compiles else nullcontext():
+            return self._run(pixels)
+
+    def _run(self, pixels: Tensor) -> Tensor:
         if not self.replays:
             return self._forward(pixels.to(self.device, non_blocking=True)).cpu()
         # A short last batch runs in the smallest graph that holds it, not in a new one.
@@ -75,12 +82,23 @@ class TorchEngine:
 
 
 def compile_blocks(model: Any, **options: Any) -> None:
-    """Compile one block, not the whole model, since all blocks share that code, and keep the result on disk.
+    """Compile one block, not the whole model, since all blocks share that code.
 
     With merging, every block sees another number of tokens; one graph with a symbolic length then serves them all.
     """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vitkit", "compiled")
-    if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):  # Its default is temporary.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     for block in model.base_model.encoder.blocks:
         block.compile(dynamic=True if model.config.merges_tokens else None, **options)
+
+
+@contextmanager
+def _lasting_compiler_cache() -> Iterator[None]:
+    """torch's own is a temporary folder, which only this variable can change."""
+    theirs = os.environ.get(_CACHE_VARIABLE)
+    if theirs is None or "torchinductor_" in theirs:  # torch writes its default there.
+        os.environ[_CACHE_VARIABLE] = str(cache_folder() / "compiled")
+    try:
+        yield
+    finally:
+        os.environ.pop(_CACHE_VARIABLE, None)
+        if theirs is not None:
+            os.environ[_CACHE_VARIABLE] = theirs

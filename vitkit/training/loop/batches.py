@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ...configuration import ViTConfig
 from ...image_processing import VitkitImageProcessor
 from ...machine import batched, map_ahead
+from ...task import Task
+from ..objective import label_rows
 from ..recipe import Recipe
 from .augment import DRAWS, Mix, augment, erase, to_device
 from .examples import Examples, Images, Item, Loaded
@@ -32,11 +33,12 @@ class Batch:
     draws: np.ndarray
     mix: Mix | None
     seed: int
+    starts_update: bool
     loaded: Loaded | None = None
 
 
 @dataclass(eq=False)
-class Feed(IterableDataset[dict[str, Batch]]):
+class TrainingBatches(IterableDataset[dict[str, Batch]]):
     examples: Examples
     recipe: Recipe
     config: ViTConfig
@@ -48,6 +50,7 @@ class Feed(IterableDataset[dict[str, Batch]]):
     processes: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
     step: int = 0  # updates already made; the trainer sets it before each epoch
+    stopped: bool = False
 
     @property
     def update_size(self) -> int:
@@ -62,10 +65,13 @@ class Feed(IterableDataset[dict[str, Batch]]):
         return self.updates * self.accumulation
 
     def __iter__(self) -> Iterator[dict[str, Batch]]:
+        if self.stopped:
+            return iter(())
         epoch, done = divmod(self.step, self.updates)
         # On resuming, Trainer discards the batches already trained on; they need not be loaded.
         batches = chain([None] * (done * self.accumulation), self._batches(epoch, done))
-        if worker := get_worker_info():
+        worker = get_worker_info()
+        if worker:
             batches = islice(batches, worker.id, None, worker.num_workers)  # type: ignore[assignment]
         if isinstance(self.examples, Images):
             return map_ahead(self._load, batches, threads=1 if self.device.type == "cpu" else None)
@@ -80,30 +86,36 @@ class Feed(IterableDataset[dict[str, Batch]]):
         return {"batch": replace(batch, items=[], loaded=loaded)}
 
     def _order(self, epoch: int) -> Iterator[Item]:
-        items, repeats = self.examples.split.visit(np.random.default_rng([self.seed, 0, epoch])), self.recipe.repeats
+        items = self.examples.split.visit(np.random.default_rng([self.seed, 0, epoch]))
+        repeats = self.recipe.repeats
         if repeats > 1:  # Copies share an update, but are never neighbours, who get mixed.
             groups = batched(items, max(2, self.update_size // repeats))
             items = islice((item for group in groups for item in group * repeats), len(self.examples.split))
         return items
 
     def _batches(self, epoch: int, done: int) -> Iterator[Batch]:
-        size, first, previous = self.update_size, list[Item](), list[Item]()
+        size = self.update_size
+        first: list[Item] = []
+        previous: list[Item] = []
         for update, items in enumerate(batched(self._order(epoch), size)):
             first = first or items
-            items = (items + first * math.ceil(size / len(first)))[:size] if len(items) < size else items
-            # The spare is the partner of an odd one out.
-            items, previous = [*items, (previous[-1:] or items)[0]], items
+            if len(items) < size:
+                items = (items + first * math.ceil(size / len(first)))[:size]
+            spare = previous[-1] if previous else items[0]  # the partner of an odd one out
+            previous = items
+            items = [*items, spare]
             if update < done:
                 continue
             rng = np.random.default_rng([self.seed, 1, epoch, update])
-            mixes = self.config.problem_type != "regression" and self.config.num_labels > 1
+            mixes = self.config.task is not Task.REGRESSION
             mix = Mix.draw(rng, self.examples.size, self.recipe) if mixes else None
-            seed, draws = int(rng.integers(2**62)), rng.random((size + 1, DRAWS + 2 * self.config.num_hidden_layers))
+            seed = int(rng.integers(2**62))
+            draws = rng.random((size + 1, DRAWS + 2 * self.config.num_hidden_layers))
             for part in range(self.accumulation):
                 start = (part * self.processes + self.rank) * self.batch_size
                 stop = start + self.batch_size
                 low, high = (start - start % 2, stop + stop % 2) if mix else (start, stop)
-                yield Batch(items[low:high], slice(start - low, stop - low), draws[low:high], mix, seed)
+                yield Batch(items[low:high], slice(start - low, stop - low), draws[low:high], mix, seed, part == 0)
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """Move a batch to the device and augment it there, giving the model's arguments."""
@@ -116,19 +128,12 @@ class Feed(IterableDataset[dict[str, Batch]]):
             x = self.processor.standardize(augment(x, aspects, batch.draws, self.processor.output_size, self.recipe))
         if self.recipe.erase:
             x = erase(x, batch.draws, self.recipe.erase, batch.seed)
-        known = None
-        if self.config.problem_type != "regression" and self.config.num_labels > 1:
-            labels, known = label_rows(labels, self.config.num_labels)
+        labelled = None
+        if self.config.task is not Task.REGRESSION:
+            labels, labelled = label_rows(labels, self.config.num_labels, self.config.task)
             if batch.mix:
-                x, labels, known = batch.mix.pixels(x), batch.mix.labels(labels), batch.mix.labels(known)
+                x = batch.mix.pixels(x)
+                labels, labelled = batch.mix.labels(labels), batch.mix.labels(labelled)
         noise = to_device(batch.draws[:, DRAWS:], x).unflatten(1, (-1, 2))
-        inputs = {"pixel_values": x, "labels": labels, "labelled": known, "drop_path_noise": noise}
+        inputs = {"pixel_values": x, "labels": labels, "labelled": labelled, "drop_path_noise": noise}
         return {name: value[batch.own] for name, value in inputs.items() if value is not None}
-
-
-def label_rows(labels: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Labels as (batch, classes) floats, and (batch, 1) ones for those that exist; -1 gives zeros in both."""
-    if labels.shape[1:] != (classes,):
-        labels = labels.reshape(-1, 1)
-        return F.one_hot(labels[:, 0].long().clamp(min=0), classes) * (labels >= 0).float(), (labels >= 0).float()
-    return labels.float().clamp(min=0), (labels[:, :1] >= 0).float()

@@ -1,20 +1,18 @@
-"""A Trainer whose evaluation streams: each image counted once over all processes, and no logits kept."""
+"""Evaluation that streams: each image counted once over all processes, and no logits kept unless they are asked for."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import EvalPrediction, Trainer
-from transformers.trainer_utils import EvalLoopOutput
 
-from ...evaluation.metrics import Tally
-from ...inference.memory import MemoryGuard
+from ...evaluation.metrics import Scorecard
 from ...losses import task_loss
 from ...machine import batched, map_ahead
+from ...task import Task
 from .examples import Examples, Item, Loaded
 
 
@@ -40,71 +38,45 @@ class EvaluationBatches:
         return self.examples.load(padded[self.rank * each : (self.rank + 1) * each]), len(items)
 
 
-class EvaluatingTrainer(Trainer):
-    control: Any
+class Evaluation:
+    """The scores of the batches so far."""
 
-    @cached_property
-    def _memory(self) -> MemoryGuard:
-        return MemoryGuard(may_retry=self.args.world_size == 1)  # Other processes would be left waiting.
+    def __init__(self, classes: list[str], task: Task, keep_logits: bool) -> None:
+        self.task, self.keep_logits = task, keep_logits
+        self.scorecard = Scorecard(classes, task)
+        self.count = 0
+        self._losses: list[float] = []  # the sum over each labelled batch
+        self._logits: list[Tensor] = []
+        self._labels: list[Tensor] = []
 
-    def _examples(self, dataset: Any, training: bool = False) -> Examples:
-        raise NotImplementedError
+    def add(self, logits: Tensor, labels: Tensor | None) -> None:
+        self.count += len(logits)
+        if self.keep_logits:
+            self._logits.append(logits)
+        if labels is None:
+            return
+        if self.keep_logits:
+            self._labels.append(labels)
+        self._losses.append(len(logits) * task_loss(logits, labels, self.task).item())
+        if self.task is not Task.REGRESSION:
+            are_soft = self.task is Task.SINGLE_LABEL and labels.shape == logits.shape
+            self.scorecard.add(logits, labels.argmax(1) if are_soft else labels)
 
-    def _batches(self, dataset: Any, keep_logits: bool) -> EvaluationBatches:
-        args = self.args
-        return EvaluationBatches(
-            self._examples(dataset), args.eval_batch_size, args.process_index, args.world_size, keep_logits
-        )
+    @property
+    def logits(self) -> np.ndarray | None:
+        return torch.cat(self._logits).numpy() if self._logits else None
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> EvaluationBatches:
-        dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        if dataset is None and self.eval_dataset is None:
-            raise ValueError("there is nothing to evaluate on; pass eval_dataset")
-        return self._batches(self.eval_dataset if dataset is None else dataset, self.compute_metrics is not None)
+    @property
+    def labels(self) -> np.ndarray | None:
+        return torch.cat(self._labels).numpy() if self._labels else None
 
-    def get_test_dataloader(self, test_dataset: Any) -> EvaluationBatches:
-        return self._batches(test_dataset, keep_logits=True)
-
-    @torch.no_grad()
-    def evaluation_loop(
-        self, dataloader: EvaluationBatches, description: str, *_: Any, metric_key_prefix: str = "eval", **__: Any
-    ) -> EvalLoopOutput:
-        model, config, device = self.model.eval(), self.model.config, self.args.device
-        self.callback_handler.eval_dataloader = dataloader
-        tally, total_loss, count, kept = Tally(config.labels), 0.0, 0, list[tuple[Tensor, Any]]()
-
-        def forward(pixels: Tensor) -> Tensor:
-            pixels = pixels.to(device, non_blocking=True)
-            pixels = pixels if pixels.is_floating_point() else self.processing_class.standardize(pixels)
-            parts = pixels.chunk(self._memory.pieces)
-            with self.accelerator.autocast():
-                return torch.cat([model(pixel_values=part, return_dict=True).logits for part in parts]).float()
-
-        for (pixels, labels, _aspects), size in dataloader:
-            logits = self._memory.run(partial(forward, pixels), len(pixels))
-            logits = self.accelerator.gather(logits)[:size].cpu()
-            count += size
-            if labels is not None:
-                labels = self.accelerator.gather(labels.to(device))[:size].cpu()
-                total_loss += size * task_loss(logits, labels, config).item()
-                if config.problem_type != "regression":
-                    soft = labels.ndim == 2 and config.problem_type != "multi_label_classification"
-                    tally.add(logits, labels.argmax(1) if soft else labels)
-            if dataloader.keep_logits:
-                kept.append((logits, labels))
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-
-        metrics: dict[str, Any] = {} if labels is None else {"loss": total_loss / count, "count": count}
-        if tally.count:
-            metrics |= {name: value for name, value in tally.summary().items() if isinstance(value, float)}
-            # What picks the best checkpoint: accuracy (F1 for multi-label), with the loss to break ties.
-            metrics["score"] = metrics["f1" if tally.multi_label else "accuracy"] - 1e-7 * metrics["loss"]
-        predictions = torch.cat([logits for logits, _ in kept]).numpy() if kept else None
-        label_ids = torch.cat([labels for _, labels in kept]).numpy() if kept and labels is not None else None
-        if self.compute_metrics is not None and label_ids is not None:
-            last = {"compute_result": True} if self.args.batch_eval_metrics else {}
-            metrics |= self.compute_metrics(EvalPrediction(predictions, label_ids), **last)
-        prefixed = {
-            f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}": v for name, v in metrics.items()
-        }
-        return EvalLoopOutput(predictions, label_ids, prefixed, count)
+    def metrics(self) -> dict[str, Any]:
+        """`score` picks the best checkpoint: accuracy or F1, with the loss to break ties; or else the loss alone."""
+        if not self._losses:
+            return {}
+        loss = sum(self._losses) / self.count
+        if self.task is Task.REGRESSION:
+            return {"loss": loss, "count": self.count, "score": -loss}
+        scores = {name: value for name, value in self.scorecard.summary().items() if isinstance(value, float)}
+        headline = scores["f1" if self.task is Task.MULTI_LABEL else "accuracy"]
+        return {"loss": loss, "count": self.count, **scores, "score": headline - 1e-7 * loss}

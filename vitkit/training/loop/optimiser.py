@@ -23,7 +23,12 @@ def parameter_groups(
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             block = re.search(r"blocks\.(\d+)\.", name)
-            below_top = layers - int(block[1]) if block else layers + 1 if "embeddings." in name else 0
+            if block:
+                below_top = layers - int(block[1])
+            elif "embeddings." in name:
+                below_top = layers + 1
+            else:
+                below_top = 0
             scale = recipe.head_boost if "classifier." in name else recipe.layer_decay**below_top
             groups[scale, decays(name), bool(block) and recipe.muon and decays(name)].append(parameter)
     # Trainer logs the first group's rate, so the unscaled one leads.
@@ -93,7 +98,8 @@ class MovingAverage:
     def swap(self) -> None:
         """Exchange the weights and their average."""
         for weight in self.weights:
-            if (average := self.state.get(weight, {}).get("ema")) is not None:
+            average = self.state.get(weight, {}).get("ema")
+            if average is not None:
                 kept = weight.detach().clone()
                 weight.copy_(average)
                 average.copy_(kept)

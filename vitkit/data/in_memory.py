@@ -1,0 +1,95 @@
+"""Read what a notebook holds: a DataFrame, a `datasets` object, or rows of an image and its label."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .columns import ReadOptions, read_labels
+from .manifests import add_columns
+from .splits import LabelledData, Split
+
+
+def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
+    def where(row: int) -> str:
+        return f"row {row + 1} of {name}"
+
+    if _is_instance(source, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
+        from . import tables
+
+        return tables.read_dataset(source, name, options, Path())
+    data = LabelledData()
+    if _is_instance(source, "pandas", "DataFrame"):
+        if len(source):
+            add_columns(data, _columns_of(source), name, Path(), where, options)
+        return data
+    if isinstance(source, Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        raise TypeError(f"{name} is not data; give a path, a DataFrame, a Dataset or a list of (image, label) pairs")
+    images, cells, _ = images_and_cells(source if hasattr(source, "__len__") else list(source))
+    classes = getattr(source, "classes", None)  # torchvision's datasets number these names.
+    if classes:
+        cells = [classes[cell] if isinstance(cell, int) else cell for cell in cells]
+    data.add("train", images.with_labels(read_labels(cells, "label", options.label_separator or "none", where)))
+    return data
+
+
+def images_and_cells(rows: Any) -> tuple[Split, list[Any], list[str] | None]:
+    """The images, each one's label as it was given (or None), and the class names if the rows state them.
+
+    `rows` are a `datasets` dataset, or a sequence of (image, label) pairs, of dicts, or of images.
+    """
+    if _is_instance(rows, "datasets", "Dataset", "IterableDataset"):
+        from . import tables
+
+        return tables.images_and_cells(rows)
+    if isinstance(rows, list | tuple):
+        pairs = [_image_and_label(row) for row in rows]
+        images: Any = [image for image, _ in pairs]
+        cells = [cell for _, cell in pairs]
+    else:  # It may decode a row each time, so its images are fetched when they are needed.
+        images = _ImageColumn(rows)
+        cells = [_image_and_label(rows[index])[1] for index in range(len(rows))]
+    return Split.unlabelled(images), cells, None
+
+
+def _is_instance(source: Any, library: str, *kinds: str) -> bool:
+    """Without importing the library, which is slow, and done already if `source` comes from it."""
+    module = sys.modules.get(library)
+    return module is not None and isinstance(source, tuple(getattr(module, kind) for kind in kinds))
+
+
+def _columns_of(frame: Any) -> dict[str, list[Any]]:
+    filled = frame.astype(object).where(frame.notna(), None)
+    return {str(name): [_plain(cell) for cell in column] for name, column in filled.items()}
+
+
+def _plain(cell: Any) -> Any:
+    """Paths as text, and numpy's or torch's numbers and vectors as Python's."""
+    if isinstance(cell, os.PathLike):
+        return os.fspath(cell)
+    return cell.tolist() if hasattr(cell, "tolist") and cell.ndim < 2 else cell
+
+
+def _image_and_label(row: Any) -> tuple[Any, Any]:
+    if isinstance(row, Mapping):
+        if "image" not in row:
+            raise ValueError(f"a row has the keys {list(row)}; give it 'image' or 'pixel_values', and 'label'")
+        image, label = row["image"], row.get("label", row.get("labels"))
+    elif isinstance(row, list | tuple):
+        image, label = row[0], row[1] if len(row) > 1 else None
+    else:
+        image, label = row, None
+    return _plain(image), _plain(label)
+
+
+@dataclass
+class _ImageColumn:
+    rows: Any
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return _image_and_label(self.rows[index])[0]

@@ -1,0 +1,37 @@
+"""Put back what the libraries under vitkit change for the whole process, since that may be the user's notebook."""
+
+import logging
+import os
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+
+@contextmanager
+def global_state_kept() -> Iterator[None]:
+    """The environment, random generators, threads, logging levels and Accelerate's settings."""
+    with ExitStack() as restoring:
+        restoring.callback(_restore, os.environ, dict(os.environ))  # First, since some imports change it.
+        restoring.callback(random.setstate, random.getstate())
+
+        import numpy as np
+        import torch
+        import transformers  # noqa: F401  (it sets its logger's level when it is first imported)
+        from accelerate.state import AcceleratorState, GradientState, PartialState
+
+        restoring.callback(np.random.set_state, np.random.get_state())
+        restoring.enter_context(torch.random.fork_rng(range(torch.accelerator.device_count())))
+        restoring.callback(torch.set_num_threads, torch.get_num_threads())
+        logger = logging.getLogger("transformers")
+        restoring.callback(logger.setLevel, logger.level)
+        for singleton in PartialState, AcceleratorState, GradientState:
+            restoring.callback(_restore, singleton._shared_state, dict(singleton._shared_state))
+            singleton._shared_state.clear()  # Or an earlier Trainer's device and precision would hold for us too.
+        yield
+
+
+def _restore(mapping: Any, content: dict[str, Any]) -> None:
+    for name in mapping.keys() - content.keys():
+        del mapping[name]
+    mapping.update(content)

@@ -1,0 +1,39 @@
+"""Run any function of normalised pixels, such as a teacher, or a model in training, and leave it unchanged."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...image_processing import VitkitImageProcessor
+from ..memory import MemoryGuard
+from . import usual_batch_size
+
+_PIXELS_PER_TOKEN = 16 * 16  # A convnet has no tokens, and costs about as much as a ViT with these patches.
+_FEWEST_TOKENS = 16
+
+
+class NetworkEngine:
+    def __init__(
+        self,
+        network: Callable[[Tensor], Tensor],
+        processor: VitkitImageProcessor,
+        device: torch.device,
+        memory: MemoryGuard | None = None,
+    ) -> None:
+        self.network, self.processor, self.device = network, processor, device
+        self.memory = memory or MemoryGuard()
+        height, width = processor.output_size
+        self.batch_size = usual_batch_size(max(height * width // _PIXELS_PER_TOKEN, _FEWEST_TOKENS), device)
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Floats are taken to be normalised already."""
+        pixels = pixels.to(self.device, non_blocking=True)
+        if not pixels.is_floating_point():
+            pixels = self.processor.standardize(pixels)
+
+        def in_pieces() -> Tensor:
+            return torch.cat([self.network(piece) for piece in pixels.chunk(self.memory.pieces)])
+
+        return self.memory.run(in_pieces, len(pixels)).float().cpu()

@@ -1,0 +1,38 @@
+"""What `train` and `evaluate` return."""
+
+import html
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """`metrics` is what the command prints with --json. `output` is the model's folder, or the report, if any."""
+
+    metrics: dict[str, Any]
+    output: Path | None
+
+    @property
+    def accuracy(self) -> float:
+        return self.metrics["accuracy"]
+
+    def _rows(self) -> dict[str, str]:
+        metrics = self.metrics
+        rows = {}
+        if "accuracy" in metrics:
+            low, high = metrics["accuracy_interval"]
+            rows["accuracy"] = f"{metrics['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
+            rows["macro F1"] = f"{metrics['f1']:.1%}"
+            rows["images scored"] = str(metrics["count"])
+        rows |= {name: str(metrics[name]) for name in ("split", "model", "method", "url") if name in metrics}
+        if self.output is not None:
+            rows["output"] = str(self.output)
+        return rows
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<14}{value}" for name, value in self._rows().items())
+
+    def _repr_html_(self) -> str:
+        rows = (f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self._rows().items())
+        return f"<table>{''.join(rows)}</table>"

@@ -1,0 +1,62 @@
+"""The model that a run starts from."""
+
+import logging
+import statistics
+from typing import Any
+
+import torch
+
+from ..checkpoint import Checkpoint
+from ..data.splits import LabelledData, Split
+from ..formats.registration import ViTConfig, ViTForImageClassification
+from ..image_processing import VitkitImageProcessor
+from ..image_reading import read_image
+from ..presets import PRESETS
+from .methods import get_method
+from .settings import Settings
+
+logger = logging.getLogger("vitkit")
+
+
+def build_model(settings: Settings, data: LabelledData, allow_pickle: bool) -> ViTForImageClassification:
+    options: dict[str, Any] = {"id2label": dict(enumerate(data.classes)), "problem_type": data.task.value}
+    if settings.image_size:
+        options["image_size"] = settings.image_size
+    if settings.channels:
+        options["num_channels"] = settings.channels
+    if settings.teacher:
+        options |= {"use_distillation_token": True, "use_distillation_head": True}
+    if settings.model in PRESETS:
+        model = _from_preset(settings.model, options)
+    else:
+        model = _pretrained(str(settings.model), options | get_method(settings.method).model_options(), allow_pickle)
+
+    processor = model.image_processor
+    if processor.do_center_crop and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:
+        logger.info("the images are thumbnails, so they are resized whole, without a centre crop")
+        model.image_processor = processor.changed(size=processor.output_size, crop_size=None, do_center_crop=None)
+    return model
+
+
+def _from_preset(name: str, options: dict[str, Any]) -> ViTForImageClassification:
+    model = ViTForImageClassification(ViTConfig(**PRESETS[name] | options))
+    if min(model.image_processor.output_size) >= 128:  # DeiT's evaluation: the middle 87.5%
+        processor = VitkitImageProcessor({"shortest_edge": 256}, crop_size=224)
+        model.image_processor = processor.fitted(model.config.image_size, model.config.num_channels)
+    return model
+
+
+def _pretrained(source: str, options: dict[str, Any], allow_pickle: bool) -> ViTForImageClassification:
+    processor = Checkpoint.find(source).processor()
+    if processor is not None:  # DINOv2 stores positions for 518 px but is used at 224; resize them once.
+        options.setdefault("image_size", list(processor.output_size))
+    if allow_pickle:
+        options["use_safetensors"] = False
+    model, _ = ViTForImageClassification.from_pretrained(
+        source, dtype=torch.float32, token_merging=0, merge_adapter=True, output_loading_info=True, **options
+    )
+    return model
+
+
+def _typical_side(split: Split) -> float:
+    return statistics.median(min(read_image(image, min_side=512).size) for image in split.peek(16))

@@ -1,0 +1,123 @@
+"""Train every weight, with VitkitTrainer."""
+
+import logging
+from contextlib import closing
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers import PrinterCallback, TrainingArguments
+
+from ...configuration import ViTConfig
+from ...costs import BlockCosts
+from ...modeling import ViTForImageClassification
+from ..loop.checkpoints import last_whole_checkpoint
+from ..loop.private_api import use_one_gpu
+from ..loop.progress import Progress
+from ..loop.trainer import VitkitTrainer
+from ..recipe import RECIPES, Recipe
+from .base import Fitted, Job, Method
+
+_COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
+_CPU_ACTIVATION_BYTES = 2**29
+logger = logging.getLogger("vitkit")
+
+
+class FineTune(Method):
+    needs_pretrained_weights = False
+    works_with_fsdp = True
+
+    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
+        if not from_scratch:
+            return RECIPES["fine-tune"]
+        return RECIPES["small-data" if device.type == "cuda" else "quick"]
+
+    def prepare(self, job: Job) -> Any:
+        """The module to train."""
+        return job.model
+
+    def restore(self, trained: Any) -> ViTForImageClassification:
+        """The trained module as an ordinary model."""
+        return trained
+
+    def fit(self, job: Job) -> Fitted:
+        progress, validation = Progress(), job.data.splits["validation"]
+        trainer = VitkitTrainer(
+            self.prepare(job),
+            _training_arguments(job),
+            train_dataset=job.data.splits["train"],
+            eval_dataset=validation,
+            teacher=job.teacher,
+            recipe=job.recipe,
+            unlabelled=job.unlabelled,
+            cache_bytes=int(job.options.cache_gib * 2**30),
+            callbacks=[progress],
+        )
+        trainer.remove_callback(PrinterCallback)
+        if trainer.is_fsdp_enabled:
+            saves_whole = "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+            if not (self.works_with_fsdp and saves_whole):
+                raise ValueError("FSDP needs --method full, and accelerate's --fsdp_state_dict_type FULL_STATE_DICT")
+        last = last_whole_checkpoint(job.output) if job.options.resume else None
+        if job.options.resume:
+            logger.info(f"resuming from {last or 'the start, as there is no checkpoint yet'}")
+        with closing(progress):
+            trainer.train(str(last) if last else None)
+
+        logits = torch.from_numpy(trainer.predict(validation).predictions)
+        best = trainer.state.best_model_checkpoint
+        if trainer.is_fsdp_enabled:  # Its weights are spread over the processes; the checkpoint has them whole.
+            model = ViTForImageClassification.from_pretrained(best)
+        else:
+            model = self.restore(trainer.model)
+        return Fitted(model, logits, trainer.state.log_history, best)
+
+
+def _training_arguments(job: Job) -> TrainingArguments:
+    recipe, options = job.recipe, job.options
+    processes = PartialState().num_processes
+    if recipe.batch_size % processes:
+        raise ValueError(f"{processes} processes cannot share a batch of {recipe.batch_size}; change --batch-size")
+    per_process = recipe.batch_size // processes
+    size = _device_batch(job.model.config, per_process, options.device_batch_size, job.device)
+    cuda = job.device.type == "cuda"
+    bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    is_long = len(job.data.splits["train"]) * recipe.epochs >= _COMPILE_FROM
+    args = TrainingArguments(
+        str(job.output),
+        **recipe.schedule(),
+        per_device_train_batch_size=size,
+        per_device_eval_batch_size=size,
+        gradient_accumulation_steps=per_process // size,
+        seed=job.seed,
+        use_cpu=job.device.type == "cpu",
+        bf16=bf16,
+        fp16=cuda and not bf16,
+        torch_compile=(cuda and is_long) if options.compile is None else options.compile,
+        optim="adamw_torch_fused",
+        ddp_find_unused_parameters=False,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        logging_strategy="epoch",
+        save_total_limit=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="score",
+        greater_is_better=True,
+        report_to=list(options.report_to),
+        disable_tqdm=True,
+    )
+    use_one_gpu(args)
+    return args
+
+
+def _device_batch(config: ViTConfig, per_process: int, limit: int | None, device: torch.device) -> int:
+    """The largest divisor of the batch that fits. Linux kills a process that runs out of RAM, so a CPU cannot retry."""
+    if limit is None and device.type == "cpu":
+        block = BlockCosts(config.hidden_size, config.intermediate_size)
+        floats = config.num_hidden_layers * block.activations(config.patch_count + config.num_prefix_tokens)
+        limit = max(1, _CPU_ACTIVATION_BYTES // (4 * floats))
+    largest = min(limit or per_process, per_process)
+    return max(size for size in range(1, largest + 1) if per_process % size == 0)
+
+
+method = FineTune()

@@ -1,0 +1,38 @@
+"""Train rank-8 adapters and the head, and merge them into the weights."""
+
+from typing import Any
+
+import torch
+
+from ...modeling import ViTForImageClassification
+from ..recipe import RECIPES, Recipe
+from .base import Job
+from .fine_tune import FineTune
+
+LORA_TARGETS = ["qkv", "proj", "fc1", "fc2"]
+
+
+class Lora(FineTune):
+    needs_pretrained_weights = True
+    works_with_fsdp = False
+
+    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
+        return RECIPES["fine-tune"].changed(learning_rate=5e-4, layer_decay=1.0, head_boost=4.0)
+
+    def prepare(self, job: Job) -> Any:
+        return with_lora(job.model)
+
+    def restore(self, trained: Any) -> ViTForImageClassification:
+        return trained.merge_and_unload()
+
+
+def with_lora(model: ViTForImageClassification) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise ImportError("--method lora needs the extra vitkit[lora]; run `pip install peft`") from None
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=LORA_TARGETS, modules_to_save=["classifier"])
+    return peft.get_peft_model(model, config)
+
+
+method = Lora()

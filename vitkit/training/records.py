@@ -1,0 +1,72 @@
+"""run.json, which records a run so that it can be resumed or repeated."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..ownership import NEXT_RUN_FILE, RUN_FILE
+from ..repository import read_json
+from .settings import Settings
+
+RUN_FORMAT = 1
+Record = dict[str, Any]
+
+
+def new_record(settings: Settings, data: dict[str, Any], skipped: dict[str, str]) -> Record:
+    return _as_saved({"format_version": RUN_FORMAT, "settings": asdict(settings), "data": data, "skipped": skipped})
+
+
+def write_record(path: Path, record: Record) -> None:
+    path.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def latest_record_file(folder: Path) -> Path | None:
+    return next((folder / name for name in (NEXT_RUN_FILE, RUN_FILE) if (folder / name).is_file()), None)
+
+
+def read_record(path: Path) -> Record:
+    record = read_json(path)
+    if "settings" not in record or not isinstance(record.get("format_version"), int):
+        raise ValueError(f"{path} is not the run.json of a vitkit run; give the one in a run's output folder")
+    if record["format_version"] > RUN_FORMAT:
+        raise ValueError(f"{path} has format version {record['format_version']}, newer than this vitkit; upgrade it")
+    try:
+        return migrated(record)
+    except (TypeError, KeyError) as error:
+        raise ValueError(f"{path} has a missing or unknown setting ({error}); start from a run.json") from None
+
+
+def migrated(record: Record) -> Record:
+    """With every setting of this release. A new one whose default is not what older runs did is set here."""
+    return record | {"settings": _as_saved(asdict(Settings.from_dict(record["settings"])))}
+
+
+def read_settings(path: Path) -> Settings:
+    return Settings.from_dict(read_record(path)["settings"])
+
+
+def require_same_run(folder: Path, old: Record, new: Record) -> None:
+    """Refuse to resume with other settings or data. The data may have moved, but not changed."""
+    was, now = _identity(old), _identity(new)
+    changes = []
+    for name in was | now:
+        if was.get(name) == now.get(name):
+            continue
+        if name.endswith("_fingerprint"):
+            changes.append(f"the {name.removesuffix('_fingerprint')} data has other images or labels")
+        else:
+            changes.append(f"{name} was {was.get(name)} and is now {now.get(name)}")
+    if changes:
+        raise ValueError(f"cannot resume {folder}: {'; '.join(changes)}. Undo that, or use --overwrite instead")
+
+
+def _identity(record: Record) -> dict[str, Any]:
+    settings = record["settings"]
+    places = "data", "unlabelled", "reading", "recipe"
+    return {name: value for name, value in settings.items() if name not in places} | settings["recipe"] | record["data"]
+
+
+def _as_saved(content: dict[str, Any]) -> dict[str, Any]:
+    """Tuples become lists."""
+    return dict(json.loads(json.dumps(content)))
