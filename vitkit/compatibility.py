@@ -24,11 +24,6 @@ if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).rele
 BaseConfig: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig  # Renamed in 5.0.
 
 
-def is_for_pipeline(options: dict[str, Any]) -> bool:
-    """Whether these arguments of `from_pretrained` come from `pipeline`."""
-    return options.get("_from_pipeline") is not None
-
-
 def requested_adapter(options: dict[str, Any]) -> tuple[str | None, str | None]:
     """An adapter's name and revision. The Auto classes swap them for its base model's, and pass them on here."""
     passed_on = options.get("adapter_kwargs") or {}

@@ -19,7 +19,7 @@ from transformers import AutoBackbone, AutoModel, AutoModelForImageClassificatio
 from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BackboneOutput, BaseModelOutputWithPooling, ImageClassifierOutput
 
-from .compatibility import for_state_dict, is_for_pipeline  # First: it checks the versions.
+from .compatibility import for_state_dict  # First: it checks the versions.
 
 # isort: split
 from .adapters import ADAPTER_CONFIG
@@ -77,6 +77,7 @@ class ViTPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _no_split_modules: ClassVar[list[str]] = ["Embeddings", "Block"]
     _image_processor: VitkitImageProcessor | None = None
+    was_given_new_head = False  # by `from_pretrained`, and so answers at random until it is trained
 
     @property
     def image_processor(self) -> VitkitImageProcessor:
@@ -110,7 +111,10 @@ class ViTPreTrainedModel(PreTrainedModel):
         checkpoint = None if source is None else Checkpoint.requested(source, kwargs)
         if source and checkpoint and checkpoint.has_config_other_than(source):
             given = None  # An Auto class has read the base model's config, and not the one beside the adapter.
+        # A config would take "auto" for the name of a type.
+        automatic = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if kwargs.get(name) == "auto"}
         config, kwargs = _wanted_config(given, checkpoint, kwargs)
+        kwargs |= automatic
         if checkpoint is None:
             saved, state = config, kwargs.pop("state_dict")
         else:
@@ -129,8 +133,7 @@ class ViTPreTrainedModel(PreTrainedModel):
             if checkpoint.adapter is not None:
                 untrained -= checkpoint.adapter.apply(model, merge_adapter, allow_pickle, config.labels != saved.labels)
 
-        if untrained and is_for_pipeline(kwargs):
-            raise ValueError(f"{source} has no head for these {config.num_labels} labels; train one before use")
+        model.was_given_new_head = bool(untrained)
         if with_info:
             return model, info | {"missing_keys": untrained}
         if untrained:

@@ -27,6 +27,11 @@ class _ReadsFilesItself:
 class VitkitClassificationPipeline(_ReadsFilesItself, ImageClassificationPipeline):
     """`pipeline("image-classification")`."""
 
+    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(model, "was_given_new_head", False):
+            raise ValueError(f"{model.name_or_path} has no head for its labels; train one before use")
+        super().__init__(model, *args, **kwargs)
+
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         if not model_outputs["logits"].isfinite().all():
             raise FloatingPointError("the model's outputs are not finite; load it in float32, or restore its weights")

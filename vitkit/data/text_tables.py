@@ -18,6 +18,7 @@ from .files import has_image_suffix
 
 logger = logging.getLogger("vitkit")
 _LEADING_CELLS = 8
+_RARER_LATIN = "cp1250", "cp1254", "cp1257", "cp1258"  # A few accents cannot tell these from Western European.
 Row = tuple[int, list[str]]  # line number, cells
 
 
@@ -56,7 +57,8 @@ def _detect_encoding(raw: bytes) -> str | None:
     """The detector is made for prose, and a manifest is a few words repeated among file names. It gets those once."""
     cells = list(dict.fromkeys(re.split(rb"[,;\t\r\n]", raw)))
     words = b"\n".join(cells[:_LEADING_CELLS] + [cell for cell in cells[_LEADING_CELLS:] if not cell.isascii()])
-    found = chardet.detect(words, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(words, encoding_era=era, prefer_superset=True, exclude_encodings=_RARER_LATIN)
     return found["encoding"]
 
 
