@@ -38,6 +38,17 @@ def pairs(count):
     return [(picture(list(COLOURS.values())[i % 3], i), i % 3) for i in range(count)]
 
 
+def marked(count, seed=0):
+    """Noise, with a small bright mark in half of the images. The maximum over the patches finds it."""
+    rng, rows = np.random.default_rng(seed), []
+    for i in range(count):
+        pixels = rng.normal(100, 12, (16, 16, 3)) + rng.normal(0, 12, 3)
+        top, left = 4 * rng.integers(4, size=2)
+        pixels[top : top + 2, left : left + 2] += 55 * (i % 2)
+        rows.append((Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), "marked" if i % 2 else "clean"))
+    return rows
+
+
 def make_photos(folder, per_class=14, names=tuple(COLOURS)):
     for c, (name, colour) in enumerate(zip(names, COLOURS.values(), strict=False)):
         (folder / name).mkdir(parents=True)

@@ -120,7 +120,7 @@ def test_an_interrupted_run_leaves_the_old_model_and_resumes(cli, photos, traine
     out = shutil.copytree(trained, tmp_path / "out")
     before, command = snapshot(out), ("train", photos, "--model", out, "--output", out)
     with monkeypatch.context() as patched, pytest.raises(AssertionError, match="interrupted"):
-        patched.setattr("vitkit.training.run.write_card", interrupt)
+        patched.setattr("vitkit.training.saving.write_card", interrupt)
         cli(*command, "--overwrite")
     assert snapshot(out).items() >= before.items()
     assert cli(*command, "--resume")["method"] == "head"

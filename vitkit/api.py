@@ -3,8 +3,10 @@
 Each function imports what it needs when it is called, so that `vitkit --help` needs no torch.
 """
 
+import csv
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -14,6 +16,7 @@ from typing import Any
 
 from .global_state import global_state_kept
 from .results import Result
+from .text import clean_label
 
 
 def train(
@@ -21,6 +24,9 @@ def train(
     output: str | Path = "my-model",
     *,
     # What to train
+    time_limit: float | None = None,
+    classes: str | Sequence[str] | None = None,
+    crop: bool | None = None,
     model: str | Path | None = None,
     method: str | None = None,
     teacher: str | Path | None = None,
@@ -70,8 +76,9 @@ def train(
     Dataset or DatasetDict, or a list of (image, label) pairs. What is left as None is chosen for you, or taken from
     `settings`, an earlier run.json; the seed is then 0.
     """
-    if data is None and settings is None:
-        raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --settings")
+    started = time.monotonic()
+    if data is None and settings is None and classes is None:
+        raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
     with global_state_kept(), _flags_as_keywords():
         from .data.sources import describe
         from .training import run
@@ -80,7 +87,7 @@ def train(
         from .training.records import read_settings
         from .training.settings import Options, Settings
 
-        saved = read_settings(Path(settings)) if settings else Settings(describe(data))
+        saved = read_settings(Path(settings)) if settings else Settings(None)
         reading = _given(
             image_column=image_column,
             label_column=label_column,
@@ -100,6 +107,8 @@ def train(
             image_size=_sides(image_size),
             channels=channels,
             seed=seed,
+            centre_crop=crop,
+            classes=_names(classes),
         )
         changes = _given(
             epochs=epochs,
@@ -124,6 +133,8 @@ def train(
             report_to=[report_to] if isinstance(report_to, str) else report_to,
             compile=compile,
             allow_pickle=allow_pickle,
+            time_limit=time_limit,
+            started=started,
         )
         folder = Path(output).expanduser()
         metrics = run.train(chosen.data if data is None else data, chosen, folder, options, kept | changes)
@@ -187,6 +198,13 @@ def _given(**values: Any) -> dict[str, Any]:
     """Those that are not None, with paths as text."""
     given = {name: value for name, value in values.items() if value is not None}
     return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+
+
+def _names(classes: str | Sequence[str] | None) -> list[str] | None:
+    """Text is read as a line of CSV, so a name that holds a comma goes in double quotes."""
+    if isinstance(classes, str):
+        classes = next(csv.reader([classes.replace("\n", ",")], skipinitialspace=True), [])
+    return None if classes is None else [clean_label(name) for name in classes]
 
 
 def _sides(size: int | Sequence[int] | None) -> list[int] | None:

@@ -13,7 +13,7 @@ from .repository import converters_for, hub_options, read_config
 from .task import Task
 from .vit import patch_grid
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PRECISION_KEY = "optimized_precision"
 # All through one file: transformers imports a folder's code anew for each file that it enters by.
 _AUTO_MAP = {
@@ -23,6 +23,9 @@ _AUTO_MAP = {
     "AutoBackbone": "modeling.ViTBackbone",
     "AutoImageProcessor": "modeling.VitkitImageProcessor",
 }
+_POOLINGS = "cls", "mean", "cls_mean", "attention"
+_LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
+_FORMAT_2_OPTIONS = "summary_head", *_LATER_BACKBONE_OPTIONS
 _PROBLEMS = None, *(task.value for task in Task)
 
 
@@ -71,12 +74,17 @@ class ViTConfig(BaseConfig):
     use_cls_token: bool = True
     use_distillation_token: bool = False
     use_distillation_head: bool = True  # False keeps the token without its head, as DeiTForImageClassification does
-    pooling: str = "cls"  # what the head reads: "cls", "mean" of the patches, or both side by side, "cls_mean"
+    pooling: str = "cls"  # what the head reads: "cls", "mean" of the patches, both ("cls_mean"), or "attention"
     norm_after_pooling: bool = False  # timm's average-pooled models normalise the mean, not the tokens
     head_hidden_size: int | None = None  # a width makes the head Linear-tanh-Linear
     antialias_positions: bool = False  # timm antialiases when it resizes positions; transformers does not
     token_merging: int | list[int] = 0  # tokens merged away in every block, or a count per block
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1  # Saved as 2 only if one of the options below is used, so that older code opens the rest.
+    summary_head: bool = False  # a second head, on a summary of every block, gives the logits
+    num_register_tokens: int = 0
+    norm_before_blocks: bool = False  # CLIP
+    rotary_base: float | None = None  # DINOv3
+    gated_mlp: bool = False
 
     def __init__(self, **settings: Any) -> None:
         for name in _OPTIONS:
@@ -128,8 +136,23 @@ class ViTConfig(BaseConfig):
         self._out_indices = None if chosen in ([], [self.num_hidden_layers]) else list(out_indices or by_name)
 
     @property
-    def num_prefix_tokens(self) -> int:
+    def num_head_tokens(self) -> int:
         return self.use_cls_token + self.use_distillation_token
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        return self.num_head_tokens + self.num_register_tokens
+
+    @property
+    def pooled_size(self) -> int:
+        """The width of what a plain head reads."""
+        return self.hidden_size * (2 if self.pooling == "cls_mean" else 1)
+
+    @property
+    def has_later_backbone(self) -> bool:
+        """Whether it has a part that ViT, DeiT and DINOv2 lack."""
+        changed = (getattr(self, name) != getattr(ViTConfig, name) for name in _LATER_BACKBONE_OPTIONS)
+        return self.pooling == "attention" or any(changed)
 
     @property
     def patch_count(self) -> int:
@@ -197,9 +220,13 @@ class ViTConfig(BaseConfig):
         heads, layers = self.num_attention_heads, self.num_hidden_layers
         require("hidden_size", self.hidden_size % heads == 0, f"a multiple of num_attention_heads ({heads})")
         require("hidden_act", self.hidden_act in ACT2FN, "one of transformers' activations, such as 'gelu'")
-        require("pooling", self.pooling in ("cls", "mean", "cls_mean"), "'cls', 'mean' or 'cls_mean'")
-        needs_cls = self.pooling != "mean" or self.use_distillation_token
-        require("use_cls_token", self.use_cls_token or not needs_cls, "True, unless an undistilled head pools 'mean'")
+        require("pooling", self.pooling in _POOLINGS, f"one of {_POOLINGS}")
+        needs_cls = "cls" in self.pooling or self.use_distillation_token
+        require("use_cls_token", self.use_cls_token or not needs_cls, "True, where a head reads such a token")
+        require("num_register_tokens", _counts(self.num_register_tokens, 0), "a whole number")
+        if self.rotary_base is not None:
+            require("rotary_base", self.hidden_size % (4 * heads) == 0, "None, unless 4 divides a head's width")
+            require("token_merging", not self.token_merging, "0 with rotary positions, which a merged token lacks")
         require("token_merging", _counts(self.token_merging, 0, layers), f"a count, or a list of {layers} counts")
         require("problem_type", self.problem_type in _PROBLEMS, f"one of {_PROBLEMS}")
         require("num_labels", self.num_labels > 0, "at least 1; for a model with no head, use ViTModel")
@@ -234,6 +261,7 @@ class ViTConfig(BaseConfig):
         settings["label2id"] = _label2id(self.id2label)
         settings["out_indices"] = settings.pop("_out_indices", None)
         settings["out_features"] = self.out_features if settings["out_indices"] else None
+        settings["format_version"] = 2 if self.summary_head or self.has_later_backbone else 1
         return settings
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -247,7 +275,8 @@ _OPTIONS = [name for name in ViTConfig.__annotations__ if name != "keys_to_ignor
 def _require_whole(settings: dict[str, Any]) -> None:
     """A saved config states every option. A default in place of a lost one could fit the weights, and be wrong."""
     was_saved = settings.keys() & {"auto_map", "custom_pipelines"}
-    lost = [name for name in (*_OPTIONS, "id2label") if name not in settings]
+    optional = _FORMAT_2_OPTIONS if settings.get("format_version") != 2 else ()
+    lost = [name for name in (*_OPTIONS, "id2label") if name not in settings and name not in optional]
     if was_saved and lost:
         raise ValueError(f"this model's config.json has lost {', '.join(lost)}; restore or download it again")
 
@@ -255,16 +284,20 @@ def _require_whole(settings: dict[str, Any]) -> None:
 def _relabelled(
     settings: dict[str, Any], num_labels: int | None, id2label: dict[Any, str] | None, label2id: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """The settings that other labels change. The task was that of the old ones, so it is open again."""
+    """The settings that other labels change. The task was that of the old ones, so it is open again.
+
+    A new head is a plain one, since the summary head is solved for, and too wide to learn well from nothing.
+    """
     if id2label is None and label2id is not None:
         id2label = {index: name for name, index in label2id.items()}
     if id2label is not None and num_labels not in (None, len(id2label)):
         raise ValueError(f"num_labels={num_labels} disagrees with the {len(id2label)} names in id2label; drop one")
     old = {int(index): name for index, name in (settings.get("id2label") or {}).items()}
     if id2label is not None and {int(index): name for index, name in id2label.items()} != old:
-        return {"id2label": id2label, "problem_type": None}
+        keeps_head = set(id2label.values()) <= set(old.values())
+        return {"id2label": id2label, "problem_type": None} | ({} if keeps_head else {"summary_head": False})
     if num_labels not in (None, len(old)):
-        return {"id2label": None, "num_labels": num_labels, "problem_type": None}
+        return {"id2label": None, "num_labels": num_labels, "problem_type": None, "summary_head": False}
     return {}
 
 

@@ -9,7 +9,8 @@ from .configuration import ViTConfig
 from .repository import State
 from .vit import patch_grid, resize_positions
 
-HEADS = ("classifier.", "distillation_classifier.")
+SUMMARY_HEAD = "summary_classifier."
+HEADS = ("classifier.", "distillation_classifier.", SUMMARY_HEAD)
 _EMBEDDINGS = "encoder.embeddings."
 
 
@@ -29,6 +30,8 @@ def fit_state(state: State, saved: ViTConfig, wanted: ViTConfig, expected: State
             for key in new:
                 if key.endswith("weight"):
                     kept[key].normal_(std=wanted.initializer_range)
+                elif key.endswith("gain"):
+                    kept[key].fill_(1)
         fitted |= kept
 
     cure = "Restore the checkpoint, or drop the options that change its architecture"
@@ -80,12 +83,15 @@ def _fit_head(head: State, saved: ViTConfig, wanted: ViTConfig) -> State | None:
     """The saved head, arranged for the wanted labels, or None if it cannot serve them."""
     if (saved.pooling, saved.head_hidden_size) != (wanted.pooling, wanted.head_hidden_size):
         return None
+    if saved.summary_head and not wanted.summary_head:  # The plain head beside it takes over.
+        head = {key: value for key, value in head.items() if not key.startswith(SUMMARY_HEAD)}
     if wanted.labels != saved.labels:
         known = Counter(saved.labels)
         if any(known[name] != 1 or name.startswith("LABEL_") for name in wanted.labels):
             return None
         rows = [saved.label2id[name] for name in wanted.labels]
-        head = {key: value if ".hidden." in key else value[rows] for key, value in head.items()}
+        of_inputs = ".hidden.", ".centre", ".gain"
+        head = {key: value if any(part in key for part in of_inputs) else value[rows] for key, value in head.items()}
     if wanted.has_two_heads and not saved.has_two_heads:
         head = head | {f"distillation_{key}": value.clone() for key, value in head.items()}
     return head

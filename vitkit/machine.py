@@ -6,6 +6,7 @@ import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -22,12 +23,27 @@ def cores() -> int:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vitkit")
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vitkit")
+    return Path(os.environ.get("VITKIT_CACHE") or usual)
+
+
+@cache
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    return info.read_text() if info.exists() else platform.processor()
 
 
 def is_amd() -> bool:
-    info = Path("/proc/cpuinfo")
-    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+    return "AuthenticAMD" in _processor()
+
+
+def fast_half_precision(device: "torch.device") -> bool:
+    """Whether the device has instructions for bf16. Emulated, it is slower than fp32."""
+    import torch
+
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and "avx512_bf16" in _processor()
 
 
 def pick_device(name: "str | torch.device | None" = None) -> "torch.device":

@@ -10,6 +10,7 @@ import re
 import shutil
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,6 +32,7 @@ from .loading import fit_state, with_distillation_token
 from .losses import task_loss, task_of_labels
 from .merging import plan_merges
 from .pipelines import VitkitClassificationPipeline  # noqa: F401
+from .pooling import AttentionPool, SummaryHead, mean_patch, summarise, summary_count
 from .repository import ship_code
 from .task import Task
 from .vit import (
@@ -55,6 +57,7 @@ class ViTEncoderOutput(BaseModelOutputWithPooling):
     """What a classifier gets from its encoder. After merging, `token_sizes` says how many patches each token holds."""
 
     token_sizes: Tensor | None = None
+    block_summaries: Tensor | None = None  # for the summary head
 
 
 @dataclass
@@ -75,7 +78,7 @@ class ViTPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # Our loss is a mean, so Trainer must divide it by the accumulation steps.
     _supports_sdpa = True
-    _no_split_modules: ClassVar[list[str]] = ["Embeddings", "Block"]
+    _no_split_modules: ClassVar[list[str]] = ["Embeddings", "Block", "AttentionPool"]
     _image_processor: VitkitImageProcessor | None = None
     was_given_new_head = False  # by `from_pretrained`, and so answers at random until it is trained
 
@@ -93,6 +96,8 @@ class ViTPreTrainedModel(PreTrainedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         initialise(module, self.config.initializer_range)
+        if isinstance(module, AttentionPool | SummaryHead):
+            module.initialise(self.config.initializer_range)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path | None, *args: Any, **kwargs: Any) -> Any:
@@ -207,7 +212,7 @@ def _refuse_other_inputs(inputs: dict[str, Any]) -> None:
 
 
 class ViTModel(ViTPreTrainedModel):
-    """The encoder without a head. `pooler_output` is the class token (the mean patch, if the config pools that)."""
+    """The encoder without a head. `pooler_output` is the class token (or what else the config pools)."""
 
     def __init__(self, config: ViTConfig, add_pooling_layer: bool = True) -> None:
         super().__init__(config)
@@ -225,11 +230,16 @@ class ViTModel(ViTPreTrainedModel):
                 dropout=config.hidden_dropout_prob,
                 attention_dropout=config.attention_probs_dropout_prob,
                 layer_scale=config.layerscale_value,
+                gated=config.gated_mlp,
             )
             for _ in range(config.num_hidden_layers)
         ]
-        self.encoder = Encoder(embeddings, blocks, config.hidden_dropout_prob)
+        first_norm = nn.LayerNorm(width, config.layer_norm_eps) if config.norm_before_blocks else None
+        self.encoder = Encoder(embeddings, blocks, config.hidden_dropout_prob, first_norm, config.rotary_base)
         self.norm = nn.LayerNorm(width, config.layer_norm_eps)
+        if config.pooling == "attention":
+            shape = width, config.num_attention_heads, config.intermediate_size
+            self.pooler = AttentionPool(*shape, ACT2FN[config.hidden_act], config.layer_norm_eps)
         self.add_pooling_layer = add_pooling_layer
         self.set_drop_path(config.drop_path_rate)
         self.post_init()
@@ -249,31 +259,38 @@ class ViTModel(ViTPreTrainedModel):
             embeddings.positions, embeddings.grid = nn.Parameter(positions), grid
             self.config.image_size = image_size[0] if image_size[0] == image_size[1] else list(image_size)
 
-    def encode(self, pixel_values: Tensor, head_only: bool = False, **options: Any) -> Encoding:
+    def encode(
+        self, pixel_values: Tensor, head_only: bool = False, with_summaries: bool = False, **options: Any
+    ) -> Encoding:
         """Run the blocks. With `head_only`, the last one skips the tokens that pooling does not read."""
         config = self.config
         merges = plan_merges(config.token_merging, config.num_hidden_layers, config.num_prefix_tokens)
-        keep = config.num_prefix_tokens if head_only and config.pooling == "cls" else None
+        keep = config.num_head_tokens if head_only and config.pooling == "cls" else None
+        if with_summaries:
+            options["summarise"] = partial(summarise, prefix=config.num_prefix_tokens, has_cls=config.use_cls_token)
         return self.encoder(pixel_values, keep=keep, merges=merges, **options)
 
-    def _final_tokens(self, encoding: Encoding) -> Tensor:
-        return encoding.tokens if self.config.norm_after_pooling else self.norm(encoding.tokens)
+    def final_tokens(self, tokens: Tensor) -> Tensor:
+        """The last block's output as `last_hidden_state`."""
+        return tokens if self.config.norm_after_pooling else self.norm(tokens)
 
     def pool_tokens(self, tokens: Tensor, sizes: Tensor | None) -> Tensor:
         """What the heads read of `last_hidden_state`: (batch, heads, features), where DeiT has two heads."""
-        config, prefix = self.config, self.config.num_prefix_tokens
+        config = self.config
+        leading = tokens[:, : config.num_head_tokens]
+        patches = tokens[:, config.num_prefix_tokens :]
+        patch_sizes = None if sizes is None else sizes[:, config.num_prefix_tokens :]
         if config.pooling == "cls":
-            parts = [tokens[:, :prefix]]
-        else:
-            mean = _mean_patch(tokens[:, prefix:], None if sizes is None else sizes[:, prefix:])
-            if config.pooling == "mean":  # It takes the class token's place.
-                parts = [torch.cat([mean, tokens[:, 1:prefix]], dim=1)]
-            else:
-                parts = [tokens[:, :prefix], mean.expand(-1, prefix, -1)]
+            parts = [leading]
+        elif config.pooling == "cls_mean":
+            parts = [leading, mean_patch(patches, patch_sizes).expand_as(leading)]
+        else:  # It takes the class token's place.
+            pool = self.pooler if config.pooling == "attention" else mean_patch
+            parts = [torch.cat([pool(patches, patch_sizes), leading[:, 1:]], dim=1)]
         return torch.cat([self.norm(part) if config.norm_after_pooling else part for part in parts], dim=-1)
 
     def pool(self, encoding: Encoding) -> Tensor:
-        return self.pool_tokens(self._final_tokens(encoding), encoding.sizes)
+        return self.pool_tokens(self.final_tokens(encoding.tokens), encoding.sizes)
 
     def features(self, pixel_values: Tensor) -> Tensor:
         """`pool` straight from pixels."""
@@ -295,30 +312,25 @@ class ViTModel(ViTPreTrainedModel):
         encoding = self.encode(
             self._fit_pixels(pixel_values, interpolate_pos_encoding),
             head_only=for_heads and not has_hooks(self, self.norm),
+            with_summaries=for_heads and self.config.summary_head,
             noise=drop_path_noise,
             with_states=self._asked("output_hidden_states", output_hidden_states),
             with_weights=self._asked("output_attentions", output_attentions),
         )
-        tokens = self._final_tokens(encoding)
-        pooled = self.pool_tokens(tokens, encoding.sizes)[:, 0, : self.config.hidden_size]
+        tokens = self.final_tokens(encoding.tokens)
+        pooled = None
+        if self.add_pooling_layer and (not for_heads or has_hooks(self)):  # The heads pool for themselves.
+            pooled = self.pool_tokens(tokens, encoding.sizes)[:, 0, : self.config.hidden_size]
         fields = {
             "last_hidden_state": tokens,
-            "pooler_output": pooled if self.add_pooling_layer else None,
+            "pooler_output": pooled,
             "hidden_states": encoding.hidden_states,
             "attentions": encoding.attentions,
         }
         if for_heads:
-            return ViTEncoderOutput(**fields, token_sizes=encoding.sizes)
+            return ViTEncoderOutput(**fields, token_sizes=encoding.sizes, block_summaries=encoding.summaries)
         output = BaseModelOutputWithPooling(**fields)
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
-
-
-def _mean_patch(patches: Tensor, sizes: Tensor | None) -> Tensor:
-    """(batch, 1, width). A merged token counts as often as the patches it stands for."""
-    if sizes is None:
-        return patches.mean(1, keepdim=True)
-    shares = sizes / sizes.sum(1, keepdim=True)
-    return shares[:, None].to(patches.dtype) @ patches
 
 
 class ViTForImageClassification(ViTPreTrainedModel):
@@ -330,16 +342,19 @@ class ViTForImageClassification(ViTPreTrainedModel):
         self.vit = ViTModel(config)
         self.classifier = _head(config)
         self.distillation_classifier = _head(config) if config.has_two_heads else None
+        self.summary_classifier = _summary_head(config) if config.summary_head else None
         self.post_init()
 
     @property
     def heads(self) -> list[nn.Module]:
+        """The plain ones."""
         return [head for head in (self.classifier, self.distillation_classifier) if head is not None]
 
     def add_distillation_head(self) -> None:
         """Become a DeiT in place: the new token and head start as copies of the class token and head."""
         if not self.config.use_cls_token:
             raise ValueError("this model has no class token, so it cannot take a distillation token; choose another")
+        self.set_summary_head(False)
         if not self.config.use_distillation_token:
             embeddings = self.vit.encoder.embeddings
             embeddings.tokens = nn.Parameter(with_distillation_token(embeddings.tokens.detach()))
@@ -355,7 +370,15 @@ class ViTForImageClassification(ViTPreTrainedModel):
                 self.config.problem_type = task.value
         return self.config.task
 
-    def head_logits(self, features: Tensor) -> list[Tensor]:
+    def set_summary_head(self, wanted: bool) -> None:
+        """Add an untrained summary head, or remove it, which leaves the answers to the plain head."""
+        self.config.summary_head = wanted
+        self.summary_classifier = _summary_head(self.config).to(next(self.classifier.parameters())) if wanted else None
+
+    def head_logits(self, features: Tensor, summaries: Tensor | None = None) -> list[Tensor]:
+        """Of each head that answers."""
+        if self.summary_classifier is not None and summaries is not None:
+            return [self.summary_classifier(torch.cat([features.flatten(1), summaries.flatten(1)], dim=1))]
         return [head(features[:, i]) for i, head in enumerate(self.heads)]
 
     def forward(
@@ -377,7 +400,8 @@ class ViTForImageClassification(ViTPreTrainedModel):
             drop_path_noise=drop_path_noise,
             **other_inputs,
         )
-        logits = self.head_logits(self.vit.pool_tokens(encoding.last_hidden_state, encoding.token_sizes))
+        features = self.vit.pool_tokens(encoding.last_hidden_state, encoding.token_sizes)
+        logits = self.head_logits(features, encoding.block_summaries)
         distilled = len(logits) == 2
         loss = None
         if labels is not None:
@@ -394,8 +418,14 @@ class ViTForImageClassification(ViTPreTrainedModel):
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
 
 
+def _summary_head(config: ViTConfig) -> SummaryHead:
+    pooled = max(config.num_head_tokens, 1) * config.pooled_size
+    summaries = config.num_hidden_layers * summary_count(config.use_cls_token) * config.hidden_size
+    return SummaryHead(pooled + summaries, config.num_labels)
+
+
 def _head(config: ViTConfig) -> nn.Module:
-    width = config.hidden_size * (2 if config.pooling == "cls_mean" else 1)
+    width = config.pooled_size
     if config.head_hidden_size is None:
         return Head(width, config.num_labels)
     hidden, out = nn.Linear(width, config.head_hidden_size), Head(config.head_hidden_size, config.num_labels)

@@ -25,6 +25,7 @@ SHIPPED = (
     "merging.py",
     "modeling.py",
     "pipelines.py",
+    "pooling.py",
     "repository.py",
     "task.py",
     "vit.py",

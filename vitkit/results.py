@@ -14,8 +14,9 @@ class Result:
     output: Path | None
 
     @property
-    def accuracy(self) -> float:
-        return self.metrics["accuracy"]
+    def accuracy(self) -> float | None:
+        """None if there were no images to score."""
+        return self.metrics.get("accuracy")
 
     def _rows(self) -> dict[str, str]:
         metrics = self.metrics
@@ -25,7 +26,11 @@ class Result:
             rows["accuracy"] = f"{metrics['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
             rows["macro F1"] = f"{metrics['f1']:.1%}"
             rows["images scored"] = str(metrics["count"])
-        rows |= {name: str(metrics[name]) for name in ("split", "model", "method", "url") if name in metrics}
+        rows |= {
+            name.replace("_", " "): str(metrics[name])
+            for name in ("scored_by", "split", "model", "method", "url")
+            if name in metrics
+        }
         if self.output is not None:
             rows["output"] = str(self.output)
         return rows

@@ -37,8 +37,22 @@ def resize_positions(positions: Tensor, old: tuple[int, int], new: tuple[int, in
     return torch.cat([positions[:, :prefix], grid.flatten(2).transpose(1, 2)], dim=1)
 
 
+def rotary_angles(grid: tuple[int, int], prefix: int, head_width: int, base: float, device: torch.device) -> Tensor:
+    """(tokens, head width / 2): how far each pair of a head's channels turns, half by row and half by column."""
+    rows, columns = ((torch.arange(side, device=device) + 0.5) / side * 2 - 1 for side in grid)
+    frequencies = 2 * torch.pi * base ** -torch.arange(0, 1, 4 / head_width, device=device)
+    angles = (torch.cartesian_prod(rows, columns)[:, :, None] * frequencies).flatten(1)
+    return F.pad(angles, (0, 0, prefix, 0))  # The leading tokens have no place, and do not turn.
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
 class Embeddings(nn.Module):
-    """Pixels to tokens: the class token, DeiT's distillation token if any, then the patches, row by row."""
+    """Pixels to tokens: the class token, DeiT's distillation token, any registers, then the patches, row by row."""
 
     def __init__(
         self, image_size: Size, patch_size: Size, channels: int, width: int, prefix: int = 1, antialias: bool = False
@@ -71,10 +85,12 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(
-        self, x: Tensor, sizes: Tensor | None, keep: int | None, with_weights: bool
+        self, x: Tensor, sizes: Tensor | None, keep: int | None, with_weights: bool, angles: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the output for the first `keep` tokens, the keys, and the attention weights if asked for."""
         q, k, v = (t.transpose(1, 2) for t in self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2))
+        if angles is not None:
+            q, k = rotate(q, angles), rotate(k, angles)
         q = q if keep is None else q[:, :, :keep]  # (batch, heads, tokens, head width)
         # A merged token counts as often as the patches it stands for.
         bias = None if sizes is None else sizes.log()[:, None, None].to(q.dtype)
@@ -106,6 +122,18 @@ class Residual(nn.Module):
         return x + branch if self.scale is None else torch.addcmul(x, branch, self.scale)
 
 
+class Gated(nn.Module):
+    """The activation of one half of the channels, times the other half, as in SwiGLU."""
+
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, dim=-1)
+        return self.activation(gate) * value
+
+
 class Trace:
     """What a block finds on its way. It goes here so that the block returns a plain tensor, as hooks expect."""
 
@@ -131,14 +159,15 @@ class Block(nn.Module):
         dropout: float = 0.0,
         attention_dropout: float = 0.0,
         layer_scale: float | None = None,
+        gated: bool = False,
     ) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width, eps)
         self.attention = Attention(width, heads, qkv_bias, attention_dropout)
         self.add1 = Residual(width, dropout, layer_scale)
         self.norm2 = nn.LayerNorm(width, eps)
-        self.fc1 = nn.Linear(width, mlp_width)
-        self.activation = activation()
+        self.fc1 = nn.Linear(width, 2 * mlp_width if gated else mlp_width)
+        self.activation = Gated(activation()) if gated else activation()
         self.fc2 = nn.Linear(mlp_width, width)
         self.add2 = Residual(width, dropout, layer_scale)
 
@@ -150,10 +179,11 @@ class Block(nn.Module):
         merge: Merge | None = None,
         noise: Tensor | None = None,
         trace: Trace | None = None,
+        angles: Tensor | None = None,
     ) -> Tensor:
         trace = trace or Trace()
         noise1, noise2 = (None, None) if noise is None else noise.unbind(1)
-        branch, keys, weights = self.attention(self.norm1(x), sizes, keep, trace.with_weights)
+        branch, keys, weights = self.attention(self.norm1(x), sizes, keep, trace.with_weights, angles)
         if weights is not None:
             trace.weights = weights
         x = self.add1(x if keep is None else x[:, :keep], branch, noise1)
@@ -174,15 +204,31 @@ class Encoding(NamedTuple):
     hidden_states: tuple[Tensor, ...] | None  # the embeddings, then each block's output
     attentions: tuple[Tensor, ...] | None  # per block, (batch, heads, tokens, tokens)
     moves: tuple[Tensor | None, ...]  # per block that merges, (batch, tokens): each token's new index
+    summaries: Tensor | None = None  # (batch, blocks, ...): what `summarise` made of each block's output
 
 
 class Encoder(nn.Module):
-    def __init__(self, embeddings: Embeddings, blocks: Sequence[Block], dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        blocks: Sequence[Block],
+        dropout: float = 0.0,
+        first_norm: nn.Module | None = None,  # CLIP normalises the embeddings.
+        rotary_base: float | None = None,  # DINOv3 gives positions by turning queries and keys.
+    ) -> None:
         super().__init__()
-        self.embeddings = embeddings
+        self.embeddings, self.first_norm, self.rotary_base = embeddings, first_norm, rotary_base
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(blocks)
         self.gradient_checkpointing = False
+
+    def angles(self, image_size: Size, device: torch.device) -> Tensor | None:
+        if self.rotary_base is None:
+            return None
+        _, prefix, width = self.embeddings.tokens.shape
+        grid = patch_grid(image_size, self.embeddings.patch_size)
+        heads: int = self.blocks[0].attention.heads  # type: ignore[union-attr, assignment]
+        return rotary_angles(grid, prefix, width // heads, self.rotary_base, device)
 
     def forward(
         self,
@@ -193,6 +239,7 @@ class Encoder(nn.Module):
         noise: Tensor | None = None,
         with_states: bool = False,
         with_weights: bool = False,
+        summarise: Callable[[Tensor, Tensor | None], Tensor] | None = None,  # of a block's tokens and their sizes
     ) -> Encoding:
         """Encode (batch, channels, height, width) pixels.
 
@@ -201,16 +248,20 @@ class Encoder(nn.Module):
         `noise` is (batch, blocks, 2) in [0, 1) and decides drop path; left out, it is drawn here.
         """
         last = self.blocks[-1]
-        if with_states or with_weights or has_hooks(self, *last.modules()):
+        if with_states or with_weights or summarise or has_hooks(self, *last.modules()):
             keep = None
         x = self.dropout(self.embeddings(pixels))
-        sizes = None
         states = [x] if with_states else []
+        if self.first_norm is not None:
+            x = self.first_norm(x)
+        angles = self.angles(pixels.shape[2:], x.device)
+        sizes = None
+        summaries = []
         traces = [Trace(with_weights) for _ in self.blocks]
         for i, (block, trace) in enumerate(zip(self.blocks, traces, strict=True)):
             merge = merges[i] if merges else None
             block_noise = None if noise is None else noise[:, i]
-            arguments = x, sizes, keep if block is last else None, merge, block_noise, trace
+            arguments = x, sizes, keep if block is last else None, merge, block_noise, trace, angles
             if self.gradient_checkpointing and self.training:
                 x = checkpoint(block, *arguments, use_reentrant=False)
             else:
@@ -219,8 +270,12 @@ class Encoder(nn.Module):
                 sizes = trace.sizes
             if with_states:
                 states.append(x)
+            if summarise:
+                summaries.append(summarise(x, sizes))
         attentions = tuple(trace.weights for trace in traces if trace.weights is not None)
-        return Encoding(x, sizes, tuple(states) or None, attentions or None, tuple(trace.moves for trace in traces))
+        moves = tuple(trace.moves for trace in traces)
+        stacked = torch.stack(summaries, dim=1) if summaries else None
+        return Encoding(x, sizes, tuple(states) or None, attentions or None, moves, stacked)
 
 
 class Head(nn.Linear):

@@ -8,54 +8,28 @@ import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 import torch
 from helpers import assert_same_weights, make_photos, picture, python, weights
-from sklearn.linear_model import LogisticRegression
 
 from vitkit import ViTForImageClassification
-from vitkit.training import heads as head
 from vitkit.training.plan import plan
 from vitkit.training.settings import Settings
 
 
-@pytest.mark.parametrize("method", ["head", "lora", "full"])
+@pytest.mark.parametrize("method", ["head", "blocks", "lora", "full"])
 def test_methods_learn_and_change_only_what_they_should(cli, photos, base, tmp_path, method):
     result = cli("train", photos, "--model", base, "--method", method, "--output", tmp_path, "--lr", 2e-3)
-    assert (result["accuracy"], result["count"]) == (1, 6) and f"method {method}" in cli.err
+    assert (result["accuracy"], result["count"]) == (
+        1,
+        6 if method in ("lora", "full") else 42,
+    ) and f"method {method}" in cli.err
     before, after = weights(base), weights(tmp_path)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
-    assert before.keys() == after.keys()
+    assert before.keys() == {key for key in after if "summary_classifier" not in key}
     assert ("vit.encoder.blocks.0.fc1.weight" in changed) == (method != "head")
     assert ("vit.norm.weight" in changed) == (method == "full")
     assert cli("evaluate", tmp_path, photos)["accuracy"] == 1
-
-
-def test_head_encodes_each_image_once(cli, photos, base, tmp_path, monkeypatch):
-    counts, features = [], ViTForImageClassification.from_pretrained(base).vit.__class__.features
-    monkeypatch.setattr("vitkit.modeling.ViTModel.features", lambda self, x: counts.append(len(x)) or features(self, x))
-    assert cli("train", photos, "--model", base, "--output", tmp_path)["method"] == "head" and sum(counts) == 42
-
-
-def test_head_is_scikit_learns_logistic_regression(monkeypatch):
-    monkeypatch.setattr(head, "_PENALTIES", [0.1])
-    torch.manual_seed(0)
-    y = np.arange(90) % 3
-    x = 5 + 3 * (torch.randn(90, 8) + torch.eye(8)[y])
-    scaled = ((x - x.mean(0)) / x.var(0, correction=0).sum().sqrt()).numpy()
-    expected = LogisticRegression(C=10, tol=1e-8).fit(scaled, y).predict_proba(scaled)
-    np.testing.assert_allclose(head.fit_head((x, y), (x, y), 3)(x).softmax(1).detach(), expected, atol=5e-3)
-
-
-def test_temperature_is_recovered_and_stays_finite_without_mistakes():
-    torch.manual_seed(0)
-    logits = 2 * torch.randn(5000, 4)
-    assert head.fit_temperature(3 * logits, logits.softmax(1).multinomial(1)[:, 0].numpy())[0] == pytest.approx(
-        3, rel=0.07
-    )
-    sure = 5 * torch.eye(4).repeat(2, 1)
-    assert (sure / head.fit_temperature(sure, np.arange(8) % 4)[0]).softmax(1).max() == pytest.approx(0.9, abs=0.01)
 
 
 def test_saved_model_is_the_best_checkpoint_over_its_temperature(trained):

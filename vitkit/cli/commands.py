@@ -45,7 +45,6 @@ def _start_libraries() -> None:
     """Hide transformers' bars for instant steps, and tune the allocator, since this process is ours."""
     from transformers.utils import logging as transformers_logging
 
-    from ..formats import registration  # noqa: F401  (so that other libraries' checkpoints load)
     from ..machine import keep_freed_memory
 
     keep_freed_memory()
@@ -58,7 +57,7 @@ def demo(args: Namespace) -> Output:
 
     result = run_demo(args.output, args.overwrite)
     model, example = shlex.quote(result["output"]), shlex.quote(result["example"])
-    program = os.environ.get("VITKIT_COMMAND", "vitkit")  # ./run, in a checkout
+    program = _program()
     lines = [
         f"Accuracy {result['accuracy']:.1%} on {result['count']} held-out digits, "
         f"from {model} as reloaded by AutoModelForImageClassification.",
@@ -74,8 +73,26 @@ def train(args: Namespace) -> Output:
     _start_libraries()
     result = api.train(**_keywords(args))
     if result.metrics:  # Of several processes, only the first has any.
-        pushed = f" and pushed to {result.metrics['url']}" if "url" in result.metrics else ""
-        yield result.metrics, [f"Validation: {tables.headline(result.metrics)}", f"Saved in {result.output}{pushed}"]
+        yield (
+            result.metrics,
+            [*tables.training(result.metrics, args.output), *_what_may_do_better(args, result.metrics)],
+        )
+
+
+def _what_may_do_better(args: Namespace, metrics: dict[str, Any]) -> list[str]:
+    if args.time_limit or args.data is None or args.classes or args.teacher or metrics["method"] != "head":
+        return []
+    words = [_program(), "train", args.data]
+    for name in *(field.name for field in fields(_reading(args))), "skip_unreadable", "balance_classes", "crop":
+        value, flag = getattr(args, name), f"--{name.replace('_', '-')}"
+        if value:
+            words.append(flag if value is True else f"{flag}={value}")
+    words += ["--output", str(args.output), "--overwrite", "--time-limit", "10"]
+    return ["More time may give a better model:", f"  {shlex.join(words)}"]
+
+
+def _program() -> str:
+    return os.environ.get("VITKIT_COMMAND", "vitkit")  # ./run, in a checkout
 
 
 def evaluate(args: Namespace) -> Output:
@@ -193,6 +210,7 @@ def export(args: Namespace) -> Output:
 
 def push(args: Namespace) -> Output:
     _start_libraries()
+    from ..formats import registration  # noqa: F401  (so that an export loads too)
     from ..hub import publishing
 
     url = publishing.push(args.folder, args.repo, args.private)
@@ -205,3 +223,17 @@ def refresh(args: Namespace) -> Output:
 
     folders = [str(folder) for folder in refresh(args.folder)]
     yield {"refreshed": folders}, [f"Refreshed the code of {folder}" for folder in folders]
+
+
+def cache(args: Namespace) -> Output:
+    from ..inference import cache as features
+
+    if args.clear:
+        features.clear()
+    sizes = [status.st_size for _, status in features.stored_files()]
+    folder, limit = features.features_folder(), features.size_limit()
+    lines = [
+        f"{len(sizes)} encoded images, {sum(sizes) / 2**30:.2f} of {limit / 2**30:.2f} GiB, in {folder}",
+        f"VITKIT_CACHE moves the folder, and {features.LIMIT_VARIABLE} sets the limit",
+    ]
+    yield {"folder": str(folder), "images": len(sizes), "bytes": sum(sizes), "limit_bytes": limit}, lines

@@ -53,7 +53,7 @@ def _holds_the_demo(output: Path) -> bool:
     if RUN_FILE not in owned_in_folder(output):
         return False
     settings = read_settings(output / RUN_FILE)
-    data = Path(settings.data)
+    data = Path(settings.data or "")
     return settings.model == _MODEL and data.name == _DATA and data.is_absolute() and not data.parent.exists()
 
 

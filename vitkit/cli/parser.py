@@ -119,6 +119,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("refresh", "replace a saved model's code with this release's; its answers stay")
     add("folder", type=Path, metavar="DIR")
+
+    add = command("cache", "show where train keeps encoded images, and how much")
+    add("--clear", action="store_true", help="delete them")
     return parser
 
 
@@ -165,6 +168,9 @@ def _training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", nargs="?", metavar="DATA", help=_DATA)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     add = parser.add_argument_group("what to train (chosen for the data and hardware by default)").add_argument
+    add("--time-limit", type=_amount, metavar="MINUTES", help="search for the most accurate model in this time")
+    add("--classes", metavar="NAMES", help='such as "cat,dog": a classifier from names alone, which DATA can refine')
+    add("--crop", action="store_true", default=None, help="see the centre of each image, not the whole of it")
     add("--model", metavar="M", help=f"{_MODEL}, or a preset to train from scratch, such as deit-small")
     add("--method", choices=("auto", *METHODS), help="which weights learn")
     add("--teacher", metavar="T", help="any image classifier to learn from: a folder or Hub id")

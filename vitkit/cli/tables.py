@@ -17,13 +17,23 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def headline(scores: dict[str, Any]) -> str:
     low, high = scores["accuracy_interval"]
-    top5 = (
-        f", top-5 {scores['top5_accuracy']:.1%}" if "top5_accuracy" in scores and len(scores["per_class"]) > 5 else ""
-    )
-    return (
-        f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}){top5}, "
-        f"macro F1 {scores['f1']:.1%}, on {scores['count']} images"
-    )
+    parts = [f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"]
+    if "top5_accuracy" in scores and len(scores["per_class"]) > 5:
+        parts.append(f"top-5 {scores['top5_accuracy']:.1%}")
+    if "balanced_accuracy" in scores:  # An older run.json lacks it.
+        parts.append(f"balanced accuracy {scores['balanced_accuracy']:.1%}")
+    return ", ".join([*parts, f"macro F1 {scores['f1']:.1%}", f"on {scores['count']} images"])
+
+
+def training(results: dict[str, Any], output: object) -> list[str]:
+    pushed = f" and pushed to {results['url']}" if "url" in results else ""
+    if "accuracy" not in results:
+        score = f"Made from {len(results['classes'])} names; `vitkit evaluate` scores it on labelled images"
+    elif results.get("scored_by") == "cross-validation":
+        score = f"Cross-validation: {headline(results)}"
+    else:
+        score = f"Validation: {headline(results)}"
+    return [score, f"Saved in {output}{pushed}"]
 
 
 def prediction(record: dict[str, Any]) -> str:

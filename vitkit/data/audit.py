@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def imbalance(data: LabelledData) -> float:
 
 
 def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
-    """List the unreadable files; then stop, or drop them from `data` and `found`."""
+    """List the unreadable files; then stop, or drop them from `data`, whose splits then know their digests."""
     for name, fault in found.unreadable.items():
         logger.warning(f"{'skipping' if skip else 'cannot read'} {name}: {fault}")
     if found.unreadable and not skip:
@@ -75,14 +75,14 @@ def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
             "or pass --skip-unreadable"
         )
     for name, digests in found.digests.items():
-        data.splits[name], found.digests[name] = data.splits[name].select(np.flatnonzero(digests)), digests[digests > 0]
+        data.splits[name] = replace(data.splits[name], digests=digests).select(np.flatnonzero(digests))
         if not len(data.splits[name]):
             raise ImageError(f"no image of the {name} split is readable; repair them")
 
 
-def fingerprint(split: Split, digests: np.ndarray) -> str:
+def fingerprint(split: Split) -> str:
     """Changes when an image's content, label or place in the order does, but not when the folder moves."""
-    return hashlib.sha256(digests.tobytes() + ascii(list(split.labels)).encode()).hexdigest()[:16]
+    return hashlib.sha256(np.asarray(split.digests).tobytes() + ascii(list(split.labels)).encode()).hexdigest()[:16]
 
 
 def _examine(image: Any) -> tuple[int, int | None, str | None]:
@@ -100,7 +100,7 @@ def _content(image: Any, picture: Image.Image) -> bytes:
         image = image.get("bytes") or image["path"]
     if isinstance(image, str):
         return Path(image).read_bytes()
-    return image if isinstance(image, bytes) else picture.tobytes()
+    return image if isinstance(image, bytes) else repr(picture.size).encode() + picture.tobytes()
 
 
 def _find_copies(data: LabelledData, found: Audit) -> None:

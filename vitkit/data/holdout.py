@@ -30,3 +30,13 @@ def hold_out(split: Split, digests: np.ndarray, seed: int) -> tuple[Split, Split
     if not held:
         raise ValueError("no class has two different images, so none can be held out for validation; add images")
     return split.select(set(range(len(split))) - held), split.select(held)
+
+
+def assign_folds(split: Split, digests: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Each image's fold. Every class is dealt out evenly, and copies of a file stay together."""
+    _, first, group = np.unique(digests, return_index=True, return_inverse=True)
+    shuffled = np.argsort(first)[np.random.default_rng(seed).permutation(len(first))]
+    by_class = sorted(shuffled, key=lambda each: split.labels[int(first[each])] or ())
+    fold_of_group = np.empty(len(first), int)
+    fold_of_group[by_class] = np.arange(len(first)) % folds
+    return fold_of_group[group]

@@ -50,6 +50,7 @@ class Split:
     parts: list[Any]
     places: np.ndarray  # (images, 2): the part, and the row in it; ascending
     labels: Sequence[Labels | None]  # None marks an unlabelled image
+    digests: np.ndarray | None = None  # of each image's content, once it has been checked
 
     @classmethod
     def of(cls, images: Any, labels: Sequence[Labels | None]) -> "Split":
@@ -70,7 +71,8 @@ class Split:
 
     def select(self, indices: Iterable[int]) -> "Split":
         chosen = sorted(indices)
-        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen])
+        digests = None if self.digests is None else self.digests[chosen]
+        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests)
 
     def with_labels(self, labels: Sequence[Labels | None]) -> "Split":
         return Split(self.parts, self.places, labels)
@@ -78,6 +80,15 @@ class Split:
     def sample(self, limit: int) -> "Split":
         """At most `limit` images, the same ones every time."""
         return self.select(np.random.default_rng(0).permutation(len(self))[:limit])
+
+    def even_sample(self, limit: int, seed: int) -> "Split":
+        """At most `limit` images, taken from each class in turn."""
+        order = np.random.default_rng(seed).permutation(len(self))
+        turns, taken = [], Counter[Labels | None]()
+        for index in order:
+            turns.append(taken[self.labels[index]])
+            taken[self.labels[index]] += 1
+        return self.select(order[np.argsort(turns, kind="stable")[:limit]])
 
     def peek(self, limit: int) -> "Split":
         """A few images that are cheap to reach: a sample, or the start of a stream."""
@@ -181,6 +192,7 @@ class LabelledData:
     splits: dict[str, Split] = field(default_factory=dict)
     ignored: dict[str, str] = field(default_factory=dict)  # path -> why
     tables: list[Path] = field(default_factory=list)  # the manifests and Parquet files that were read
+    named_classes: list[str] | None = None  # by the user, who may name more than have images
     hub_id: str | None = None
     published_names: dict[str, str] = field(default_factory=dict)  # a split's name in a dataset, such as "dev"
 
@@ -197,7 +209,7 @@ class LabelledData:
 
     @property
     def classes(self) -> list[str]:
-        return natural_order({name for split in self.splits.values() for name in split.counts()})
+        return self.named_classes or natural_order({name for split in self.splits.values() for name in split.counts()})
 
     def add(self, name: str, split: Split) -> None:
         if len(split):

@@ -56,7 +56,7 @@ def _decode(path: Path, encoding: str | None) -> str:
 def _detect_encoding(raw: bytes) -> str | None:
     """The detector is made for prose, and a manifest is a few words repeated among file names. It gets those once."""
     cells = list(dict.fromkeys(re.split(rb"[,;\t\r\n]", raw)))
-    words = b"\n".join(cells[:_LEADING_CELLS] + [cell for cell in cells[_LEADING_CELLS:] if not cell.isascii()])
+    words = b" ".join(cells[:_LEADING_CELLS] + [cell for cell in cells[_LEADING_CELLS:] if not cell.isascii()])
     era = chardet.EncodingEra.MODERN_WEB
     found = chardet.detect(words, encoding_era=era, prefer_superset=True, exclude_encodings=_RARER_LATIN)
     return found["encoding"]

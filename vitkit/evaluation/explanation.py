@@ -32,8 +32,9 @@ def heat_map(
     """
     config, prefix = model.config, model.config.num_prefix_tokens
     with torch.enable_grad():
-        encoding = model.vit.encode(pixel_values[None].clone().requires_grad_(), with_weights=True)
-        logits = torch.stack(model.head_logits(model.vit.pool(encoding))).mean(0)[0]
+        pixels = pixel_values[None].clone().requires_grad_()
+        encoding = model.vit.encode(pixels, with_summaries=config.summary_head, with_weights=True)
+        logits = torch.stack(model.head_logits(model.vit.pool(encoding), encoding.summaries)).mean(0)[0]
         attentions = encoding.attentions or ()
         if method == "gradient":
             slopes = torch.autograd.grad(logits[logits.argmax() if target is None else target], attentions)
@@ -51,11 +52,11 @@ def heat_map(
             sizes = members.sum(1)
             flow, direct = (members / sizes[:, None] @ each for each in (flow, direct))
     read = torch.zeros(len(flow))
-    if config.pooling != "mean":
+    if "cls" in config.pooling:
         read[0] = 1
     if config.has_two_heads:
         read[1] = 1
-    if config.pooling != "cls":
+    if config.pooling != "cls" or config.summary_head:
         read[prefix:] = sizes[prefix:] / sizes[prefix:].sum()
     relevance = (read @ (flow - direct))[prefix:]
     grid = patch_grid(pixel_values.shape[1:], config.patch_size)

@@ -88,14 +88,19 @@ class Scorecard:
         return [(float(confidence[mask].mean()), float(right[mask].mean()), int(mask.sum())) for mask in masks]
 
     def summary(self) -> dict[str, Any]:
-        """Fractions. `f1` is the macro mean over the classes that occur in the labels or the predictions."""
+        """Fractions. `f1` is the macro mean over the classes that occur in the labels or the predictions.
+
+        `balanced_accuracy` is the mean recall of the classes in the labels.
+        """
         predicted, truth = (self[name].reshape(self.count, -1).astype(np.int32) for name in ("predicted", "truth"))
         metric = _metric()(keep_in_memory=True)
         scores = metric.compute(predictions=predicted, references=truth, classes=self.classes)
+        recalls = [each["recall"] for each in scores["per_class"].values() if each["count"]]
         top5 = {"top5_accuracy": float(self["in_top5"].mean())} if self.task is Task.SINGLE_LABEL else {}
         return {
             "accuracy": scores["accuracy"],
             **top5,
+            "balanced_accuracy": float(np.mean(recalls)) if recalls else 0.0,
             "f1": scores["f1"],
             "count": self.count,
             "accuracy_interval": wilson_interval(int(self["right"].sum()), self.count),

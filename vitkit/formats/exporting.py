@@ -1,5 +1,6 @@
 """Leave vitkit. An export gets its name only after the target library has reproduced our logits from it."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +10,13 @@ from torch import Tensor
 from ..hub.card import copy_card, exported_card
 from ..modeling import ViTForImageClassification
 from ..outputs import output_file, output_folder
+from ..ownership import RUN_FILE
+from ..repository import find_file, read_json
 from . import onnx_format, timm_format, transformers_format
 from .opening import model_files, open_classifier
 
 _WRITERS = {"timm": timm_format, "transformers": transformers_format}
+logger = logging.getLogger("vitkit")
 _TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is more
 
 
@@ -41,6 +45,13 @@ def _export_graph(source: str | Path, output: Path, overwrite: bool) -> float:
 def _export_folder(source: str | Path, target: str, output: Path, overwrite: bool) -> float:
     with output_folder(output, overwrite, ["config.json", "model.safetensors"], inputs=[source]) as folder:
         model = open_classifier(source)
+        if model.config.has_later_backbone:
+            raise NotImplementedError("registers, attention pooling, rotary positions or a norm before the blocks")
+        loss = ""
+        if model.config.summary_head:
+            model.set_summary_head(False)
+            loss = f"This copy has only the plain head{_cost_of_plain_head(source)}."
+            logger.warning(f"{target} has no summary head. {loss} Only --format onnx loses nothing")
         if model.config.merges_tokens:
             raise NotImplementedError("token merging (token_merging)")
         if model.config.head_hidden_size is not None:
@@ -49,8 +60,17 @@ def _export_folder(source: str | Path, target: str, output: Path, overwrite: boo
         with folder.replacing() as draft:
             exported = _WRITERS[target].write(model, draft).eval()
             answer = exported(sample.pixels)
-            copy_card(source, draft, target, output.resolve().name)
+            copy_card(source, draft, target, output.resolve().name, loss)
             return sample.difference(getattr(answer, "logits", answer), target)
+
+
+def _cost_of_plain_head(source: str | Path) -> str:
+    record = find_file(source, RUN_FILE)
+    results = read_json(record).get("results", {}) if record else {}
+    if "plain_head_accuracy" not in results:
+        return ", which is usually a few points less accurate"
+    plain, whole = results["plain_head_accuracy"], results["accuracy"]
+    return f", which scored {plain:.1%} where the model scored {whole:.1%}"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from ..repository import State
-from . import timm_format, transformers_format
+from . import dinov3_format, text_paired_format, timm_format, transformers_format
 
 
 def convert_config(config: dict[str, Any], source: str | Path) -> dict[str, Any]:
@@ -13,7 +13,7 @@ def convert_config(config: dict[str, Any], source: str | Path) -> dict[str, Any]
         return {"model_type": "vitkit", **_format(config).read_config(config)}
     except NotImplementedError as feature:
         raise UnsupportedModel(
-            f"{source} uses {feature}, which vitkit cannot represent; choose a plain ViT, DeiT or DINOv2"
+            f"{source} uses {feature}, which vitkit cannot represent; choose a ViT, DeiT, DINO, SigLIP or CLIP"
         ) from None
 
 
@@ -37,4 +37,8 @@ class UnsupportedModel(ValueError):
 
 
 def _format(config: dict[str, Any]) -> ModuleType:
-    return timm_format if "architecture" in config else transformers_format
+    if "architecture" in config:
+        return timm_format
+    if config.get("model_type") in text_paired_format.MODEL_TYPES:
+        return text_paired_format
+    return dinov3_format if config.get("model_type") == "dinov3_vit" else transformers_format

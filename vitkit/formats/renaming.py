@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
+from ..machine import release_freed_memory
 from ..repository import State
 
 EMBEDDINGS = "encoder.embeddings."
@@ -28,6 +30,17 @@ def rename(state: State, names: Iterable[tuple[str, str]], outward: bool = False
         return key
 
     return {translate(key): value for key, value in state.items()}
+
+
+def fuse(state: State, parts: tuple[str, ...], whole: str) -> State:
+    """Stack the weights, and the biases, of layers that read the same input into those of one layer. In place."""
+    first = f".{parts[0]}."
+    for key in [key for key in state if first in key]:
+        tensors = [state.pop(key.replace(first, f".{part}.")) for part in parts]
+        state[key.replace(first, f".{whole}.")] = torch.cat(tensors)
+        del tensors
+        release_freed_memory()
+    return state
 
 
 def save_weights(state: State, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""transformers' ViT, DeiT and DINOv2 checkpoints, in and out."""
+"""transformers' ViT, DeiT and DINOv2 checkpoints, in and out. Those with registers come in too."""
 
 import re
 from pathlib import Path
@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..loading import HEADS
-from ..machine import release_freed_memory
 from ..modeling import ViTForImageClassification
 from ..repository import State
-from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, rename, save_weights
+from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, fuse, rename, save_weights
 
 _SHARED_SETTINGS = (
     *("image_size", "patch_size", "num_channels", "hidden_size", "num_hidden_layers", "num_attention_heads"),
@@ -36,9 +35,7 @@ _UNUSED = "embeddings.mask_token", "pooler.dense."
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
     kind = config.get("model_type")
-    if kind == "dinov2_with_registers":
-        raise NotImplementedError("register tokens")
-    if kind not in ("vit", "deit", "dinov2"):
+    if kind not in ("vit", "deit", "dinov2", "dinov2_with_registers"):
         raise NotImplementedError(f"the model type {kind!r}")
     if config.get("use_swiglu_ffn"):
         raise NotImplementedError("a SwiGLU feed-forward layer (use_swiglu_ffn)")
@@ -50,7 +47,9 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
         "dtype": config.get("dtype", config.get("torch_dtype"))
     }
     settings["architectures"] = ["ViTForImageClassification" if "Classification" in architecture else "ViTModel"]
-    if kind == "dinov2":
+    if kind == "dinov2_with_registers":
+        settings |= {"num_register_tokens": full["num_register_tokens"], "antialias_positions": True}
+    if kind.startswith("dinov2"):
         return settings | {
             "intermediate_size": int(full["hidden_size"] * full["mlp_ratio"]),
             "layerscale_value": full["layerscale_value"],
@@ -66,7 +65,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_weights(theirs: State, config: dict[str, Any]) -> State:
-    state = {re.sub(r"^(vit|deit|dinov2)\.", "", key): theirs.pop(key) for key in list(theirs)}
+    state = {re.sub(r"^(vit|deit|dinov2|dinov2_with_registers)\.", "", key): theirs.pop(key) for key in list(theirs)}
     parts = _ATTENTION | _VIT | _DINO | _IN_MEMORY
     names = [
         *_OUTER,
@@ -77,10 +76,12 @@ def read_weights(theirs: State, config: dict[str, Any]) -> State:
     state = rename({key: value for key, value in state.items() if not key.startswith(_UNUSED)}, names)
     tokens = ["cls_token", "distillation_token"] if config["model_type"] == "deit" else ["cls_token"]
     state[TOKENS] = torch.cat([state.pop(f"embeddings.{name}") for name in tokens], dim=1)
-    for key in [key for key in state if ".attention.q." in key]:
-        state[key.replace(".q.", ".qkv.")] = torch.cat([state.pop(key.replace(".q.", f".{name}.")) for name in "qkv"])
-        release_freed_memory()
-    return state
+    if config["model_type"] == "dinov2_with_registers":
+        registers = state.pop("embeddings.register_tokens")
+        state[TOKENS] = torch.cat([state[TOKENS], registers], dim=1)
+        positions = state[POSITIONS]  # A register has none.
+        state[POSITIONS] = torch.cat([positions[:, :1], torch.zeros_like(registers), positions[:, 1:]], dim=1)
+    return fuse(state, ("attention.q", "attention.k", "attention.v"), "attention.qkv")
 
 
 def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +91,11 @@ def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[s
     defaults: dict[str, Any] = {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5, "crop_size": 224}
     if kind == "deit":
         defaults |= {"size": 256, "resample": 3, "do_center_crop": True}
-    elif kind in ("bit", "dinov2"):
+    elif kind == "siglip":
+        defaults |= {"resample": 3}
+    elif kind.startswith("dinov3"):
+        defaults |= {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
+    elif kind in ("bit", "dinov2", "clip"):
         defaults |= {
             "resample": 3,
             "do_center_crop": True,
@@ -101,7 +106,7 @@ def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[s
 
     size = stated["size"] if stated.get("do_resize", True) else config.get("image_size", 224)
     crop = stated["crop_size"] if stated.get("do_center_crop") else None
-    if isinstance(size, int) and kind in ("bit", "dinov2", "convnext"):
+    if isinstance(size, int) and kind in ("bit", "dinov2", "clip", "convnext"):
         size = {"shortest_edge": size}
     if isinstance(size, dict) and "shortest_edge" in size and crop is None:
         crop = size["shortest_edge"]

@@ -12,7 +12,7 @@ import jinja2
 import yaml
 from huggingface_hub import EvalResult, ModelCardData, hf_hub_url, metadata_load
 
-from ..data.splits import LabelledData
+from ..data.splits import LabelledData, Split
 from ..modeling import ViTForImageClassification
 from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, is_our_card
 from ..presets import PRESETS
@@ -33,39 +33,29 @@ class Lineage:
     licence: dict[str, Any]  # as card metadata
 
 
-def write_card(
-    folder: Path,
-    name: str,
-    model: ViTForImageClassification,
-    data: LabelledData,
-    record: dict[str, Any],
-    results: dict[str, Any],
-    used_settings: dict[str, Any],
-) -> None:
-    """`record` is the run's run.json, and `used_settings` the part of its recipe that had an effect."""
-    settings = record["settings"]
+@dataclass(frozen=True)
+class Training:
+    data: LabelledData
+    trained_on: Split | None
+    scored_on: Split | None
+    record: dict[str, Any]  # run.json
+    results: dict[str, Any]
+    used_settings: dict[str, Any]  # the part of the recipe that had an effect
+
+
+def write_card(folder: Path, name: str, model: ViTForImageClassification, training: Training) -> None:
+    data, settings, results = training.data, training.record["settings"], training.results
     lineage = _lineage(settings["model"], folder)
     has_top5 = "top5_accuracy" in results and model.config.num_labels > 5
-    scores = {key: results[key] for key in _METRICS if key != "top5_accuracy" or has_top5}
-    scored_on = _scored_data(settings["data"], data, held_out="validation_images" not in record["data"])
     metadata = ModelCardData(
         base_model=lineage.base_model,
-        datasets=[scored_on["dataset_type"]] if data.hub_id else None,
+        datasets=[data.hub_id.partition(":")[0]] if data.hub_id else None,
         library_name="transformers",
         pipeline_tag="image-classification",
         tags=["vitkit", "vision-transformer", "image-classification"],
-        metrics=["accuracy", "f1"],
+        metrics=["accuracy", "f1"] if training.scored_on else None,
         model_name=printable(name),
-        eval_results=[
-            EvalResult(
-                task_type="image-classification",
-                metric_type=key,
-                metric_name=_METRICS[key],
-                metric_value=round(value, 4),
-                **scored_on,
-            )
-            for key, value in scores.items()
-        ],
+        eval_results=_eval_results(training, has_top5) if training.scored_on else None,
         **lineage.licence,
     )
     card = _render(
@@ -78,15 +68,14 @@ def write_card(
         config=model.config,
         parameters=model.num_parameters(),
         size=model.image_processor.output_size,
-        counts={split_name: split.counts() for split_name, split in data.splits.items()},
-        data=data,
+        crops=model.image_processor.do_center_crop,
+        trained_counts=training.trained_on.counts() if training.trained_on else {},
+        per_class=results.get("per_class", {}),
         multi_label=data.task is Task.MULTI_LABEL,
         has_top5=has_top5,
         has_curves=(folder / CURVES_CHART).exists(),
-        results=results,
-        record=record,
         settings=settings,
-        used_settings=used_settings,
+        **vars(training),
     )
     (folder / CARD).write_text(card, "utf-8")
 
@@ -105,7 +94,7 @@ def write_optimized_card(folder: Path, name: str, source: str, result: dict[str,
     (folder / CARD).write_text(card, "utf-8")
 
 
-def exported_card(source: str | Path, library: str, name: str) -> str | None:
+def exported_card(source: str | Path, library: str, name: str, note: str = "") -> str | None:
     """The model's card, if it has one. In one of ours, the instructions become those for the other library."""
     file = find_file(source, CARD)
     if file is None:
@@ -114,12 +103,13 @@ def exported_card(source: str | Path, library: str, name: str) -> str | None:
     if not is_our_card(card.encode()):
         return card
     card = card.replace("\nlibrary_name: transformers\n", f"\nlibrary_name: {library}\n", 1)
-    return _USE_SECTION.sub(lambda _: _use_section(library, name) + "\n", card, count=1)
+    section = _use_section(library, name) + (f"\n{note} The results below are the original's.\n\n" if note else "\n")
+    return _USE_SECTION.sub(lambda _: section, card, count=1)
 
 
-def copy_card(source: str | Path, folder: Path, library: str, name: str) -> None:
+def copy_card(source: str | Path, folder: Path, library: str, name: str, note: str) -> None:
     """With the charts and the licence that it links to."""
-    card = exported_card(source, library, name)
+    card = exported_card(source, library, name, note)
     if card is None:
         return
     (folder / CARD).write_text(card, "utf-8")
@@ -149,16 +139,25 @@ def _render(template: str, **values: Any) -> str:
     return templates.get_template(template).render(**values)
 
 
-def _scored_data(source: str, data: LabelledData, held_out: bool) -> dict[str, Any]:
-    """Which dataset and split gave the scores, by the names that they have there."""
-    split = "train" if held_out else "validation"
+def _eval_results(training: Training, has_top5: bool) -> list[EvalResult]:
+    """With the dataset and the split that gave the scores, by the names that they have there."""
+    data, results = training.data, training.results
+    split = "validation" if results["scored_by"] == "validation" else "train"
     dataset, _, configuration = (data.hub_id or "").partition(":")
-    return {
-        "dataset_type": dataset or "imagefolder",
-        "dataset_name": dataset or printable(_public_name(source)),
-        "dataset_config": configuration or None,
-        "dataset_split": data.published_names.get(split, split),
-    }
+    return [
+        EvalResult(
+            task_type="image-classification",
+            dataset_type=dataset or "imagefolder",
+            dataset_name=dataset or printable(_public_name(training.record["settings"]["data"])),
+            dataset_config=configuration or None,
+            dataset_split=data.published_names.get(split, split),
+            metric_type=key,
+            metric_name=title,
+            metric_value=round(results[key], 4),
+        )
+        for key, title in _METRICS.items()
+        if key != "top5_accuracy" or has_top5
+    ]
 
 
 def _public_name(source: str) -> str:

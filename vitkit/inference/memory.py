@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+from torch import Tensor
+
 T = TypeVar("T")
 _SIGNS = "out of memory", "outofmemory", "can't allocate memory", "not enough memory", "bad_alloc"
 logger = logging.getLogger("vitkit")
@@ -15,6 +18,9 @@ logger = logging.getLogger("vitkit")
 class MemoryGuard:
     may_retry: bool = True
     pieces: int = 1  # into how many the work must cut its batch
+
+    def in_pieces(self, function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        return self.run(lambda: torch.cat([function(piece) for piece in batch.chunk(self.pieces)]), len(batch))
 
     def run(self, work: Callable[[], T], batch_size: int) -> T:
         """Do the work, doubling `pieces` and trying again for as long as memory runs out."""

@@ -24,20 +24,24 @@ def share_saved(config: ViTConfig, schedule: list[int]) -> float:
     return 1 - _work(config, schedule) / _work(config, [0] * len(schedule))
 
 
+def _has_short_last_block(config: ViTConfig) -> bool:
+    return config.pooling == "cls" and not config.summary_head
+
+
 def _schedule(config: ViTConfig, rate: float) -> list[int]:
     layers, left, counts = config.num_hidden_layers, config.patch_count, []
     fewest = max(1, round(_FEWEST_LEFT * left))
     for depth in range(1, layers + 1):
         counts.append(min(int(left * min(rate * (depth / layers) ** 2, 0.5)), left - fewest))
         left -= counts[-1]
-    return [*counts[:-1], 0] if config.pooling == "cls" else counts  # There, the last block drops the patches anyway.
+    return [*counts[:-1], 0] if _has_short_last_block(config) else counts  # That drops the patches anyway.
 
 
 def _work(config: ViTConfig, schedule: list[int]) -> int:
     block, prefix = BlockCosts(config.hidden_size, config.intermediate_size), config.num_prefix_tokens
     tokens, total = prefix + config.patch_count, 0
     for depth, merged in enumerate(schedule, 1):
-        if depth == len(schedule) and config.pooling == "cls":
+        if depth == len(schedule) and _has_short_last_block(config):
             total += block.multiply_adds(tokens, queries=prefix, left=prefix)
         else:
             total += block.multiply_adds(tokens, left=tokens - merged)

@@ -57,6 +57,8 @@ def _precisions(device: torch.device) -> list[str]:
 
 def _ladder(config: ViTConfig, precision: str) -> list[Candidate]:
     """No merging, then ever more. A small model has fewer different rungs."""
+    if config.rotary_base is not None:  # A merged token would have no position.
+        return [Candidate(precision)]
     schedules = {share_saved(config, each): each for each in (merging_schedule(config, s) for s in _SAVINGS)}
     return [Candidate(precision), *(Candidate(precision, each, saving) for saving, each in schedules.items() if saving)]
 

@@ -24,18 +24,23 @@ def build_model(settings: Settings, data: LabelledData, allow_pickle: bool) -> V
         options["image_size"] = settings.image_size
     if settings.channels:
         options["num_channels"] = settings.channels
-    if settings.teacher:
-        options |= {"use_distillation_token": True, "use_distillation_head": True}
+    options |= get_method(settings.method).model_options(settings)
     if settings.model in PRESETS:
-        model = _from_preset(settings.model, options)
+        model = _from_preset(str(settings.model), options)
     else:
-        model = _pretrained(str(settings.model), options | get_method(settings.method).model_options(), allow_pickle)
+        model = _pretrained(str(settings.model), options, allow_pickle)
 
     processor = model.image_processor
-    if processor.do_center_crop and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:
-        logger.info("the images are thumbnails, so they are resized whole, without a centre crop")
+    if processor.do_center_crop and not (settings.centre_crop and _is_worth_cropping(data, processor)):
         model.image_processor = processor.changed(size=processor.output_size, crop_size=None, do_center_crop=None)
     return model
+
+
+def _is_worth_cropping(data: LabelledData, processor: VitkitImageProcessor) -> bool:
+    if "train" in data.splits and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:
+        logger.info("the images are thumbnails, so they are resized whole, without a centre crop")
+        return False
+    return True
 
 
 def _from_preset(name: str, options: dict[str, Any]) -> ViTForImageClassification:
@@ -47,13 +52,22 @@ def _from_preset(name: str, options: dict[str, Any]) -> ViTForImageClassificatio
 
 
 def _pretrained(source: str, options: dict[str, Any], allow_pickle: bool) -> ViTForImageClassification:
-    processor = Checkpoint.find(source).processor()
+    checkpoint = Checkpoint.find(source)
+    processor = checkpoint.processor()
+    if not checkpoint.config().use_cls_token:  # With no token to copy, its one head learns from the teacher too.
+        options.pop("use_distillation_token", None)
     if processor is not None:  # DINOv2 stores positions for 518 px but is used at 224; resize them once.
         options.setdefault("image_size", list(processor.output_size))
     if allow_pickle:
         options["use_safetensors"] = False
     model, _ = ViTForImageClassification.from_pretrained(
-        source, dtype=torch.float32, token_merging=0, merge_adapter=True, output_loading_info=True, **options
+        source,
+        dtype=torch.float32,
+        token_merging=0,
+        summary_head=False,
+        merge_adapter=True,
+        output_loading_info=True,
+        **options,
     )
     return model
 

@@ -1,80 +1,179 @@
-"""Fit a linear head on frozen features, and a temperature on held-out logits."""
+"""Solvers on fixed features: ridge regression, scored by leaving each image out, and calibration."""
 
 import math
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
-from torch import Tensor, nn
+from scipy.optimize import minimize, minimize_scalar
+from torch import Tensor
 
 from ..task import Task
-from .objective import class_weights, label_rows, training_loss
-from .recipe import Recipe
 
-_PENALTIES = 1.0, 0.1, 0.01, 0.001  # L2, against the loss summed over images whose features have unit length
-_CHUNK = 8192
-
-
-def fit_head(
-    train: tuple[Tensor, np.ndarray],
-    held_out: tuple[Tensor, np.ndarray],
-    classes: int,
-    task: Task = Task.SINGLE_LABEL,
-    balance: bool = False,
-) -> nn.Linear:
-    """Logistic regression on (features, targets), with the penalty that does best on `held_out`."""
-    features, targets = train[0], torch.from_numpy(train[1]).to(train[0].device)
-    device = features.device
-    centre, spread = features.mean(0), features.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
-    weights = class_weights(train[1], classes, task).to(device) if balance else None
-    # Fitted at a scale where L-BFGS is well conditioned: each feature varies by about 1.
-    gain, plain = math.sqrt(features.shape[1]), Recipe()
-    weight = torch.zeros(classes, features.shape[1], device=device, requires_grad=True)
-    bias = torch.zeros(classes, device=device, requires_grad=True)
-
-    def losses(penalty: float) -> Iterable[Tensor]:
-        yield penalty / 2 * (gain * weight).square().sum() / len(features)
-        for x, y in zip(features.split(_CHUNK), targets.split(_CHUNK), strict=True):
-            logits = F.linear((x - centre).mul_(gain / spread), weight, bias)
-            loss = training_loss((logits, None), *label_rows(y, classes, task), None, plain, weights, task)
-            yield loss * (classes if task is Task.MULTI_LABEL else 1) * len(x) / len(features)
-
-    def fit(penalty: float) -> tuple[float, nn.Linear]:
-        optimiser = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
-
-        def evaluate() -> float:
-            optimiser.zero_grad()
-            total = 0.0
-            for loss in losses(penalty):
-                loss.backward()
-                total += loss.item()
-            return total
-
-        optimiser.step(evaluate)
-        head = nn.Linear(features.shape[1], classes, device="meta")
-        scaled = (weight * gain / spread).detach()
-        head.load_state_dict({"weight": scaled.cpu(), "bias": (bias.detach() - scaled @ centre).cpu()}, assign=True)
-        return fit_temperature(head(held_out[0]).detach(), held_out[1], task)[1], head
-
-    with torch.enable_grad():
-        return min(map(fit, _PENALTIES), key=lambda fitted: fitted[0])[1]
+PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for features whose mean squared length is 1
+_PRIOR_SHARES = 0.25, 0.5, 1.0
+_TARGET = 10.0  # A label's target, so that the outputs are about the size of logits.
+_UNINFORMED_PENALTY = 0.1
 
 
-def fit_temperature(logits: Tensor, targets: np.ndarray, task: Task = Task.SINGLE_LABEL) -> tuple[float, float]:
-    """The divisor of the logits that minimises their log loss, and that loss.
+@dataclass(frozen=True)
+class Problem:
+    """What to fit. Its first rows are the labelled images themselves; views of them and other images may follow."""
 
-    As in Platt scaling, n images can vouch for no more than (n + 1) / (n + 2), so a small validation set with no
-    mistakes does not drive the temperature to zero.
+    rows: Tensor  # (rows, classes): one-hot, multi-hot, or a teacher's probabilities
+    groups: np.ndarray  # (rows,): rows of one group, such as copies or views of an image, are left out together
+    images: int
+    task: Task
+    balance: bool = False
+    prior: Tensor | None = None  # (rows, classes): logits to start from
+    penalty: float | None = None  # Given one, nothing is chosen or calibrated.
+
+    @classmethod
+    def of(cls, rows: Tensor, task: Task) -> "Problem":
+        return cls(rows, np.arange(len(rows)), len(rows), task)
+
+    @property
+    def judges(self) -> Tensor:
+        """The images whose left-out answer says something: without a prior, the only one of a class cannot be right."""
+        if self.penalty is not None:
+            return torch.zeros(self.images, dtype=torch.bool)
+        if self.task is Task.MULTI_LABEL or self.prior is not None:
+            return torch.ones(self.images, dtype=torch.bool)
+        ids = self.rows[: self.images].argmax(1).numpy()
+        _, group = np.unique(self.groups[: self.images], return_inverse=True)
+        pairs = np.unique(np.stack([ids, group]), axis=1)
+        return torch.from_numpy(np.bincount(pairs[0])[ids] > 1)
+
+    @property
+    def weights(self) -> Tensor:
+        """Per row, with a mean of 1."""
+        if not self.balance or self.task is Task.MULTI_LABEL:
+            return torch.ones(len(self.rows))
+        weights = self.rows @ (1 / self.rows.sum(0).clamp(min=1))
+        return weights / weights.mean()
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Calibrated logits are `features @ weight.T + bias + prior_share * prior`."""
+
+    weight: Tensor
+    bias: Tensor
+    prior_share: float
+    temperature: float
+    logits: Tensor  # (images, classes): of a head that never saw that image's group
+    losses: Tensor  # (images,): their log loss; 0 where they say nothing
+
+
+class Ridge:
+    """One eigendecomposition gives the fit, and every group's left-out answer, at any penalty."""
+
+    def __init__(self, features: Tensor, groups: np.ndarray, weights: Tensor) -> None:
+        self.weights = weights
+        self.centre = weights @ features / weights.sum()
+        self.root = weights.sqrt()[:, None].double()
+        self.x = (features - self.centre).mul_(self.root.float())
+        is_wide = len(self.x) <= self.x.shape[1]
+        values, vectors = torch.linalg.eigh((self.x @ self.x.T if is_wide else self.x.T @ self.x).double())
+        kept = values > 1e-6 * values.max()
+        self.values, vectors = values[kept], vectors[:, kept]
+        directions = vectors if is_wide else (self.x @ (vectors / self.values.sqrt()).float()).double()
+        self.basis = torch.cat([self.root / self.root.norm(), directions], dim=1)  # The first is the bias.
+        self.members = _by_size(groups)
+
+    def _shares(self, penalty: float) -> Tensor:
+        """How much of each direction the fit keeps. The bias has no penalty."""
+        return torch.cat([self.values.new_ones(1), self.values / (self.values + penalty)])
+
+    def left_out(self, targets: Tensor, penalty: float) -> Tensor:
+        """Each row's output from the fit without its group."""
+        shares, weighted = self._shares(penalty), targets * self.root
+        errors = weighted - self.basis @ (shares[:, None] * (self.basis.T @ weighted))
+        for members in self.members:
+            part = self.basis[members]  # (groups, size, directions)
+            own_influence = (part * shares) @ part.mT
+            errors[members] = torch.linalg.solve(torch.eye(members.shape[1]) - own_influence, errors[members])
+        return (targets - errors / self.root).float()
+
+    def fit(self, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+        """The (outputs, features) weight and the bias."""
+        directions = self.basis[:, 1:]
+        dual = directions @ (directions.T @ (targets * self.root) / (self.values + penalty)[:, None])
+        weight = dual.float().T @ self.x
+        return weight, self.weights @ targets / self.weights.sum() - weight @ self.centre
+
+
+def _by_size(groups: np.ndarray) -> list[Tensor]:
+    """For each size of group, (groups, size) row numbers."""
+    _, group, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.argsort(group, kind="stable")
+    sizes = counts[group[order]]
+    return [torch.from_numpy(order[sizes == size].reshape(-1, size)) for size in np.unique(counts)]
+
+
+def solve(features: Tensor, problem: Problem) -> Solution:
+    """The ridge head whose left-out answers have the least log loss. The features' mean squared length should be 1."""
+    if len(np.unique(problem.groups)) < 2:
+        raise ValueError("all the images are copies of one; add different images")
+    ridge, judges = Ridge(features, problem.groups, problem.weights), problem.judges
+    rows, task = problem.rows[: problem.images], problem.task
+    prior = torch.zeros(()) if problem.prior is None else problem.prior
+    targets = _TARGET * (problem.rows - (0.5 if task is Task.MULTI_LABEL else 1 / rows.shape[1]))
+
+    def trial(penalty: float, share: float) -> tuple[Tensor, Tensor, float, Tensor]:
+        outputs = (ridge.left_out(targets - share * prior, penalty) + share * prior)[: problem.images]
+        temperature, shift = calibrate(outputs[judges], rows[judges], task)
+        shifts = shift + _balancing_shift(problem)
+        logits = outputs / temperature + shifts
+        return logits, log_losses(logits, rows, task) * judges * problem.weights[: problem.images], temperature, shifts
+
+    penalties = PENALTIES if judges.any() else (problem.penalty or _UNINFORMED_PENALTY,)
+    shares = (0.0,) if problem.prior is None else _PRIOR_SHARES
+    choices = [(penalty, share) for penalty in penalties for share in shares]
+    penalty, share = min(choices, key=lambda choice: float(trial(*choice)[1].sum()))
+    logits, losses, temperature, shifts = trial(penalty, share)
+    weight, bias = ridge.fit(targets - share * prior, penalty)
+    return Solution(weight / temperature, bias / temperature + shifts, share / temperature, temperature, logits, losses)
+
+
+def _balancing_shift(problem: Problem) -> Tensor:
+    """An image with several labels has no one weight, so there each label's own odds are taken out of its logit."""
+    if not problem.balance or problem.task is not Task.MULTI_LABEL:
+        return torch.zeros(problem.rows.shape[1])
+    return -problem.rows.mean(0).clamp(1e-3, 1 - 1e-3).logit()
+
+
+def log_losses(logits: Tensor, rows: Tensor, task: Task) -> Tensor:
+    """Per image."""
+    if task is Task.MULTI_LABEL:
+        return F.binary_cross_entropy_with_logits(logits, rows, reduction="none").mean(1)
+    return -(logits.log_softmax(1) * rows).sum(1)
+
+
+def calibrate(
+    logits: Tensor, rows: Tensor, task: Task = Task.SINGLE_LABEL, may_shift: bool = True
+) -> tuple[float, float]:
+    """The divisor of the logits, and for several labels the shift after it, that minimise their log loss.
+
+    As in Platt scaling, n images can vouch for no more than (n + 1) / (n + 2), so a few images with no mistakes do
+    not drive the temperature to zero.
     """
-    rows, known = label_rows(torch.from_numpy(targets), logits.shape[1], task)
-    choices = 2 if task is Task.MULTI_LABEL else logits.shape[1]
-    doubt = Recipe(label_smoothing=min(1.0, 1 / (len(logits) + 2) / (1 - 1 / choices)))
+    if not len(logits):
+        return 1.0, 0.0
+    choices = 2 if task is Task.MULTI_LABEL else rows.shape[1]
+    doubt = min(1.0, 1 / (len(logits) + 2) / (1 - 1 / choices))
+    logits, rows = logits.double(), rows.double() * (1 - doubt) + doubt / choices
 
-    def loss(log_temperature: float) -> float:
-        scaled = logits.float() / math.exp(log_temperature)
-        return training_loss((scaled, None), rows, known, None, doubt, task=task).item()
+    def loss(log_temperature: float, shift: float = 0.0) -> float:
+        return float(log_losses(logits / math.exp(log_temperature) + shift, rows, task).mean())
 
-    best = minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-3})
-    return math.exp(best.x), float(best.fun)
+    if task is Task.MULTI_LABEL and may_shift:
+        best = minimize(lambda point: loss(*point), (0.0, 0.0), bounds=[(-3, 3), (-20, 20)])
+        return math.exp(best.x[0]), float(best.x[1])
+    return math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-3}).x), 0.0
+
+
+def unit_gain(features: Tensor) -> Tensor:
+    """(images, ..., width) to (..., 1): the factor that gives each centred vector a mean squared length of 1."""
+    return features.var(0, correction=0).sum(-1, keepdim=True).clamp(min=1e-8).rsqrt()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.audit import audit, fingerprint, require_readable
-from ..data.holdout import hold_out
 from ..data.sources import load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
 from ..text import first_few
@@ -16,14 +15,17 @@ logger = logging.getLogger("vitkit")
 
 @dataclass(frozen=True)
 class Inputs:
-    data: LabelledData  # with a train and a validation split
+    data: LabelledData  # without any test split
     unlabelled: Split | None
     facts: dict[str, Any]  # counts and hashes that identify the data
     skipped: dict[str, str]  # file -> why
 
 
 def read_inputs(source: Any, settings: Settings) -> Inputs:
+    if source is None:
+        return Inputs(LabelledData(named_classes=settings.classes), None, {}, {})
     data = load_data(source, settings.reading)
+    data.named_classes = settings.classes
     if "train" not in data.splits:
         raise ValueError(f"{settings.data} has only a {first_few(data.splits)} split; add a train split")
     data.splits.pop("test", None)  # Training never looks at it.
@@ -36,19 +38,14 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     facts: dict[str, Any] = {}
     for name, split in data.splits.items():
         facts[f"{name}_images"] = len(split)
-        facts[f"{name}_fingerprint"] = fingerprint(split, found.digests[name])
+        facts[f"{name}_fingerprint"] = fingerprint(split)
     unlabelled = data.splits.pop("unlabelled", None)
 
-    train = data.splits["train"]
-    classes = list(train.counts())
+    classes = settings.classes or list(data.splits["train"].counts())
     if len(classes) < 2:
         raise ValueError(f"{settings.data} has one class, {first_few(classes)}; give the folder that holds two or more")
-    has_validation = "validation" in data.splits
-    if has_validation:
-        data.splits["validation"].targets(classes, data.task)  # Names any label that train lacks.
-    else:
-        data.splits["train"], data.splits["validation"] = hold_out(train, found.digests["train"], settings.seed)
+    for split in data.splits.values():
+        split.targets(classes, data.task)  # Names any label that is not among them.
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())
-    made = "" if has_validation else " (held out, stratified)"
-    logger.info(f"{len(classes)} classes, {sizes} images{made}; {len(data.ignored)} other files ignored")
+    logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
     return Inputs(data, unlabelled, facts, found.unreadable)

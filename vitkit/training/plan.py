@@ -11,30 +11,39 @@ import torch
 from ..presets import PRESETS
 from ..text import first_few
 from .methods import get_method
+from .methods.base import Method
+from .names import require_text_tower
 from .recipe import Recipe
 from .settings import Settings
 
 DEFAULT_MODEL = "facebook/dinov2-small"  # docs/benchmarks.md has the comparison
+TEXT_PAIRED_MODEL, WIDE_MODEL = "google/siglip2-base-patch16-224", "facebook/dinov2-base"
 _FULL_FROM = 2000  # training images; with fewer, fine-tuning on a GPU is not worth its risk of overfitting
 _ABOUT_THE_DATA = {"balance_classes", "flip"}  # recipe settings that say nothing of a schedule
 logger = logging.getLogger("vitkit")
 
 
-def plan(settings: Settings, changes: dict[str, Any], images: int, device: torch.device) -> Settings:
+def plan(
+    settings: Settings, changes: dict[str, Any], images: int, device: torch.device, searches: bool = False
+) -> Settings:
     """Settings with nothing left open. `changes` are recipe settings that the user gave."""
-    model = settings.model or DEFAULT_MODEL
+    model = settings.model or (TEXT_PAIRED_MODEL if settings.classes else DEFAULT_MODEL)
     from_scratch = model in PRESETS
     if not from_scratch and "/" not in model and not Path(model).exists():
         raise ValueError(f"the model {model!r} is not a folder, a Hub id or a preset ({first_few(PRESETS, 99)})")
     if settings.unlabelled and not settings.teacher:
         raise ValueError("--unlabelled images need a teacher to label them; add --teacher")
     schedule = changes.keys() - _ABOUT_THE_DATA
-    name, reason = _choose_method(settings, from_scratch, bool(schedule), images, device)
+    if searches and settings.method == "auto" and settings.data is not None:
+        name, reason = "head", "to start the search"
+    else:
+        name, reason = _choose_method(settings, from_scratch, bool(schedule), images, device)
     method = get_method(name)
     if from_scratch and method.needs_pretrained_weights:
         raise ValueError(f"--method {name} needs pretrained weights, and {model} has none; use --method full")
-    if settings.teacher and not method.follows_schedule:
-        raise ValueError(f"--method {name} cannot learn from a teacher; use --method full or lora")
+    _require_usable(name, method, settings)
+    if settings.classes:
+        require_text_tower(model)
     logger.info(f"model {model}, method {name} ({reason}), on {device.type}")
 
     usual = settings.recipe or method.default_recipe(from_scratch, device)
@@ -44,8 +53,34 @@ def plan(settings: Settings, changes: dict[str, Any], images: int, device: torch
     else:
         recipe = usual.changed(**changes)
         if schedule:
-            logger.warning(f"--method {name} fits to convergence, so {first_few(sorted(schedule))} has no effect")
-    return replace(settings, model=model, method=name, recipe=recipe)
+            logger.warning(f"--method {name} has no schedule, so {first_few(sorted(schedule))} has no effect")
+    if recipe.crop < 1:
+        recipe = recipe.changed(squash=not settings.centre_crop)
+    return replace(settings, model=model, method=name, recipe=recipe, centre_crop=bool(settings.centre_crop))
+
+
+def require_open_to_search(settings: Settings, changes: dict[str, Any]) -> None:
+    schedule = sorted(changes.keys() - _ABOUT_THE_DATA)
+    if schedule or settings.recipe or settings.method not in ("auto", "head") or settings.model in PRESETS:
+        raise ValueError(
+            "--time-limit chooses the method and its schedule for a pretrained model; "
+            "drop it, or drop --method, --settings, a preset and the flags of a recipe"
+        )
+
+
+def _require_usable(name: str, method: Method, settings: Settings) -> None:
+    if settings.teacher and not method.takes_teacher:
+        raise ValueError(f"--method {name} cannot learn from a teacher; use --method head, full or lora")
+    if settings.teacher and not (method.follows_schedule or settings.unlabelled):
+        raise ValueError(
+            f"--method {name} cannot learn from a teacher without --unlabelled images; or use full or lora"
+        )
+    if settings.classes and not method.takes_class_names:
+        raise ValueError(f"--method {name} cannot use --classes; drop one of them")
+    if method.needs_data and settings.data is None:
+        raise ValueError(f"--method {name} needs DATA; give it, or drop --method")
+    if not method.needs_data and (settings.data is not None or not settings.classes):
+        raise ValueError(f"--method {name} takes --classes and no DATA; drop --method to use both")
 
 
 def carried_over(saved: Settings, now: Settings) -> tuple[Settings, dict[str, Any]]:
@@ -56,8 +91,8 @@ def carried_over(saved: Settings, now: Settings) -> tuple[Settings, dict[str, An
     is_alike = now.method == saved.method and (now.model in PRESETS) == (saved.model in PRESETS)
     if is_alike or saved.recipe is None:
         return now, {}
-    kept = _ABOUT_THE_DATA if get_method(saved.method).follows_schedule else {"balance_classes"}
-    return replace(now, recipe=None), {name: getattr(saved.recipe, name) for name in kept}
+    kept = _ABOUT_THE_DATA if get_method(saved.method).writes_checkpoints else {"balance_classes"}
+    return replace(now, recipe=None, folds=None), {name: getattr(saved.recipe, name) for name in kept}
 
 
 def _choose_method(
@@ -66,14 +101,16 @@ def _choose_method(
     """The method, and why."""
     if settings.method != "auto":
         return settings.method, "as asked"
+    if settings.classes:
+        return ("zero-shot", "there are no images") if settings.data is None else ("head", "the names are its prior")
     if from_scratch:
         return "full", "a preset has no pretrained weights"
-    if settings.teacher:
-        return "full", "a teacher was given"
     if settings.recipe or has_schedule:
         return "full", "a training schedule was given"
+    if settings.teacher and not (settings.unlabelled and device.type != "cuda"):
+        return "full", "a teacher was given"
     if device.type != "cuda":
-        return "head", "fine-tuning everything is slow without a CUDA GPU"
+        return "head", "the quickest"
     if images >= _FULL_FROM:
         return "full", f"there is a GPU and {images} images"
     return "head", "few images"

@@ -37,6 +37,7 @@ class Recipe:
     # Each image.
     crop: float = 1.0  # smallest share of the area that a random crop keeps
     shift: float = 0.0  # largest random translation, as a share of the side
+    squash: bool = False  # crop the image as it is once resized whole, not in its own proportions
     flip: bool = False
     augment: str = "none"
     magnitude: float = 9.0

@@ -1,7 +1,7 @@
 """run.json, which records a run so that it can be resumed or repeated."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from ..ownership import NEXT_RUN_FILE, RUN_FILE
 from ..repository import read_json
 from .settings import Settings
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 Record = dict[str, Any]
 
 
@@ -39,11 +39,21 @@ def read_record(path: Path) -> Record:
 
 def migrated(record: Record) -> Record:
     """With every setting of this release. A new one whose default is not what older runs did is set here."""
-    return record | {"settings": _as_saved(asdict(Settings.from_dict(record["settings"])))}
+    settings = Settings.from_dict({"centre_crop": True} | record["settings"])
+    return record | {"settings": _as_saved(asdict(settings))}
 
 
 def read_settings(path: Path) -> Settings:
     return Settings.from_dict(read_record(path)["settings"])
+
+
+def resumed(asked: Settings, earlier: Record) -> Settings:
+    """What is left open was settled when the run began, perhaps by a search, or by a release with other defaults."""
+    saved = Settings.from_dict(earlier["settings"])
+    left_open = [name for name in ("model", "image_size", "recipe", "centre_crop") if getattr(asked, name) is None]
+    if asked.method == "auto":
+        left_open.append("method")
+    return replace(asked, **{name: getattr(saved, name) for name in (*left_open, "views", "most_images", "folds")})
 
 
 def require_same_run(folder: Path, old: Record, new: Record) -> None:

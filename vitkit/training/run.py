@@ -2,7 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +12,21 @@ import torch
 from accelerate import PartialState
 from transformers import set_seed
 
-from ..evaluation import charts
-from ..evaluation.metrics import Scorecard
 from ..hub import publishing
-from ..hub.card import write_card
 from ..machine import pick_device
 from ..outputs import OutputFolder, output_folder, remove, staged_file
 from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE
+from ..repository import has_weights
+from .budget import Budget
 from .building import build_model
-from .heads import fit_temperature
 from .inputs import Inputs, read_inputs
 from .loop.checkpoints import list_checkpoints
 from .methods import get_method
-from .methods.base import Fitted, Job
-from .plan import plan
-from .recipe import Recipe
-from .records import Record, latest_record_file, new_record, read_record, require_same_run, write_record
+from .methods.base import Job
+from .plan import plan, require_open_to_search
+from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed, write_record
+from .saving import save_run
+from .search import Search
 from .settings import Options, Settings
 from .teacher import Teacher
 
@@ -43,8 +44,13 @@ def train(source: Any, settings: Settings, output: Path, options: Options, chang
         earlier = _earlier_run(output, options)
         if options.push_to_hub and processes.is_main_process:
             publishing.prepare_repo(options.push_to_hub, options.private)
+        asked = settings
+        if options.time_limit:
+            require_open_to_search(settings, changes)
+        if earlier:
+            settings = resumed(settings, earlier)
         inputs = read_inputs(source, settings)
-        settings = plan(settings, changes, len(inputs.data.splits["train"]), device)
+        settings = plan(settings, changes, len(inputs.data.splits.get("train", ())), device, bool(options.time_limit))
         record = new_record(settings, inputs.facts, inputs.skipped)
         if earlier:
             require_same_run(output, earlier, record)
@@ -53,8 +59,9 @@ def train(source: Any, settings: Settings, output: Path, options: Options, chang
             logger.info(f"{output} is already finished")
             results = earlier["results"]
         else:
-            job = _job(inputs, settings, output, options, device)
-            results = _carry_out(job, settings, record, processes, is_new=earlier is None)
+            job_for = partial(_job, inputs=inputs, output=output, options=options, device=device)
+            job, search = _first_job(job_for, settings, asked, changes, options, device)
+            results = _carry_out(job, search, record, processes, is_new=earlier is None)
         if not processes.is_main_process:
             return {}
         return results | _push(output, options)
@@ -90,27 +97,47 @@ def _earlier_run(output: Path, options: Options) -> Record | None:
     return None
 
 
-def _job(inputs: Inputs, settings: Settings, output: Path, options: Options, device: torch.device) -> Job:
+def _job(settings: Settings, inputs: Inputs, output: Path, options: Options, device: torch.device) -> Job:
     set_seed(settings.seed)
     model = build_model(settings, inputs.data, options.allow_pickle)
     teacher = Teacher.load(settings.teacher, options.allow_pickle) if settings.teacher else None
-    recipe = settings.recipe or Recipe()
-    return Job(model, inputs.data, recipe, settings.seed, teacher, inputs.unlabelled, output, options, device)
+    return Job(model, inputs.data, settings, teacher, inputs.unlabelled, output, options, device)
 
 
-def _carry_out(job: Job, settings: Settings, record: Record, processes: PartialState, is_new: bool) -> dict[str, Any]:
-    method = get_method(settings.method)
+def _first_job(
+    job_for: Callable[[Settings], Job],
+    settings: Settings,
+    asked: Settings,
+    changes: dict[str, Any],
+    options: Options,
+    device: torch.device,
+) -> tuple[Job, Search | None]:
+    """The job, and under a time limit the search that starts from it."""
+    if not options.time_limit or settings.data is None:
+        return job_for(settings), None
+    budget = Budget(options.time_limit, options.started, device)
+    with budget.paused():
+        has_weights(str(settings.model))  # Downloads them.
+    job = job_for(settings)
+    may_change_model = asked.model is None and not (settings.classes or settings.image_size)
+    return job, Search(job, budget, job_for, may_change_model, may_mirror=changes.get("flip", True))
+
+
+def _carry_out(
+    job: Job, search: Search | None, record: Record, processes: PartialState, is_new: bool
+) -> dict[str, Any]:
+    method = get_method(job.settings.method)
     processes.wait_for_everyone()  # All have seen the folder as it was.
     if processes.is_main_process and is_new:
-        _begin(job.output, record, writes_checkpoints=method.follows_schedule)
+        _begin(job.output, record, method.writes_checkpoints)
     processes.wait_for_everyone()
-    if not (processes.is_main_process or method.follows_schedule):
+    if not (processes.is_main_process or method.writes_checkpoints):
         return {}
-    fitted = method.fit(job)
+    job, fitted = search.run() if search else (job, method.fit(job))
     if not processes.is_main_process:
         return {}
-    used = job.recipe.in_effect(method.follows_schedule, with_teacher=job.teacher is not None)
-    return _finish(job, fitted, record, used)
+    record = new_record(job.settings, record["data"], record["skipped"])
+    return save_run(job, fitted, record, search.tried if search else [])
 
 
 def _begin(output: Path, record: Record, writes_checkpoints: bool) -> None:
@@ -120,41 +147,6 @@ def _begin(output: Path, record: Record, writes_checkpoints: bool) -> None:
     holds_model = (output / "config.json").exists() or (output / NEXT_RUN_FILE).exists()
     with staged_file(output / (NEXT_RUN_FILE if holds_model else RUN_FILE)) as draft:
         write_record(draft, record)
-
-
-def _finish(job: Job, fitted: Fitted, record: Record, used_settings: dict[str, Any]) -> dict[str, Any]:
-    data, output = job.data, job.output
-    targets = data.splits["validation"].targets(data.classes, data.task)
-    temperature, _ = fit_temperature(fitted.logits, targets, data.task)
-    _divide_logits(fitted.model, temperature)
-    scorecard = Scorecard(data.classes, data.task)
-    scorecard.add(fitted.logits / temperature, torch.from_numpy(targets))
-    results = scorecard.summary() | {
-        "model": record["settings"]["model"],
-        "method": record["settings"]["method"],
-        "temperature": temperature,
-        "output": str(output),
-        "skipped": list(record["skipped"]),
-    }
-    if job.teacher is not None and job.teacher.accuracy is not None:
-        results["teacher_accuracy"] = job.teacher.accuracy
-
-    best = [Path(fitted.best_checkpoint).name] if fitted.best_checkpoint else []
-    with OutputFolder(output).replacing(keep=best) as draft:
-        fitted.model.save_pretrained(draft)
-        charts.confusion(scorecard).savefig(draft / CONFUSION_CHART)
-        if fitted.history:
-            charts.learning_curves(fitted.history).savefig(draft / CURVES_CHART)
-        write_card(draft, output.resolve().name, fitted.model, data, record, results, used_settings)
-        write_record(draft / RUN_FILE, record | {"results": results})
-    return results
-
-
-def _divide_logits(model: Any, temperature: float) -> None:
-    """In the heads' weights, so that every loader and export gets calibrated scores."""
-    for head in model.heads:
-        for parameter in getattr(head, "out", head).parameters():
-            parameter.data = parameter.data / temperature
 
 
 def _push(output: Path, options: Options) -> dict[str, str]:

@@ -23,7 +23,8 @@ from ..inference.streaming import outputs_for
 from ..repository import has_weights
 from ..task import Task
 from ..text import clean_label
-from .heads import fit_head
+from .heads import Problem, solve, unit_gain
+from .objective import label_rows
 
 _MOST_IMAGES = 20_000  # for fitting a head
 logger = logging.getLogger("vitkit")
@@ -125,14 +126,21 @@ class Teacher:
         split, targets = train
         labelled = np.flatnonzero(targets.reshape(len(targets), -1)[:, 0] >= 0)
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:_MOST_IMAGES])
-        fitting = self._outputs(self._features, split.select(chosen), "teacher features"), targets[chosen]
-        checking = None
-        if held_out is not None:
-            checking = self._outputs(self._features, held_out[0], "checking the teacher"), held_out[1]
-        head = fit_head(fitting, checking or fitting, classes, task).requires_grad_(False)
-        logits = None if checking is None else head(checking[0])
+        features = self._outputs(self._features, split.select(chosen), "teacher features")
+        rows, _ = label_rows(torch.from_numpy(targets[chosen]), classes, task)
+        gain = unit_gain(features)
+        solution = solve(features * gain, Problem.of(rows, task))
+        head = nn.Linear(features.shape[1], classes, device="meta")
+        head.load_state_dict({"weight": solution.weight * gain, "bias": solution.bias}, assign=True)
+        head.requires_grad_(False)
+        logits = None if held_out is None else head(self._outputs(self._features, held_out[0], "checking the teacher"))
         self.head = head.to(self.device)
         return logits
+
+    def probabilities(self, split: Split, task: Task) -> Tensor:
+        """For each image as the teacher's own processor frames it, in the student's classes."""
+        logits = self._outputs(self._answer, split, "asking the teacher")
+        return logits.sigmoid() if task is Task.MULTI_LABEL else logits.softmax(1)
 
     def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> Tensor:
         return outputs_for(split, NetworkEngine(function, self.own, self.device), self.own, title)
@@ -148,6 +156,9 @@ class Teacher:
             if x.shape[2:] != own.output_size:
                 x = F.interpolate(x, own.output_size, mode="bicubic", antialias=True)
             x = own.standardize(x)
+        return self._answer(x)
+
+    def _answer(self, x: Tensor) -> Tensor:
         return (self._logits(x)[:, self.columns] if self.head is None else self.head(self._features(x))).float()
 
     @torch.no_grad()

@@ -32,8 +32,4 @@ class NetworkEngine:
         pixels = pixels.to(self.device, non_blocking=True)
         if not pixels.is_floating_point():
             pixels = self.processor.standardize(pixels)
-
-        def in_pieces() -> Tensor:
-            return torch.cat([self.network(piece) for piece in pixels.chunk(self.memory.pieces)])
-
-        return self.memory.run(in_pieces, len(pixels)).float().cpu()
+        return self.memory.in_pieces(self.network, pixels).float().cpu()

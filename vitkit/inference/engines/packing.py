@@ -33,7 +33,7 @@ def packing_pays(width: int) -> bool:
 
 def pack_blocks(model: Any, rows: int) -> None:
     """In place and a layer at a time, so that the weights are never held twice. `rows` is the tokens in a batch."""
-    fuse = model.config.hidden_act == "gelu"
+    fuse = model.config.hidden_act == "gelu" and not model.config.gated_mlp
     for block in model.base_model.encoder.blocks:
         for name in "attention.qkv", "attention.proj", "fc1", "fc2":
             layer = block.get_submodule(name)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -20,7 +20,10 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16,
 
 
 class TorchEngine:
-    """A classifier's logits, or a headless model's pooled features. The model is changed in place."""
+    """A classifier's logits, a headless model's pooled features, or whatever else `read` is set to take.
+
+    The model is changed in place.
+    """
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class TorchEngine:
         model = model.to(device, _DTYPES[precision]).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
         self.device = device
+        self.read: Callable[[Any, Tensor], Tensor] = _usual_output
         self._offset, self._gain = normalisation(model.image_processor, device)  # Once: a graph cannot copy them in.
         tokens = math.prod(patch_grid(model.image_processor.output_size, model.config.patch_size))
         self.batch_size = batch_size or usual_batch_size(tokens, device)
@@ -49,10 +53,7 @@ class TorchEngine:
             pack_blocks(self.model, self.batch_size * tokens)
 
     def _forward(self, pixels: Tensor) -> Tensor:
-        x = torch.addcmul(self._offset, pixels.float(), self._gain)
-        if hasattr(self.model, "heads"):
-            return self.model(x, return_dict=True).logits.float()
-        return self.model.features(x)[:, 0, : self.model.config.hidden_size].float()
+        return self.read(self.model, torch.addcmul(self._offset, pixels.float(), self._gain)).float()
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -79,6 +80,12 @@ class TorchEngine:
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Other threads are pinning memory.
             outputs = self._forward(inputs)
         return graph, inputs, outputs
+
+
+def _usual_output(model: Any, pixel_values: Tensor) -> Tensor:
+    if hasattr(model, "heads"):
+        return model(pixel_values, return_dict=True).logits
+    return model.features(pixel_values)[:, 0, : model.config.hidden_size]
 
 
 def compile_blocks(model: Any, **options: Any) -> None:

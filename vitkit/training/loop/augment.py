@@ -59,6 +59,8 @@ def crop_maps(draws: np.ndarray, aspects: np.ndarray, size: tuple[int, int], rec
     """Random resized crop, shift by whole pixels, and flip, as one affine map per image."""
     area, ratio, left, top, across, down, flip = draws.T
     extent = np.ones((2, len(draws)))  # the crop's width and height, as shares of the image's
+    if recipe.squash:
+        aspects = np.full(len(draws), size[1] / size[0])
     if recipe.crop < 1:
         area, ratio = recipe.crop + (1 - recipe.crop) * area, (4 / 3) ** (2 * ratio - 1) * size[1] / size[0] / aspects
         extent = np.sqrt([area * ratio, area / ratio])

@@ -12,7 +12,7 @@ from ..recipe import Recipe
 
 def decays(name: str) -> bool:
     """Weight decay is for matrices, not for biases, norms, LayerScale, tokens or positions."""
-    return not re.search(r"(bias|scale|tokens|positions|norm\d?\.weight)$", name)
+    return not re.search(r"(bias|scale|tokens|positions|query|norm\d?\.weight)$", name)
 
 
 def parameter_groups(

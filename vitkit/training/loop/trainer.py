@@ -77,7 +77,7 @@ class VitkitTrainer(AtomicTrainer):
             self.recipe = replace(self.recipe, label_smoothing=args.label_smoothing_factor)
         if self.recipe.drop_path and not classifier.config.drop_path_rate:
             classifier.vit.set_drop_path(self.recipe.drop_path)
-        if teacher is not None and not classifier.config.has_two_heads:
+        if teacher is not None and classifier.config.use_cls_token and not classifier.config.has_two_heads:
             if classifier is not model or any(kwargs.get("optimizers", ())):
                 raise ValueError("call model.add_distillation_head() before making an optimiser or adapters for it")
             classifier.add_distillation_head()
@@ -231,7 +231,8 @@ class VitkitTrainer(AtomicTrainer):
         if self.compute_loss_func is not None:
             return self.compute_loss_func(outputs, labels, num_items_in_batch=None)
         config = self._classifier.config
-        heads = (outputs.cls_logits, outputs.distillation_logits) if config.has_two_heads else (outputs.logits, None)
+        has_two = outputs.distillation_logits is not None
+        heads = (outputs.cls_logits, outputs.distillation_logits) if has_two else (outputs.logits, None)
         if self.task is Task.REGRESSION:
             return torch.stack([task_loss(head, labels, self.task) for head in heads if head is not None]).mean()
         if labelled is None:

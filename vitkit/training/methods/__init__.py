@@ -9,8 +9,10 @@ if TYPE_CHECKING:
 # Each file defines `method`. They need torch, which the command line must start without, so they are named here.
 METHODS = {
     "head": "head",
+    "blocks": "blocks",
     "lora": "lora",
     "full": "fine_tune",
+    "zero-shot": "zero_shot",
 }
 
 

@@ -11,42 +11,61 @@ from torch import Tensor
 from ...data.splits import LabelledData, Split
 from ...modeling import ViTForImageClassification
 from ..recipe import Recipe
-from ..settings import Options
+from ..settings import Options, Settings
 from ..teacher import Teacher
 
 
 @dataclass(frozen=True)
 class Job:
     model: ViTForImageClassification
-    data: LabelledData  # with a train and a validation split
-    recipe: Recipe
-    seed: int
+    data: LabelledData  # with a train split, and a validation split if the user gave one
+    settings: Settings  # with nothing left open
     teacher: Teacher | None
     unlabelled: Split | None
     output: Path  # for checkpoints
     options: Options
     device: torch.device
 
+    @property
+    def recipe(self) -> Recipe:
+        assert self.settings.recipe is not None
+        return self.settings.recipe
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Calibrated answers for images that the model, or a fit like it, had not seen."""
+
+    how: str  # "validation", "held out" or "cross-validation"
+    split: Split
+    logits: Tensor
+    plain_logits: Tensor | None = None  # of the plain head, where a summary head answers
+
 
 @dataclass(frozen=True)
 class Fitted:
-    model: ViTForImageClassification
-    logits: Tensor  # on the validation split
+    model: ViTForImageClassification  # calibrated
+    trained_on: Split | None
+    scored: Scored | None
+    temperature: float = 1.0
     history: list[dict[str, float]] = field(default_factory=list)
     best_checkpoint: str | None = None
 
 
 class Method(ABC):
     needs_pretrained_weights = True
-    # Whether it runs for the recipe's epochs. Such a method can have a teacher, and writes checkpoints.
-    follows_schedule = True
+    needs_data = True
+    takes_teacher = False
+    takes_class_names = False
+    follows_schedule = False  # whether it runs for the recipe's epochs, at its rate
+    writes_checkpoints = False  # Such a method also shares its work among several processes.
 
-    def model_options(self) -> dict[str, Any]:
-        """Changes to the config of a pretrained model."""
-        return {}
+    def model_options(self, settings: Settings) -> dict[str, Any]:
+        """Changes to the config of the model that it starts from."""
+        return {"head_hidden_size": None}
 
-    @abstractmethod
-    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe: ...
+    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
+        return Recipe()
 
     @abstractmethod
     def fit(self, job: Job) -> Fitted: ...

@@ -10,13 +10,16 @@ from transformers import PrinterCallback, TrainingArguments
 
 from ...configuration import ViTConfig
 from ...costs import BlockCosts
+from ...machine import fast_half_precision
 from ...modeling import ViTForImageClassification
 from ..loop.checkpoints import last_whole_checkpoint
 from ..loop.private_api import use_one_gpu
 from ..loop.progress import Progress
 from ..loop.trainer import VitkitTrainer
 from ..recipe import RECIPES, Recipe
+from ..settings import Settings
 from .base import Fitted, Job, Method
+from .tuning import calibrated, start_from_fitted_head, train_and_validation
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
@@ -25,7 +28,13 @@ logger = logging.getLogger("vitkit")
 
 class FineTune(Method):
     needs_pretrained_weights = False
+    takes_teacher = True
+    follows_schedule = True
+    writes_checkpoints = True
     works_with_fsdp = True
+
+    def model_options(self, settings: Settings) -> dict[str, Any]:
+        return {"use_distillation_token": True, "use_distillation_head": True} if settings.teacher else {}
 
     def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
         if not from_scratch:
@@ -41,11 +50,17 @@ class FineTune(Method):
         return trained
 
     def fit(self, job: Job) -> Fitted:
-        progress, validation = Progress(), job.data.splits["validation"]
+        train, validation = train_and_validation(job)
+        last = last_whole_checkpoint(job.output) if job.options.resume else None
+        if job.options.resume:
+            logger.info(f"resuming from {last or 'the start, as there is no checkpoint yet'}")
+        if last is None:
+            start_from_fitted_head(job, train)
+        progress = Progress()
         trainer = VitkitTrainer(
             self.prepare(job),
             _training_arguments(job),
-            train_dataset=job.data.splits["train"],
+            train_dataset=train,
             eval_dataset=validation,
             teacher=job.teacher,
             recipe=job.recipe,
@@ -58,9 +73,6 @@ class FineTune(Method):
             saves_whole = "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
             if not (self.works_with_fsdp and saves_whole):
                 raise ValueError("FSDP needs --method full, and accelerate's --fsdp_state_dict_type FULL_STATE_DICT")
-        last = last_whole_checkpoint(job.output) if job.options.resume else None
-        if job.options.resume:
-            logger.info(f"resuming from {last or 'the start, as there is no checkpoint yet'}")
         with closing(progress):
             trainer.train(str(last) if last else None)
 
@@ -70,7 +82,8 @@ class FineTune(Method):
             model = ViTForImageClassification.from_pretrained(best)
         else:
             model = self.restore(trainer.model)
-        return Fitted(model, logits, trainer.state.log_history, best)
+        scored, temperature = calibrated(job, model, validation, logits)
+        return Fitted(model, train, scored, temperature, trainer.state.log_history, best)
 
 
 def _training_arguments(job: Job) -> TrainingArguments:
@@ -81,7 +94,7 @@ def _training_arguments(job: Job) -> TrainingArguments:
     per_process = recipe.batch_size // processes
     size = _device_batch(job.model.config, per_process, options.device_batch_size, job.device)
     cuda = job.device.type == "cuda"
-    bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    bf16 = cuda and fast_half_precision(job.device)
     is_long = len(job.data.splits["train"]) * recipe.epochs >= _COMPILE_FROM
     args = TrainingArguments(
         str(job.output),
@@ -89,7 +102,7 @@ def _training_arguments(job: Job) -> TrainingArguments:
         per_device_train_batch_size=size,
         per_device_eval_batch_size=size,
         gradient_accumulation_steps=per_process // size,
-        seed=job.seed,
+        seed=job.settings.seed,
         use_cpu=job.device.type == "cpu",
         bf16=bf16,
         fp16=cuda and not bf16,

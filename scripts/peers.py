@@ -1,0 +1,110 @@
+"""Other ways to train on a folder of photos, each as its own tutorial does, for about a given time.
+
+    python scripts/peers.py fastai|timm|trainer MANIFEST MINUTES
+
+The manifest has the columns file, label and split. Prints the test accuracy, and the seconds from the start of the
+process to a trained model. A short probe of the machine's speed sets the length of a schedule, and is not counted.
+"""
+
+import time
+
+STARTED = time.perf_counter()
+
+import json  # noqa: E402
+import sys  # noqa: E402
+import tempfile  # noqa: E402
+from pathlib import Path  # noqa: E402
+
+import pandas as pd  # noqa: E402
+import torch  # noqa: E402
+from PIL import Image  # noqa: E402
+
+CONVNET = "resnet18.a1_in1k"
+VIT = "google/vit-base-patch16-224-in21k"
+
+
+def steps_that_fit(model, batch_size, minutes):
+    """Training steps at 224 px in the time that is left. Also returns how long it took to find out."""
+    start, pixels = time.perf_counter(), torch.randn(batch_size, 3, 224, 224)
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    for _ in range(2):
+        before = time.perf_counter()
+        output = model(pixels)
+        getattr(output, "logits", output).sum().backward()
+    step = time.perf_counter() - before
+    model.load_state_dict(state)
+    model.zero_grad()
+    return max(1, round((60 * minutes - (start - STARTED)) / step)), time.perf_counter() - start
+
+
+def fastai(train, test, classes, minutes):
+    from fastai.vision.all import ImageDataLoaders, Resize, aug_transforms, vision_learner
+
+    options = {"item_tfms": Resize(224), "batch_tfms": aug_transforms(), "bs": 16, "seed": 0, "num_workers": 0}
+    loaders = ImageDataLoaders.from_df(train[["file", "label"]], "/", **options)
+    learner = vision_learner(loaders, CONVNET)
+    learner.unfreeze()
+    steps, probing = steps_that_fit(learner.model, 16, minutes)
+    with learner.no_bar(), learner.no_logging():
+        learner.fine_tune(max(1, round(steps / len(loaders.train)) - 1))
+        seconds = time.perf_counter() - STARTED - probing
+        scores, _ = learner.get_preds(dl=loaders.test_dl(test[["file"]]))
+    return [loaders.vocab[i] for i in scores.argmax(1)], seconds
+
+
+def timm(train, test, classes, minutes):
+    import timm
+
+    model = timm.create_model(CONVNET, pretrained=True, num_classes=len(classes))
+    config = timm.data.resolve_model_data_config(model)
+    augment, centre = (timm.data.create_transform(**config, is_training=on) for on in (True, False))
+    steps, probing = steps_that_fit(model, 16, minutes)
+    optimiser = timm.optim.create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.05)
+    schedule = timm.scheduler.CosineLRScheduler(optimiser, steps, warmup_t=steps // 10)
+    for step in range(steps):
+        schedule.step(step)
+        rows = train.sample(16, random_state=step)
+        pixels = torch.stack([augment(Image.open(file).convert("RGB")) for file in rows.file])
+        labels = torch.tensor([classes.index(label) for label in rows.label])
+        torch.nn.functional.cross_entropy(model(pixels), labels, label_smoothing=0.1).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    seconds = time.perf_counter() - STARTED - probing
+    with torch.no_grad():
+        model.eval()
+        return [classes[model(centre(Image.open(file).convert("RGB"))[None]).argmax()] for file in test.file], seconds
+
+
+def trainer(train, test, classes, minutes):
+    import datasets
+    from transformers import AutoImageProcessor, AutoModelForImageClassification, Trainer, TrainingArguments
+
+    processor = AutoImageProcessor.from_pretrained(VIT)
+    model = AutoModelForImageClassification.from_pretrained(VIT, id2label=dict(enumerate(classes)))
+
+    def transform(rows):
+        pixels = processor([Image.open(file).convert("RGB") for file in rows["file"]], return_tensors="pt")
+        return {**pixels, "labels": [classes.index(label) for label in rows["label"]]}
+
+    train, test = (datasets.Dataset.from_pandas(rows).with_transform(transform) for rows in (train, test))
+    steps, probing = steps_that_fit(model, 8, minutes)
+    with tempfile.TemporaryDirectory() as output:
+        options = {"max_steps": steps, "learning_rate": 2e-4, "remove_unused_columns": False, "save_strategy": "no"}
+        stock = Trainer(model, TrainingArguments(output, **options), train_dataset=train)
+        stock.train()
+        seconds = time.perf_counter() - STARTED - probing
+        return [classes[i] for i in stock.predict(test).predictions.argmax(1)], seconds
+
+
+def main(peer, manifest, minutes):
+    torch.manual_seed(0)
+    rows = pd.read_csv(manifest, dtype=str)
+    rows["file"] = [str(Path(manifest).resolve().parent / file) for file in rows.file]
+    train, test = rows[rows.split == "train"], rows[rows.split == "test"]
+    run = {"fastai": fastai, "timm": timm, "trainer": trainer}[peer]
+    answers, seconds = run(train, test, sorted(set(train.label)), float(minutes))
+    print(json.dumps({"accuracy": float((test.label == answers).mean()), "seconds": seconds}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,122 @@
+"""Accuracy against minutes on real photo sets, for vitkit and its peers.
+
+    python scripts/transfer.py SETS --results transfer.json --plot transfer.png
+
+SETS holds a folder for each set, with train/ and test/, and beside it NAME-few.csv, a draw of a few training images.
+Each result is saved as it comes, so the same command resumes. Time is that of the whole training process, with the
+weights downloaded and an empty feature cache. The fastai peer needs `pip install fastai fastprogress==1.0.3`.
+"""
+
+import argparse
+import csv
+import itertools
+import json
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from common import hardware, measure
+
+VITKIT = {
+    "vitkit": [],
+    "vitkit, 3 min": ["--time-limit", 3],
+    "vitkit, 10 min": ["--time-limit", 10],
+    **{f"vitkit, {method}": ["--method", method] for method in ("blocks", "lora", "full")},
+}
+PEERS = {f"{peer}, {minutes} min": (peer, minutes) for peer in ("fastai", "timm", "trainer") for minutes in (1, 3, 10)}
+
+
+def manifest_for(sets, name, draw, scratch):
+    if draw == "few":
+        return sets / f"{name}-few.csv"
+    with (scratch / "full.csv").open("w", newline="") as file:
+        rows = [[image, image.parent.name, image.parts[-3]] for image in sorted((sets / name).resolve().glob("*/*/*"))]
+        csv.writer(file).writerows([["file", "label", "split"], *rows])
+    return scratch / "full.csv"
+
+
+def run(contender, manifest, scratch):
+    if contender in PEERS:
+        peer, minutes = PEERS[contender]
+        return measure(Path(__file__).with_name("peers.py"), peer, manifest, minutes)
+    os.environ["VITKIT_CACHE"] = str(scratch / "cache")
+    trained = measure("-m", "vitkit", "train", manifest, "--output", scratch / "model", "--json", *VITKIT[contender])
+    tested = measure("-m", "vitkit", "evaluate", scratch / "model", manifest, "--json")
+    kept = {key: trained[key] for key in ("seconds", "peak_gb", "model", "method", "tried") if key in trained}
+    return kept | {"accuracy": tested["accuracy"], "printed_accuracy": trained["accuracy"]}
+
+
+def complete_rows(results, names, draw):
+    """For each contender that has run on every set, those results."""
+    rows = {each: [results.get(f"{draw}/{name}/{each}") for name in names] for each in VITKIT | PEERS}
+    return {contender: row for contender, row in rows.items() if all(row)}
+
+
+def mean(row, key):
+    return statistics.mean(result[key] for result in row)
+
+
+def print_table(rows, names):
+    print("| Contender |", " | ".join(names), "| Mean | Mean seconds | Most seconds |")
+    print("|---|" + "---:|" * (len(names) + 3))
+    for contender, row in rows.items():
+        cells = [f"{100 * result['accuracy']:.1f}" for result in row] + [f"{100 * mean(row, 'accuracy'):.1f}"]
+        cells += [f"{mean(row, 'seconds'):.0f}", f"{max(result['seconds'] for result in row):.0f}"]
+        print(f"| {contender} |", " | ".join(cells), "|")
+
+
+def plot(rows, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((6.5, 3.8), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    titles = {
+        "vitkit": "vitkit",
+        "fastai": "fastai, ResNet-18",
+        "timm": "timm, ResNet-18",
+        "trainer": "Trainer, ViT-B/16",
+    }
+    for library, title in titles.items():
+        timed = [row for name, row in rows.items() if name == library or (name.startswith(library) and "min" in name)]
+        points = [(mean(row, "seconds") / 60, 100 * mean(row, "accuracy")) for row in timed]
+        if points:
+            axes.plot(*zip(*points, strict=True), marker="o", label=title)
+        for point in points:
+            axes.annotate(f"{point[1]:.1f}", point, xytext=(6, -11), textcoords="offset points", size=8)
+    axes.set(xlabel="minutes of training", ylabel="test accuracy, mean of the sets (%)", xlim=0)
+    axes.margins(0.1)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sets", type=Path)
+    parser.add_argument("--results", type=Path, required=True)
+    parser.add_argument("--contenders", nargs="*", choices=VITKIT | PEERS, default=list(VITKIT | PEERS))
+    parser.add_argument("--draws", nargs="+", choices=("few", "full"), default=["few", "full"])
+    parser.add_argument("--only", nargs="+", metavar="SET")
+    parser.add_argument("--plot", type=Path, help="of the few-image draws")
+    args = parser.parse_args()
+
+    names = args.only or sorted(file.name.removesuffix("-few.csv") for file in args.sets.glob("*-few.csv"))
+    results = json.loads(args.results.read_text()) if args.results.exists() else {}
+    print(hardware(), flush=True)
+    for draw, contender, name in itertools.product(args.draws, args.contenders, names):
+        key = f"{draw}/{name}/{contender}"
+        if key not in results:
+            with tempfile.TemporaryDirectory() as scratch:
+                results[key] = run(contender, manifest_for(args.sets, name, draw, Path(scratch)), Path(scratch))
+            args.results.write_text(json.dumps(results, indent=1))
+            print(f"{key}: {results[key]['accuracy']:.1%} in {results[key]['seconds']:.0f} s", flush=True)
+    for draw in args.draws:
+        print(f"\n{draw}")
+        print_table(complete_rows(results, names, draw), names)
+    if args.plot:
+        plot(complete_rows(results, names, "few"), args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,208 @@
+"""The default: its framing, its two heads, its cache, and what it learns from besides labels."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from helpers import (
+    COLOURS,
+    TINY,
+    WITHOUT_VITKIT,
+    assert_same_weights,
+    marked,
+    pairs,
+    picture,
+    python,
+    tiny_model,
+    weights,
+)
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import vitkit
+from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
+from vitkit.inference import cache
+from vitkit.inference.features import FeatureReader
+from vitkit.training import probing
+
+
+@pytest.fixture(scope="module")
+def summarising(base, tmp_path_factory):
+    return vitkit.train(marked(80), tmp_path_factory.mktemp("models") / "summarising", model=base)
+
+
+@pytest.fixture
+def encoded(monkeypatch, tmp_path):
+    """The number of images in each call for features that the cache lacks."""
+    counts, encode = [], FeatureReader.encode
+    monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(FeatureReader, "encode", lambda *args: counts.append(len(args[1])) or encode(*args))
+    return counts
+
+
+def test_the_whole_image_is_seen_unless_cropping_is_asked_for(tmp_path):
+    model = tiny_model(0)
+    model.image_processor = VitkitImageProcessor({"shortest_edge": 18}, 16)
+    model.save_pretrained(tmp_path / "base")
+    rows = []
+    for i in range(60):
+        image = picture((128, 128, 128), i, (20, 60))
+        image.paste(list(COLOURS.values())[i % 2], (0, 0, 15, 20))
+        rows.append((image, i % 2))
+    whole = vitkit.train(rows, tmp_path / "whole", model=tmp_path / "base")
+    cropped = vitkit.train(rows, tmp_path / "cropped", model=tmp_path / "base", crop=True)
+    assert cropped.accuracy < 0.75 < whole.accuracy == vitkit.evaluate(whole.output, rows).accuracy == 1
+
+    record = json.loads((whole.output / "run.json").read_text()) | {"format_version": 1}
+    del record["settings"]["centre_crop"]
+    (tmp_path / "old.json").write_text(json.dumps(record))
+    repeated = vitkit.train(rows, tmp_path / "repeated", settings=tmp_path / "old.json")
+    assert_same_weights(weights(repeated.output), weights(cropped.output))
+
+
+def test_the_summary_head_is_used_where_it_helps_and_its_score_holds(summarising, photos, base, tmp_path):
+    scores = summarising.metrics
+    assert (scores["count"], scores["scored_by"]) == (80, "cross-validation")
+    assert scores["accuracy"] > scores["plain_head_accuracy"] + 0.05
+    assert vitkit.evaluate(summarising.output, marked(300, 1)).accuracy == pytest.approx(scores["accuracy"], abs=0.06)
+    easy = vitkit.train(photos, tmp_path, model=base).output
+    versions = [json.loads((each / "config.json").read_text())["format_version"] for each in (summarising.output, easy)]
+    assert versions == [2, 1]
+
+
+def test_a_summary_head_travels_and_an_export_says_what_it_loses(summarising, cli, tmp_path):
+    marked(1)[0][0].save(image := tmp_path / "image.png")
+    code = "from transformers import pipeline\n"
+    code += "print(pipeline('image-classification', sys.argv[1], trust_remote_code=True)(sys.argv[2])[0]['score'])"
+    score = float(python("-c", WITHOUT_VITKIT + code, summarising.output, image).stdout)
+    assert score == pytest.approx(Classifier(summarising.output).predict(image)[0][0]["score"], abs=1e-4)
+    assert cli("explain", summarising.output, image, "--output", tmp_path / "heat.png")["score"] == pytest.approx(
+        score, abs=1e-4
+    )
+    cli("export", summarising.output, "--format", "onnx", "--output", tmp_path / "m.onnx")
+    for library in "transformers", "timm":
+        cli("export", summarising.output, "--format", library, "--output", tmp_path / library)
+        assert f"scored {summarising.metrics['plain_head_accuracy']:.1%} where" in cli.err
+        assert "has only the plain head" in (tmp_path / library / "README.md").read_text()
+
+
+def test_other_labels_for_a_summary_head(summarising):
+    load, x = ViTForImageClassification.from_pretrained, torch.randn(2, 3, 16, 16)
+    swapped = load(summarising.output, id2label={0: "marked", 1: "clean"})
+    torch.testing.assert_close(swapped(x).logits.flip(1), load(summarising.output)(x).logits)
+    assert load(summarising.output, num_labels=5).summary_classifier is None
+
+
+def test_many_images_are_projected_as_they_come(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(probing, "MOST_WHOLE_ROWS", 50)
+    monkeypatch.setattr(probing, "_BASIS_IMAGES", 48)
+    result = vitkit.train(marked(200), tmp_path, model=base)
+    assert vitkit.evaluate(result.output, marked(200, 1)).accuracy > result.metrics["plain_head_accuracy"] + 0.05
+
+
+def test_a_given_validation_split_stays_held_out(photos, base, tmp_path):
+    shutil.copytree(photos, tmp_path / "data/train")
+    shutil.copytree(photos / "red", tmp_path / "data/val/blue")
+    split = vitkit.train(tmp_path / "data", tmp_path / "split", model=base)
+    assert (split.accuracy, split.metrics["count"], split.metrics["scored_by"]) == (0, 14, "validation")
+    assert_same_weights(weights(split.output), weights(vitkit.train(photos, tmp_path / "alone", model=base).output))
+
+
+def test_only_new_images_are_encoded(cli, photos, base, tmp_path, encoded):
+    folder = shutil.copytree(photos, tmp_path / "my photos")
+    command = "train", folder, "--model", base, "--output", tmp_path / "m", "--overwrite"
+    assert f"train '{folder}' --output {tmp_path}/m --overwrite --time-limit 10" in cli(*command, text=True)
+    (folder / "red/0.png").rename(folder / "blue/relabelled.png")
+    picture(COLOURS["red"], 99).save(folder / "red/new.png")
+    cli(*command)
+    cli(*command, "--image-size", 24)
+    tiny_model(0.2).save_pretrained(tmp_path / "other")
+    cli(*command, "--model", tmp_path / "other")
+    assert encoded == [42, 1, 43, 43] and cli("cache")["images"] == 129 and cli("cache", "--clear")["images"] == 0
+
+
+def test_a_damaged_cache_is_rebuilt_with_a_warning(cli, photos, base, tmp_path, encoded):
+    cli("train", photos, "--model", base, "--output", tmp_path / "first")
+    (cut, _), (flipped, _), *_ = cache.stored_files()
+    cut.write_bytes(b"cut")
+    flipped.write_bytes(flipped.read_bytes()[:-1] + b"\x7f")
+    cli("train", photos, "--model", base, "--output", tmp_path / "second")
+    assert cli.err.count("is damaged") == 1 and encoded == [42, 1, 1]
+    assert_same_weights(weights(tmp_path / "second"), weights(tmp_path / "first"), 1e-3)
+
+
+def test_the_cache_keeps_to_its_limit_and_may_be_unwritable(cli, photos, base, tmp_path, encoded, monkeypatch):
+    monkeypatch.setenv("VITKIT_CACHE_GIB", str(20_000 / 2**30))
+    for size in 16, 24:
+        cli("train", photos, "--model", base, "--image-size", size, "--output", tmp_path / str(size))
+    assert 15_000 < cli("cache")["bytes"] <= 20_000
+    monkeypatch.setenv("VITKIT_CACHE", str(photos / "red/0.png"))
+    assert cli("train", photos, "--model", base, "--output", tmp_path / "m")["accuracy"] == 1
+    assert cli.err.count("cannot write the feature cache") == 1
+
+
+def test_a_teacher_labels_more_images_for_the_head(base, summarising, tmp_path):
+    (more := tmp_path / "more").mkdir()
+    for i, (image, _) in enumerate(marked(150, 2)):
+        image.save(more / f"{i}.png")
+    alone = vitkit.train(marked(6, 3), tmp_path / "alone", model=base)
+    taught = vitkit.train(marked(6, 3), tmp_path / "taught", model=base, teacher=summarising.output, unlabelled=more)
+    scores = [vitkit.evaluate(each.output, marked(200, 1)).accuracy for each in (alone, taught)]
+    assert taught.metrics["method"] == "head" and scores[1] > scores[0] + 0.05
+
+
+@pytest.fixture(params=["siglip", "clip"])
+def towers(request, tmp_path):
+    """A random model of each family, with a tokenizer."""
+    torch.manual_seed(0)
+    words = ["[PAD]", "[UNK]", "a", "photo", "of", "this", "is", ".", *COLOURS, "pink"]
+    text = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text |= {"vocab_size": len(words), "max_position_embeddings": 8, "eos_token_id": 2}
+    model = hf.AutoModel.from_config(hf.AutoConfig.for_model(request.param, text_config=text, vision_config=TINY))
+    model.save_pretrained(folder := tmp_path / "towers")
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
+    hf.ViTImageProcessor(size=16).save_pretrained(folder)
+    return folder
+
+
+def test_names_alone_rank_the_classes_as_transformers_does(cli, towers, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitkit.training.names._PROMPTS", ["a photo of {}"])
+    result = cli("train", "--classes", "Red, green,blue", "--model", towers, "--output", tmp_path / "m")
+    assert "accuracy" not in result and not any("text" in key for key in weights(tmp_path / "m"))
+    ours = ViTForImageClassification.from_pretrained(tmp_path / "m")
+    pixels = ours.image_processor([image for image, _ in pairs(9)], "pt").pixel_values
+    prompts = [f"a photo of {name}" for name in ("red", "green", "blue")]
+    ids = hf.AutoTokenizer.from_pretrained(towers)(prompts, padding="max_length", max_length=8, return_tensors="pt")
+    theirs = hf.AutoModel.from_pretrained(towers)(ids.input_ids, pixels).logits_per_image
+    centred = theirs - theirs.mean(1, keepdim=True)
+    assert torch.cosine_similarity(ours(pixels).logits, centred).min() > 0.9999
+
+
+def test_images_refine_the_names(cli, towers, photos, tmp_path):
+    flags = "--model", towers, "--output", tmp_path / "m", "--classes"
+    assert "'red', which the model lacks" in cli("train", photos, *flags, "blue,green", fails=True)
+    result = cli("train", photos, *flags, "pink,red,green,blue")
+    assert (
+        result["classes"][0] == "pink"
+        and result["accuracy"] == cli("evaluate", tmp_path / "m", photos)["accuracy"] == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--classes", "cat"], "two or more names"),
+        (["--classes", "cat,,dog"], "none blank"),
+        (["--classes", "cat,dog,Cat"], "cat more than once"),
+        (["--classes", "cat,dog"], "no text tower"),
+        (["--classes", "cat,dog", "--method", "full"], "cannot use --classes"),
+        (["photos", "--time-limit", 0], "minutes above 0"),
+        (["photos", "--time-limit", 1, "--epochs", 2], "chooses the method"),
+    ],
+)
+def test_bad_values_get_one_line(cli, base, tmp_path, flags, says):
+    assert says in cli("train", *flags, "--model", base, "--output", tmp_path / "m", fails=True)
+    assert len(cli.err.splitlines()) == 1 and not (tmp_path / "m").exists()

@@ -1,0 +1,67 @@
+"""The solvers, with scikit-learn and brute force as references."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn import linear_model
+
+from vitkit.task import Task
+from vitkit.training.heads import Problem, Ridge, calibrate, solve
+from vitkit.training.selection import Contender, cross_selected
+
+
+@pytest.mark.parametrize("width", [6, 90])
+def test_ridge_and_its_left_out_answers_are_scikit_learns(width):
+    torch.manual_seed(0)
+    x, y, weights = 3 + torch.randn(40, width), torch.randn(40, 3), 0.5 + torch.rand(40)
+    groups = np.random.default_rng(0).integers(22, size=40)
+    ridge = Ridge(x, groups, weights)
+
+    def reference(rows):
+        return linear_model.Ridge(2.0).fit(x[rows].numpy(), y[rows].numpy(), weights[rows].numpy())
+
+    weight, bias = ridge.fit(y, 2.0)
+    np.testing.assert_allclose(x @ weight.T + bias, reference(slice(None)).predict(x), atol=1e-3)
+    for group in np.unique(groups):
+        expected = reference(groups != group).predict(x[groups == group])
+        np.testing.assert_allclose(ridge.left_out(y, 2.0)[groups == group], expected, atol=2e-3)
+
+
+def test_copies_do_not_vouch_for_each_other():
+    torch.manual_seed(0)
+    x, ids = F.normalize(torch.randn(60, 200)).repeat(2, 1), torch.randint(2, (60,)).repeat(2)
+    solution = solve(x, Problem(F.one_hot(ids).float(), np.tile(np.arange(60), 2), 120, Task.SINGLE_LABEL))
+    assert (solution.logits.argmax(1) == ids).float().mean() < 0.7
+
+
+def test_balancing_finds_the_rare_class():
+    torch.manual_seed(0)
+    ids = (torch.arange(2000) % 20 == 0).long()
+    x, recalls = (torch.randn(2000, 4) + ids[:, None]) / 2, []
+    for balance in False, True:
+        solution = solve(x, Problem(F.one_hot(ids).float(), np.arange(2000), 2000, Task.SINGLE_LABEL, balance))
+        recalls.append(solution.logits.argmax(1)[ids == 1].float().mean())
+    assert recalls[0] < 0.3 < 0.75 < recalls[1]
+
+
+def test_temperature_is_recovered_and_stays_finite_without_mistakes():
+    torch.manual_seed(0)
+    logits = 2 * torch.randn(5000, 4)
+    rows = F.one_hot(logits.softmax(1).multinomial(1)[:, 0]).float()
+    assert calibrate(3 * logits, rows)[0] == pytest.approx(3, rel=0.07)
+    hot = (logits - 2).sigmoid().bernoulli()
+    assert calibrate(3 * logits, hot, Task.MULTI_LABEL) == pytest.approx((3, -2), rel=0.07)
+    rows = torch.eye(4).repeat(2, 1)
+    assert (5 * rows / calibrate(5 * rows, rows)[0]).softmax(1).max() == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_search_among_guessers_is_scored_as_a_guess():
+    torch.manual_seed(0)
+    winners, honest = [], []
+    for _ in range(20):
+        guesses = [torch.randn(100, 2) for _ in range(30)]  # The first class is always the true one.
+        contenders = [Contender(logits, -logits.log_softmax(1)[:, 0]) for logits in guesses]
+        winners.append(min(contenders, key=lambda each: each.loss).logits.argmin(1).float().mean())
+        honest.append(cross_selected(contenders, np.arange(100)).argmin(1).float().mean())
+    assert np.mean(winners) > 0.57 and np.mean(honest) == pytest.approx(0.5, abs=0.04)

@@ -1,0 +1,85 @@
+"""`--time-limit`, on a clock that only work moves. scripts/transfer.py times it on a real one."""
+
+import json
+
+import pytest
+import torch
+from helpers import assert_same_weights, marked, tiny_model, weights
+
+import vitkit
+from vitkit.inference.engines.pytorch import TorchEngine
+from vitkit.training import search
+
+
+@pytest.fixture
+def clock(monkeypatch, tmp_path, base):
+    """An image of 16 px takes the default model a tenth of a second, and a step of tuning `clock.step`."""
+
+    class Clock:
+        now, step = 0.0, 0.05
+
+    def encode(engine, pixels):
+        Clock.now += 0.1 * pixels[:, 0].numel() / 256
+        return run(engine, pixels)
+
+    def step(optimiser):
+        Clock.now += Clock.step
+        return update(optimiser)
+
+    run, update = TorchEngine.__call__, torch.optim.AdamW.step
+    monkeypatch.setattr(TorchEngine, "__call__", encode)
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    monkeypatch.setattr("time.monotonic", lambda: Clock.now)
+    monkeypatch.setattr("vitkit.training.budget.Budget.solving", lambda *_: 0)
+    monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("vitkit.training.plan.DEFAULT_MODEL", str(tmp_path / "weak"))
+    monkeypatch.setattr(search, "TEXT_PAIRED_MODEL", str(base))
+    monkeypatch.setattr(search, "WIDE_MODEL", str(tmp_path))  # No model is there.
+    weak = tiny_model(0)
+    weak.vit.encoder.embeddings.projection.weight.data.zero_()
+    weak.save_pretrained(tmp_path / "weak")
+    return Clock
+
+
+@pytest.mark.parametrize("minutes", [0.4, 0.8, 8])
+def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path, minutes):
+    result = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes)
+    names = [trial["name"] for trial in result.metrics["tried"]]
+    assert clock.now <= 60 * minutes and result.metrics["model"] == str(base) and result.accuracy > 0.8
+    assert (len(names) == 1) == (minutes == 0.4) and any("tuned" in name for name in names) == (minutes == 8)
+    again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
+    assert "tried" not in again.metrics
+    assert_same_weights(weights(again.output), weights(result.output), 1e-3)
+    assert vitkit.train(marked(60), tmp_path / "m", time_limit=minutes, resume=True).metrics["tried"]
+
+
+def test_a_tuned_winner_repeats_too(clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_FROZEN_HANDICAP", 100)
+    result = vitkit.train(marked(60), tmp_path / "m", time_limit=8)
+    again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
+    assert result.metrics["method"] == "blocks"
+    assert_same_weights(weights(again.output), weights(result.output))
+
+
+def test_tuning_that_overruns_is_stopped(clock, tmp_path, caplog):
+    clock.step = 20
+    assert vitkit.train(marked(60), tmp_path / "m", time_limit=8).metrics["method"] == "head"
+    assert clock.now <= 1.1 * 480 and "was stopped" in caplog.text
+
+
+def test_too_little_time_for_all_the_images_is_said(clock, base, tmp_path, caplog):
+    result = vitkit.train(marked(900), tmp_path / "m", model=base, time_limit=1)
+    used = json.loads((result.output / "run.json").read_text())["settings"]["most_images"]
+    assert clock.now <= 60 and f"time for only {used} of the 900 images" in caplog.text
+    assert result.metrics["count"] == used
+
+
+def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(search.Search, "_try_tuning", kill)
+        vitkit.train(marked(60), tmp_path / "m", time_limit=8)
+    trials = vitkit.train(marked(60), tmp_path / "m", time_limit=8, resume=True).metrics["tried"]
+    assert [trial["seconds"] for trial in trials[:4]] == [0] * 4

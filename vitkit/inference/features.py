@@ -1,0 +1,132 @@
+"""What a frozen backbone makes of each image: its pooled vector, then every block's summary."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..data.splits import Split
+from ..image_processing import VitkitImageProcessor
+from ..image_reading import ImageError
+from ..modeling import ViTForImageClassification
+from ..pooling import summary_count
+from . import cache
+from .engines.layers import light_copy
+from .engines.pytorch import TorchEngine
+from .memory import MemoryGuard
+from .streaming import stream_outputs
+
+VIEWS = "whole", "zoomed", "mirrored"
+_ZOOM = 0.8  # of each side
+_TIMED_BATCHES = 8
+_VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
+_SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
+
+
+class FeatureReader:
+    def __init__(self, model: ViTForImageClassification, device: torch.device) -> None:
+        self.model, self.device = model, device
+        config = model.config
+        self.pooled_width = max(config.num_head_tokens, 1) * config.pooled_size
+        self.summary_shape = config.num_hidden_layers, summary_count(config.use_cls_token), config.hidden_size
+        self.width = self.pooled_width + int(np.prod(self.summary_shape))
+        self.encoded, self.encoding_seconds = 0, 0.0
+
+    def vectors(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[Tensor]:
+        """One for each image, in order. Only images that the cache lacks are decoded."""
+        assert split.digests is not None
+        store, digests = self._cache(view), split.digests.tolist()
+        missing = self.missing(split, view)
+        encoded = self.encode(split.select(missing), view) if missing else iter(())
+        progress = tqdm(desc=title, total=len(missing), unit="img", mininterval=1, disable=not missing)
+        with progress:
+            to_encode = set(missing)
+            for index, digest in enumerate(digests):
+                vector = None if index in to_encode else store.get(digest, self.width)
+                if vector is None:  # If it was not missing, it is damaged, or another run has just removed it.
+                    vector = next(encoded if index in to_encode else self.encode(split.select([index]), view))
+                    store.put(digest, vector)
+                    progress.update(index in to_encode)
+                yield torch.from_numpy(vector)
+        if missing:
+            cache.trim()
+
+    def missing(self, split: Split, view: str = "whole") -> list[int]:
+        assert split.digests is not None
+        store = self._cache(view)
+        return [index for index, digest in enumerate(split.digests.tolist()) if not store.holds(digest)]
+
+    def encode(self, split: Split, view: str, tokens_before: int | None = None) -> Iterator[np.ndarray]:
+        """Past the cache. With `tokens_before`, the tokens that enter that block follow each vector, flattened."""
+        self._engine.read = partial(_pooled_and_summaries, tokens_before=tokens_before)
+        engine = _ViewEngine(self._engine, mirrored=view == "mirrored")
+        start = time.monotonic()
+        for index, (_, row) in enumerate(stream_outputs(engine, self._processor(view), split)):
+            if isinstance(row, ImageError):
+                raise split.located(row, index)
+            self.encoded += 1
+            self.encoding_seconds += time.monotonic() - start
+            start = time.monotonic()
+            yield row.numpy()
+
+    def seconds_per_image(self, split: Split) -> float:
+        """On this machine, with decoding."""
+        few = split.peek(_TIMED_BATCHES * self._engine.batch_size)
+        list(self.encode(few.peek(1), "whole"))  # The first call also prepares the kernels.
+        start = time.monotonic()
+        list(self.encode(few, "whole"))
+        return (time.monotonic() - start) / len(few)
+
+    def _processor(self, view: str) -> VitkitImageProcessor:
+        processor = self.model.image_processor
+        if view != "zoomed":
+            return processor
+        larger = {name: round(side / _ZOOM) for name, side in processor.size.items()}
+        return processor.changed(size=larger, crop_size=processor.output_size, do_center_crop=True)
+
+    @cached_property
+    def _engine(self) -> TorchEngine:
+        return TorchEngine(light_copy(self.model), self.device)
+
+    def _cache(self, view: str) -> cache.FeatureCache:
+        config = self.model.config
+        shaping = [getattr(config, name) for name in (*_SHAPING_OPTIONS, "token_merging", "num_register_tokens")]
+        identity = [_VERSION, self._weights_digest, shaping, self._processor(view).settings(), view]
+        return cache.FeatureCache(hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24])
+
+    @cached_property
+    def _weights_digest(self) -> str:
+        """By content, since a name or a folder may come to hold other weights."""
+        digest = hashlib.sha256()
+        for name, tensor in self.model.vit.state_dict().items():
+            digest.update(f"{name}{tuple(tensor.shape)}".encode())
+            digest.update(tensor.cpu().contiguous().numpy().reshape(-1))
+        return digest.hexdigest()
+
+
+def _pooled_and_summaries(model: Any, pixel_values: Tensor, tokens_before: int | None) -> Tensor:
+    encoding = model.vit.encode(pixel_values, with_summaries=True, with_states=tokens_before is not None)
+    parts = [model.vit.pool(encoding), encoding.summaries]
+    if tokens_before is not None:
+        tokens, first_norm = encoding.hidden_states[tokens_before], model.vit.encoder.first_norm
+        parts.append(first_norm(tokens) if tokens_before == 0 and first_norm else tokens)
+    return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+
+class _ViewEngine:
+    """Mirrors a batch if asked, and cuts it up if memory runs out."""
+
+    def __init__(self, engine: TorchEngine, mirrored: bool) -> None:
+        self.engine, self.mirrored = engine, mirrored
+        self.device, self.batch_size = engine.device, engine.batch_size
+        self.memory = MemoryGuard()
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return self.memory.in_pieces(self.engine, pixels.flip(3) if self.mirrored else pixels)

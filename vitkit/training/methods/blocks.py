@@ -1,0 +1,227 @@
+"""Tune the last few blocks on the stored output of the others, then fit the heads anew.
+
+The frozen blocks run once for each image, and the rest see half of its patches at a time. So an epoch costs an eighth
+of a full fine-tuning's, which leaves time to cross-validate and then to train on every image.
+"""
+
+import copy
+import logging
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import get_cosine_schedule_with_warmup
+
+from ...data.holdout import assign_folds
+from ...data.splits import Split
+from ...inference.features import FeatureReader
+from ...machine import fast_half_precision
+from ...modeling import ViTForImageClassification
+from ...pooling import summarise
+from ..heads import calibrate, log_losses
+from ..loop.optimiser import parameter_groups
+from ..objective import class_weights, label_rows, training_loss
+from ..probing import Lesson, fit_starting_head, logits_for, refit_tuned_heads
+from ..recipe import Recipe
+from ..selection import Contender
+from .base import Fitted, Job, Method, Scored
+from .tuning import divide_logits
+
+TUNED_BLOCKS, FOLDS = 3, 4
+KEPT_PATCHES = 0.5
+_ENOUGH_SCORED = 150  # images; more folds would cost much and tell little
+logger = logging.getLogger("vitkit")
+
+
+class Blocks(Method):
+    follows_schedule = True
+
+    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
+        rates = {"learning_rate": 1e-4, "head_boost": 10.0, "warmup": 0.15, "clip": 1.0}
+        return Recipe().changed(epochs=6, batch_size=8, label_smoothing=0.1, **rates)
+
+    def fit(self, job: Job) -> Fitted:
+        with Tuner(job) as tuner:
+            for _ in range(job.settings.folds or useful_folds(len(job.data.splits["train"]))):
+                tuner.score_next_fold()
+            return tuner.finish()
+
+
+def useful_folds(images: int) -> int:
+    return min(FOLDS, math.ceil(_ENOUGH_SCORED * FOLDS / images))
+
+
+class Tuner:
+    """Scores tuning on folds of the training images, one at a time, and then tunes on them all."""
+
+    def __init__(self, job: Job, on_step: Callable[[], None] = lambda: None) -> None:
+        self.job, self.on_step = job, on_step
+        self.train = job.data.splits["train"]
+        assert self.train.digests is not None
+        self.fold_of = assign_folds(self.train, self.train.digests, FOLDS, job.settings.seed)
+        self.folds_done = 0
+        self._outputs = torch.zeros(len(self.train), len(job.data.classes))  # uncalibrated, where they are scored
+        self._files = ExitStack()
+
+    def __enter__(self) -> "Tuner":
+        self.store = _Store(self.job.model.eval(), self.job.device, self._files.enter_context(tempfile.TemporaryFile()))
+        self.store.fill(self.train, self.job.settings.views, self.on_step)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.close()
+
+    @property
+    def scored(self) -> np.ndarray:
+        return np.flatnonzero(self.fold_of < self.folds_done)
+
+    def score_next_fold(self) -> None:
+        inside = self.fold_of == self.folds_done
+        self.folds_done += 1
+        if inside.any():
+            reader = self._tuned(self.train.select(np.flatnonzero(~inside)), f"tuning, fold {self.folds_done}")
+            self._outputs[inside], _ = logits_for(reader, self.train.select(np.flatnonzero(inside)), "scoring")
+
+    def contender(self) -> tuple[Contender, float, float]:
+        """The calibrated answers for the `scored` images; the temperature; and the shift."""
+        data = self.job.data
+        targets = torch.from_numpy(self.train.select(self.scored).targets(data.classes, data.task))
+        rows, _ = label_rows(targets, len(data.classes), data.task)
+        temperature, shift = calibrate(self._outputs[self.scored], rows, data.task)
+        logits = self._outputs[self.scored] / temperature + shift
+        return Contender(logits, log_losses(logits, rows, data.task)), temperature, shift
+
+    def finish(self) -> Fitted:
+        contender, temperature, shift = self.contender()
+        model = self._tuned(self.train, "tuning on every image").model.cpu()
+        divide_logits(model, temperature, shift)
+        validation = self.job.data.splits.get("validation")
+        if validation is None:
+            scored = Scored("cross-validation", self.train.select(self.scored), contender.logits)
+        else:
+            logits, plain = logits_for(FeatureReader(model, self.job.device), validation, "encoding validation")
+            scored = Scored("validation", validation, logits, plain if model.config.summary_head else None)
+        return Fitted(model, self.train, scored, temperature)
+
+    def _tuned(self, train: Split, title: str) -> "_Store":
+        """A reader whose model is tuned on these images, with heads whose outputs are not calibrated."""
+        job = self.job
+        reader = self.store.for_copy()
+        lesson = Lesson(train, job.settings.views, job.recipe.balance_classes)
+        fit_starting_head(reader, lesson)
+        _tune(reader, train, job, title, self.on_step)
+        reader.is_tuned = True
+        refit_tuned_heads(reader, lesson)
+        return reader
+
+
+class _Store(FeatureReader):
+    """Keeps each image's tokens as they enter the tuned blocks, in a temporary file, and reads features from those."""
+
+    def __init__(self, model: ViTForImageClassification, device: torch.device, file: Any) -> None:
+        super().__init__(model, device)
+        self.file = file
+        self.count = min(TUNED_BLOCKS, model.config.num_hidden_layers)
+        self.is_tuned = False
+
+    def fill(self, train: Split, views: list[str], on_step: Callable[[], None]) -> None:
+        config = self.model.config
+        shape = config.num_prefix_tokens + config.patch_count, config.hidden_size
+        kinds = np.dtype([("vector", np.float32, self.width), ("tokens", np.float16, shape)])
+        needed, folder = len(views) * len(train) * kinds.itemsize, tempfile.gettempdir()
+        if needed > shutil.disk_usage(folder).free:
+            raise OSError(f"tuning needs {needed / 2**30:.1f} GiB in {folder}; free some, or set TMPDIR to another")
+        self.records = np.memmap(self.file, kinds, "w+", shape=(len(views), len(train)))
+        self.views = views
+        self.row_of = {digest: row for row, digest in enumerate(np.asarray(train.digests).tolist())}
+        for view, records in zip(views, self.records, strict=True):
+            rows = self.encode(train, view, tokens_before=config.num_hidden_layers - self.count)
+            for index, row in enumerate(tqdm(rows, "encoding", len(train), unit="img", mininterval=1)):
+                records[index] = row[: self.width], row[self.width :].reshape(shape)
+                on_step()
+
+    def for_copy(self) -> "_Store":
+        """The same tokens, for a model whose last blocks are its own."""
+        twin = copy.copy(self)
+        frozen = self.model.vit.encoder.blocks[: -self.count].parameters()
+        twin.model = copy.deepcopy(self.model, {id(p): torch.nn.Parameter(p.detach(), False) for p in frozen})
+        return twin
+
+    def rows(self, split: Split) -> np.ndarray:
+        return np.array([self.row_of[digest] for digest in np.asarray(split.digests).tolist()])
+
+    @torch.no_grad()
+    def vectors(self, split: Split, view: str = "whole", title: str = "") -> Iterator[Tensor]:
+        records, rows = self.records[self.views.index(view)], self.rows(split)
+        for part in np.array_split(rows, math.ceil(len(rows) / 4)):
+            vectors = torch.from_numpy(records["vector"][part])
+            if self.is_tuned:
+                self.model.vit.to(self.device)
+                pooled, summaries = self.last_blocks(torch.from_numpy(records["tokens"][part]), with_summaries=True)
+                fresh = torch.stack(summaries, dim=1).flatten(1)
+                vectors[:, : self.pooled_width], vectors[:, -fresh.shape[1] :] = pooled.flatten(1), fresh
+            yield from vectors
+
+    def last_blocks(
+        self, tokens: Tensor, kept: Tensor | None = None, with_summaries: bool = False
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The pooled vectors and each block's summary, from the `kept` tokens."""
+        vit, config = self.model.vit, self.model.config
+        x, angles = tokens.to(self.device).float(), vit.encoder.angles(config.image_size, self.device)
+        if kept is not None:
+            x, angles = x[:, kept], None if angles is None else angles[kept]
+        summaries = []
+        for block in vit.encoder.blocks[-self.count :]:
+            x = block(x, angles=angles)
+            if with_summaries:
+                summaries.append(summarise(x, None, prefix=config.num_prefix_tokens, has_cls=config.use_cls_token))
+        return vit.pool_tokens(vit.final_tokens(x), None), summaries
+
+
+def _tune(store: _Store, train: Split, job: Job, title: str, on_step: Callable[[], None]) -> None:
+    model, recipe, config, device = store.model, job.recipe, store.model.config, job.device
+    model.to(device).requires_grad_(False)
+    for module in *model.vit.encoder.blocks[-store.count :], *model.heads:
+        module.requires_grad_(True)
+    groups = parameter_groups(model, config.num_hidden_layers, recipe.learning_rate, recipe.weight_decay, recipe)
+    optimiser = torch.optim.AdamW(groups, fused=True)
+    batches = list(_batches(len(train), recipe, job.settings.seed))
+    schedule = get_cosine_schedule_with_warmup(optimiser, math.ceil(recipe.warmup * len(batches)), len(batches))
+    targets = train.targets(job.data.classes, job.data.task)
+    labels, labelled = label_rows(torch.from_numpy(targets).to(device), config.num_labels, config.task)
+    weights = class_weights(targets, config.num_labels, config.task).to(device) if recipe.balance_classes else None
+    rows, rng = store.rows(train), np.random.default_rng([job.settings.seed, 1])
+
+    for batch in tqdm(batches, title, unit="step", mininterval=1):
+        tokens = store.records["tokens"][rng.integers(len(store.views), size=len(batch)), rows[batch]]
+        patches = rng.permutation(config.patch_count)[: math.ceil(KEPT_PATCHES * config.patch_count)]
+        kept = np.concatenate([np.arange(config.num_prefix_tokens), config.num_prefix_tokens + patches])
+        with torch.autocast(device.type, torch.bfloat16, enabled=fast_half_precision(device)):
+            pooled, _ = store.last_blocks(torch.from_numpy(tokens), torch.from_numpy(kept).to(device))
+        logits = torch.stack(model.head_logits(pooled.float())).mean(0)
+        training_loss((logits, None), labels[batch], labelled[batch], None, recipe, weights, config.task).backward()
+        if recipe.clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
+        optimiser.step()
+        schedule.step()
+        optimiser.zero_grad()
+        on_step()
+    model.cpu()
+    if not all(parameter.isfinite().all() for group in groups for parameter in group["params"]):
+        raise FloatingPointError("the weights became non-finite (NaN or infinite); lower the learning rate")
+
+
+def _batches(images: int, recipe: Recipe, seed: int) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng([seed, 0])
+    for _ in range(recipe.epochs):
+        yield from np.array_split(rng.permutation(images), math.ceil(images / recipe.batch_size))
+
+
+method = Blocks()

@@ -1,0 +1,55 @@
+"""What the methods that change the backbone share: the images held out, the head to start from, and calibration."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...data.holdout import hold_out
+from ...data.splits import Split
+from ...inference.features import FeatureReader
+from ...modeling import ViTForImageClassification
+from ..heads import calibrate
+from ..objective import label_rows
+from ..probing import Lesson, fit_starting_head
+from .base import Job, Scored
+
+_MOST_STARTING_IMAGES = 4000
+logger = logging.getLogger("vitkit")
+
+
+def train_and_validation(job: Job) -> tuple[Split, Split]:
+    splits = job.data.splits
+    if "validation" in splits:
+        return splits["train"], splits["validation"]
+    assert splits["train"].digests is not None
+    train, validation = hold_out(splits["train"], splits["train"].digests, job.settings.seed)
+    logger.info(f"holding out {len(validation)} of the images, class by class")
+    return train, validation
+
+
+def start_from_fitted_head(job: Job, train: Split) -> None:
+    model = job.model
+    if model.was_given_new_head and model.config.head_hidden_size is None:
+        lesson = Lesson(train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed), balance=job.recipe.balance_classes)
+        fit_starting_head(FeatureReader(model.eval(), job.device), lesson)
+
+
+def calibrated(job: Job, model: ViTForImageClassification, validation: Split, logits: Tensor) -> tuple[Scored, float]:
+    """Calibrate the model on its logits for the validation images. Also returns the temperature."""
+    classes, task = job.data.classes, job.data.task
+    rows, _ = label_rows(torch.from_numpy(validation.targets(classes, task)), len(classes), task)
+    temperature, _ = calibrate(logits, rows, task, may_shift=False)
+    divide_logits(model, temperature)
+    how = "validation" if "validation" in job.data.splits else "held out"
+    return Scored(how, validation, logits / temperature), temperature
+
+
+@torch.no_grad()
+def divide_logits(model: ViTForImageClassification, temperature: float, shift: float = 0.0) -> None:
+    """In the heads' weights, so that every loader and export gets calibrated scores."""
+    for head in filter(None, [*model.heads, model.summary_classifier]):
+        last: Any = getattr(head, "out", head)
+        last.weight.div_(temperature)
+        last.bias.div_(temperature).add_(shift)

@@ -1,0 +1,55 @@
+"""A head from the names of the classes alone, by the text tower that SigLIP and CLIP were trained with."""
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModel, AutoTokenizer
+
+from ..repository import read_config
+
+_PROMPTS = "a photo of a {}.", "this is a photo of {}.", "{}"
+_TEXTS_AT_ONCE = 64
+
+
+def require_text_tower(source: str) -> None:
+    if read_config(source).get("model_type") not in ("siglip", "clip"):
+        raise ValueError(f"{source} has no text tower to read --classes; drop --model, or give a whole SigLIP or CLIP")
+
+
+@torch.no_grad()
+def head_from_names(source: str, classes: list[str], pooled: Tensor, allow_pickle: bool = False) -> nn.Linear:
+    """From the pooled vector to logits.
+
+    These models compare by cosine. A linear head cannot divide by each image's length, so it divides by that of the
+    typical `pooled` vectors given. That leaves the ranking of the classes as it is.
+    """
+    towers, info = AutoModel.from_pretrained(
+        source, trust_remote_code=False, use_safetensors=not allow_pickle, dtype=torch.float32, output_loading_info=True
+    )
+    if info["missing_keys"]:
+        raise ValueError(f"{source} lacks the tensor {min(info['missing_keys'])}; restore or download it again")
+    directions = _text_directions(towers, AutoTokenizer.from_pretrained(source, trust_remote_code=False), classes)
+    if hasattr(towers, "visual_projection"):  # CLIP's
+        directions, pooled = directions @ towers.visual_projection.weight, towers.visual_projection(pooled)
+    weight = directions * towers.logit_scale.exp() / pooled.norm(dim=1).mean()
+    head = nn.Linear(weight.shape[1], len(classes), device="meta")
+    # What all classes share says nothing, and would only be more for the images to correct.
+    head.load_state_dict({"weight": weight - weight.mean(0), "bias": torch.zeros(len(classes))}, assign=True)
+    return head.requires_grad_(False)
+
+
+def _text_directions(towers: Any, tokenizer: Any, classes: list[str]) -> Tensor:
+    """(classes, width): the mean over the prompts, at unit length."""
+    words = [re.sub(r"[_-]+", " ", name).lower() for name in classes]  # SigLIP has seen only lower case.
+    texts = [prompt.format(name) for name in words for prompt in _PROMPTS]
+    is_siglip = towers.config.model_type == "siglip"  # It reads the last position, so must be padded as in training.
+    length = towers.config.text_config.max_position_embeddings
+    options = {"padding": "max_length" if is_siglip else True, "max_length": length, "truncation": True}
+    vectors = []
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        ids = tokenizer(texts[start : start + _TEXTS_AT_ONCE], return_tensors="pt", **options).input_ids
+        vectors.append(F.normalize(towers.get_text_features(input_ids=ids).pooler_output))
+    return F.normalize(torch.cat(vectors).unflatten(0, (len(classes), -1)).mean(1))

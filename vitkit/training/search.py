@@ -1,0 +1,246 @@
+"""`--time-limit`: try ever dearer models, in the order in which they usually pay, for as long as there is time."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data.splits import Split
+from ..evaluation.metrics import is_right
+from ..inference.features import FeatureReader
+from ..ownership import CARD, MODEL_FILES
+from ..repository import find_file
+from .budget import Budget, OutOfTime
+from .methods.base import Fitted, Job
+from .methods.blocks import FOLDS, Tuner, useful_folds
+from .methods.blocks import method as blocks
+from .methods.head import method as head
+from .methods.head import training_images
+from .plan import TEXT_PAIRED_MODEL, WIDE_MODEL
+from .probing import Probe
+from .selection import Contender, cross_selected
+from .settings import Settings
+
+# On draws from the benchmark's train/ folders, SigLIP 2, more views and tuning seldom lose by more than noise. So each
+# wins a near tie: its rivals' log loss is multiplied by these. Tuning is also scored with a quarter fewer images.
+_OTHER_BACKBONE_HANDICAP, _FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.1, 1.03, 1.15
+_MORE_PIXELS = 1.43  # of each side, so twice the pixels
+logger = logging.getLogger("vitkit")
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    reader: FeatureReader
+    probe: Probe
+    loss: float  # with its handicap
+
+
+@dataclass
+class Search:
+    """The winner's settings make the same model again, with no search."""
+
+    first: Job
+    budget: Budget
+    job_for: Callable[[Settings], Job]
+    may_change_model: bool
+    may_mirror: bool
+    tried: list[dict[str, Any]] = field(default_factory=list)
+    _rivals: list[Contender] = field(default_factory=list)
+    _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
+
+    @property
+    def best(self) -> Trial:
+        return self._trials[0]
+
+    def run(self) -> tuple[Job, Fitted]:
+        reader = FeatureReader(self.first.model.eval(), self.first.device)
+        self.budget.time_encoding(self.first.settings, reader.seconds_per_image(self._train))
+        self._say_plan()
+        for settings in self._frozen_candidates():
+            self._try_frozen(settings)
+        tuned = self._try_tuning()
+        if tuned is None:
+            for settings in self._last_resorts():
+                self._try_frozen(settings)
+        job, fitted = tuned or (
+            self.best.job,
+            head.finish(self.best.job, self.best.reader, self.best.probe, self._rivals),
+        )
+        logger.info(f"chose {self._describe(job.settings)}, after {self.budget.used / 60:.1f} minutes")
+        return job, fitted
+
+    @property
+    def _train(self) -> Split:
+        return self.first.data.splits["train"]
+
+    # Frozen backbones
+
+    def _frozen_candidates(self) -> Iterator[Settings]:
+        """Each is made after the one before has been tried, so it can build on the best so far."""
+        first = self.first.settings
+        strong = replace(first, model=TEXT_PAIRED_MODEL)
+        has_strong = self._is_at_hand(TEXT_PAIRED_MODEL) and self._fits(strong)
+        if has_strong and not self._fits(first, strong):
+            yield strong  # There is time for only one, and this one is usually the better.
+        else:
+            yield first if self._fits(first) else self._on_fewer_images(first)
+            if has_strong and self._fits(strong):
+                yield strong
+        for view in ("zoomed", "mirrored") if self.may_mirror else ("zoomed",):
+            leader = self.best.job.settings
+            with_view = replace(leader, views=[*leader.views, view])
+            # Tuning pays more than a view, so a view must leave time for it.
+            tuning = self._tuning_seconds(with_view, 1) if self._may_tune(replace(leader, views=["whole"])) else 0
+            if not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left:
+                yield with_view
+
+    def _last_resorts(self) -> Iterator[Settings]:
+        """Where tuning has lost, or there was no time for it."""
+        leader = self.best.job.settings
+        if leader.most_images:
+            return
+        larger = replace(leader, image_size=self.budget.scaled_size(leader, _MORE_PIXELS), views=["whole"])
+        if self.first.settings.image_size is None and self._fits(larger):
+            yield larger
+        wide = replace(self.first.settings, model=WIDE_MODEL)
+        if self._is_at_hand(WIDE_MODEL) and self._fits(wide):
+            yield wide
+
+    def _try_frozen(self, settings: Settings) -> None:
+        start = time.monotonic()
+        job = self.first if settings == self.first.settings else self.job_for(settings)
+        reader = FeatureReader(job.model.eval(), job.device)
+        probe = head.probe(job, reader)
+        if reader.encoded >= 32:  # A longer timing than the first, and of this model.
+            self.budget.time_encoding(settings, reader.encoding_seconds / reader.encoded)
+        handicap = 1.0 if settings.model == TEXT_PAIRED_MODEL else _OTHER_BACKBONE_HANDICAP
+        handicap /= _FEWER_VIEWS_HANDICAP ** len(settings.views)
+        self._rivals += [contender.with_handicap(handicap) for contender in probe.contenders]
+        trials = [*self._trials, Trial(job, reader, probe, probe.best.loss * handicap)]
+        self._trials = [min(trials, key=lambda trial: trial.loss)]
+        self._report(settings, training_images(job), probe.best, start)
+
+    def _frozen_seconds(self, settings: Settings) -> float:
+        """To try these settings, and to score them on any validation split should they win."""
+        new = len(self._train) * len(settings.views)
+        if self._trials and replace(self.best.job.settings, views=settings.views) == settings:
+            new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.views)
+        encoding = self.budget.encoding(settings, new + len(self.first.data.splits.get("validation", ())))
+        return encoding + self.budget.solving(len(self._train) * len(settings.views))
+
+    def _fits(self, *candidates: Settings) -> bool:
+        return sum(map(self._frozen_seconds, candidates)) <= self.budget.left
+
+    def _on_fewer_images(self, settings: Settings) -> Settings:
+        data, images = self.first.data, len(self._train)
+        if not FeatureReader(self.first.model, self.first.device).missing(self._train):
+            return settings
+        per_image = (self.budget.encoding(settings, images) - self.budget.encoding(settings, 0)) / images
+        affordable = int(0.8 * self.budget.left / per_image) - len(data.splits.get("validation", ()))
+        count = max(affordable, 2 * len(data.classes))
+        if count >= images:
+            return settings
+        minutes = math.ceil((self.budget.used + self._frozen_seconds(settings)) / 60 + 0.2)
+        logger.warning(
+            f"there is time for only {count} of the {images} images, drawn evenly from the classes; "
+            f"all of them need --time-limit {minutes}"
+        )
+        return replace(settings, most_images=count)
+
+    # Tuning
+
+    def _tuning_settings(self, frozen: Settings) -> Settings:
+        recipe = blocks.default_recipe(False, self.first.device)
+        return replace(
+            frozen, method="blocks", recipe=recipe.changed(balance_classes=self.first.recipe.balance_classes)
+        )
+
+    def _tuning_seconds(self, frozen: Settings, folds: int) -> float:
+        settings, images = self._tuning_settings(frozen), len(self._train)
+        passes = len(frozen.views) * images + len(self.first.data.splits.get("validation", ()))
+        tunings = 1 + folds * (FOLDS - 1) / FOLDS
+        return self.budget.encoding(settings, passes) + tunings * self.budget.tuning(settings, images)
+
+    def _may_tune(self, frozen: Settings) -> bool:
+        has_other_sources = frozen.classes or frozen.teacher or frozen.most_images
+        has_enough = min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
+        return not has_other_sources and has_enough and self._tuning_seconds(frozen, 1) <= self.budget.left
+
+    def _try_tuning(self) -> tuple[Job, Fitted] | None:
+        leader = self.best.job.settings
+        fewer_views = (replace(leader, views=leader.views[:count]) for count in range(len(leader.views), 0, -1))
+        frozen = next(filter(self._may_tune, fewer_views), None)
+        if frozen is None:
+            return None
+        job = self.job_for(self._tuning_settings(frozen))
+        try:
+            with Tuner(job, on_step=self.budget.require_time) as tuner:
+                return self._tune_if_better(job, tuner)
+        except OutOfTime:
+            logger.warning("tuning took longer than planned, so it was stopped")
+            return None
+
+    def _tune_if_better(self, job: Job, tuner: Tuner) -> tuple[Job, Fitted] | None:
+        start = time.monotonic()
+        for fold in range(1, useful_folds(len(self._train)) + 1):
+            tuner.score_next_fold()
+            per_fold = (time.monotonic() - start) / fold
+            validation = self.budget.encoding(job.settings, len(job.data.splits.get("validation", ())))
+            if 1.1 * per_fold * (1 + FOLDS / (FOLDS - 1)) + validation > self.budget.left:
+                break  # Another fold would leave no time to tune on every image.
+        tuned, _, _ = tuner.contender()
+        scored = self._train.select(tuner.scored)
+        self._report(job.settings, scored, tuned, start)
+        factor = _FROZEN_HANDICAP * self.best.probe.best.loss / max(self.best.loss, 1e-9)  # The leader's own goes.
+        frozen = [rival.only(tuner.scored).with_handicap(factor) for rival in self._rivals]
+        if tuned.loss >= self.best.probe.best.only(tuner.scored).loss * _FROZEN_HANDICAP:
+            return None
+        fitted = tuner.finish()
+        if fitted.scored is not None and fitted.scored.how == "cross-validation":
+            logits = cross_selected([tuned, *frozen], np.asarray(scored.digests))
+            fitted = replace(fitted, scored=replace(fitted.scored, logits=logits))
+        return replace(job, settings=replace(job.settings, folds=tuner.folds_done)), fitted
+
+    # Saying
+
+    def _say_plan(self) -> None:
+        first = self.first.settings
+        seconds = self.budget.encoding(first, len(self._train))
+        logger.info(f"{max(self.budget.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
+        backbones = "a stronger backbone, " * self.may_change_model
+        logger.info(f"plan, as far as time allows: {backbones}more views of each image, tuning, more pixels")
+
+    def _describe(self, settings: Settings) -> str:
+        height, width = self.budget.image_size(settings)
+        tuned = ", last blocks tuned" * (settings.method == "blocks")
+        return f"{settings.model} at {height}x{width}, {' + '.join(settings.views)}{tuned}"
+
+    def _report(self, settings: Settings, split: Split, contender: Contender, start: float) -> None:
+        data, seconds = self.first.data, time.monotonic() - start
+        targets = torch.from_numpy(split.targets(data.classes, data.task))
+        accuracy = float(is_right(contender.logits, targets, data.task).float().mean())
+        name, loss = self._describe(settings), contender.loss / len(split)
+        self.tried.append(
+            {"name": name, "accuracy": accuracy, "count": len(split), "log_loss": loss, "seconds": seconds}
+        )
+        logger.info(f"{name}: {accuracy:.1%} of {len(split)} left-out images, log loss {loss:.3f}, in {seconds:.0f} s")
+
+    def _is_at_hand(self, model: str) -> bool:
+        """Download a backbone if need be. That happens once, and is not ours to plan, so the clock stands still."""
+        if not self.may_change_model:
+            return False
+        try:
+            with self.budget.paused():
+                find_file(model, CARD)
+                if not all(find_file(model, name) for name in MODEL_FILES if not name.endswith(".py")):
+                    raise OSError("it is not in the cache")
+        except OSError as error:
+            logger.warning(f"{model} is left out of the search, since it cannot be downloaded ({error})")
+            return False
+        return True
