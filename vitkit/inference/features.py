@@ -45,7 +45,7 @@ class FeatureReader:
         store, digests = self._cache(view), split.digests.tolist()
         missing = self.missing(split, view)
         encoded = self.encode(split.select(missing), view) if missing else iter(())
-        progress = tqdm(desc=title, total=len(missing), unit="img", mininterval=1, disable=not missing)
+        progress = tqdm(desc=title, total=len(missing), unit="img", mininterval=1, delay=1)
         with progress:
             to_encode = set(missing)
             for index, digest in enumerate(digests):

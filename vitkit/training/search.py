@@ -12,6 +12,7 @@ import torch
 
 from ..data.splits import Split
 from ..evaluation.metrics import is_right
+from ..inference.engines.layers import light_copy
 from ..inference.features import FeatureReader
 from ..ownership import CARD, MODEL_FILES
 from ..repository import find_file
@@ -29,6 +30,7 @@ from .settings import Settings
 # On draws from the benchmark's train/ folders, SigLIP 2, more views and tuning seldom lose by more than noise. So each
 # wins a near tie: its rivals' log loss is multiplied by these. Tuning is also scored with a quarter fewer images.
 _OTHER_BACKBONE_HANDICAP, _FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.1, 1.03, 1.15
+_FEWEST_JUDGES = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
 logger = logging.getLogger("vitkit")
 
@@ -79,6 +81,22 @@ class Search:
     def _train(self) -> Split:
         return self.first.data.splits["train"]
 
+    def _job(self, settings: Settings) -> Job:
+        """The best backbone so far is shared, not loaded again."""
+        if settings == self.first.settings:
+            return self.first
+        if not self._has_best_backbone(settings):
+            return self.job_for(settings)
+        twin = light_copy(self.best.job.model)
+        for head_layer in twin.heads:  # Fitting writes into these.
+            for parameter in head_layer.parameters():
+                parameter.data = parameter.data.clone()
+        return replace(self.best.job, settings=settings, model=twin)
+
+    def _has_best_backbone(self, settings: Settings) -> bool:
+        best = self.best.job.settings if self._trials else None
+        return best is not None and (settings.model, settings.image_size) == (best.model, best.image_size)
+
     # Frozen backbones
 
     def _frozen_candidates(self) -> Iterator[Settings]:
@@ -96,7 +114,7 @@ class Search:
             leader = self.best.job.settings
             with_view = replace(leader, views=[*leader.views, view])
             # Tuning pays more than a view, so a view must leave time for it.
-            tuning = self._tuning_seconds(with_view, 1) if self._may_tune(replace(leader, views=["whole"])) else 0
+            tuning = self._tuning_seconds(with_view) if self._may_tune(replace(leader, views=["whole"])) else 0
             if not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left:
                 yield with_view
 
@@ -114,7 +132,7 @@ class Search:
 
     def _try_frozen(self, settings: Settings) -> None:
         start = time.monotonic()
-        job = self.first if settings == self.first.settings else self.job_for(settings)
+        job = self._job(settings)
         reader = FeatureReader(job.model.eval(), job.device)
         probe = head.probe(job, reader)
         if reader.encoded >= 32:  # A longer timing than the first, and of this model.
@@ -129,7 +147,7 @@ class Search:
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
         new = len(self._train) * len(settings.views)
-        if self._trials and replace(self.best.job.settings, views=settings.views) == settings:
+        if self._has_best_backbone(settings):
             new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.views)
         encoding = self.budget.encoding(settings, new + len(self.first.data.splits.get("validation", ())))
         return encoding + self.budget.solving(len(self._train) * len(settings.views))
@@ -161,16 +179,18 @@ class Search:
             frozen, method="blocks", recipe=recipe.changed(balance_classes=self.first.recipe.balance_classes)
         )
 
-    def _tuning_seconds(self, frozen: Settings, folds: int) -> float:
+    def _tuning_seconds(self, frozen: Settings) -> float:
+        """With the fewest folds that can judge it."""
         settings, images = self._tuning_settings(frozen), len(self._train)
         passes = len(frozen.views) * images + len(self.first.data.splits.get("validation", ()))
+        folds = min(FOLDS, math.ceil(_FEWEST_JUDGES * FOLDS / images))
         tunings = 1 + folds * (FOLDS - 1) / FOLDS
         return self.budget.encoding(settings, passes) + tunings * self.budget.tuning(settings, images)
 
     def _may_tune(self, frozen: Settings) -> bool:
         has_other_sources = frozen.classes or frozen.teacher or frozen.most_images
         has_enough = min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
-        return not has_other_sources and has_enough and self._tuning_seconds(frozen, 1) <= self.budget.left
+        return not has_other_sources and has_enough and self._tuning_seconds(frozen) <= self.budget.left
 
     def _try_tuning(self) -> tuple[Job, Fitted] | None:
         leader = self.best.job.settings
@@ -178,7 +198,7 @@ class Search:
         frozen = next(filter(self._may_tune, fewer_views), None)
         if frozen is None:
             return None
-        job = self.job_for(self._tuning_settings(frozen))
+        job = self._job(self._tuning_settings(frozen))
         try:
             with Tuner(job, on_step=self.budget.require_time) as tuner:
                 return self._tune_if_better(job, tuner)

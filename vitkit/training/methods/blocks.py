@@ -152,6 +152,7 @@ class _Store(FeatureReader):
         twin = copy.copy(self)
         frozen = self.model.vit.encoder.blocks[: -self.count].parameters()
         twin.model = copy.deepcopy(self.model, {id(p): torch.nn.Parameter(p.detach(), False) for p in frozen})
+        twin.model.set_summary_head(False)
         return twin
 
     def rows(self, split: Split) -> np.ndarray:
