@@ -11,6 +11,7 @@ scores on other training images; the rest score on test images.
 
 import argparse
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -77,6 +78,7 @@ def main():
         first = None
         for i, (name, flags) in enumerate(JOBS[args.job].items()):
             output = Path(scratch, f"model-{i}")
+            os.environ["VITKIT_CACHE"] = str(Path(scratch, f"cache-{i}"))
             if flags is None:
                 run = measure(__file__, args.job, photos, "--stock-output", output)
             else:

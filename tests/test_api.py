@@ -57,7 +57,7 @@ def test_data_in_memory_gives_the_model_of_the_same_files(photos, base, tmp_path
         ({"data": 7}, "is not data"),
         ({"epochs": 0}, "epochs is 0"),
         ({"seed": -1}, "seed"),
-        ({"method": "best"}, "head, lora, full"),
+        ({"method": "best"}, "head, blocks, lora"),
         ({"unlabelled": "."}, "In Python, --teacher is the keyword teacher="),
     ],
 )

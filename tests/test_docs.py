@@ -15,7 +15,7 @@ from vitkit.cli.parser import build_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-TAKES_MINUTES = "--model deit-", "--time-limit"  # Such commands are parsed, and not run.
+TAKES_MINUTES = "--model deit-", "--time-limit", "--classes"  # or a large download; these are only parsed
 # After an example, the answer of the classifier that it has left in memory.
 EPILOGUE = """
 left = getattr(globals().get("trainer"), "model", None) or globals().get("model")

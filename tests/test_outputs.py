@@ -113,6 +113,13 @@ def test_the_old_models_files_go_with_it(cli, photos, trained, tmp_path, receipt
     assert not (out / "optimized.json").exists() and not (out / "next-run.json").exists()
 
 
+def test_an_export_into_the_models_folder_goes_with_the_model(cli, photos, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "out")
+    cli("export", out, "--format", "onnx", "--output", out / "model.onnx")
+    cli("train", photos, "--model", out, "--output", out, "--overwrite")
+    assert not (out / "model.onnx").exists()
+
+
 def test_an_interrupted_run_leaves_the_old_model_and_resumes(cli, photos, trained, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -5,51 +5,34 @@ imports itself, so it imports every one.
 """
 
 import copy
-import logging
-import re
-import shutil
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoBackbone, AutoModel, AutoModelForImageClassification, PreTrainedModel
+from transformers import AutoBackbone, AutoModel, AutoModelForImageClassification
 from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BackboneOutput, BaseModelOutputWithPooling, ImageClassifierOutput
 
-from .compatibility import for_state_dict  # First: it checks the versions.
+from .compatibility import OLDEST_TRANSFORMERS  # noqa: F401  (first, since it checks the versions)
 
 # isort: split
-from .adapters import ADAPTER_CONFIG
-from .checkpoint import Checkpoint
+from .adapters import Adapter  # noqa: F401
+from .checkpoint import Checkpoint  # noqa: F401
 from .configuration import ViTConfig
-from .image_processing import VitkitImageProcessor
+from .image_processing import VitkitImageProcessor  # noqa: F401
 from .image_reading import read_image  # noqa: F401
-from .loading import fit_state, with_distillation_token
+from .loading import with_distillation_token
 from .losses import task_loss, task_of_labels
 from .merging import plan_merges
 from .pipelines import VitkitClassificationPipeline  # noqa: F401
 from .pooling import AttentionPool, SummaryHead, mean_patch, summarise, summary_count
-from .repository import ship_code
+from .pretrained import ViTPreTrainedModel
+from .repository import SHIPPED  # noqa: F401
 from .task import Task
-from .vit import (
-    Block,
-    Embeddings,
-    Encoder,
-    Encoding,
-    Head,
-    has_hooks,
-    initialise,
-    pair,
-    patch_grid,
-    resize_positions,
-)
-
-_LUMA = 0.299, 0.587, 0.114  # Pillow's weights for grey
-logger = logging.getLogger("vitkit")
+from .vit import Block, Embeddings, Encoder, Encoding, Head, has_hooks, patch_grid, resize_positions
 
 
 @dataclass
@@ -66,142 +49,6 @@ class ViTClassifierOutput(ImageClassifierOutput):
 
     cls_logits: Tensor | None = None
     distillation_logits: Tensor | None = None
-
-
-class ViTPreTrainedModel(PreTrainedModel):
-    """Loading that accounts for every tensor, and saving that leaves a whole repository."""
-
-    config_class = ViTConfig
-    base_model_prefix = "vit"
-    main_input_name = "pixel_values"
-    input_modalities = ("image",)
-    supports_gradient_checkpointing = True
-    accepts_loss_kwargs = False  # Our loss is a mean, so Trainer must divide it by the accumulation steps.
-    _supports_sdpa = True
-    _no_split_modules: ClassVar[list[str]] = ["Embeddings", "Block", "AttentionPool"]
-    _image_processor: VitkitImageProcessor | None = None
-    was_given_new_head = False  # by `from_pretrained`, and so answers at random until it is trained
-
-    @property
-    def image_processor(self) -> VitkitImageProcessor:
-        """The preprocessing that came with the weights, or a default for the config. It is saved with the model."""
-        return self._image_processor or VitkitImageProcessor().fitted(self.config.image_size, self.config.num_channels)
-
-    @image_processor.setter
-    def image_processor(self, processor: VitkitImageProcessor) -> None:
-        self._image_processor = processor
-
-    def get_input_embeddings(self) -> nn.Module:
-        return self.base_model.encoder.embeddings
-
-    def _init_weights(self, module: nn.Module) -> None:
-        initialise(module, self.config.initializer_range)
-        if isinstance(module, AttentionPool | SummaryHead):
-            module.initialise(self.config.initializer_range)
-
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | Path | None, *args: Any, **kwargs: Any) -> Any:
-        """Load a vitkit model, or a ViT, DeiT or DINOv2 saved by transformers or timm.
-
-        Other labels give a new head; another `image_size` or `num_channels` adapts the embeddings. Any other
-        difference between checkpoint and config is an error. Pickled weights need `use_safetensors=False`.
-        A PEFT adapter is applied, and with `merge_adapter=True` folded into the weights.
-        """
-        source = pretrained_model_name_or_path
-        with_info = kwargs.pop("output_loading_info", False)
-        merge_adapter = kwargs.pop("merge_adapter", False)
-        allow_pickle = kwargs.pop("use_safetensors", None) is False
-        variant = kwargs.pop("variant", None)
-        given = kwargs.pop("config", None)
-        checkpoint = None if source is None else Checkpoint.requested(source, kwargs)
-        if source and checkpoint and checkpoint.has_config_other_than(source):
-            given = None  # An Auto class has read the base model's config, and not the one beside the adapter.
-        # A config would take "auto" for the name of a type.
-        automatic = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if kwargs.get(name) == "auto"}
-        config, kwargs = _wanted_config(given, checkpoint, kwargs)
-        kwargs |= automatic
-        if checkpoint is None:
-            saved, state = config, kwargs.pop("state_dict")
-        else:
-            saved, state = checkpoint.config(), checkpoint.weights(allow_pickle, variant)
-
-        with torch.device("meta"):
-            expected = cls(copy.deepcopy(config)).state_dict()
-        state, new_head = fit_state(state, saved, config, expected)
-        model, info = super().from_pretrained(
-            None, *args, config=config, state_dict=state, output_loading_info=True, **for_state_dict(kwargs)
-        )
-        model.name_or_path = model.config.name_or_path = str(checkpoint.source) if checkpoint else ""
-        untrained = set(new_head)
-        if checkpoint is not None:
-            model._image_processor = checkpoint.processor_for(config, saved)
-            if checkpoint.adapter is not None:
-                untrained -= checkpoint.adapter.apply(model, merge_adapter, allow_pickle, config.labels != saved.labels)
-
-        model.was_given_new_head = bool(untrained)
-        if with_info:
-            return model, info | {"missing_keys": untrained}
-        if untrained:
-            logger.warning(f"{source} has no head for these {config.num_labels} labels; train the new one before use")
-        return model
-
-    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
-        """Save safetensors, config, preprocessing and code: all that the Auto classes need without vitkit."""
-        folder = Path(save_directory)
-        if folder.is_file():
-            raise NotADirectoryError(f"{folder} is a file; give a folder to save the model in")
-        push = kwargs.pop("push_to_hub", False)
-        super().save_pretrained(folder, is_main_process=is_main_process, **kwargs)
-        if not is_main_process:
-            return
-        if (folder / ADAPTER_CONFIG).exists() and not hasattr(self, "peft_config"):
-            logger.warning(f"{folder} holds an adapter, which loading will apply; remove it if it is merged already")
-        ship_code(folder)
-        for weights in folder.glob("*model*.safetensors"):  # safetensors lets only the owner read them.
-            shutil.copymode(folder / "modeling.py", weights)
-        self.image_processor.save_with_model(folder)
-        if re.fullmatch(r"checkpoint-\d+", folder.name):
-            # Mid-training, Trainer uploads the parent folder with only the checkpoint's weights and config added.
-            ship_code(folder.parent, overwrite=False)
-            self.image_processor.save_with_model(folder.parent)
-        if push:
-            names = kwargs.keys() & {"private", "token", "commit_message", "create_pr"}
-            self.push_to_hub(kwargs.get("repo_id", folder.name), **{name: kwargs[name] for name in names})
-
-    def _asked(self, name: str, value: bool | None) -> bool:
-        return bool(getattr(self.config, name) if value is None else value)
-
-    def _fit_pixels(self, pixels: Tensor, any_size: bool | None) -> Tensor:
-        """Take what transformers' fine-tuning scripts send: always RGB, and at the processor's size before its crop.
-
-        As in transformers, the strip that no whole patch covers is then left out. Any other misfit stays an error.
-        """
-        if pixels.ndim != 4:
-            return pixels
-        if self.config.num_channels == 1 and pixels.shape[1] == 3 and pixels.is_floating_point():
-            pixels = (pixels * pixels.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
-        height, width = pixels.shape[2:]
-        patch_h, patch_w = pair(self.config.patch_size)
-        has_strip = height % patch_h or width % patch_w
-        if has_strip and (any_size or (height, width) == self.image_processor.resized_size):
-            return pixels[:, :, : height - height % patch_h, : width - width % patch_w]
-        return pixels
-
-
-def _wanted_config(
-    given: Any, checkpoint: Checkpoint | None, options: dict[str, Any]
-) -> tuple[ViTConfig, dict[str, Any]]:
-    """The config that `from_pretrained` is asked for, and the options that are not part of it."""
-    if isinstance(given, ViTConfig):
-        return given, options
-    if getattr(given, "model_type", None) == ViTConfig.model_type:  # Each saved model has its own copy of the class.
-        config = ViTConfig.from_dict(given.to_dict(), attn_implementation=given._attn_implementation)
-        return config, options
-    if isinstance(given, str | Path):
-        return ViTConfig.from_pretrained(given, return_unused_kwargs=True, **options)
-    if given is None and checkpoint is not None:
-        return checkpoint.changed_config(options)
-    raise TypeError("`config` must be vitkit's ViTConfig; load one with ViTConfig.from_pretrained")
 
 
 def _refuse_other_inputs(inputs: dict[str, Any]) -> None:

@@ -39,6 +39,13 @@ def output_file(path: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) 
             yield draft
 
 
+def count_with_folder(file: Path) -> None:
+    """Note a file that was made from the model beside it, so that it goes when that model does."""
+    owned = [file.with_name(name) for name in owned_in_folder(file.parent)]
+    with staged_file(file.with_name(RECEIPT)) as draft:
+        draft.write_bytes(receipt_for([*owned, file]))
+
+
 def require_worth_keeping(output: Path, paths: Iterable[str], read: int, failed: int) -> None:
     """A table of no images is not written, and one that lacks a mistyped path does not replace an older one."""
     if failed and not read:

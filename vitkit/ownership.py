@@ -20,7 +20,7 @@ MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors", *S
 WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 CHECKPOINT = re.compile(r"checkpoint-\d+")
 _CARD_SIGNS = b"It was trained with vitkit", b"`vitkit optimize` chose"
-_NOT_IN_FIRST_RELEASE = {"adapters.py", "checkpoint.py", "compatibility.py", "pooling.py", "task.py"}
+_NOT_IN_FIRST_RELEASE = {"adapters.py", "checkpoint.py", "compatibility.py", "pooling.py", "pretrained.py", "task.py"}
 
 Reader = Callable[[str], bytes]
 

@@ -26,6 +26,7 @@ SHIPPED = (
     "modeling.py",
     "pipelines.py",
     "pooling.py",
+    "pretrained.py",
     "repository.py",
     "task.py",
     "vit.py",

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -22,8 +23,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
+from vitkit.formats.onnx_format import to_onnx
 from vitkit.inference import cache
+from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.features import FeatureReader
+from vitkit.optimization.int8 import to_int8
 from vitkit.training import probing
 
 
@@ -206,3 +210,11 @@ def test_images_refine_the_names(cli, towers, photos, tmp_path):
 def test_bad_values_get_one_line(cli, base, tmp_path, flags, says):
     assert says in cli("train", *flags, "--model", base, "--output", tmp_path / "m", fails=True)
     assert len(cli.err.splitlines()) == 1 and not (tmp_path / "m").exists()
+
+
+def test_a_summary_head_survives_merging_and_int8(summarising, tmp_path):
+    model = ViTForImageClassification.from_pretrained(summarising.output, token_merging=1).requires_grad_(False)
+    pixels = torch.from_numpy(np.stack([model.image_processor.pixels(image) for image, _ in marked(40, 1)]))
+    values = model.image_processor.standardize(pixels)
+    engine = OnnxEngine(to_onnx(to_int8(model, values), any_batch=False), model.image_processor)
+    assert (engine(pixels).argmax(1) == model(values).logits.argmax(1)).float().mean() > 0.85

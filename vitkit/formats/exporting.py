@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..hub.card import copy_card, exported_card
 from ..modeling import ViTForImageClassification
-from ..outputs import output_file, output_folder
+from ..outputs import count_with_folder, output_file, output_folder
 from ..ownership import RUN_FILE
 from ..repository import find_file, read_json
 from . import onnx_format, timm_format, transformers_format
@@ -38,7 +38,10 @@ def _export_graph(source: str | Path, output: Path, overwrite: bool) -> float:
         draft.write_bytes(onnx_format.to_onnx(model, card=exported_card(source, "onnx", output.name)))
         session = onnx_format.open_session(draft)
         batches = [session.run(None, {"pixel_values": batch.numpy()})[0] for batch in sample.pixels.split([1, 4])]
-        return sample.difference(torch.cat([torch.from_numpy(batch) for batch in batches]), "onnx")
+        difference = sample.difference(torch.cat([torch.from_numpy(batch) for batch in batches]), "onnx")
+    if output.resolve().parent == Path(source).resolve():
+        count_with_folder(output)
+    return difference
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from ..ownership import CARD, MODEL_FILES, WEIGHTS, owned_in_folder
+from ..ownership import CARD, INT8_GRAPH, MODEL_FILES, RECEIPT, RUN_FILE, SEARCH_RECORD, WEIGHTS
 from .registration import ViTForImageClassification, ViTModel
 
 
@@ -32,5 +32,7 @@ def model_files(source: str | Path) -> Iterator[Path]:
     """The files that make up the model, if it is a local one."""
     folder = Path(source)
     if folder.is_dir():
-        names = {*MODEL_FILES, CARD, ADAPTER_CONFIG, ADAPTER_WEIGHTS, "pytorch_model.bin"} | owned_in_folder(folder)
+        names = {*MODEL_FILES, CARD, RUN_FILE, RECEIPT, ADAPTER_CONFIG, ADAPTER_WEIGHTS, "pytorch_model.bin"}
+        if (folder / SEARCH_RECORD).exists():
+            names |= {SEARCH_RECORD, INT8_GRAPH}
         yield from (file for file in folder.iterdir() if file.name in names or WEIGHTS.fullmatch(file.name))

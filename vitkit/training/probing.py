@@ -20,7 +20,7 @@ from .selection import Contender
 MOST_WHOLE_ROWS = 4000  # Past this the cost would grow with its square, so vectors are projected as they come.
 _BASIS_IMAGES = 1024
 _STARTING_PENALTY, _TUNED_PENALTY = 1.0, 0.05
-_PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw; see docs/benchmarks.md.
+_PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
 
 
 @dataclass(frozen=True)
