@@ -243,7 +243,8 @@ class VitkitImageProcessor(BaseImageProcessor):
         path = find_file(source, PROCESSOR_FILE, **hub)
         settings = read_json(path) if path else {}
         if settings.get("image_processor_type") != VitkitImageProcessor.__name__:
-            config = read_json(path) if (path := find_file(source, "config.json", **hub)) else {}
+            config_file = find_file(source, "config.json", **hub)
+            config = read_json(config_file) if config_file else {}
             if not settings and config.get("model_type") == "vitkit":
                 return None
             settings = converters_for(source).convert_preprocessing(settings, config)

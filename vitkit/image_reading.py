@@ -207,7 +207,7 @@ def _to_rgb(image: Image.Image, name: str, owned: bool = False) -> Image.Image:
     if alpha is None and image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("1", "L", "LA", "La") else "RGBA")
         alpha = image.getchannel("A")
-    mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
     image = image if image.mode == mode else image.convert(mode)
     if profile and source.mode != "LAB":
         image = _to_srgb(image, profile, name)

@@ -150,7 +150,8 @@ def _guess_separator(cells: set[str], column: str) -> str:
     plural = is_named(column, "labels|tags|classes|categories")
     cells = {cell.strip() for cell in cells if not cell.lstrip().startswith("[")}
     for separator in ";|, ":
-        if not (joined := sorted(cell for cell in cells if separator in cell)):
+        joined = sorted(cell for cell in cells if separator in cell)
+        if not joined:
             continue
         parts = Counter(part for cell in cells for part in {part.strip() for part in cell.split(separator)})
         inside = {part.strip() for cell in joined for part in cell.split(separator)}

@@ -57,7 +57,8 @@ def expand_folders(sources: Iterable[Any], ignored: dict[str, str]) -> Iterator[
     for source in sources:
         if isinstance(source, str | os.PathLike) and Path(source).is_dir():
             images = walk_images(os.fspath(source), ignored)
-            if (first := next(images, None)) is None:
+            first = next(images, None)
+            if first is None:
                 yield source  # The reader then reports it, in its place among the others.
             else:
                 yield first

@@ -41,7 +41,8 @@ def read_folder(root: Path) -> LabelledData:
             data.ignored |= dict.fromkeys(paths, "a test image with no label")
             continue
         names = [_folder(path[start:], int(has_splits)) for path in paths]
-        if loose := [path for path, name in zip(paths, names, strict=True) if not name]:
+        loose = [path for path, name in zip(paths, names, strict=True) if not name]
+        if loose:
             fault = NoClassFolders if any_class_folder else NoLabels
             raise fault(
                 f"no label for {first_few(loose, 3)}; move each image into a class folder, or list them in a manifest"

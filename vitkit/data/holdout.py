@@ -1,4 +1,4 @@
-"""Make a validation split where the data has none."""
+"""Make a validation split, or folds, where the data has none."""
 
 from collections import Counter, defaultdict
 
@@ -10,7 +10,15 @@ SHARE, MOST = 0.15, 5000
 
 
 def hold_out(split: Split, digests: np.ndarray, seed: int) -> tuple[Split, Split]:
-    """A seeded, stratified (train, validation) pair. Copies of a file stay together; every class stays in train."""
+    """A (train, validation) pair."""
+    held = held_out_indices(split, digests, seed)
+    if not held:
+        raise ValueError("no class has two different images, so none can be held out for validation; add images")
+    return split.select(set(range(len(split))) - held), split.select(held)
+
+
+def held_out_indices(split: Split, digests: np.ndarray, seed: int) -> set[int]:
+    """Seeded and stratified. Copies of a file stay together, and every class keeps an image in training."""
     copies = defaultdict(list)
     for index, digest in enumerate(digests.tolist()):
         copies[digest].append(index)
@@ -27,9 +35,7 @@ def hold_out(split: Split, digests: np.ndarray, seed: int) -> tuple[Split, Split
                 held.update(groups[i])
                 left.subtract(taken)
                 wanted -= 1
-    if not held:
-        raise ValueError("no class has two different images, so none can be held out for validation; add images")
-    return split.select(set(range(len(split))) - held), split.select(held)
+    return held
 
 
 def assign_folds(split: Split, digests: np.ndarray, folds: int, seed: int) -> np.ndarray:

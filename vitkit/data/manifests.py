@@ -71,7 +71,8 @@ class FileFinder:
 
     def find_all(self, cells: Sequence[Any], where: Callable[[int], str]) -> list[str]:
         found = [self._candidates(str(cell or "").strip()) for cell in cells]
-        if faults := [row for row, paths in enumerate(found) if len(paths) != 1]:
+        faults = [row for row, paths in enumerate(found) if len(paths) != 1]
+        if faults:
             row = faults[0]
             if found[row]:
                 raise ValueError(f"{where(row)}: {cells[row]} could be {first_few(found[row])}; give its whole path")
@@ -84,7 +85,8 @@ class FileFinder:
 
     def _candidates(self, name: str) -> list[str]:
         for spelling in name, name.replace("\\", "/"):
-            if os.path.isfile(path := self.folder / spelling):  # noqa: PTH113  (never raises, whatever the cell holds)
+            path = self.folder / spelling
+            if os.path.isfile(path):  # noqa: PTH113  (never raises, whatever the cell holds)
                 return [str(path)]
         return self._index.get(_key(name.replace("\\", "/").removeprefix("./")), [])
 

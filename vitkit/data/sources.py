@@ -91,8 +91,10 @@ def _read(source: str, options: ReadOptions) -> LabelledData:
         data = LabelledData()
         read_manifest(path, options, data)
         return data
+    elif path.is_file():
+        parquet = [path]
     else:
-        matches = [source] if path.is_file() else glob.glob(source) if source.endswith(".parquet") else []  # noqa: PTH207
+        matches = glob.glob(source) if source.endswith(".parquet") else []  # noqa: PTH207
         parquet = list(map(Path, matches))
     from . import tables  # Slow to import, and not needed for files.
 
@@ -137,7 +139,8 @@ def _read_files(folder: Path, options: ReadOptions) -> LabelledData:
         logger.info(f"reading labels from {manifest}")
         read_manifest(manifest, options, data, split)
     listed = {str(image) for split in data.splits.values() for image in split}
-    if unlisted := [image for image in walk_images(str(folder), {}) if image not in listed]:
+    unlisted = [image for image in walk_images(str(folder), {}) if image not in listed]
+    if unlisted:
         logger.warning(
             f"{len(unlisted)} images in {folder} are in no manifest, and are left out: {first_few(unlisted, 3)}"
         )

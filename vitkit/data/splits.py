@@ -131,7 +131,8 @@ class Split:
         while shards or buffer:
             if shards and len(buffer) < _SHUFFLE_BUFFER:
                 i = rng.integers(min(len(shards), _OPEN_SHARDS))
-                if (item := next(shards[i], None)) is None:
+                item = next(shards[i], None)
+                if item is None:
                     del shards[i]
                 else:
                     buffer.append(item)

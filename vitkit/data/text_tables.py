@@ -101,7 +101,8 @@ def _read_delimited(path: Path, text: str, image_column: str | None) -> Table:
     first = next((i for i, (_, cells) in enumerate(rows[:100]) if any(map(is_file, cells))), None)
     above = [i for i, (_, cells) in enumerate(rows[: 100 if first is None else first]) if sum(map(bool, cells)) > 1]
     named = [i for i in above if any(map(names_images, rows[i][1]))]
-    if candidates := named or above:
+    candidates = named or above
+    if candidates:
         at = candidates[0 if first is None else -1]
         header, rows = rows[at][1], rows[at + 1 :]
     else:
@@ -124,7 +125,8 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
+            cells = [cell.strip() for cell in cells]
+            if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

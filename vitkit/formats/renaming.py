@@ -25,7 +25,8 @@ def rename(state: State, names: Iterable[tuple[str, str]], outward: bool = False
 
     def translate(key: str) -> str:
         for pattern, new in rules:
-            if match := pattern.match(key):
+            match = pattern.match(key)
+            if match:
                 return new.replace("#", "".join(match.groups())) + key[match.end() :]
         return key
 

@@ -89,9 +89,10 @@ def _arguments(config: dict[str, Any]) -> dict[str, Any]:
     args: dict[str, Any] = dict(zip(("embed_dim", "depth", "num_heads", "mlp_ratio"), _SIZES[size], strict=True))
     args |= {"img_size": image_size, "in_chans": channels, "patch_size": int(patch), "distilled": bool(distilled)}
     args |= {"qkv_bias": not miil, "class_token": True, "no_embed_class": family == "deit3", "global_pool": "token"}
-    args["init_values"] = (
-        1e-6 if family == "deit3" else 1e-5 if side == "dinov2" or variant in ("plus", "36x1") else None
-    )
+    has_layer_scale = side == "dinov2" or variant in ("plus", "36x1")
+    args["init_values"] = 1e-5 if has_layer_scale else None
+    if family == "deit3":
+        args["init_values"] = 1e-6
     if variant == "gap":
         args |= {"class_token": False, "global_pool": "avg", "fc_norm": False}
         args |= {"qkv_bias": False, "init_values": 1e-6} if size in ("medium", "betwixt") else {"num_heads": 16}

@@ -131,7 +131,9 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         raise NotImplementedError(f"pooling={config.pooling!r}")
     if dino and config.intermediate_size % config.hidden_size:
         raise NotImplementedError("pooling='cls_mean' with an MLP that is no whole multiple of the width")
-    kind = "dinov2" if dino else "deit" if config.use_distillation_token else "vit"
+    kind = "deit" if config.use_distillation_token else "vit"
+    if dino:
+        kind = "dinov2"
     settings = {name: getattr(config, name) for name in (*_SHARED_SETTINGS, "label2id")}
     if dino:
         settings["mlp_ratio"] = config.intermediate_size // config.hidden_size
@@ -148,7 +150,8 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         for scale, layer in ("add1.scale", "attention.proj"), ("add2.scale", "fc2"):
             if dino:
                 state.setdefault(block + scale, torch.ones(config.hidden_size))
-            elif (factor := state.pop(block + scale, None)) is not None:  # LayerScale folds exactly into its layer.
+            elif block + scale in state:  # LayerScale folds exactly into its layer.
+                factor = state.pop(block + scale)
                 state[f"{block}{layer}.weight"] = state[f"{block}{layer}.weight"] * factor[:, None]
                 state[f"{block}{layer}.bias"] = state[f"{block}{layer}.bias"] * factor
     for key in [key for key in state if ".qkv." in key]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.audit import audit, fingerprint, require_readable
+from ..data.holdout import held_out_indices
 from ..data.sources import load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
 from ..text import first_few
@@ -19,6 +20,15 @@ class Inputs:
     unlabelled: Split | None
     facts: dict[str, Any]  # counts and hashes that identify the data
     skipped: dict[str, str]  # file -> why
+
+    def images_to_tune_on(self, seed: int) -> int:
+        """The training images, less any that a method with checkpoints would hold out."""
+        train = self.data.splits.get("train")
+        if train is None or train.digests is None:
+            return 0
+        if "validation" in self.data.splits:
+            return len(train)
+        return len(train) - len(held_out_indices(train, train.digests, seed))
 
 
 def read_inputs(source: Any, settings: Settings) -> Inputs:

@@ -50,7 +50,7 @@ def train(source: Any, settings: Settings, output: Path, options: Options, chang
         if earlier:
             settings = resumed(settings, earlier)
         inputs = read_inputs(source, settings)
-        settings = plan(settings, changes, len(inputs.data.splits.get("train", ())), device, bool(options.time_limit))
+        settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
         record = new_record(settings, inputs.facts, inputs.skipped)
         if earlier:
             require_same_run(output, earlier, record)

@@ -27,9 +27,10 @@ from .probing import Probe
 from .selection import Contender, cross_selected
 from .settings import Settings
 
-# On draws from the benchmark's train/ folders, SigLIP 2, more views and tuning seldom lose by more than noise. So each
-# wins a near tie: its rivals' log loss is multiplied by these. Tuning is also scored with a quarter fewer images.
-_OTHER_BACKBONE_HANDICAP, _FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.1, 1.03, 1.15
+# A near tie is noise, so the loser's log loss is multiplied by these. On draws from the benchmark's train/ folders,
+# SigLIP 2 and more views seldom lose; and tuning is scored with a quarter fewer images than it ends up with.
+_OTHER_BACKBONE_HANDICAP, _FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.1, 1.03, 1.05
+_TUNING_PAYS_FROM = 40  # images a class; with fewer, another view is the better use of the time
 _FEWEST_JUDGES = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
 logger = logging.getLogger("vitkit")
@@ -113,8 +114,9 @@ class Search:
         for view in ("zoomed", "mirrored") if self.may_mirror else ("zoomed",):
             leader = self.best.job.settings
             with_view = replace(leader, views=[*leader.views, view])
-            # Tuning pays more than a view, so a view must leave time for it.
-            tuning = self._tuning_seconds(with_view) if self._may_tune(replace(leader, views=["whole"])) else 0
+            tuning_pays = len(self._train) >= _TUNING_PAYS_FROM * len(self.first.data.classes)
+            will_tune = tuning_pays and self._may_tune(replace(leader, views=["whole"]))
+            tuning = self._tuning_seconds(with_view) if will_tune else 0
             if not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left:
                 yield with_view
 
