@@ -41,7 +41,12 @@ class Trial:
     job: Job
     reader: FeatureReader
     probe: Probe
-    loss: float  # with its handicap
+    handicap: float
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """With one image a class there is no loss to go by."""
+        return self.probe.best.loss * self.handicap, self.handicap
 
 
 @dataclass
@@ -71,10 +76,8 @@ class Search:
         if tuned is None:
             for settings in self._last_resorts():
                 self._try_frozen(settings)
-        job, fitted = tuned or (
-            self.best.job,
-            head.finish(self.best.job, self.best.reader, self.best.probe, self._rivals),
-        )
+        best = self.best
+        job, fitted = tuned or (best.job, head.finish(best.job, best.reader, best.probe, self._rivals))
         logger.info(f"chose {self._describe(job.settings)}, after {self.budget.used / 60:.1f} minutes")
         return job, fitted
 
@@ -142,8 +145,8 @@ class Search:
         handicap = 1.0 if settings.model == TEXT_PAIRED_MODEL else _OTHER_BACKBONE_HANDICAP
         handicap /= _FEWER_VIEWS_HANDICAP ** len(settings.views)
         self._rivals += [contender.with_handicap(handicap) for contender in probe.contenders]
-        trials = [*self._trials, Trial(job, reader, probe, probe.best.loss * handicap)]
-        self._trials = [min(trials, key=lambda trial: trial.loss)]
+        trials = [*self._trials, Trial(job, reader, probe, handicap)]
+        self._trials = [min(trials, key=lambda trial: trial.rank)]
         self._report(settings, training_images(job), probe.best, start)
 
     def _frozen_seconds(self, settings: Settings) -> float:
@@ -219,7 +222,7 @@ class Search:
         tuned, _, _ = tuner.contender()
         scored = self._train.select(tuner.scored)
         self._report(job.settings, scored, tuned, start)
-        factor = _FROZEN_HANDICAP * self.best.probe.best.loss / max(self.best.loss, 1e-9)  # The leader's own goes.
+        factor = _FROZEN_HANDICAP / self.best.handicap  # Against tuning, the leader has only the first.
         frozen = [rival.only(tuner.scored).with_handicap(factor) for rival in self._rivals]
         if tuned.loss >= self.best.probe.best.only(tuner.scored).loss * _FROZEN_HANDICAP:
             return None
