@@ -53,7 +53,8 @@ def fastai(train, test, classes, minutes):
 
 
 def timm(train, test, classes, minutes):
-    import timm
+    import timm.optim
+    import timm.scheduler
 
     model = timm.create_model(CONVNET, pretrained=True, num_classes=len(classes))
     config = timm.data.resolve_model_data_config(model)
