@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from vitkit.machine import cores
+from vitkit.machine import cores, pick_device
 
 
 def hardware() -> str:
@@ -78,3 +78,23 @@ def read_arrays(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
 def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def set_names(sets: Path) -> list[str]:
+    return sorted(file.name.removesuffix("-few.csv") for file in sets.glob("*-few.csv"))
+
+
+def cached_answers(model: Path, source: Path):
+    """A frozen-backbone model's answers for the last split of the data, from the feature cache, and that split."""
+    from vitkit.data.audit import audit, require_readable
+    from vitkit.data.sources import load_data
+    from vitkit.formats.opening import open_classifier
+    from vitkit.inference.features import FeatureReader
+    from vitkit.training.probing import answers_for
+
+    data = load_data(source)
+    name = list(data.splits)[-1]
+    data.splits = {name: data.splits[name]}
+    require_readable(data, audit(data), skip=False)
+    split = data.splits[name]
+    return answers_for(FeatureReader(open_classifier(model), pick_device()), split, "testing"), split

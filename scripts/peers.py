@@ -19,7 +19,7 @@ import pandas as pd  # noqa: E402
 import torch  # noqa: E402
 from PIL import Image  # noqa: E402
 
-CONVNET = "resnet18.a1_in1k"
+CONVNET = "resnet18.tv_in1k"  # torchvision's weights, as in fastai's tutorial; a1_in1k fine-tunes far worse
 VIT = "google/vit-base-patch16-224-in21k"
 
 

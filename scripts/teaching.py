@@ -12,29 +12,20 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import torch
-from common import hardware
+from common import cached_answers, hardware, set_names
 
 import vitkit
-from vitkit.data.audit import audit, require_readable
 from vitkit.data.sources import load_data
-from vitkit.formats.opening import open_classifier
-from vitkit.inference.features import FeatureReader
-from vitkit.machine import pick_device
 from vitkit.training.plan import TEXT_PAIRED_MODEL
-from vitkit.training.probing import logits_for
 
 PER_CLASS, SEEDS = 10, 3
 
 
 def accuracy(result, source):
     """From the feature cache, since every model here has one of two frozen backbones."""
-    data, model = load_data(source), open_classifier(result.output)
-    require_readable(data, audit(data), skip=False)
-    split = list(data.splits.values())[-1]
-    logits, _ = logits_for(FeatureReader(model, pick_device()), split, "testing")
-    targets = torch.from_numpy(split.targets(model.config.labels, model.config.task))
-    return 100 * float((logits.argmax(1) == targets).float().mean())
+    answers, split = cached_answers(result.output, source)
+    said = [(result.metrics["classes"][i],) for i in answers.logits.argmax(1)]
+    return 100 * statistics.mean(guess == truth for guess, truth in zip(said, split.labels, strict=True))
 
 
 def draw(folder, seed, unlabelled):
@@ -51,7 +42,7 @@ def draw(folder, seed, unlabelled):
 
 
 def teacher(sets, only):
-    for name in only or sorted(file.name.removesuffix("-few.csv") for file in sets.glob("*-few.csv")):
+    for name in only or set_names(sets):
         rows = []
         for seed in range(SEEDS):
             with tempfile.TemporaryDirectory() as scratch:

@@ -16,7 +16,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from common import hardware, measure
+from common import hardware, measure, set_names
 
 VITKIT = {
     "vitkit": [],
@@ -101,7 +101,7 @@ def main():
     parser.add_argument("--plot", type=Path, help="of the few-image draws")
     args = parser.parse_args()
 
-    names = args.only or sorted(file.name.removesuffix("-few.csv") for file in args.sets.glob("*-few.csv"))
+    names = args.only or set_names(args.sets)
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     print(hardware(), flush=True)
     for draw, contender, name in itertools.product(args.draws, args.contenders, names):

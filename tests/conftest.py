@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shutil
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and their models are tiny.
 
@@ -8,6 +10,7 @@ from helpers import make_photos, tiny_model
 from hypothesis import settings
 from loopback_hub import LoopbackHub
 
+import vitkit
 from vitkit.cli import main
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -66,3 +69,30 @@ def trained(tmp_path_factory, photos, base):
 def hub(tmp_path):
     with LoopbackHub(tmp_path / "hf-home") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def headed(tmp_path_factory, photos, base):
+    """As `train` leaves it by default: a new head on a frozen backbone."""
+    return vitkit.train(photos, tmp_path_factory.mktemp("models") / "headed", model=base).output
+
+
+@pytest.fixture
+def page():
+    """A browser's page. `page.outside` lists what it asked of other computers, which is blocked, and any alert."""
+    from playwright.sync_api import sync_playwright
+
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on the PATH")
+
+    def block(route):
+        page.outside.append(route.request.url)
+        route.abort()
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser).new_page()
+        page.outside = []
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), block)
+        page.on("dialog", lambda dialog: (page.outside.append(dialog.type), dialog.accept()))
+        yield page

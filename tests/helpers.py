@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 
@@ -8,10 +9,13 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from vitkit import ViTConfig, ViTForImageClassification
+from vitkit.data.columns import ReadOptions
+from vitkit.data.sources import load_data
 
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 SHAPE = {"image_size": 16, "patch_size": 4, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY = SHAPE | {"intermediate_size": 64}
+AWKWARD_NAMES = "<script>alert(1)<script>", 'it\'s "x" & co; y', "猫的照片"
 WITHOUT_VITKIT = "import sys; sys.modules['vitkit'] = None\n"
 
 
@@ -70,3 +74,27 @@ def weights(folder):
 
 def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(dict(first), dict(second), atol=tolerance, rtol=0)
+
+
+def put(root, *names):
+    """A small picture under each name, each different from the others."""
+    for i, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        picture((9, 9, 9), i, (4, 4)).save(root / name, "PNG")
+    return root
+
+
+def counts(source, **options):
+    return {name: split.counts() for name, split in load_data(source, ReadOptions(**options)).splits.items()}
+
+
+def scene(seed, side=128):
+    """A picture with detail at every scale, as a photo has."""
+    rng = np.random.default_rng(seed)
+    layers = [Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)).resize((side, side)) for n in (3, 12, 40)]
+    return Image.fromarray(np.mean(layers, axis=0).astype(np.uint8))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

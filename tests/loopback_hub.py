@@ -69,6 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             asked = json.loads(body)
             repo = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            repo = f"spaces/{repo}" if asked.get("type") == "space" else repo
             if repo not in hub.repos and (asked.get("private") or asked.get("visibility") == "private"):
                 hub.private.add(repo)
             hub.repos.setdefault(repo, {})
@@ -84,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(
                 {"objects": [o | {"actions": {"upload": {"href": f"{hub.url}/lfs/{o['oid']}"}}} for o in objects]}
             )
-        repo = re.fullmatch(r"/api/models/(.+)/commit/.+", path)[1]
+        repo = re.fullmatch(r"/api/(?:models/)?(.+)/commit/.+", path)[1]
         for line in map(json.loads, body.splitlines()):
             if line["key"] in ("file", "lfsFile"):
                 value = line["value"]
@@ -98,7 +99,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        match = re.fullmatch(r"(/api/(?:models|datasets)|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(
+            r"(/api(?:/models|/datasets)?|/datasets)?/((?:spaces/)?[^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path
+        )
         if not match or match[2] not in hub.repos:
             return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
         _, repo, action, revision, name = match.groups()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .api import evaluate, train
+    from .api import evaluate, review, train
     from .costs import patch_embedding_stats
     from .formats.registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
     from .image_reading import read_image
@@ -30,6 +30,7 @@ __all__ = [
     "evaluate",
     "patch_embedding_stats",
     "read_image",
+    "review",
     "train",
 ]
 
@@ -40,6 +41,7 @@ _HOMES = {
     "evaluate": "api",
     "patch_embedding_stats": "costs",
     "read_image": "image_reading",
+    "review": "api",
     "train": "api",
 }
 
@@ -47,6 +49,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'vitkit' has no attribute {name!r}")
+    if name == "Classifier":  # It needs no transformers, but programs count on the Auto classes knowing us after it.
+        importlib.import_module("vitkit.formats.registration")
     return getattr(importlib.import_module(f"vitkit.{_HOMES.get(name, 'formats.registration')}"), name)
 
 

@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from .loading import HEADS, require_same_tensors
-from .repository import State, find_file, has_weights, hub_options, read_json, read_tensors
-
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+from .repository import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    State,
+    find_file,
+    has_weights,
+    hub_options,
+    read_json,
+    read_tensors,
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .global_state import global_state_kept
-from .results import Result
+from .results import Result, Review
 from .text import clean_label
 
 
@@ -44,6 +44,7 @@ def train(
     flip: bool | None = None,
     balance_classes: bool | None = None,
     seed: int | None = None,
+    target_accuracy: float | None = None,
     # The run
     overwrite: bool = False,
     resume: bool = False,
@@ -60,6 +61,8 @@ def train(
     label_column: str | None = None,
     split_column: str | None = None,
     label_separator: str | None = None,
+    group_column: str | None = None,
+    layout: str | None = None,
     encoding: str | None = None,
     stream: bool = False,
     # The command's other spellings
@@ -93,6 +96,8 @@ def train(
             label_column=label_column,
             split_column=split_column,
             label_separator=label_separator,
+            group_column=group_column,
+            layout=layout,
             encoding=encoding,
             stream=stream or None,
         )
@@ -107,6 +112,7 @@ def train(
             image_size=_sides(image_size),
             channels=channels,
             seed=seed,
+            target_accuracy=target_accuracy,
             centre_crop=crop,
             classes=_names(classes),
         )
@@ -160,6 +166,8 @@ def evaluate(
     label_column: str | None = None,
     split_column: str | None = None,
     label_separator: str | None = None,
+    group_column: str | None = None,
+    layout: str | None = None,
     encoding: str | None = None,
     stream: bool = False,
 ) -> Result:
@@ -171,27 +179,72 @@ def evaluate(
         from .data.columns import ReadOptions
         from .data.sources import describe, load_data, pick_split
         from .evaluation.scoring import score
-        from .formats.opening import model_files
         from .inference.classifier import Classifier
         from .outputs import output_file
+        from .ownership import model_files
 
-        reading = ReadOptions(image_column, label_column, split_column, label_separator, encoding, stream)
-        images, source = load_data(data, reading), describe(data)
+        reading = ReadOptions(
+            image_column, label_column, split_column, label_separator, encoding, stream, group_column, layout
+        )
+        classifier = Classifier(
+            model, device=device, batch_size=batch_size, precision=precision, compile=compile, gpu_decode=gpu_decode
+        )
+        images, source = load_data(data, reading, classifier.labels), describe(data)
         name = pick_split(images, split, source)
         scope = f"{source} ({name})" if len(images.splits) > 1 else source
         page = Path(report).expanduser() if report else None
         inputs = chain(model_files(model), images.files())
         with output_file(page, overwrite, inputs) if page else nullcontext() as draft:
-            classifier = Classifier(
-                model, device=device, batch_size=batch_size, precision=precision, compile=compile, gpu_decode=gpu_decode
-            )
             scored = score(classifier, images.splits[name], skip_unreadable)
             if draft:
                 from .evaluation.report import write_report
 
                 write_report(draft, scored, str(model), scope)
-        metrics = scored.scorecard.summary() | {"split": name, "data": scope, "skipped": list(scored.skipped)}
+        metrics = scored.summary() | {"split": name, "data": scope, "skipped": list(scored.skipped)}
     return Result(metrics, page)
+
+
+def review(
+    data: Any,
+    *,
+    report: str | Path | None = None,
+    overwrite: bool = False,
+    split: str | None = None,
+    model: str | Path | None = None,
+    skip_unreadable: bool = False,
+    device: str | None = None,
+    # Reading the data
+    image_column: str | None = None,
+    label_column: str | None = None,
+    split_column: str | None = None,
+    label_separator: str | None = None,
+    group_column: str | None = None,
+    layout: str | None = None,
+    encoding: str | None = None,
+    stream: bool = False,
+) -> Review:
+    """Find wrong labels, near-duplicates and outliers, as `vitkit review` does. `data` is as for `train`.
+
+    for issue in vitkit.review("photos").label_issues:
+        print(issue["path"], issue["label"], issue["suggested"])
+    """
+    with global_state_kept(), _flags_as_keywords():
+        from .data.columns import ReadOptions
+        from .data.sources import describe, load_data
+        from .outputs import output_file
+        from .reviewing.findings import examine
+        from .reviewing.page import write_page
+
+        reading = ReadOptions(
+            image_column, label_column, split_column, label_separator, encoding, stream, group_column, layout
+        )
+        images, source = load_data(data, reading), describe(data)
+        page = Path(report).expanduser() if report else None
+        with output_file(page, overwrite, images.files()) if page else nullcontext() as draft:
+            findings = examine(images, source, split, str(model) if model else None, device, skip_unreadable)
+            if draft:
+                write_page(draft, findings, source, group_column)
+    return Review(findings.record(), page)
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 from .adapters import Adapter
 from .compatibility import requested_adapter
 from .configuration import ViTConfig
-from .image_processing import PROCESSOR_FILE, VitkitImageProcessor
+from .framing import PROCESSOR_FILE
+from .image_processing import VitkitImageProcessor
 from .repository import (
     HUB_OPTIONS,
     NeedsVitkit,

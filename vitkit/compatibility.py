@@ -1,15 +1,11 @@
 """All that differs between the versions of transformers, and of its requirements, that a saved model may meet."""
 
-import inspect
 import sys
-from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import transformers
 from packaging.version import Version
-from safetensors.torch import load_file
-from torch import Tensor
 
 OLDEST_TRANSFORMERS = "4.57"
 
@@ -34,13 +30,6 @@ def for_state_dict(options: dict[str, Any]) -> dict[str, Any]:
     """The caller's arguments, as transformers needs them to load tensors that are already in memory."""
     # Unless it is told not to, transformers 5 may download and run compiled kernels.
     return {"use_kernels": False, **options, "adapter_kwargs": {}}
-
-
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    """Unmapped where safetensors can (from 0.8), so that a tensor that is converted or packed frees its memory."""
-    if "backend" in inspect.signature(load_file).parameters:
-        return load_file(path, backend="pread")
-    return load_file(path)
 
 
 def download(url: str, timeout: float | None) -> bytes:

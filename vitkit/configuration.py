@@ -1,20 +1,16 @@
 """ViTConfig and its validation."""
 
-import math
 from collections.abc import Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers.activations import ACT2FN
 
+from .architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
 from .compatibility import BaseConfig
 from .repository import converters_for, hub_options, read_config
-from .task import Task
-from .vit import patch_grid
 
-FORMAT_VERSION = 2
-PRECISION_KEY = "optimized_precision"
+_MOST_LABELS = 1_000_000
 # All through one file: transformers imports a folder's code anew for each file that it enters by.
 _AUTO_MAP = {
     "AutoConfig": "modeling.ViTConfig",
@@ -23,10 +19,6 @@ _AUTO_MAP = {
     "AutoBackbone": "modeling.ViTBackbone",
     "AutoImageProcessor": "modeling.VitkitImageProcessor",
 }
-_POOLINGS = "cls", "mean", "cls_mean", "attention"
-_LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
-_FORMAT_2_OPTIONS = "summary_head", *_LATER_BACKBONE_OPTIONS
-_PROBLEMS = None, *(task.value for task in Task)
 
 
 def loading_entries(architectures: list[str] | None) -> dict[str, Any]:
@@ -49,46 +41,18 @@ def loading_entries(architectures: list[str] | None) -> dict[str, Any]:
     }
 
 
-class ViTConfig(BaseConfig):
-    """The architecture of a ViT or DeiT. Names are transformers' wherever it has one; the defaults are ViT-B/16."""
+class ViTConfig(Architecture, BaseConfig):
+    """The architecture of a ViT or DeiT. `Architecture` lists the options; the defaults are ViT-B/16."""
 
     model_type = "vitkit"
     # Keeps Trainer's predictions a single array of logits.
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cls_logits", "distillation_logits"]
 
-    image_size: int | list[int] = 224  # one side, or (height, width)
-    patch_size: int | list[int] = 16
-    num_channels: int = 3
-    hidden_size: int = 768
-    num_hidden_layers: int = 12
-    num_attention_heads: int = 12
-    intermediate_size: int = 3072
-    hidden_act: str = "gelu"
-    layer_norm_eps: float = 1e-6
-    qkv_bias: bool = True
-    initializer_range: float = 0.02
-    hidden_dropout_prob: float = 0.0
-    attention_probs_dropout_prob: float = 0.0
-    drop_path_rate: float = 0.0  # of the last block; it rises linearly from 0
-    layerscale_value: float | None = None  # LayerScale's starting value; None leaves it out
-    use_cls_token: bool = True
-    use_distillation_token: bool = False
-    use_distillation_head: bool = True  # False keeps the token without its head, as DeiTForImageClassification does
-    pooling: str = "cls"  # what the head reads: "cls", "mean" of the patches, both ("cls_mean"), or "attention"
-    norm_after_pooling: bool = False  # timm's average-pooled models normalise the mean, not the tokens
-    head_hidden_size: int | None = None  # a width makes the head Linear-tanh-Linear
-    antialias_positions: bool = False  # timm antialiases when it resizes positions; transformers does not
-    token_merging: int | list[int] = 0  # tokens merged away in every block, or a count per block
-    format_version: int = 1  # Saved as 2 only if one of the options below is used, so that older code opens the rest.
-    summary_head: bool = False  # a second head, on a summary of every block, gives the logits
-    num_register_tokens: int = 0
-    norm_before_blocks: bool = False  # CLIP
-    rotary_base: float | None = None  # DINOv3
-    gated_mlp: bool = False
-
     def __init__(self, **settings: Any) -> None:
-        for name in _OPTIONS:
+        for name in OPTIONS:
             setattr(self, name, settings.pop(name, getattr(type(self), name)))
+        if (settings.get("num_labels") or 0) > _MOST_LABELS:  # transformers would make up a name for each.
+            raise ValueError(f"config option num_labels is past the limit of {_MOST_LABELS:,}; use fewer classes")
         out_features = settings.pop("out_features", None)
         out_indices = settings.pop("out_indices", None)
         # `vitkit optimize` notes its choice for one folder's weights; a model saved from here on may have others.
@@ -135,48 +99,6 @@ class ViTConfig(BaseConfig):
             raise ValueError("out_features and out_indices must agree, and name each stage once, in order")
         self._out_indices = None if chosen in ([], [self.num_hidden_layers]) else list(out_indices or by_name)
 
-    @property
-    def num_head_tokens(self) -> int:
-        return self.use_cls_token + self.use_distillation_token
-
-    @property
-    def num_prefix_tokens(self) -> int:
-        return self.num_head_tokens + self.num_register_tokens
-
-    @property
-    def pooled_size(self) -> int:
-        """The width of what a plain head reads."""
-        return self.hidden_size * (2 if self.pooling == "cls_mean" else 1)
-
-    @property
-    def has_later_backbone(self) -> bool:
-        """Whether it has a part that ViT, DeiT and DINOv2 lack."""
-        changed = (getattr(self, name) != getattr(ViTConfig, name) for name in _LATER_BACKBONE_OPTIONS)
-        return self.pooling == "attention" or any(changed)
-
-    @property
-    def patch_count(self) -> int:
-        return math.prod(patch_grid(self.image_size, self.patch_size))
-
-    @property
-    def merges_tokens(self) -> bool:
-        return bool(self.token_merging if isinstance(self.token_merging, int) else any(self.token_merging))
-
-    @property
-    def has_two_heads(self) -> bool:
-        return self.use_distillation_token and self.use_distillation_head
-
-    @property
-    def task(self) -> Task:
-        """`problem_type`, or where that is open, what transformers assumes."""
-        if self.problem_type is not None:
-            return Task(self.problem_type)
-        return Task.REGRESSION if self.num_labels == 1 else Task.SINGLE_LABEL
-
-    @property
-    def labels(self) -> list[str]:
-        return [str(self.id2label[i]) for i in range(self.num_labels)]
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "architectures":  # transformers writes the bare class name here on every save.
             value = loading_entries(value)[name]
@@ -195,47 +117,12 @@ class ViTConfig(BaseConfig):
         self.check()
 
     def check(self) -> None:
-        """Refuse settings that no model can have."""
-
-        def require(name: str, holds: bool, expected: str) -> None:
-            if not holds:
-                raise ValueError(f"config option {name}={getattr(self, name)!r} is impossible; it must be {expected}")
-
-        require("format_version", _counts(self.format_version), "a positive whole number")
-        if self.format_version > FORMAT_VERSION:
+        super().check()
+        if self.hidden_act not in ACT2FN:
             raise ValueError(
-                f"this model has format version {self.format_version}, newer than the {FORMAT_VERSION} "
-                "that this vitkit reads; upgrade vitkit"
+                f"config option hidden_act={self.hidden_act!r} is impossible; "
+                "it must be one of transformers' activations, such as 'gelu'"
             )
-        for name in "num_channels", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size":
-            require(name, _counts(getattr(self, name)), "a positive whole number")
-        for name in "image_size", "patch_size":
-            require(name, _counts(getattr(self, name), length=2), "a positive whole number, or a pair of them")
-        for name in "hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate":
-            rate = getattr(self, name)
-            require(name, isinstance(rate, Real) and 0 <= float(rate) < 1, "at least 0 and below 1")
-        require("layer_norm_eps", isinstance(self.layer_norm_eps, Real) and self.layer_norm_eps > 0, "above 0")
-        require("layerscale_value", isinstance(self.layerscale_value, Real | None), "a number or None")
-        require("head_hidden_size", self.head_hidden_size is None or _counts(self.head_hidden_size), "a width or None")
-        heads, layers = self.num_attention_heads, self.num_hidden_layers
-        require("hidden_size", self.hidden_size % heads == 0, f"a multiple of num_attention_heads ({heads})")
-        require("hidden_act", self.hidden_act in ACT2FN, "one of transformers' activations, such as 'gelu'")
-        require("pooling", self.pooling in _POOLINGS, f"one of {_POOLINGS}")
-        needs_cls = "cls" in self.pooling or self.use_distillation_token
-        require("use_cls_token", self.use_cls_token or not needs_cls, "True, where a head reads such a token")
-        require("num_register_tokens", _counts(self.num_register_tokens, 0), "a whole number")
-        if self.rotary_base is not None:
-            require("rotary_base", self.hidden_size % (4 * heads) == 0, "None, unless 4 divides a head's width")
-            require("token_merging", not self.token_merging, "0 with rotary positions, which a merged token lacks")
-        require("token_merging", _counts(self.token_merging, 0, layers), f"a count, or a list of {layers} counts")
-        require("problem_type", self.problem_type in _PROBLEMS, f"one of {_PROBLEMS}")
-        require("num_labels", self.num_labels > 0, "at least 1; for a model with no head, use ViTModel")
-        ids = sorted(map(str, self.id2label or ()))
-        require("id2label", ids == sorted(map(str, range(len(ids)))), "numbered from 0 with no gaps")
-        try:
-            patch_grid(self.image_size, self.patch_size)
-        except ValueError as error:
-            raise ValueError(f"config options image_size and patch_size do not fit: {error}") from None
 
     @classmethod
     def get_config_dict(cls, source: str | Path, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -248,12 +135,12 @@ class ViTConfig(BaseConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Apply overrides before validation, not after as transformers does, and keep the label maps in step."""
-        _require_whole(config_dict)
+        require_whole(config_dict)
         label_options = {name: kwargs.pop(name, None) for name in ("num_labels", "id2label", "label2id")}
         settings = config_dict | _relabelled(config_dict, **label_options)
         if kwargs.keys() & {"out_features", "out_indices"}:
             settings |= {name: kwargs.pop(name, None) for name in ("out_features", "out_indices")}
-        settings |= {name: kwargs.pop(name) for name in (*_OPTIONS, "problem_type") if name in kwargs}
+        settings |= {name: kwargs.pop(name) for name in (*OPTIONS, "problem_type") if name in kwargs}
         return super().from_dict(settings, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
@@ -267,18 +154,6 @@ class ViTConfig(BaseConfig):
     def to_diff_dict(self) -> dict[str, Any]:
         # Spelled out even when they are the default, so that a later load can tell whether they were changed.
         return super().to_diff_dict() | {"id2label": self.id2label, "label2id": _label2id(self.id2label)}
-
-
-_OPTIONS = [name for name in ViTConfig.__annotations__ if name != "keys_to_ignore_at_inference"]
-
-
-def _require_whole(settings: dict[str, Any]) -> None:
-    """A saved config states every option. A default in place of a lost one could fit the weights, and be wrong."""
-    was_saved = settings.keys() & {"auto_map", "custom_pipelines"}
-    optional = _FORMAT_2_OPTIONS if settings.get("format_version") != 2 else ()
-    lost = [name for name in (*_OPTIONS, "id2label") if name not in settings and name not in optional]
-    if was_saved and lost:
-        raise ValueError(f"this model's config.json has lost {', '.join(lost)}; restore or download it again")
 
 
 def _relabelled(
@@ -299,12 +174,6 @@ def _relabelled(
     if num_labels not in (None, len(old)):
         return {"id2label": None, "num_labels": num_labels, "problem_type": None, "summary_head": False}
     return {}
-
-
-def _counts(value: Any, least: int = 1, length: int | None = None) -> bool:
-    """Whether `value` is a whole number from `least` up, or a list of `length` of them."""
-    values = value if isinstance(value, list | tuple) and len(value) == length else [value]
-    return all(type(v) is int and v >= least for v in values)
 
 
 def _label2id(id2label: dict[int, str]) -> dict[str, int]:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from .machine import keep_threads_to_cores
+
 
 @contextmanager
 def global_state_kept() -> Iterator[None]:
@@ -23,6 +25,7 @@ def global_state_kept() -> Iterator[None]:
         restoring.callback(np.random.set_state, np.random.get_state())
         restoring.enter_context(torch.random.fork_rng(range(torch.accelerator.device_count())))
         restoring.callback(torch.set_num_threads, torch.get_num_threads())
+        keep_threads_to_cores()
         logger = logging.getLogger("transformers")
         restoring.callback(logger.setLevel, logger.level)
         for singleton in PartialState, AcceleratorState, GradientState:

@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import struct
 import threading
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,14 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 MAX_PIXELS = 300_000_000
 MOST_UNIT_FLOAT = 1.001  # Floats up to this are pixels in 0-1.
 DEEP_PEAK = "peak_16_bit"  # key in a result's `info`: the brightest value of a 16-bit source
+UNSUPPORTED_SUFFIXES = frozenset({".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"})
 
+_LARGE, _STRIP = 80_000_000, 4_000_000  # pixels: an image past the first is converted in strips of the second
+_MOST_32_BIT_PIXELS = 100_000_000  # Their range is found from all of their values, so they cannot go in strips.
+_UNSUPPORTED = re.compile(
+    r"unsupported|not (supported|available|implemented)|unimplemented|cannot handle|unknown pixel"
+)
+_OTHER_PICTURES = re.compile(rb"\xff\x0a|....JXL |v/1\x01|....ftypcrx|%PDF|.{128}DICM|.*<svg", re.DOTALL)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -42,7 +50,7 @@ class ImageError(ValueError):
 def read_image(source: Any, *, min_side: int | None = None, input_data_format: str | None = None) -> Image.Image:
     """Read a path, bytes, binary file, `datasets` image cell, PIL image, array or tensor as upright 8-bit RGB.
 
-    With `min_side`, a large JPEG may be decoded at a reduced size whose shorter side is at least that.
+    With `min_side`, a large image may be decoded at a reduced size whose shorter side is at least that.
     `input_data_format` ("channels_first" or "channels_last") settles an array whose shape could be either.
     """
     name = image_name(source)
@@ -69,7 +77,14 @@ def read_image(source: Any, *, min_side: int | None = None, input_data_format: s
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise ImageError(f"{name}: {str(error.strerror).lower()}; check the path") from error
     except _DECODER_ERRORS as error:
-        raise ImageError(f"{name}: truncated or damaged ({error}); restore or remove it") from error
+        raise ImageError(f"{name}: {_fault(error)}") from error
+
+
+def _fault(error: BaseException) -> str:
+    is_unknown_code = isinstance(error.__cause__, KeyError)  # such as a TIFF's compression
+    if isinstance(error, NotImplementedError) or is_unknown_code or _UNSUPPORTED.search(str(error).lower()):
+        return f"an unsupported variant of its format ({error}); save it again as PNG or JPEG"
+    return f"truncated or damaged ({error}); restore or remove it"
 
 
 def looks_like_image(path: str) -> bool:
@@ -165,7 +180,7 @@ def _our_pixel_limit() -> Iterator[None]:
 
 
 def _decode(file: IO[bytes], min_side: int | None, name: str) -> Image.Image:
-    start = file.read(12)
+    start = file.read(512)
     if not start:
         raise ImageError("the file is empty; restore or remove it")
     file.seek(0)
@@ -173,30 +188,60 @@ def _decode(file: IO[bytes], min_side: int | None, name: str) -> Image.Image:
         with _our_pixel_limit():
             image = Image.open(file, formats=_formats())
     except UnidentifiedImageError:
-        if start[4:8] == b"ftyp" and start[8:] in _HEIC_BRANDS and "HEIF" not in _formats():
-            raise ImageError("HEIC needs the extra vitkit[heic]; run `pip install pillow-heif`") from None
-        if start.startswith(_SIGNATURES):
-            raise ImageError("truncated, or a variant that Pillow cannot read; save it again as PNG") from None
-        raise ImageError("not an image in any known format; replace or remove it") from None
+        raise ImageError(_why_unidentified(file, start)) from None
     pixels = image.width * image.height
-    if pixels > MAX_PIXELS:
-        raise ImageError(f"{image.width}x{image.height} is past the limit of {MAX_PIXELS:,} pixels; shrink it first")
-    if min_side:
+    limit = _MOST_32_BIT_PIXELS if image.mode in ("I", "F") else MAX_PIXELS
+    if pixels > limit:
+        raise ImageError(f"{image.width}x{image.height} is past the limit of {limit:,} pixels; shrink it first")
+    if min_side and image.format in ("JPEG", "MPO"):  # A HEIC file would give its thumbnail.
         image.draft(None, (min_side, min_side))
-    with _our_pixel_limit() if pixels > 80_000_000 else nullcontext():  # Some decoders check again.
-        return _to_rgb(image, name, owned=True)
+    with _our_pixel_limit() if pixels > _LARGE else nullcontext():  # Some decoders check again.
+        return _to_rgb(image, name, owned=True, min_side=min_side)
 
 
-def _to_rgb(image: Image.Image, name: str, owned: bool = False) -> Image.Image:
+def _why_unidentified(file: IO[bytes], start: bytes) -> str:
+    if start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
+        return "HEIC needs the extra vitkit[heic]; run `pip install pillow-heif`"
+    for kind in _formats():  # Pillow keeps the reason to itself, so ask the format that claims the file.
+        opener, claims = Image.OPEN[kind]
+        try:
+            if claims and claims(start[:16]) is True:
+                file.seek(0)
+                opener(file, "")
+        except (*_DECODER_ERRORS, TypeError) as error:
+            if start.startswith(_SIGNATURES) or start[4:8] == b"ftyp":
+                return _fault(error)
+    if _OTHER_PICTURES.match(start):
+        return "an unsupported format (JPEG XL, EXR, camera RAW, PDF, DICOM or SVG); save it again as PNG or JPEG"
+    return "not an image in any known format; replace or remove it"
+
+
+def _to_rgb(image: Image.Image, name: str, owned: bool = False, min_side: int | None = None) -> Image.Image:
     source, storage = image, str([tile[3] for tile in getattr(image, "tile", ())])  # Loading forgets the tiles.
     image.load()
     turn = _TURNS.get(_orientation(image, name))
+    if source.width * source.height > _LARGE and source.mode not in ("I", "F"):
+        image, peak = _flattened_in_strips(source, storage, name, min_side)
+        if owned:
+            source.close()
+    else:
+        image, peak = _flattened(source, source, storage, name)
+    if turn is not None:
+        image = image.transpose(turn)
+    if image is source:  # A plain image, so that no file's metadata is applied a second time.
+        image = image._new(image.im) if owned else image.copy()
+    image.info = {} if peak is None else {DEEP_PEAK: peak}
+    return image
+
+
+def _flattened(image: Image.Image, source: Image.Image, storage: str, name: str) -> tuple[Image.Image, int | None]:
+    """`source`, or a part of it, as opaque sRGB; and its brightest value if it was 16-bit."""
     profile, key = image.info.get("icc_profile"), image.info.get("transparency")
     alpha, peak = None, None
     if image.mode[0] in "IF":
         values = np.asarray(image)
         alpha = None if key is None else Image.fromarray(values != key)
-        image, peak = _deep_grey(values, getattr(image, "tag_v2", {}))
+        image, peak = _deep_grey(values, getattr(source, "tag_v2", {}))
     elif ";16B" in storage or ";16L" in storage or ";16N" in storage:  # Pillow has kept the high bytes.
         peak = int(np.asarray(image)[..., :3].max()) * 257
         if key is not None:
@@ -214,12 +259,22 @@ def _to_rgb(image: Image.Image, name: str, owned: bool = False) -> Image.Image:
     image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha is not None:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    if turn is not None:
-        image = image.transpose(turn)
-    if image is source:  # A plain image, so that no file's metadata is applied a second time.
-        image = image._new(image.im) if owned else image.copy()
-    image.info = {} if peak is None else {DEEP_PEAK: peak}
-    return image
+    return image, peak
+
+
+def _flattened_in_strips(
+    source: Image.Image, storage: str, name: str, min_side: int | None
+) -> tuple[Image.Image, int | None]:
+    """Each step of flattening makes a copy, and a few copies of the whole would not fit in memory."""
+    factor = max(1, min(min(source.size) // min_side, 16)) if min_side else 1
+    result = Image.new("RGB", (-(-source.width // factor), -(-source.height // factor)))
+    rows, peaks = factor * max(1, _STRIP // source.width // factor), []
+    for top in range(0, source.height, rows):
+        part = source.crop((0, top, source.width, min(top + rows, source.height)))
+        strip, peak = _flattened(part, source, storage, name)
+        result.paste(strip.reduce(factor), (0, top // factor))
+        peaks += [] if peak is None else [peak]
+    return result, max(peaks, default=None)
 
 
 def _orientation(image: Image.Image, name: str) -> int:

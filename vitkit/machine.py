@@ -1,11 +1,17 @@
 """What this machine offers: a device, cores, and threads that work ahead."""
 
 import ctypes
+import importlib.util
+import logging
+import math
 import os
 import platform
+import re
+import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -16,10 +22,27 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")  # of versions 2 and 1
+logger = logging.getLogger("vitkit")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may use. A container sees all of its host's, whatever its quota."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # No such file, or "max".
+            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in files).split())
+            if quota > 0:
+                return min(visible, math.ceil(quota / period))
+    return visible
+
+
+def keep_threads_to_cores() -> None:
+    import torch
+
+    if torch.get_num_threads() > cores():
+        torch.set_num_threads(cores())
 
 
 def cache_folder() -> Path:
@@ -57,7 +80,39 @@ def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
         raise ValueError(f"device {name!r} is unknown; use cpu, cuda, cuda:N or mps") from None
     if device.type not in ("cpu", best.type):
         raise ValueError(f"device {name!r} is not available here; use {best.type}")
+    if device.type == "cuda" and _is_too_old(device):
+        fault = f"{torch.cuda.get_device_name(device)} is too old for this build of torch"
+        if name is not None:
+            raise ValueError(f"{fault}; install one that supports it, or use --device cpu")
+        logger.warning(f"{fault}, so the CPU does the work")
+        return torch.device("cpu")
     return device
+
+
+def _is_too_old(gpu: "torch.device") -> bool:
+    """torch calls such a card available, and then fails on its first kernel. ROCm names its builds otherwise."""
+    import torch
+
+    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return 10 * major + minor < min(built_for, default=0)
+
+
+def send(tensor: "torch.Tensor", device: "torch.device") -> "torch.Tensor":
+    """Only CUDA copies in the background. MPS might read the source after we have reused it."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def can_compile(device: "torch.device") -> bool:
+    """Whether `torch.compile` has its tools. If not, a warning names what is missing."""
+    if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        missing = "a C++ compiler"
+    elif device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        missing = "Triton"
+    else:
+        return True
+    logger.warning(f"--compile needs {missing}, which is not installed; going on without compiling")
+    return False
 
 
 def keep_freed_memory() -> None:

@@ -3,23 +3,25 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .repository import SHIPPED
+from .repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHIPPED
 
 RECEIPT = ".vitkit.json"  # {"files": {name: SHA-256}}, left with whatever vitkit writes
 CARD = "README.md"
 LICENCE = "LICENSE"
 CONFUSION_CHART, CURVES_CHART = "confusion_matrix.png", "learning_curves.png"
 SEARCH_RECORD, INT8_GRAPH = "optimized.json", "model.onnx"
+TRAINING_SET = "training_set.safetensors"
 RUN_FILE = "run.json"
 NEXT_RUN_FILE = "next-run.json"  # a run's record, while the folder still holds the model of an earlier one
 MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors", *SHIPPED
 WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 CHECKPOINT = re.compile(r"checkpoint-\d+")
 _CARD_SIGNS = b"It was trained with vitkit", b"`vitkit optimize` chose"
+_NOT_IN_SECOND_RELEASE = {"architecture.py", "framing.py", "nesting.py", "network.py"}
 _NOT_IN_FIRST_RELEASE = {"adapters.py", "checkpoint.py", "compatibility.py", "pooling.py", "pretrained.py", "task.py"}
 
 Reader = Callable[[str], bytes]
@@ -43,6 +45,25 @@ def owned_in_folder(folder: Path) -> set[str]:
 
 def owned_in_repository(names: Collection[str], read: Reader) -> set[str]:
     return _recognised(names, read) | _receipt(names, read).keys()
+
+
+def model_files(source: str | Path) -> Iterator[Path]:
+    """The files that make up the model, if it is a local one."""
+    folder = Path(source)
+    if folder.is_dir():
+        names = {
+            *MODEL_FILES,
+            CARD,
+            RUN_FILE,
+            TRAINING_SET,
+            RECEIPT,
+            ADAPTER_CONFIG,
+            ADAPTER_WEIGHTS,
+            "pytorch_model.bin",
+        }
+        if (folder / SEARCH_RECORD).exists():
+            names |= {SEARCH_RECORD, INT8_GRAPH}
+        yield from (file for file in folder.iterdir() if file.name in names or WEIGHTS.fullmatch(file.name))
 
 
 def receipt_for(files: Iterable[Path]) -> bytes:
@@ -69,9 +90,11 @@ def _recognised(names: Collection[str], read: Reader) -> set[str]:
     owned = {RECEIPT}
     config = _json("config.json", names, read)
     if config.get("model_type") == "vitkit":
-        owned |= {*MODEL_FILES, *filter(WEIGHTS.fullmatch, names)}
+        owned |= {*MODEL_FILES, TRAINING_SET, *filter(WEIGHTS.fullmatch, names)}
         if "configuration.ViTConfig" in str(config.get("auto_map")):
             owned -= _NOT_IN_FIRST_RELEASE
+        if "modeling.py" in names and b"from .network import" not in read("modeling.py"):
+            owned -= _NOT_IN_SECOND_RELEASE
     for record in RUN_FILE, NEXT_RUN_FILE:
         if _json(record, names, read).keys() >= {"format_version", "settings", "data"}:
             owned.add(record)

@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .adapters import ADAPTER_CONFIG
 from .checkpoint import Checkpoint
 from .compatibility import for_state_dict
 from .configuration import ViTConfig
 from .image_processing import VitkitImageProcessor
 from .loading import fit_state
 from .pooling import AttentionPool, SummaryHead
-from .repository import ship_code
+from .repository import ADAPTER_CONFIG, ship_code
 from .vit import initialise, pair
 
 _LUMA = 0.299, 0.587, 0.114  # Pillow's weights for grey
@@ -27,6 +27,8 @@ logger = logging.getLogger("vitkit")
 
 class ViTPreTrainedModel(PreTrainedModel):
     config_class = ViTConfig
+    post_init: Callable[[], None]  # These two are transformers' own; mypy would take them for tensors.
+    num_parameters: Callable[[], int]
     base_model_prefix = "vit"
     main_input_name = "pixel_values"
     input_modalities = ("image",)

@@ -1,5 +1,6 @@
 """The files of a model repository: finding them, reading them safely, and shipping our code in one."""
 
+import inspect
 import json
 import shutil
 from pathlib import Path
@@ -10,20 +11,25 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 
-from .compatibility import read_safetensors
+from .nesting import DEEPEST, require_shallow
 
 SHIPPED = (
     "adapters.py",
+    "architecture.py",
     "checkpoint.py",
     "compatibility.py",
     "configuration.py",
+    "framing.py",
     "image_processing.py",
     "image_reading.py",
     "loading.py",
     "losses.py",
     "merging.py",
     "modeling.py",
+    "nesting.py",
+    "network.py",
     "pipelines.py",
     "pooling.py",
     "pretrained.py",
@@ -31,7 +37,10 @@ SHIPPED = (
     "task.py",
     "vit.py",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
+_MOST_JSON_BYTES = 2**26
 State = dict[str, torch.Tensor]
 
 
@@ -85,8 +94,13 @@ def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MOST_JSON_BYTES:
+        raise ValueError(f"{path} is past the limit of {_MOST_JSON_BYTES // 2**20} MiB for settings; restore it")
     try:
         content = json.loads(path.read_bytes())
+        require_shallow(content)
+    except RecursionError:
+        raise ValueError(f"{path} is nested more than {DEEPEST} deep; restore or download it again") from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON ({error}); restore or download it again") from error
     if not isinstance(content, dict):
@@ -141,9 +155,16 @@ def read_tensors(path: Path, pickled: bool | None = None) -> State:
     if pickled is None:
         pickled = path.suffix == ".bin"
     try:
-        return torch.load(path, "cpu", weights_only=True) if pickled else read_safetensors(path)
+        return torch.load(path, "cpu", weights_only=True) if pickled else _read_safetensors(path)
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
         raise OSError(f"{path} is truncated or damaged ({error}); copy or download it again") from error
+
+
+def _read_safetensors(path: Path) -> State:
+    """Unmapped where safetensors can (from 0.8), so that a tensor that is converted or packed frees its memory."""
+    if "backend" in inspect.signature(load_file).parameters:
+        return load_file(path, backend="pread")
+    return load_file(path)
 
 
 def ship_code(folder: Path, overwrite: bool = True) -> None:

@@ -9,24 +9,13 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import picture
+from helpers import counts, put
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vitkit.data.columns import ReadOptions
 from vitkit.data.sources import load_data
 from vitkit.task import Task
-
-
-def put(root, *names):
-    for i, name in enumerate(names):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        picture((9, 9, 9), i, (4, 4)).save(root / name, "PNG")
-    return root
-
-
-def counts(source, **options):
-    return {name: split.counts() for name, split in load_data(source, ReadOptions(**options)).splits.items()}
 
 
 def manifest(root, text, name="list.csv", encoding="utf-8"):
@@ -39,7 +28,14 @@ LABELS = st.lists(st.sampled_from(AWKWARD), min_size=2, max_size=6)
 CASES = st.sampled_from([str.lower, str.upper, str.title])
 
 
-@given(LABELS, LABELS, st.sampled_from(["val", "valid", "validation", "dev"]), CASES, st.booleans(), st.booleans())
+@given(
+    LABELS.filter(lambda names: len(set(names)) > 1),
+    LABELS,
+    st.sampled_from(["val", "valid", "validation", "dev"]),
+    CASES,
+    st.booleans(),
+    st.booleans(),
+)
 def test_any_split_folders(train, held, name, case, nested, decomposed):
     form, inner = "NFD" if decomposed else "NFC", "2024/test/" * nested
     with tempfile.TemporaryDirectory(prefix="test-train") as scratch:

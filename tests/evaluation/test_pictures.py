@@ -1,5 +1,6 @@
+import io
 import os
-import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -70,25 +71,29 @@ def test_confusion_matrix_of_1000_classes_shows_the_worst():
     assert len(labels) == charts.MOST_CLASSES and labels[:2] == ["class 777", "class 12"]
 
 
-def test_report_in_a_browser(cli, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None and not os.environ.get("CI"):
-        pytest.skip("needs Chromium on the PATH")
+def test_report_in_a_browser(cli, page, tmp_path):
     names = "<img src=x onerror=alert(1)>", '"$x^$" & co', "plain"
     tiny_model(id2label=dict(enumerate(names))).save_pretrained(tmp_path / "model")
     photos, report = make_photos(tmp_path / "photos", 5, names), tmp_path / "report.html"
     result = cli("evaluate", tmp_path / "model", photos, "--report", report)
-    with sync_playwright() as playwright:
-        page, requests = playwright.chromium.launch(executable_path=browser).new_page(), []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(report.as_uri())
-        assert f"{result['accuracy']:.1%}" in page.inner_text("#headlines")
-        assert set(page.locator("#classes td:first-child").all_inner_texts()) == set(names)
-        mistakes = page.locator("#mistakes img").count()
-        assert mistakes == round(15 * (1 - result["accuracy"])) > 0
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (mistakes + 2)
-        page.set_viewport_size({"width": 390, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390
-    assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
+    page.goto(report.as_uri())
+    assert f"{result['accuracy']:.1%}" in page.inner_text("#headlines")
+    assert set(page.locator("#classes td:first-child").all_inner_texts()) == set(names)
+    mistakes = page.locator("#mistakes img").count()
+    assert mistakes == round(15 * (1 - result["accuracy"])) > 0
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (mistakes + 2)
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert page.outside == []
+
+
+@pytest.mark.parametrize("name", ["猫", "बिल्ली", "แมว"])
+def test_a_chart_draws_a_name_in_any_installed_script(name):
+    if charts._fonts_for([name])[1] and not os.environ.get("CI"):
+        pytest.skip("needs the Noto fonts")
+    scorecard = Scorecard([name, "dog", "bird"])
+    scorecard.add(torch.eye(3), torch.arange(3))
+    figure = charts.confusion(scorecard)
+    with warnings.catch_warnings(action="error"):  # matplotlib warns of each glyph that it lacks.
+        figure.savefig(io.BytesIO())
+    assert figure.axes[0].get_yticklabels()[0].get_text() == name

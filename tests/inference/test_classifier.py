@@ -112,7 +112,7 @@ def test_half_precision_is_close_and_gpu_options_are_refused_on_a_cpu(trained, p
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("changes", [{}, {"hidden_act": "gelu_new", "qkv_bias": False}, {"token_merging": 3}])
 def test_packed_layers_give_the_models_logits_and_can_be_pickled(monkeypatch, changes):
-    monkeypatch.setattr("vitkit.inference.engines.pytorch.packing_pays", lambda _: True)
+    monkeypatch.setattr("vitkit.inference.engines.pytorch.packing_pays", lambda *_: True)
     model, pixels = tiny_model(**changes), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
     expected = model(model.image_processor.standardize(pixels)).logits
     engine = TorchEngine(model, torch.device("cpu"))

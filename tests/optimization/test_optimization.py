@@ -1,20 +1,28 @@
 import itertools
+import json
 import shutil
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from helpers import make_photos, tiny_model
+from helpers import COLOURS, make_photos, picture, python, tiny_model
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import pipeline
 
+import vitkit
 from vitkit import Classifier, ViTConfig, ViTForImageClassification
 from vitkit.data.columns import ReadOptions
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
-from vitkit.optimization import candidates, comparison
+from vitkit.inference.features import FeatureReader
+from vitkit.optimization import candidates, reshaping
 from vitkit.optimization import search as optimization
+from vitkit.optimization.comparison import Reference, fits
 from vitkit.optimization.int8 import Int8Linear
+from vitkit.optimization.judges import Wish, choose_judges
 from vitkit.optimization.schedules import merging_schedule, share_saved
 from vitkit.task import Task
 
@@ -48,10 +56,28 @@ def test_fp8_rounds_like_three_mantissa_bits_and_leaves_the_original():
 def test_loss_counts_paired_answers():
     exact, targets = 9 * torch.eye(2)[[0] * 90 + [1] * 10], torch.zeros(100, dtype=torch.long)
     variant = 9 * torch.eye(2)[[1] * 6 + [0] * 86 + [1] * 8]  # six lost, two won
-    loss = comparison.loss_against(variant, exact, targets, Task.SINGLE_LABEL)
+    loss = Reference(exact, targets, Task.SINGLE_LABEL).judge(variant)
     assert (loss["drop"], loss["changed"], loss["accuracy"]) == (4, 8, 0.86)
     assert loss["interval"] == pytest.approx([-1.8, 9.6], abs=0.1)
-    assert comparison.loss_against(variant, exact, None, Task.SINGLE_LABEL)["drop"] == 8
+    assert Reference(exact, None, Task.SINGLE_LABEL).judge(variant)["drop"] == 8
+
+
+@pytest.mark.parametrize(("count", "budget"), [(100, 2), (500, 1), (500, 2)])
+def test_the_budget_holds_nine_times_in_ten(count, budget):
+    """A calibrated model, and ever noisier variants. The last that passes on a sample is judged on all."""
+    torch.manual_seed(0)
+    exact = 3 * torch.randn(40_000, 5)
+    everything = Reference(exact, exact.softmax(1).multinomial(1)[:, 0], Task.SINGLE_LABEL)
+    noise = torch.randn_like(exact)
+    ladder = [exact + strength * noise for strength in (0, 0.2, 0.35, 0.5, 0.65, 0.8, 1)]
+    true_drops, chosen = [everything.judge(rung)["drop"] for rung in ladder], []
+    for rows in torch.randint(len(exact), (200, count)):
+        passing = itertools.takewhile(
+            lambda rung, rows=rows: fits(everything[rows].judge(rung[rows]), budget), ladder[1:]
+        )
+        chosen.append(len(list(passing)))
+    assert np.mean([true_drops[rung] <= budget for rung in chosen]) >= 0.9
+    assert np.mean(chosen) > 0.4 and true_drops[-1] > budget
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean"])
@@ -71,33 +97,27 @@ def test_a_schedule_saves_the_arithmetic_that_torch_counts(pooling, saving):
 
 
 class PretendBench:
-    """int8 is `gain` times as fast as fp32; merging past `limits[half]` loses too much on that half."""
+    """int8 is `gain` times as fast as fp32, and merging past `limit` loses too much."""
 
-    def __init__(self, gain, limits):
-        self.gain, self.limits, self.measured = gain, limits, 0
+    def __init__(self, gain, limit):
+        self.gain, self.limit = gain, limit
+        self.shape = SimpleNamespace(name="", model=SimpleNamespace(config=ViTConfig()))
+        self.course = SimpleNamespace(exact=SimpleNamespace(engine=SimpleNamespace(device=None)))
 
-    def loss(self, candidate, half):
-        return {"finite": True, **dict.fromkeys(("drop", "expected_drop"), 9 * (candidate.saving > self.limits[half]))}
-
-    def measure(self, candidate):
-        self.measured += 1
-        speedup = (self.gain if candidate.precision == "int8" else 1) / (1 - candidate.saving)
-        candidate.speed = {"speedup": speedup, "faster": speedup > 1}
-        candidate.search = self.loss(candidate, 0) if speedup > 1 or candidate.name == "exact" else None
-
-    def confirm(self, candidate):
-        candidate.confirmation = self.loss(candidate, 1)
+    def measure(self, candidate, to_beat):
+        candidate.speed = {"speedup": (self.gain if candidate.precision == "int8" else 1) / (1 - candidate.saving)}
+        if candidate.speed["speedup"] > to_beat or candidate.name == "exact":
+            candidate.overall, candidate.fits = {}, candidate.saving <= self.limit
 
 
 @pytest.mark.parametrize("gain", [0.8, 1.2, 2.2])
-def test_bisection_finds_what_trying_everything_would(gain):
-    for limits in itertools.product([0, 0.15, 0.25, 0.3, 0.35, 0.42, 0.5, 1], repeat=2):
-        ladders, bench = [optimization._ladder(ViTConfig(), p) for p in ("int8", "fp32")], PretendBench(gain, limits)
-        best = [each for each in ladders[gain < 1] if each.saving <= min(limits)][-1]
-        bench.measure(exact := ladders[1][0])
-        assert (optimization._search(bench, ladders, 1) or exact) is best
-        if gain > 2 and limits[0] <= limits[1]:
-            assert bench.measured == 5  # exact, plain int8, and three rungs of seven
+@pytest.mark.parametrize("limit", [0, 0.15, 0.25, 0.3, 0.35, 0.42, 1])
+def test_bisection_finds_what_trying_everything_would(monkeypatch, gain, limit):
+    monkeypatch.setattr(optimization, "_precisions", lambda _: ["int8", "fp32"])
+    bench = PretendBench(gain, limit)
+    best = [each for each in optimization.ladder_for(bench, "int8" if gain > 1 else "fp32") if each.saving <= limit][-1]
+    winner, tried = optimization._search([bench], may_merge=True)
+    assert winner.name == best.name and (gain < 2 or len(tried) == 4)
 
 
 @pytest.fixture
@@ -105,8 +125,8 @@ def speeds(monkeypatch):
     """Tests do not time things, so the search is told how fast each candidate is."""
 
     def use(speedup):
-        def race(engine, exact, _):
-            ratio = 1.0 if engine is exact else speedup(engine)
+        def race(variant, exact):
+            ratio = 1.0 if variant.engine is exact.engine else speedup(variant.engine)
             return {"images_per_second": ratio, "speed_range": (ratio, ratio), "speedup": ratio, "faster": ratio > 1}
 
         monkeypatch.setattr(candidates, "race", race)
@@ -115,56 +135,104 @@ def speeds(monkeypatch):
     return use
 
 
-def test_int8_winner_runs_everywhere_and_is_not_inherited(cli, speeds, trained, photos, tmp_path):
-    faster = iter([2, 3])
+@pytest.fixture(scope="module")
+def unseen(tmp_path_factory):
+    """120 images, of which the models have been trained on 42."""
+    return make_photos(tmp_path_factory.mktemp("data") / "unseen", 40)
+
+
+def test_int8_winner_runs_everywhere_and_is_not_inherited(cli, speeds, trained, photos, unseen, tmp_path):
+    faster, out = iter([2, 3]), tmp_path / "out"
     speeds(lambda engine: next(faster) if isinstance(engine, OnnxEngine) else 1)
-    result = cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path, "--device", "cpu")
-    assert (result["chosen"], result["search_images"], result["confirmation_images"]) == ("int8, merging 27%", 21, 21)
-    assert cli("evaluate", tmp_path, photos)["accuracy"] == 1
-    fast, exact = (
-        Classifier(tmp_path, precision=p).predict(photos / "red/0.png")[0][0]["score"] for p in (None, "fp32")
+    result = cli("optimize", trained, unseen, "--max-drop", 3, "--output", out, "--device", "cpu")
+    assert (result["chosen"], result["search_images"], result["confirmation_images"]) == ("int8, merging 27%", 42, 42)
+    assert cli("evaluate", out, photos)["accuracy"] == 1
+    (fast,), (exact,) = (
+        Classifier(out, precision=p).predict(photos / "red/0.png", abstain=True) for p in (None, "fp32")
     )
-    assert 0 < abs(fast - exact) < 0.02
-    model = ViTForImageClassification.from_pretrained(tmp_path)
+    assert 0 < abs(fast["predictions"][0]["score"] - exact["predictions"][0]["score"]) < 0.02
+    assert fast["status"] != "unknown"
+    cli("export", out, "--format", "standalone", "--output", tmp_path / "alone")
+    alone = json.loads(python(tmp_path / "alone/predict.py", photos / "red/0.png").stdout)
+    assert alone["predictions"][0] == pytest.approx(fast["predictions"][0])
+
+    model = ViTForImageClassification.from_pretrained(out)
     assert model.config.token_merging == result["token_merging"] == [8, 0]
-    (tmp_path / "model.onnx").write_bytes(b"cut")
-    assert "model.onnx is truncated" in cli("predict", tmp_path, photos, fails=True)
-    model.save_pretrained(tmp_path)  # New weights must not be answered for by the old graph.
-    assert len(cli("predict", tmp_path, photos)) == 42
+    (out / "model.onnx").write_bytes(b"cut")
+    assert "model.onnx is truncated" in cli("predict", out, photos, fails=True)
+    model.save_pretrained(out)  # New weights must not be answered for by the old graph.
+    assert len(cli("predict", out, photos)) == 42
     with pytest.raises(OSError, match="of its own"):
-        Classifier(tmp_path, precision="int8")
+        Classifier(out, precision="int8")
 
 
-def test_a_slower_variant_is_never_chosen(cli, speeds, trained, photos, tmp_path):
+@pytest.fixture
+def without_int8(monkeypatch):
+    monkeypatch.setattr(optimization, "_precisions", lambda _: ["fp32"])
+
+
+def test_a_slower_variant_is_never_chosen(cli, speeds, without_int8, trained, unseen, tmp_path):
     speeds(lambda _: 0.9)
     flat = tmp_path / "flat"
     flat.mkdir()
-    for i, file in enumerate(photos.glob("*/*")):
+    for i, file in enumerate(unseen.glob("*/*")):
         shutil.copy(file, flat / f"{i}.png")
     text = cli("optimize", trained, flat, "--max-drop", 50, "--output", tmp_path / "out", text=True)
-    assert "Nothing beats the exact model" in text and "% changed" in text
+    assert "Nothing beats the exact model" in text and "% changed" in text and "too slow" in text
     assert Classifier(tmp_path / "out").predict(flat / "0.png") == Classifier(trained).predict(flat / "0.png")
 
 
-def test_a_winner_that_fails_on_the_other_images_gives_way(cli, speeds, trained, photos, tmp_path, monkeypatch):
-    speeds(lambda engine: 1 + engine.model.config.token_merging[0] / 100)
-    monkeypatch.setattr(optimization, "_precisions", lambda _: ["fp32"])
-    loss = candidates.Bench.loss
+def test_too_few_images_get_the_safer_variant(cli, speeds, trained, photos, tmp_path, monkeypatch):
+    speeds(lambda _: 2)
+    monkeypatch.setattr(optimization, "_precisions", lambda _: ["bf16"])
+    text = cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path, text=True)
+    assert "too few to vouch" in text and "exact model" in text and "merging" not in text
+    assert "trained on these images" in cli.err
 
-    def unlucky(self, engine, half):
-        fails = half and engine.model.config.token_merging == [8, 0]
-        return loss(self, engine, half) | ({"drop": 9.0} if fails else {})
 
-    monkeypatch.setattr(candidates.Bench, "loss", unlucky)
-    assert cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path)["token_merging"] == [3, 0]
+def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, speeds, without_int8, unseen, tmp_path):
+    tiny_model(0.02, image_size=32, num_hidden_layers=4, pooling="cls_mean").save_pretrained(tmp_path / "base")
+    cli("train", unseen, "--model", tmp_path / "base", "--output", tmp_path / "model")
+    speeds(lambda engine: 1 if engine.model.config.merges_tokens else 4)
+    result = cli("optimize", tmp_path / "model", unseen, "--max-drop", 20, "--output", tmp_path / "out")
+    assert result["blocks"] < 4 and result["image_size"] == [16, 16] and result["images"] == 120
+    new = picture(COLOURS["red"], 77_777)
+    (answer,) = Classifier(tmp_path / "out").predict(new, abstain=True)
+    assert answer["predictions"][0]["label"] == "red" and answer["status"] != "unknown"
+    stock = pipeline("image-classification", str(tmp_path / "out"), trust_remote_code=True)(new)
+    assert stock[0] == pytest.approx(answer["predictions"][0], abs=1e-5)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
+@torch.no_grad()
+def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling):
+    images = choose_judges(Wish(str(photos), ReadOptions()), None).images
+    whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling) for _ in range(2))
+    del cut.vit.encoder.blocks[2:]
+    cut.config.num_hidden_layers = 2
+    derived = reshaping._FirstBlocks(cut, FeatureReader(whole, torch.device("cpu"))).vectors(images)
+    encoded = FeatureReader(cut, torch.device("cpu")).vectors(images)
+    torch.testing.assert_close(list(derived), list(encoded), atol=1e-3, rtol=0)
+
+
+def test_images_that_the_head_learnt_from_are_judged_as_new_ones(base, tmp_path):
+    for i in range(120):  # The labels are arbitrary, so the head can only learn them by heart.
+        (tmp_path / f"photos/{i % 2}").mkdir(parents=True, exist_ok=True)
+        picture((99, 99, 99), i).save(tmp_path / f"photos/{i % 2}/{i}.png")
+    model = vitkit.train(tmp_path / "photos", tmp_path / "model", model=base).output
+    wish = Wish(str(tmp_path / "photos"), ReadOptions())
+    bench, _, _ = optimization.prepare(str(model), wish, 1, torch.device("cpu"), tmp_path)
+    answers = bench.shape.logits, bench.shape.fitted_logits
+    left_out, fitted = (bench.course.reference.judge(logits)["accuracy"] for logits in answers)
+    assert left_out < min(0.65, fitted - 0.05)
 
 
 def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):
-    for split, count in ("train", 2), ("test", 1):
+    for split, count in ("train", 21), ("test", 1):
         make_photos(tmp_path / "labelled" / split, count)
         shutil.copytree(make_photos(tmp_path / split, count) / "red", tmp_path / "flat" / split)
-    assert len(optimization.choose_images(str(tmp_path / "flat"), ReadOptions(), None, 99)) == 2
+    assert len(choose_judges(Wish(str(tmp_path / "flat"), ReadOptions()), None).images) == 21
     for folder in tmp_path / "labelled", tmp_path / "train":
         shutil.copy(tmp_path / "test/red/0.png", folder / "stray.png")
         with pytest.raises(ValueError, match=r"no label for .*stray\.png"):
-            optimization.choose_images(str(folder), ReadOptions(), None, 99)
+            choose_judges(Wish(str(folder), ReadOptions()), None)

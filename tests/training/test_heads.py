@@ -1,5 +1,7 @@
 """The solvers, with scikit-learn and brute force as references."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,26 +14,28 @@ from vitkit.training.selection import Contender, cross_selected
 
 
 @pytest.mark.parametrize("width", [6, 90])
-def test_ridge_and_its_left_out_answers_are_scikit_learns(width):
+@pytest.mark.parametrize("group_count", [3, 22])
+def test_ridge_and_its_left_out_answers_are_scikit_learns(width, group_count):
     torch.manual_seed(0)
     x, y, weights = 3 + torch.randn(40, width), torch.randn(40, 3), 0.5 + torch.rand(40)
-    groups = np.random.default_rng(0).integers(22, size=40)
-    ridge = Ridge(x, groups, weights)
+    groups = np.random.default_rng(0).integers(group_count, size=40)
+    ridge = Ridge(x, groups, weights, scored=np.arange(40))
+    condensed = ridge.condense(y.numpy())
 
     def reference(rows):
         return linear_model.Ridge(2.0).fit(x[rows].numpy(), y[rows].numpy(), weights[rows].numpy())
 
-    weight, bias = ridge.fit(y, 2.0)
+    weight, bias = ridge.fit(condensed, 2.0)
     np.testing.assert_allclose(x @ weight.T + bias, reference(slice(None)).predict(x), atol=1e-3)
     for group in np.unique(groups):
         expected = reference(groups != group).predict(x[groups == group])
-        np.testing.assert_allclose(ridge.left_out(y, 2.0)[groups == group], expected, atol=2e-3)
+        np.testing.assert_allclose(ridge.left_out(condensed, 2.0)[groups == group], expected, atol=2e-3)
 
 
 def test_copies_do_not_vouch_for_each_other():
     torch.manual_seed(0)
     x, ids = F.normalize(torch.randn(60, 200)).repeat(2, 1), torch.randint(2, (60,)).repeat(2)
-    solution = solve(x, Problem(F.one_hot(ids).float(), np.tile(np.arange(60), 2), 120, Task.SINGLE_LABEL))
+    solution = solve(x, replace(Problem.of(ids.numpy(), 2, Task.SINGLE_LABEL), groups=np.tile(np.arange(60), 2)))
     assert (solution.logits.argmax(1) == ids).float().mean() < 0.7
 
 
@@ -40,7 +44,7 @@ def test_balancing_finds_the_rare_class():
     ids = (torch.arange(2000) % 20 == 0).long()
     x, recalls = (torch.randn(2000, 4) + ids[:, None]) / 2, []
     for balance in False, True:
-        solution = solve(x, Problem(F.one_hot(ids).float(), np.arange(2000), 2000, Task.SINGLE_LABEL, balance))
+        solution = solve(x, replace(Problem.of(ids.numpy(), 2, Task.SINGLE_LABEL), balance=balance))
         recalls.append(solution.logits.argmax(1)[ids == 1].float().mean())
     assert recalls[0] < 0.3 < 0.75 < recalls[1]
 

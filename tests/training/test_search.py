@@ -34,19 +34,20 @@ def clock(monkeypatch, tmp_path, base):
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("vitkit.training.plan.DEFAULT_MODEL", str(tmp_path / "weak"))
     monkeypatch.setattr(search, "TEXT_PAIRED_MODEL", str(base))
-    monkeypatch.setattr(search, "WIDE_MODEL", str(tmp_path))  # No model is there.
+    for name in "WIDE_MODEL", "LARGE_MODEL":
+        monkeypatch.setattr(search, name, str(tmp_path))  # No model is there.
     weak = tiny_model(0)
     weak.vit.encoder.embeddings.projection.weight.data.zero_()
     weak.save_pretrained(tmp_path / "weak")
     return Clock
 
 
-@pytest.mark.parametrize("minutes", [0.4, 0.8, 8])
+@pytest.mark.parametrize("minutes", [0.45, 0.8, 12])
 def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path, minutes):
     result = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes)
     names = [trial["name"] for trial in result.metrics["tried"]]
     assert clock.now <= 60 * minutes and result.metrics["model"] == str(base) and result.accuracy > 0.8
-    assert (len(names) == 1) == (minutes == 0.4) and any("tuned" in name for name in names) == (minutes == 8)
+    assert (len(names) == 1) == (minutes == 0.45) and any("tuned" in name for name in names) == (minutes == 12)
     again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
     assert "tried" not in again.metrics
     assert_same_weights(weights(again.output), weights(result.output), 1e-3)
@@ -55,16 +56,16 @@ def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path
 
 def test_a_tuned_winner_repeats_too(clock, tmp_path, monkeypatch):
     monkeypatch.setattr(search, "_FROZEN_HANDICAP", 100)
-    result = vitkit.train(marked(60), tmp_path / "m", time_limit=8)
+    result = vitkit.train(marked(60), tmp_path / "m", time_limit=12)
     again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
     assert result.metrics["method"] == "blocks"
     assert_same_weights(weights(again.output), weights(result.output))
 
 
 def test_tuning_that_overruns_is_stopped(clock, tmp_path, caplog):
-    clock.step = 20
-    assert vitkit.train(marked(60), tmp_path / "m", time_limit=8).metrics["method"] == "head"
-    assert clock.now <= 1.1 * 480 and "was stopped" in caplog.text
+    clock.step = 30
+    assert vitkit.train(marked(60), tmp_path / "m", time_limit=12).metrics["method"] == "head"
+    assert clock.now <= 1.1 * 720 and "was stopped" in caplog.text
 
 
 def test_too_little_time_for_all_the_images_is_said(clock, base, tmp_path, caplog):
@@ -80,6 +81,15 @@ def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(search.Search, "_try_tuning", kill)
-        vitkit.train(marked(60), tmp_path / "m", time_limit=8)
-    trials = vitkit.train(marked(60), tmp_path / "m", time_limit=8, resume=True).metrics["tried"]
+        vitkit.train(marked(60), tmp_path / "m", time_limit=12)
+    trials = vitkit.train(marked(60), tmp_path / "m", time_limit=12, resume=True).metrics["tried"]
     assert [trial["seconds"] for trial in trials[:4]] == [0] * 4
+
+
+@pytest.mark.parametrize("minutes", [2, 6])
+def test_the_large_backbone_waits_for_a_long_limit(clock, tmp_path, monkeypatch, minutes):
+    tiny_model(0, num_hidden_layers=3).save_pretrained(tmp_path / "large")
+    monkeypatch.setattr(search, "LARGE_MODEL", str(tmp_path / "large"))
+    monkeypatch.setattr(search, "_LARGE_NEEDS_BYTES", 0)
+    tried = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes).metrics["tried"]
+    assert any(trial["name"].startswith(str(tmp_path / "large")) for trial in tried) == (minutes == 6)

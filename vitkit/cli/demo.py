@@ -13,6 +13,7 @@ from sklearn.model_selection import train_test_split
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from ..api import train
+from ..evaluation.metrics import wilson_interval
 from ..outputs import output_folder
 from ..ownership import CARD, MODEL_FILES, RUN_FILE, owned_in_folder
 from ..training.records import read_settings
@@ -39,8 +40,11 @@ def run_demo(output: Path, overwrite: bool) -> dict[str, Any]:
             for file in filter(Path.is_file, trained.iterdir()):
                 shutil.copyfile(file, draft / file.name)
             images[held_out[0]].save(draft / EXAMPLE)
+    accuracy = _accuracy(output, [pairs[i] for i in held_out])
     return {
-        "accuracy": _accuracy(output, [pairs[i] for i in held_out]),
+        "accuracy": accuracy,
+        "accuracy_interval": wilson_interval(accuracy * len(held_out), len(held_out)),
+        "largest_class_share": float(np.bincount(digits.target[held_out]).max() / len(held_out)),
         "count": len(held_out),
         "validation_accuracy": validation.accuracy,
         "output": str(output),

@@ -10,7 +10,7 @@ from .. import __version__
 from ..training.methods import METHODS
 from . import commands
 
-_DATA = "an image folder, a CSV, TSV or JSON Lines manifest, Parquet files, a save_to_disk folder or a Hub dataset id"
+_DATA = "a folder or archive of images, a manifest (CSV, .xlsx, JSON Lines), Parquet files or a Hub dataset id"
 _MODEL = "a model's folder or Hub id"
 
 
@@ -29,6 +29,12 @@ def _whole(least: int) -> Callable[[str], int]:
 
 
 _count = _whole(1)
+
+
+def _port(text: str) -> int:
+    if _count(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port; those end at 65535")
+    return int(text)
 
 
 def _amount(text: str) -> float:
@@ -77,6 +83,19 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("predict", "label files and folders", _model, _paths, _running, _overwrite)
     add("--top-k", type=_count, default=5, metavar="K", help="labels to give for each image (default: 5)")
     add("--csv", type=Path, metavar="FILE", help="also write a table")
+    add("--abstain", action="store_true", help="say whether each answer is sure, unsure or unknown")
+    add("--sort-into", type=Path, metavar="DIR", help="copy each file into a folder for its class")
+    add("--link", action="store_true", help="with --sort-into, make links in place of copies")
+
+    add = command("review", "find wrong labels, near-duplicates and outliers", _data, _device, _reading, _overwrite)
+    add("--report", type=Path, metavar="FILE.html", help="also write a page on which to correct the labels")
+    add("--split", help="train, validation, test or all (default: all but test)")
+    add("--model", metavar="M", help="whose features to use (default: the backbone that train uses)")
+    add("--skip-unreadable", action="store_true", help="review the rest, and list what was skipped")
+
+    add = command("serve", "open a web page and an HTTP API for a model", _model, _device)
+    add("--host", default="127.0.0.1", help="0.0.0.0 lets other computers in (default: 127.0.0.1)")
+    add("--port", type=_port, default=7860, metavar="N", help="default: 7860")
 
     command("inspect", "show what train would read, and what is wrong with it", _data, _reading)
 
@@ -90,7 +109,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--classes", "--num-classes", type=_count, default=1000, metavar="N")
     add("--frames", type=_count, default=1, metavar="N", help="also give the patch tokens of this many video frames")
 
-    add = command("explain", "draw where a model looked", _model, _overwrite)
+    add = command("explain", "draw where a model looked", _model, _device, _overwrite)
     add("image", metavar="IMAGE")
     add("--output", type=Path, required=True, metavar="FILE.png")
     add("--method", choices=("gradient", "rollout"), default="gradient", help="gradient is specific to a class")
@@ -104,23 +123,24 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--max-drop", type=_amount, required=True, metavar="POINTS", help="accuracy to give up at most, in points")
     add("--output", type=Path, required=True, metavar="DIR")
-    add("--split", help="default: validation if there is one, otherwise train")
+    add("--split", help="default: validation and train, as far as they can judge the model")
     add("--max-images", type=_whole(20), default=1000, metavar="N", help="default: 1000")
     add("--seed", type=_whole(0), default=0, metavar="N")
 
     add = command("export", "write a model for use without vitkit, and check it", _model, _overwrite)
-    add("--format", choices=("transformers", "timm", "onnx"), required=True)
+    add("--format", choices=("transformers", "timm", "onnx", "standalone"), required=True)
     add("--output", type=Path, required=True, metavar="PATH", help="a folder, or a file for onnx")
 
     add = command("push", "share a model folder on the Hugging Face Hub")
     add("folder", type=Path, metavar="DIR")
     add("repo", metavar="REPO", help="your-name/model-name")
     add("--private", action="store_true")
+    add("--space", action="store_true", help="also publish the page of `vitkit serve`, as a Space of the same name")
 
     add = command("refresh", "replace a saved model's code with this release's; its answers stay")
     add("folder", type=Path, metavar="DIR")
 
-    add = command("cache", "show where train keeps encoded images, and how much")
+    add = command("cache", "show where encoded images and unpacked archives are kept")
     add("--clear", action="store_true", help="delete them")
     return parser
 
@@ -157,9 +177,11 @@ def _running(parser: argparse.ArgumentParser) -> None:
 def _reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading DATA (found out by default)").add_argument
     add("--image-column", metavar="NAME")
-    add("--label-column", metavar="NAME")
+    add("--label-column", metavar="NAME", help="or one-hot, for a column of 0 and 1 per class")
     add("--split-column", metavar="NAME", help="or none")
     add("--label-separator", metavar="TEXT", help="between several labels in a cell, or none")
+    add("--group-column", metavar="NAME", help="a patient, site or camera, whose images are never split up")
+    add("--layout", metavar="NAME", help="how to read a folder, such as class-folders or split-folders")
     add("--encoding", metavar="NAME", help="of a manifest")
     add("--stream", action="store_true", help="read Parquet or a Hub dataset without copying it to disk")
 
@@ -188,6 +210,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--no-flip", dest="flip", action="store_false", default=None, help="for digits, text and the like")
     add("--balance-classes", action="store_true", default=None, help="weight rare classes up")
     add("--seed", type=_whole(0), metavar="N")
+    add("--target-accuracy", type=_amount, metavar="X", help="of the answers that --abstain calls sure (default: 0.95)")
     add = parser.add_argument_group("the run").add_argument
     add("--resume", action="store_true", help="continue from the last whole checkpoint")
     add("--push-to-hub", metavar="REPO")
@@ -195,5 +218,5 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--report-to", action="append", default=[], metavar="LOGGER", help="tensorboard, wandb, mlflow, ...")
     add("--device-batch-size", type=_count, metavar="N", help="most images in memory at once; the rest accumulates")
     add("--cache-gib", type=_amount, default=1.0, metavar="X", help="memory for decoded images (default: 1)")
-    add("--compile", action=argparse.BooleanOptionalAction, help="default: for long runs on CUDA")
+    add("--compile", action=argparse.BooleanOptionalAction, help="pays for long runs on CUDA (default: off)")
     add("--allow-pickle", action="store_true", help="accept a model or teacher that has only pytorch_model.bin")

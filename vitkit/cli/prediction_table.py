@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ..data.files import expand_folders
-from ..formats.opening import model_files
 from ..outputs import output_file, require_worth_keeping
+from ..ownership import model_files
 from ..text import csv_cell
 
 
 @contextmanager
 def prediction_table(
-    path: Path | None, overwrite: bool, model: str, sources: list[str]
+    path: Path | None, overwrite: bool, model: str, sources: list[str], with_status: bool
 ) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that takes each of `predict`'s records. Without a path it drops them."""
     if path is None:
@@ -25,18 +25,18 @@ def prediction_table(
 
     def add(record: dict[str, Any]) -> None:
         nonlocal read, failed
-        name = csv_cell(record["path"])
+        name, status = csv_cell(record["path"]), [record.get("status", "")] * with_status
         if "error" in record:
             failed += 1
-            table.writerow([name, "", "", "", csv_cell(record["error"])])
+            table.writerow([name, "", "", "", csv_cell(record["error"]), *status])
         else:
             read += 1
             for rank, each in enumerate(record["predictions"], 1):
-                table.writerow([name, rank, csv_cell(each["label"]), f"{each['score']:.6g}", ""])
+                table.writerow([name, rank, csv_cell(each["label"]), f"{each['score']:.6g}", "", *status])
 
     with output_file(path, overwrite, inputs=chain(model_files(model), expand_folders(sources, {}))) as draft:
         with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
             table = csv.writer(file)
-            table.writerow(["path", "rank", "label", "score", "error"])
+            table.writerow(["path", "rank", "label", "score", "error", *["status"] * with_status])
             yield add
         require_worth_keeping(path, sources, read, failed)

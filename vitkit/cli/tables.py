@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..text import printable
+from ..text import first_few, printable
 
 _MOST_ROWS = 30
 
@@ -15,14 +15,30 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells]
 
 
-def headline(scores: dict[str, Any]) -> str:
+def accuracy(scores: dict[str, Any]) -> str:
     low, high = scores["accuracy_interval"]
-    parts = [f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"]
+    said = f"accuracy {scores['accuracy']:.1%} on {scores['count']} images (95% interval {low:.1%} to {high:.1%}"
+    if "largest_class_share" in scores:  # An older run.json lacks it.
+        said += f"; the largest class is {scores['largest_class_share']:.1%}"
+    return f"{said})"
+
+
+def headline(scores: dict[str, Any]) -> str:
+    parts = [accuracy(scores)]
     if "top5_accuracy" in scores and len(scores["per_class"]) > 5:
         parts.append(f"top-5 {scores['top5_accuracy']:.1%}")
     if "balanced_accuracy" in scores:  # An older run.json lacks it.
         parts.append(f"balanced accuracy {scores['balanced_accuracy']:.1%}")
-    return ", ".join([*parts, f"macro F1 {scores['f1']:.1%}", f"on {scores['count']} images"])
+    return ", ".join([*parts, f"macro F1 {scores['f1']:.1%}"])
+
+
+def abstention(scores: dict[str, Any]) -> list[str]:
+    sure = scores.get("abstention")
+    if sure is None:
+        return []
+    if not sure["count"]:
+        return ["With --abstain, no answer is sure enough; train on more images, or with a lower --target-accuracy"]
+    return [f"With --abstain, {sure['answered']:.0%} of the answers are sure: {accuracy(sure)}"]
 
 
 def training(results: dict[str, Any], output: object) -> list[str]:
@@ -33,14 +49,45 @@ def training(results: dict[str, Any], output: object) -> list[str]:
         score = f"Cross-validation: {headline(results)}"
     else:
         score = f"Validation: {headline(results)}"
-    return [score, f"Saved in {output}{pushed}"]
+    caveat = ["There is no test split, so this score holds only for photos taken like these."]
+    caveat *= results.get("has_test_split") is False
+    return [score, *caveat, *abstention(results), f"Saved in {output}{pushed}"]
 
 
 def prediction(record: dict[str, Any]) -> str:
     if "error" in record:
         return f"{record['path']}: error: {record['error']}"
     said = "; ".join(f"{each['label']} {each['score']:.3f}" for each in record["predictions"])
-    return f"{record['path']}: {said}"
+    status = f" ({record['status']})" if "status" in record else ""
+    return f"{record['path']}: {said}{status}"
+
+
+def review(found: dict[str, Any]) -> list[str]:
+    def names(label: str | list[str]) -> str:
+        return label if isinstance(label, str) else " + ".join(label) or "(none)"
+
+    lists = {
+        "labels that the images disagree with": [
+            f"{each['score']:.0%} likely wrong: {each['path']} is labelled {names(each['label'])}, "
+            f"and looks like {names(each['suggested'])}"
+            for each in found["label_issues"]
+        ],
+        "groups of near-duplicates": [first_few(group, 3) for group in found["near_duplicates"]],
+        "outliers": [each["path"] for each in found["outliers"]],
+        "pairs of classes that the images do not separate": [
+            f"{' and '.join(each['classes'])}: {each['share']:.0%} of their images are taken for the other"
+            for each in found["confused_classes"]
+        ],
+    }
+    return [f"Reviewed {found['count']} images; {found['doubtful_labels']} labels look doubtful.", *_listed(lists, 10)]
+
+
+def _listed(lists: dict[str, list[str]], most: int) -> list[str]:
+    lines = []
+    for title, entries in lists.items():
+        lines += [f"{title}: {len(entries)}", *(f"  {entry}" for entry in entries[:most])]
+        lines += ["  ... (--json has all)"] * (len(entries) > most)
+    return lines
 
 
 def per_class(scores: dict[str, Any]) -> list[str]:
@@ -58,16 +105,14 @@ def inspection(found: dict[str, Any]) -> list[str]:
     lines = table([["class", *splits], *rows, ["(images)", *found["images"].values()]])
     kind = "multi-label" if found["multi_label"] else "one label an image"
     lines += ["", f"{len(rows)} classes, {kind}; imbalance (largest class over smallest) {found['imbalance']:.1f}"]
+    lines += [f"layout: {found['layout']}"]
     lists = {
         "unreadable": [f"{name}: {why}" for name, why in found["unreadable"].items()],
         "ignored": [f"{name}: {why}" for name, why in found["ignored"].items()],
         "identical across splits": [" = ".join(group) for group in found["duplicates_across_splits"]],
         "identical under two labels": [" = ".join(group) for group in found["duplicates_across_labels"]],
     }
-    for title, entries in lists.items():
-        lines += [f"{title}: {len(entries)}", *(f"  {entry}" for entry in entries[:_MOST_ROWS])]
-        lines += ["  ... (--json has all)"] * (len(entries) > _MOST_ROWS)
-    return lines
+    return [*lines, *_listed(lists, _MOST_ROWS)]
 
 
 def costs(figures: dict[str, int]) -> list[str]:
@@ -85,35 +130,27 @@ def costs(figures: dict[str, int]) -> list[str]:
 
 
 def optimization(result: dict[str, Any]) -> list[str]:
-    def drop(entry: dict[str, Any] | None) -> str:
-        return (
-            "" if entry is None else f"{entry['drop']:.1f} ({entry['interval'][0]:.1f} to {entry['interval'][1]:.1f})"
-        )
-
     lost = "points lost" if result["labelled"] else "% changed"
-    header = [
-        "candidate",
-        "img/s (range)",
-        "speed-up",
-        "accuracy" * result["labelled"],
-        f"{lost} (95%)",
-        "confirmation",
-    ]
-    rows = [
-        [
-            each["name"],
-            f"{each['images_per_second']:.1f} ({each['speed_range'][0]:.1f} to {each['speed_range'][1]:.1f})",
-            f"{each['speedup']:.2f}x",
-            f"{each['search']['accuracy']:.1%}" if each["search"] and result["labelled"] else "",
-            drop(each["search"]) or "not faster",
-            drop(each["confirmation"]),
-        ]
-        for each in result["candidates"]
-    ]
-    verdict = (
-        f"Chose {result['chosen']}: {result['speedup']:.2f}x as fast, {drop(result)} {lost} "
-        f"on {result['confirmation_images']} images that the search did not use."
-        if result["improved"]
-        else "Nothing beats the exact model within this budget, so the output is the exact model."
-    )
-    return [*table([header, *rows]), "", verdict, f"Saved in {result['output']}"]
+    rows: list[list[object]] = [["candidate", "img/s", "speed-up", "images", f"{lost} (95%)", "at most", ""]]
+    for each in result["candidates"]:
+        row = [each["name"], f"{each['images_per_second']:.1f}", f"{each['speedup']:.2f}x"]
+        loss = each["overall"]
+        if loss is None:
+            rows.append([*row, "", "", "", "too slow"])
+        else:
+            verdict = "fits" if each["fits"] else "too lossy"
+            rows.append([*row, loss["count"], _drop(loss), f"{loss['most_drop']:.1f}", verdict])
+    if result["improved"]:
+        verdict = (
+            f"Chose {result['chosen']}: {result['speedup']:.2f}x as fast, {_drop(result)} {lost} on {result['images']} "
+            f"images; on new ones like them, expect at most {result['most_drop']:.1f}."
+        )
+    else:
+        verdict = "Nothing beats the exact model within this budget, so the output is the exact model."
+    caution = ["The images are too few to vouch for a faster variant, so this is the safer one; more would tell."]
+    return [*table(rows), "", verdict, *caution * result["too_few_images"], f"Saved in {result['output']}"]
+
+
+def _drop(loss: dict[str, Any]) -> str:
+    low, high = loss["interval"]
+    return f"{loss['drop']:.1f} ({low:.1f} to {high:.1f})"

@@ -5,15 +5,16 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 from tqdm.auto import tqdm
 
 from ..image_reading import DEEP_PEAK, ImageError, image_name, read_image
 from ..machine import batched, map_ahead
 from ..text import first_few
+from .files import natural_order
+from .sketches import SIDE, Sketch
 from .splits import LabelledData, Split
 
 logger = logging.getLogger("vitkit")
@@ -26,19 +27,22 @@ class Audit:
     across_splits: list[list[str]] = field(default_factory=list)  # groups of identical files
     across_labels: list[list[str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    sketches: dict[int, Sketch] = field(default_factory=dict)  # by digest
 
 
-def audit(data: LabelledData) -> Audit:
+def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
     found, peaks = Audit(), []
     total = sum(map(len, data.splits.values()))
     with tqdm(desc="checking images", total=total, unit="img", leave=False, delay=2) as progress:
         for name, split in data.splits.items():
             digests = found.digests[name] = np.zeros(len(split), np.uint64)
-            chunks = map_ahead(lambda images: [_examine(image) for image in images], batched(split, 32))
-            for index, (digest, peak, fault) in enumerate(result for chunk in chunks for result in chunk):
+            chunks = map_ahead(lambda images: [_examine(image, with_sketches) for image in images], batched(split, 32))
+            for index, (digest, peak, fault, sketch) in enumerate(result for chunk in chunks for result in chunk):
                 digests[index] = digest
                 if fault:
                     found.unreadable[split.describe(index)] = fault
+                if sketch:
+                    found.sketches[digest] = sketch
                 if peak is not None:
                     peaks.append(peak)
                 progress.update()
@@ -52,6 +56,12 @@ def audit(data: LabelledData) -> Audit:
     for groups, how in (found.across_splits, "in more than one split"), (found.across_labels, "under two labels"):
         if groups:
             found.warnings.append(f"{len(groups)} files have identical copies {how}, such as {first_few(groups[0])}")
+    if data.splits.keys() >= {"train", "validation"}:
+        lacking = natural_order(data.splits["train"].counts().keys() - data.splits["validation"].counts().keys())
+        if lacking:
+            found.warnings.append(
+                f"the validation split has no {first_few(lacking)}, so its score says nothing of that"
+            )
     if imbalance(data) >= 5:
         found.warnings.append(
             f"the classes are imbalanced: the largest has {imbalance(data):.0f} times the images of the smallest; "
@@ -75,7 +85,8 @@ def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
             "or pass --skip-unreadable"
         )
     for name, digests in found.digests.items():
-        data.splits[name] = replace(data.splits[name], digests=digests).select(np.flatnonzero(digests))
+        split = replace(data.splits[name], digests=digests).select(np.flatnonzero(digests))
+        data.splits[name] = replace(split, groups=split.digests) if split.groups is None else split
         if not len(data.splits[name]):
             raise ImageError(f"no image of the {name} split is readable; repair them")
 
@@ -85,22 +96,33 @@ def fingerprint(split: Split) -> str:
     return hashlib.sha256(np.asarray(split.digests).tobytes() + ascii(list(split.labels)).encode()).hexdigest()[:16]
 
 
-def _examine(image: Any) -> tuple[int, int | None, str | None]:
+class _Examined(NamedTuple):
+    digest: int
+    peak: int | None = None
+    fault: str | None = None
+    sketch: Sketch | None = None
+
+
+def _examine(image: Any, with_sketch: bool) -> _Examined:
     try:
-        picture = read_image(image, min_side=1)
+        picture = read_image(image, min_side=2 * SIDE if with_sketch else 1)
     except ImageError as error:
-        return 0, None, str(error).removeprefix(f"{image_name(image)}: ")
-    digest = hashlib.sha256(_content(image, picture)).digest()
-    return int.from_bytes(digest[:8]) | 1, picture.info.get(DEEP_PEAK), None
+        return _Examined(0, fault=str(error).removeprefix(f"{image_name(image)}: "))
+    return _Examined(digest_of(image), picture.info.get(DEEP_PEAK), None, Sketch.of(picture) if with_sketch else None)
 
 
-def _content(image: Any, picture: Image.Image) -> bytes:
-    """A file's bytes, or the pixels of an image that is in memory."""
-    if isinstance(image, dict):
-        image = image.get("bytes") or image["path"]
-    if isinstance(image, str):
-        return Path(image).read_bytes()
-    return image if isinstance(image, bytes) else repr(picture.size).encode() + picture.tobytes()
+def digest_of(image: Any) -> int:
+    """Of a file's bytes, or of the pixels of an image that is in memory. It is never 0."""
+    content = image.get("bytes") or image["path"] if isinstance(image, dict) else image
+    if isinstance(content, str):
+        with Path(content).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+    elif isinstance(content, bytes):
+        digest = hashlib.sha256(content)
+    else:
+        picture = read_image(content)
+        digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes())
+    return int.from_bytes(digest.digest()[:8]) | 1
 
 
 def _find_copies(data: LabelledData, found: Audit) -> None:

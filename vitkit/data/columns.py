@@ -1,15 +1,13 @@
-"""Find the image, label and split columns of a table, and read their cells. Manifests and datasets share this."""
+"""Find the columns of a table that hold the images, labels, splits and groups. Manifests and datasets share this."""
 
-import ast
 import logging
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..text import clean_label, first_few
-from .splits import Labels, split_named
+from ..text import first_few
+from .splits import split_named
 
 logger = logging.getLogger("vitkit")
 
@@ -23,6 +21,12 @@ _LABEL_NAMES = (
     r"(label|class|category)(id|idx|index)|cls|y|type|diagnosis|annotation|groundtruth",
 )
 _SPLIT_NAMES = r"(data)?(split|set)|subset|partition|usage", r"phase|stage"
+_NO_LABELS = r"|id|index|unnamed\d*|" + IMAGE_NAMES[0]
+_COORDINATES = r"[xy](\d|min|max|center)?|width|height"
+_BOX_CORNERS = r"bbox\w*|[xy](min|max)"
+_FLAGS = {"0": False, "0.": False, "0.0": False, "false": False, "1": True, "1.": True, "1.0": True, "true": True}
+DETECTION_CURE = "vitkit gives a whole image its labels, so cut the objects out into one folder per class"
+Cells = Mapping[str, Sequence[Any]]  # by column; the first rows will do
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,13 @@ class ReadOptions:
     """For when a dataset does not speak for itself."""
 
     image_column: str | None = None
-    label_column: str | None = None
+    label_column: str | None = None  # or several, joined by commas, or "one-hot" for all that hold 0 and 1
     split_column: str | None = None  # "none" for no split column
     label_separator: str | None = None  # "none" keeps each cell whole
     encoding: str | None = None
     stream: bool = False
+    group_column: str | None = None
+    layout: str | None = None
 
 
 def is_named(column: str, pattern: str) -> bool:
@@ -55,27 +61,92 @@ class ColumnError(ValueError):
 
 class Columns(NamedTuple):
     image: str
-    label: str
+    labels: list[str]
     split: str | None
+    group: str | None
+
+    @property
+    def are_one_hot(self) -> bool:
+        return len(self.labels) > 1
+
+    def by_role(self) -> dict[str, list[str]]:
+        optional = {"split": self.split, "group": self.group}
+        given = {role: [name] for role, name in optional.items() if name is not None}
+        return {"image": [self.image], "label": self.labels} | given
 
 
-def find_columns(source: str, columns: list[str], holding_images: list[str], options: ReadOptions) -> Columns:
+def as_flag(cell: Any) -> bool | None:
+    """None unless the cell says 0 or 1."""
+    return _FLAGS.get(str(cell).lower())
+
+
+def find_columns(source: str, cells: Cells, holding_images: list[str], options: ReadOptions) -> Columns:
     """`holding_images` are the columns whose cells look like images."""
+    columns = list(cells)
     image = find_image_column(source, columns, holding_images, options)
-    rest = [column for column in columns if column not in (image, options.label_column, options.split_column)]
+    group = None if options.group_column is None else _only(source, "group", options.group_column, [], columns)
+    rest = [column for column in columns if column not in (image, group, options.label_column, options.split_column)]
     split = None
-    by_name = _usually_named(rest, _SPLIT_NAMES)
-    if options.split_column != "none" and (by_name or options.split_column is not None):
-        split = _only(source, "split", options.split_column, by_name, columns)
-    rest = [column for column in rest if column != split]
-    no_labels = r"|id|index|unnamed\d*|" + IMAGE_NAMES[0]
-    unexplained = [column for column in rest if column not in holding_images and not is_named(column, no_labels)]
-    label = _only(source, "label", options.label_column, _usually_named(rest, _LABEL_NAMES) or unexplained, columns)
-    return Columns(image, label, split)
+    headless = [
+        name
+        for name in rest[1:]
+        if name.isdecimal() and cells[name] and all(split_named(str(cell)) for cell in cells[name])
+    ]
+    likely = _usually_named(rest, _SPLIT_NAMES) or headless
+    likely = [name for name in likely if not _holds_flags(cells[name])]  # A class may be called "set".
+    if options.split_column != "none" and (likely or options.split_column is not None):
+        split = _only(source, "split", options.split_column, likely, columns)
+    rest = [column for column in rest if column != split and column not in holding_images]
+    return Columns(image, _label_columns(source, cells, rest, options.label_column), split, group)
+
+
+def _label_columns(source: str, cells: Cells, free: list[str], given: str | None) -> list[str]:
+    columns = list(cells)
+    if given in columns:
+        return [given]
+    unexplained = [column for column in free if not is_named(column, _NO_LABELS)]
+    flags = [column for column in unexplained if _holds_flags(cells[column])]
+    if given == "one-hot" and len(flags) > 1:
+        return flags
+    if given is not None:
+        return [_only(source, "label", name, [], columns) for name in given.split(",")]
+
+    if any(is_named(column, _BOX_CORNERS) for column in free):
+        raise ValueError(
+            f"{source} lists boxes, as a detection set does; {DETECTION_CURE}, "
+            "or pass --label-column to use it as it is"
+        )
+    if any(is_named(column, "x") for column in free):  # Then y is no label either.
+        unexplained = [column for column in unexplained if not is_named(column, _COORDINATES)]
+    named = _usually_named(unexplained, _LABEL_NAMES)
+    if len(flags) > 1 and set(named) <= set(flags):
+        is_exclusive = all(
+            sum(map(bool, map(as_flag, row))) == 1 for row in zip(*(cells[name] for name in flags), strict=True)
+        )
+        if is_exclusive and len(unexplained) == len(flags):
+            return flags
+        if not any(is_named(column, "label|target|class") for column in named):
+            others = named or [column for column in unexplained if column not in flags]
+            if others:
+                raise ValueError(
+                    f"{source} could have its label in {first_few(others)}, or in the one-hot columns "
+                    f"{first_few(flags)}; pass --label-column {others[0]}, or --label-column one-hot"
+                )
+            return flags
+    return [_only(source, "label", None, named or unexplained, columns)]
+
+
+def _holds_flags(cells: Sequence[Any]) -> bool:
+    """Mostly, so that a stray cell is then named, and does not drop its class."""
+    others = [cell for cell in cells if as_flag(cell) is None]
+    counts_higher = any(re.fullmatch(r"\d+(\.0)?", str(cell)) for cell in others)
+    return 2 * len(others) < len(cells) and not counts_higher
 
 
 def find_image_column(source: str, columns: list[str], holding_images: list[str], options: ReadOptions) -> str:
-    free = [column for column in columns if column not in (options.label_column, options.split_column)]
+    free = [
+        column for column in columns if column not in (options.label_column, options.split_column, options.group_column)
+    ]
     candidates = _usually_named(holding_images or free, IMAGE_NAMES) or holding_images
     return _only(source, "image", options.image_column, candidates, columns)
 
@@ -98,70 +169,3 @@ def _only(source: str, role: str, given: str | None, candidates: list[str], colu
     if len(candidates) != 1:
         raise ColumnError(source, role, candidates, columns, given)
     return candidates[0]
-
-
-def read_labels(cells: Sequence[Any], column: str, separator: str | None, where: Callable[[int], str]) -> list[Labels]:
-    """Each cell's labels as text. A cell is a name, a list of names, or names joined by a separator."""
-    if separator is None:
-        separator = _guess_separator({cell for cell in cells if isinstance(cell, str)}, column)
-    labels: list[Labels] = []
-    known: dict[str, Labels] = {}
-    for row, cell in enumerate(cells):
-        key = repr(cell)
-        if key not in known:
-            names = names_in(cell, separator)
-            if names is None:
-                raise ValueError(f"{where(row)} has no label in the column {column!r}; fill it in or remove the row")
-            known[key] = names
-        labels.append(known[key])
-    return labels
-
-
-def read_splits(cells: Sequence[Any], column: str, where: Callable[[int], str]) -> list[str]:
-    known = {text: split_named(text) for text in set(map(str, cells))}
-    for row, cell in enumerate(cells):
-        if known[str(cell)] is None:
-            raise ValueError(
-                f"{where(row)} has {cell!r} in the split column {column!r}; use train, validation or test, "
-                "or pass --split-column none"
-            )
-    return [str(known[str(cell)]) for cell in cells]
-
-
-def names_in(cell: Any, separator: str = "none") -> Labels | None:
-    """None for a blank cell."""
-    if isinstance(cell, str) and separator != "none":
-        if re.fullmatch(r"""\[\s*((['"].*['"]|[\d, ]+)\s*)?\]""", cell.strip()):  # A list as pandas writes it.
-            try:
-                cell = ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1,\2", cell.strip()))
-            except (ValueError, SyntaxError):
-                cell = [cell]
-        else:
-            cell = [part for part in cell.split(separator) if part.strip()] or None
-    values = cell if isinstance(cell, list | tuple) else [cell]
-    if any(value is None or value != value or isinstance(value, dict | list) for value in values):  # NaN is blank too
-        return None
-    names = [clean_label(int(value) if isinstance(value, float) and value.is_integer() else value) for value in values]
-    return tuple(dict.fromkeys(names)) if all(names) else None
-
-
-def _guess_separator(cells: set[str], column: str) -> str:
-    """Names hold commas and spaces too ("tench, Tinca tinca"), so those split only on good evidence."""
-    plural = is_named(column, "labels|tags|classes|categories")
-    cells = {cell.strip() for cell in cells if not cell.lstrip().startswith("[")}
-    for separator in ";|, ":
-        joined = sorted(cell for cell in cells if separator in cell)
-        if not joined:
-            continue
-        parts = Counter(part for cell in cells for part in {part.strip() for part in cell.split(separator)})
-        inside = {part.strip() for cell in joined for part in cell.split(separator)}
-        recurring = sum(parts[part] > 1 for part in inside) / len(inside)
-        stand_alone = inside <= cells
-        if {";": plural or recurring > 0, "|": plural or recurring > 0, " ": plural and stand_alone}.get(
-            separator, stand_alone or (plural and recurring >= 0.5)
-        ):
-            logger.info(f"reading {joined[0]!r} as several labels; pass --label-separator none to keep cells whole")
-            return separator
-        if separator != " " and (separator != "," or plural or recurring >= 0.5):
-            logger.warning(f"reading {joined[0]!r} as one label; pass --label-separator '{separator}' to split it")
-    return "\0"  # Splits nothing, but lists are still read.

@@ -1,12 +1,14 @@
 """Find the image files under a folder."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..image_reading import looks_like_image
-from .splits import natural_order
+from natsort import natsorted, ns
+
+from ..image_reading import UNSUPPORTED_SUFFIXES, looks_like_image
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
@@ -16,9 +18,12 @@ IMAGE_SUFFIXES = frozenset(
     )
     for suffix in suffixes.split()
 )
-# Pictures that we cannot decode are reported as unreadable, not passed over as if they were notes.
-_UNDECODABLE = frozenset({".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"})
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+_DEEPEST, _MOST_VISITS = 100, 100
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    return natsorted(sorted(names), alg=ns.IGNORECASE)
 
 
 def is_litter(name: str) -> bool:
@@ -29,15 +34,24 @@ def has_image_suffix(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
-def walk_images(folder: str, ignored: dict[str, str], _parents: frozenset[str] = frozenset()) -> Iterator[str]:
+def walk_images(folder: str, ignored: dict[str, str]) -> Iterator[str]:
     """Image files in natural order, following links; whatever else is there goes into `ignored`."""
+    return _walk(folder, ignored, (), Counter())
+
+
+def _walk(folder: str, ignored: dict[str, str], parents: tuple[str, ...], visits: Counter[str]) -> Iterator[str]:
     real = os.path.realpath(folder)
-    if real in _parents:
+    if real in parents:
         ignored[folder] = "a link to a folder that contains it"
         return
+    visits[real] += 1
+    if visits[real] > _MOST_VISITS:  # Links to folders of links multiply.
+        raise ValueError(f"links lead to {real} in more than {_MOST_VISITS} ways; remove the extra links")
+    if len(parents) > _DEEPEST:
+        raise ValueError(f"{parents[0]} has folders more than {_DEEPEST} deep; move the images up")
     with os.scandir(folder) as entries:
-        is_folder = {entry.name: entry.is_dir() for entry in entries}
-    if _parents and is_folder.keys() >= {"config.json", "model.safetensors"}:
+        is_folder = {entry.name: _is_folder(entry) for entry in entries}
+    if parents and is_folder.keys() >= {"config.json", "model.safetensors"}:
         ignored[folder] = "a saved model"  # Its charts are not a class.
         return
     for name in natural_order(is_folder):
@@ -45,11 +59,19 @@ def walk_images(folder: str, ignored: dict[str, str], _parents: frozenset[str] =
         if is_litter(name):
             ignored[path] = "hidden or system file"
         elif is_folder[name]:
-            yield from walk_images(path, ignored, _parents | {real})
-        elif has_image_suffix(name) or Path(name).suffix.lower() in _UNDECODABLE or looks_like_image(path):
+            yield from _walk(path, ignored, (*parents, real), visits)
+        # Pictures that we cannot decode are reported as unreadable, not passed over as if they were notes.
+        elif has_image_suffix(name) or Path(name).suffix.lower() in UNSUPPORTED_SUFFIXES or looks_like_image(path):
             yield path
         else:
-            ignored[path] = "not an image"
+            ignored[path] = "not an image" if Path(path).exists() else "a link that leads nowhere"
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself
+        return False
 
 
 def expand_folders(sources: Iterable[Any], ignored: dict[str, str]) -> Iterator[Any]:

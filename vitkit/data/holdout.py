@@ -9,38 +9,40 @@ from .splits import Split
 SHARE, MOST = 0.15, 5000
 
 
-def hold_out(split: Split, digests: np.ndarray, seed: int) -> tuple[Split, Split]:
+def hold_out(split: Split, groups: np.ndarray, seed: int) -> tuple[Split, Split]:
     """A (train, validation) pair."""
-    held = held_out_indices(split, digests, seed)
+    held = held_out_indices(split, groups, seed)
     if not held:
-        raise ValueError("no class has two different images, so none can be held out for validation; add images")
+        raise ValueError(
+            "no class has images from two different groups, so none can be held out for validation; add images"
+        )
     return split.select(set(range(len(split))) - held), split.select(held)
 
 
-def held_out_indices(split: Split, digests: np.ndarray, seed: int) -> set[int]:
-    """Seeded and stratified. Copies of a file stay together, and every class keeps an image in training."""
-    copies = defaultdict(list)
-    for index, digest in enumerate(digests.tolist()):
-        copies[digest].append(index)
+def held_out_indices(split: Split, groups: np.ndarray, seed: int) -> set[int]:
+    """Seeded and stratified. Each group stays together, and every class keeps an image in training."""
+    members = defaultdict(list)
+    for index, name in enumerate(groups.tolist()):
+        members[name].append(index)
     left, strata = Counter(split.counts()), defaultdict(list)
-    for group in copies.values():  # With several labels, the rarest decides.
+    for group in members.values():  # With several labels, the rarest decides.
         strata[min(split.labels[group[0]] or ("",), key=left.__getitem__)].append(group)
 
     rng, share, held = np.random.default_rng(seed), min(SHARE, MOST / len(split)), set[int]()
-    for _, groups in sorted(strata.items()):
-        wanted = max(1, round(share * len(groups)))
-        for i in rng.permutation(len(groups)):
-            taken = Counter(name for index in groups[i] for name in split.labels[index] or ())
+    for _, stratum in sorted(strata.items()):
+        wanted = max(1, round(share * len(stratum)))
+        for i in rng.permutation(len(stratum)):
+            taken = Counter(name for index in stratum[i] for name in split.labels[index] or ())
             if wanted and all(left[name] > count for name, count in taken.items()):
-                held.update(groups[i])
+                held.update(stratum[i])
                 left.subtract(taken)
                 wanted -= 1
     return held
 
 
-def assign_folds(split: Split, digests: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    """Each image's fold. Every class is dealt out evenly, and copies of a file stay together."""
-    _, first, group = np.unique(digests, return_index=True, return_inverse=True)
+def assign_folds(split: Split, groups: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Each image's fold. Every class is dealt out evenly, and each group stays together."""
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
     shuffled = np.argsort(first)[np.random.default_rng(seed).permutation(len(first))]
     by_class = sorted(shuffled, key=lambda each: split.labels[int(first[each])] or ())
     fold_of_group = np.empty(len(first), int)

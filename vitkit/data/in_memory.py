@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .columns import ReadOptions, read_labels
+from .cells import read_labels
+from .columns import ReadOptions
 from .manifests import add_columns
 from .splits import LabelledData, Split
 

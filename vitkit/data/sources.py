@@ -5,16 +5,20 @@ import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..text import first_few
+from ..text import clean_label, first_few
+from .archives import ARCHIVE_SUFFIXES, unpacked
 from .columns import ReadOptions
-from .files import has_image_suffix, is_litter, walk_images
-from .folders import NoClassFolders, read_folder
+from .files import has_image_suffix, is_litter, natural_order, walk_images
 from .in_memory import read_object
+from .layouts import LAYOUTS
+from .layouts.listed import needs_manifest
+from .layouts.survey import Survey
 from .manifests import MANIFEST_SUFFIXES, read_manifest
-from .splits import LabelledData, Split, natural_order, split_mentioned, split_named
+from .splits import LabelledData, Split, split_mentioned, split_named
 
 IN_MEMORY = "an in-memory"
 logger = logging.getLogger("vitkit")
@@ -25,26 +29,51 @@ def describe(source: Any) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"{IN_MEMORY} {type(source).__name__}"
 
 
-def load_data(source: Any, options: ReadOptions | None = None) -> LabelledData:
-    """From a path or Hub id, or from a DataFrame, a `datasets` object or (image, label) pairs."""
+def load_data(source: Any, options: ReadOptions | None = None, classes: Collection[str] = ()) -> LabelledData:
+    """From a path or Hub id, or from a DataFrame, a `datasets` object or (image, label) pairs.
+
+    A model's `classes` tell a lone class folder from a folder that only wraps the data.
+    """
     options, name = options or ReadOptions(), describe(source)
+    if options.layout not in (None, *LAYOUTS):
+        raise ValueError(f"there is no layout {options.layout!r}; pass --layout with one of: {', '.join(LAYOUTS)}")
     if not isinstance(source, str | os.PathLike):
         data = read_object(source, name, options)
     elif name.startswith(IN_MEMORY):
         raise ValueError(f"that run's data was {name}, which is not saved; give the data again")
     else:
-        data = _read(name, options)
+        data = _read(name, options, classes)
     if not data.splits:
         raise ValueError(f"found no images with labels in {name}; see `vitkit inspect --help` for the forms it takes")
-    spellings = defaultdict(list)
-    for name in data.classes:
-        spellings[name.casefold()].append(name)
-    for names in spellings.values():
-        if len(names) > 1:
-            logger.warning(
-                f"the labels {first_few(map(repr, names))} differ only in case, and are kept as separate classes"
-            )
+    if options.group_column and next(iter(data.splits.values())).groups is None:
+        raise ValueError(f"--group-column needs a table, and {name} has none; list the images in a manifest")
+    for line in describe_reading(data):
+        logger.info(line)
+    _warn_of_two_spellings(data.classes)
     return data
+
+
+def describe_reading(data: LabelledData) -> list[str]:
+    """The layout, and the columns that were used. Tables that are read alike get one line."""
+    uses = {
+        "; ".join(f"{role} from {first_few(map(repr, names))}" for role, names in roles.items()): source
+        for source, roles in reversed(data.columns.items())
+    }
+    return [f"layout: {data.layout}"] * bool(data.layout) + [f"{source}: {use}" for use, source in uses.items()]
+
+
+def _warn_of_two_spellings(classes: list[str]) -> None:
+    spellings = defaultdict(list)
+    for name in classes:
+        number = re.fullmatch(r"0*(\d+)([.,]0*)?", name)
+        spellings[number[1] if number else name.casefold()].append(name)
+    for meaning, names in spellings.items():
+        if len(names) > 1:
+            how = "are the same number" if meaning.isdecimal() else "differ only in case"
+            logger.warning(
+                f"the labels {first_few(map(repr, names))} {how}, and are kept as separate classes; "
+                "if they are one, spell them alike"
+            )
 
 
 def load_unlabelled(folder: str | Path) -> Split:
@@ -79,70 +108,60 @@ def pick_split(data: LabelledData, name: str | None, source: str | Path) -> str:
     raise ValueError(f"{source} has no split {name!r}; pass --split with one of: {first_few(data.splits)}")
 
 
-def _read(source: str, options: ReadOptions) -> LabelledData:
+def _read(source: str, options: ReadOptions, classes: Collection[str]) -> LabelledData:
+    if re.match(r"[a-z][a-z0-9]+://|www\.", source):
+        hub = re.search(r"(?:huggingface\.co/|hf\.co/|hf://)datasets/([\w.-]+/[\w.-]+)", source)
+        cure = f"give the dataset's id, {hub[1]}" if hub else "download it, and give the archive or the folder"
+        raise ValueError(f"{source} is a URL, and vitkit fetches none; {cure}")
     path = Path(source).expanduser()
-    if path.is_dir() and not any((path / name).exists() for name in ("dataset_dict.json", "state.json")):
-        parquet = [] if _has_class_images(path) else list(path.rglob("*.parquet"))
-        if not parquet:
-            return _read_files(path, options)
-    elif path.is_file() and path.suffix.lower() not in (".parquet", ".pq"):
-        if has_image_suffix(path.name):
-            raise ValueError(f"{path} is a single image; give a folder of class folders, or a manifest")
-        data = LabelledData()
+    if path.is_dir():
+        return _read_folder(path, options, classes)
+    if path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES):
+        return _read_folder(unpacked(path), options, classes)
+    if path.is_file() and has_image_suffix(path.name):
+        raise ValueError(f"{path} is a single image; give a folder of class folders, or a manifest")
+    if path.is_file() and path.suffix.lower() not in (".parquet", ".pq"):
+        data = LabelledData(layout="manifests")
         read_manifest(path, options, data)
         return data
-    elif path.is_file():
-        parquet = [path]
-    else:
-        matches = glob.glob(source) if source.endswith(".parquet") else []  # noqa: PTH207
-        parquet = list(map(Path, matches))
+    return _read_dataset(source, path, options)
+
+
+def _read_folder(folder: Path, options: ReadOptions, classes: Collection[str]) -> LabelledData:
+    survey = Survey.of(folder)
+    inner = _unwrapped(survey, classes)
+    if inner is not survey and options.layout != "class-folders":
+        logger.info(f"looking inside {inner.root}; if that is a class, pass --layout class-folders")
+        survey = inner
+    name = options.layout or next(name for name, layout in LAYOUTS.items() if layout.recognises(survey))
+    data = LAYOUTS[name].read(survey, options)
+    data.layout = name
+    read = set(map(str, data.tables))
+    data.ignored |= {file: why for file, why in survey.ignored.items() if file not in read and name != "saved-dataset"}
+    return data
+
+
+def _unwrapped(survey: Survey, classes: Collection[str]) -> Survey:
+    """Inside any folders that only wrap the data, as archive/pets/ does."""
+    if len(survey.subfolders) != 1 or survey.loose or needs_manifest(survey):
+        return survey
+    ((name, inner),) = survey.subfolders.items()
+    if split_named(name) or clean_label(name) in classes or not (inner.only_folders or needs_manifest(inner)):
+        return survey
+    return _unwrapped(inner, classes)
+
+
+def _read_dataset(source: str, path: Path, options: ReadOptions) -> LabelledData:
+    """Parquet files, or a dataset on the Hub."""
+    matches = glob.glob(source) if source.endswith(".parquet") else []  # noqa: PTH207
+    if path.is_file():
+        matches = [str(path)]
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", source)
+    if not matches and (not is_hub_id or source.endswith((*MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES, ".parquet"))):
+        raise FileNotFoundError(f"{source} does not exist; give a folder, a manifest, Parquet files or a Hub id")
     from . import tables  # Slow to import, and not needed for files.
 
-    if parquet:
-        files = [Path(name) for name in natural_order(map(str, parquet)) if not is_litter(Path(name).name)]
-        return tables.read_parquet(files, path if path.is_dir() else None, options)
-    if path.is_dir():
-        return tables.read_saved(path, options)
-    hub_like = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", source)
-    if not hub_like or path.suffix in (*MANIFEST_SUFFIXES, ".parquet"):
-        raise FileNotFoundError(f"{source} does not exist; give a folder, a manifest, Parquet files or a Hub id")
-    return tables.read_hub(source, options)
-
-
-def _has_class_images(folder: Path) -> bool:
-    """Whether images lie in subfolders; a Parquet file beside those is not the dataset."""
-    return any(Path(image).parent != folder for image in walk_images(str(folder), {}))
-
-
-def _read_files(folder: Path, options: ReadOptions) -> LabelledData:
-    """A manifest with a usual name wins over the folders; one with any name serves if they give no labels."""
-    places = [folder, *(entry for entry in sorted(folder.iterdir()) if entry.is_dir() and split_named(entry.name))]
-    tables = [f for place in places for f in sorted(place.iterdir()) if f.suffix.lower() in MANIFEST_SUFFIXES]
-    tables = [table for table in tables if not is_litter(table.name)]
-    manifests = [t for t in tables if t.stem.lower() in ("metadata", "labels", "manifest") or split_named(t.stem)]
-    if not manifests:
-        try:
-            data = read_folder(folder)
-            if len(data.classes) > 1 or not tables:
-                return data
-        except NoClassFolders:
-            if not tables:
-                raise
-        manifests = tables
-    splits = [split_mentioned(str(manifest.relative_to(folder))) or "train" for manifest in manifests]
-    if len(set(splits)) < len(splits):
-        raise ValueError(
-            f"{folder} holds several manifests ({first_few(m.name for m in manifests)}); give the one to read"
-        )
-    data = LabelledData()
-    for manifest, split in zip(manifests, splits, strict=True):
-        logger.info(f"reading labels from {manifest}")
-        read_manifest(manifest, options, data, split)
-    listed = {str(image) for split in data.splits.values() for image in split}
-    unlisted = [image for image in walk_images(str(folder), {}) if image not in listed]
-    if unlisted:
-        logger.warning(
-            f"{len(unlisted)} images in {folder} are in no manifest, and are left out: {first_few(unlisted, 3)}"
-        )
-        data.ignored |= dict.fromkeys(unlisted, "not in the manifest")
+    files = [Path(name) for name in natural_order(matches) if not is_litter(Path(name).name)]
+    data = tables.read_parquet(files, None, options) if matches else tables.read_hub(source, options)
+    data.layout = "parquet" if matches else "hub"
     return data

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from natsort import natsorted, ns
 
 from ..image_reading import ImageError
 from ..task import Task
 from ..text import clean_label, first_few
+from .files import natural_order
 
 SPLITS = "train", "validation", "test"
 _SPLIT_WORDS = {
@@ -22,25 +22,35 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_FILLERS = "set", "data", "dataset", "images", "split", "seg", "v"
 _OPEN_SHARDS, _SHUFFLE_BUFFER = 8, 2048
 
 Labels = tuple[str, ...]
 
 
 def split_named(name: str) -> str | None:
-    """Which split a whole name stands for: Valid, test_set and seg_train do, "test tube" does not."""
-    words = [w for w in re.split(r"[\W_]+", name.lower()) if w not in ("", "set", "data", "images", "split", "seg")]
+    """Which split a whole name stands for: Valid, test_set and Train_2023 do, "test tube" does not."""
+    words = [word for word in _words(name) if word not in _FILLERS]
     return _SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
 def split_mentioned(name: str) -> str | None:
     """The one split that a file name such as pets-train-00001.parquet mentions."""
-    found = {_SPLIT_WORDS[word] for word in re.split("[^a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    found = {_SPLIT_WORDS[word] for word in _words(name) if word in _SPLIT_WORDS}
     return found.pop() if len(found) == 1 else None
 
 
-def natural_order(names: Iterable[str]) -> list[str]:
-    return natsorted(sorted(names), alg=ns.IGNORECASE)
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())
+
+
+def dense(targets: Any) -> np.ndarray:
+    """What `Split.targets` gives, or some rows of it, as an ordinary array."""
+    return targets if isinstance(targets, np.ndarray) else targets.toarray()
+
+
+def has_label(targets: Any) -> np.ndarray:
+    return (targets if targets.ndim == 1 else dense(targets[:, [0]])[:, 0]) >= 0
 
 
 @dataclass(frozen=True)
@@ -51,10 +61,12 @@ class Split:
     places: np.ndarray  # (images, 2): the part, and the row in it; ascending
     labels: Sequence[Labels | None]  # None marks an unlabelled image
     digests: np.ndarray | None = None  # of each image's content, once it has been checked
+    groups: np.ndarray | None = None  # images of one group stay on one side of any split that we make
 
     @classmethod
-    def of(cls, images: Any, labels: Sequence[Labels | None]) -> "Split":
-        return cls([images], np.stack([np.zeros(len(labels), int), np.arange(len(labels))], axis=1), labels)
+    def of(cls, images: Any, labels: Sequence[Labels | None], groups: np.ndarray | None = None) -> "Split":
+        places = np.stack([np.zeros(len(labels), int), np.arange(len(labels))], axis=1)
+        return cls([images], places, labels, groups=groups)
 
     @classmethod
     def unlabelled(cls, images: Any) -> "Split":
@@ -67,12 +79,16 @@ class Split:
 
     def __add__(self, other: "Split") -> "Split":
         places = np.concatenate([self.places, other.places + np.array([len(self.parts), 0])])
-        return Split(self.parts + other.parts, places, [*self.labels, *other.labels])
+        digests, groups = (
+            None if ours is None or theirs is None else np.concatenate([ours, theirs])
+            for ours, theirs in ((self.digests, other.digests), (self.groups, other.groups))
+        )
+        return Split(self.parts + other.parts, places, [*self.labels, *other.labels], digests, groups)
 
     def select(self, indices: Iterable[int]) -> "Split":
         chosen = sorted(indices)
-        digests = None if self.digests is None else self.digests[chosen]
-        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests)
+        digests, groups = (None if each is None else each[chosen] for each in (self.digests, self.groups))
+        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups)
 
     def with_labels(self, labels: Sequence[Labels | None]) -> "Split":
         return Split(self.parts, self.places, labels)
@@ -83,12 +99,15 @@ class Split:
 
     def even_sample(self, limit: int, seed: int) -> "Split":
         """At most `limit` images, taken from each class in turn."""
+        return self.select(self.even_order(seed)[:limit])
+
+    def even_order(self, seed: int) -> np.ndarray:
         order = np.random.default_rng(seed).permutation(len(self))
         turns, taken = [], Counter[Labels | None]()
         for index in order:
             turns.append(taken[self.labels[index]])
             taken[self.labels[index]] += 1
-        return self.select(order[np.argsort(turns, kind="stable")[:limit]])
+        return order[np.argsort(turns, kind="stable")]
 
     def peek(self, limit: int) -> "Split":
         """A few images that are cheap to reach: a sample, or the start of a stream."""
@@ -152,8 +171,8 @@ class Split:
         counts = Counter(name for names in self.labels for name in names or ())
         return {name: counts[name] for name in natural_order(counts)}
 
-    def targets(self, classes: Sequence[str], task: Task) -> np.ndarray:
-        """Class ids, or multi-hot rows, matched by name; -1 for an unlabelled image."""
+    def targets(self, classes: Sequence[str], task: Task) -> Any:
+        """Class ids, or sparse multi-hot rows, matched by name. An unlabelled image is -1, or a row that starts so."""
         multi_label = task is Task.MULTI_LABEL
         ids = {clean_label(name): i for i, name in reversed(list(enumerate(classes)))}
         for index, names in enumerate(self.labels):
@@ -166,13 +185,14 @@ class Split:
                 )
         if not multi_label:
             return np.array([ids[names[0]] if names else -1 for names in self.labels], dtype=np.int64)
-        rows = np.zeros((len(self), len(classes)), np.int8)
-        for row, names in zip(rows, self.labels, strict=True):
-            if names is None:
-                row[:] = -1
-            else:
-                row[[ids[name] for name in names]] = 1
-        return rows
+        from scipy.sparse import csr_array  # Slow to import, and `inspect` does without.
+
+        columns = [ids[name] for names in self.labels for name in names or ()]
+        counts = [len(names or ()) for names in self.labels]
+        blank = [row for row, names in enumerate(self.labels) if names is None]
+        rows = np.repeat(np.arange(len(self)), counts).tolist()
+        values = np.array([1] * len(columns) + [-1] * len(blank), np.int8)
+        return csr_array((values, (rows + blank, columns + [0] * len(blank))), shape=(len(self), len(classes)))
 
     def located(self, error: ImageError, index: int) -> ImageError:
         """The reader's error, with the image's row if it had no name to give."""
@@ -196,6 +216,8 @@ class LabelledData:
     named_classes: list[str] | None = None  # by the user, who may name more than have images
     hub_id: str | None = None
     published_names: dict[str, str] = field(default_factory=dict)  # a split's name in a dataset, such as "dev"
+    layout: str = ""  # its name in the table of layouts
+    columns: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # table -> role -> the columns used
 
     @property
     def task(self) -> Task:

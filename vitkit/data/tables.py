@@ -9,8 +9,9 @@ import datasets
 import pyarrow as pa
 
 from ..text import first_few
-from .columns import ColumnError, ReadOptions, find_columns, find_image_column, read_labels, read_splits
-from .manifests import FileFinder, holds_paths
+from .cells import labels_in, read_groups, read_splits
+from .columns import DETECTION_CURE, ColumnError, ReadOptions, find_columns, find_image_column
+from .manifests import FileFinder, holds_paths, leave_out_unlabelled
 from .splits import LabelledData, Split, split_mentioned, split_named
 
 logger = logging.getLogger("vitkit")
@@ -94,21 +95,24 @@ def read_dataset(loaded: Any, source: str, options: ReadOptions, folder: Path) -
 
 def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options: ReadOptions, folder: Path) -> None:
     dataset = _unformatted(dataset)
-    image, label, split_column = find_columns(name, list(dataset.features), _image_columns(dataset), options)
+    if "objects" in dataset.features and "bbox" in str(dataset.features["objects"]) and not options.label_column:
+        raise ValueError(f"{name} is a detection set; {DETECTION_CURE}")
+    columns = find_columns(name, _first_rows(dataset), _image_columns(dataset), options)
+    data.columns[name] = columns.by_role()
+
+    def where(row: int) -> str:
+        return f"row {row + 1} of {name}"
+
     for shard in shards_of(dataset):
-        columns = read_columns(shard, [label, *filter(None, [split_column])])
-        if split == "test" and all(cell is None for cell in columns[label]):
-            logger.warning(f"{name} has no labels, so it is left out")
-            data.ignored[name] = "a test split with no labels"
+        cells = read_columns(shard, [*columns.labels, *filter(None, [columns.split, columns.group])])
+        if split == "test" and all(cell is None for cell in cells[columns.labels[0]]):
+            leave_out_unlabelled(data, name)
             continue
-
-        def where(row: int) -> str:
-            return f"row {row + 1} of {name}"
-
-        named = isinstance(dataset.features[label], datasets.ClassLabel)
-        labels = read_labels(columns[label], label, "none" if named else options.label_separator, where)
-        splits = read_splits(columns[split_column], split_column, where) if split_column else [split] * len(labels)
-        data.add_rows(Split.of(images_of(shard, image, name, folder), labels), splits)
+        are_named = _class_names(dataset.features[columns.labels[0]])
+        labels = labels_in(cells, columns, "none" if are_named else options.label_separator, where)
+        splits = read_splits(cells[columns.split], columns.split, where) if columns.split else [split] * len(labels)
+        groups = read_groups(cells[columns.group], columns.group, where) if columns.group else None
+        data.add_rows(Split.of(images_of(shard, columns.image, name, folder, split), labels, groups), splits)
 
 
 def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
@@ -119,7 +123,7 @@ def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
     label = None
     try:
         image = find_image_column(name, columns, holding, options)
-        label = find_columns(name, columns, holding, options).label
+        label, *_ = find_columns(name, dict.fromkeys(columns, ()), holding, options).labels
     except ColumnError as error:
         if error.role == "image" or error.candidates:
             raise ValueError(f"{error.fault}; rename the right one to {error.role!r}") from None
@@ -150,6 +154,17 @@ def _image_columns(dataset: Any) -> list[str]:
         or "binary" in str(getattr(kind, "dtype", ""))
     ]
     return holding or [column for column in dataset.features if holds_paths(_first_cells(dataset, column))]
+
+
+def _first_rows(dataset: Any) -> dict[str, list[Any]]:
+    """Of the columns that hold plain numbers, which may be one-hot. The others are left empty."""
+
+    def holds_numbers(kind: Any) -> bool:
+        return isinstance(kind, datasets.Value) and kind.dtype.startswith(("bool", "int", "uint", "float"))
+
+    numeric = [column for column, kind in dataset.features.items() if holds_numbers(kind)]
+    first: dict[str, Any] = next(dataset.select_columns(numeric).iter(1000), {}) if len(numeric) > 1 else {}
+    return {column: first.get(column, []) for column in dataset.features}
 
 
 def _first_cells(dataset: Any, column: str) -> list[Any]:
@@ -190,7 +205,8 @@ def _class_name(cell: Any, classes: list[str]) -> Any:
     return None if cell is None or cell < 0 else classes[cell]
 
 
-def images_of(dataset: Any, column: str, name: str, folder: Path) -> Any:
+def images_of(dataset: Any, column: str, name: str, folder: Path, split: str = "train") -> Any:
     if "string" in str(getattr(dataset.features[column], "dtype", "")):
-        return FileFinder(folder).find_all(read_columns(dataset, [column])[column], lambda i: f"row {i + 1} of {name}")
+        cells = read_columns(dataset, [column])[column]
+        return FileFinder(folder).find_all(cells, lambda row: f"row {row + 1} of {name}", [split] * len(cells))
     return (_StreamedImages if isinstance(dataset, datasets.IterableDataset) else _Images)(dataset, column, name)

@@ -1,4 +1,4 @@
-"""CSV, TSV and JSON Lines files as columns of cells, however they were saved."""
+"""CSV, TSV, lists with spaces and JSON Lines as columns of cells, however they were saved."""
 
 import csv
 import io
@@ -6,41 +6,43 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import chardet
 
-from .columns import IMAGE_NAMES, ReadOptions, is_named
-from .files import has_image_suffix
+from ..nesting import DEEPEST, require_shallow
+from .columns import DETECTION_CURE, ReadOptions
+from .files import IMAGE_SUFFIXES, has_image_suffix
+from .grids import Row, Table, names_images, require_few_cells, require_small, table_of
 
 logger = logging.getLogger("vitkit")
 _LEADING_CELLS = 8
 _RARER_LATIN = "cp1250", "cp1254", "cp1257", "cp1258"  # A few accents cannot tell these from Western European.
-Row = tuple[int, list[str]]  # line number, cells
-
-
-@dataclass
-class Table:
-    columns: dict[str, list[Any]]
-    lines: list[int]  # where each row is in the file
+_SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.+)", re.IGNORECASE)
+MOST_LINE_LENGTH = 2**20
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
+    require_small(path, path.stat().st_size)
     text = _decode(path, options.encoding).lstrip("\ufeff")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    table = _read_json(path, text) if is_json else _read_delimited(path, text, options.image_column)
-    if not table.lines:
-        raise ValueError(f"{path} lists no images; it needs a row for each, with its file and its label")
-    return table
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        return _read_json(path, text)
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if len(line) > MOST_LINE_LENGTH:
+            raise ValueError(
+                f"{path} line {number} is past the limit of {MOST_LINE_LENGTH:,} characters; give each image a line"
+            )
+    return table_of(path, list(_read_delimited(path, text, options.image_column)), options.image_column)
 
 
 def _decode(path: Path, encoding: str | None) -> str:
     raw = path.read_bytes()
-    if encoding is None and raw.startswith(b"PK\3\4"):
-        raise ValueError(f"{path} is a spreadsheet or an archive; save it as CSV")
+    if encoding is None and raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08")):
+        raise ValueError(
+            f"{path} is a spreadsheet or an archive of a kind that vitkit does not read; "
+            "unpack it, or save it as CSV or .xlsx"
+        )
     if encoding is None:
         encoding = _detect_encoding(raw)
         if encoding is None:
@@ -70,54 +72,49 @@ def _read_json(path: Path, text: str) -> Table:
         line += text.count("\n", end, start)
         try:
             record, end = decoder.raw_decode(text, start)
+            require_shallow(record)
+        except RecursionError:
+            raise ValueError(f"{path} line {line} is nested more than {DEEPEST} deep; flatten it") from None
         except json.JSONDecodeError as error:
             raise ValueError(f"{path} line {error.lineno} is not valid JSON ({error.msg}); correct it") from None
         if not isinstance(record, dict):
             raise ValueError(f'{path} line {line} is not an object; write {{"file": ..., "label": ...}} on each line')
+        if {"images", "annotations"} <= record.keys():
+            raise ValueError(f"{path} describes a detection set, in COCO's form; {DETECTION_CURE}")
         records.append({key.strip(): value for key, value in record.items()})
         lines.append(line)
         line += text.count("\n", start, end)
     names = dict.fromkeys(key for record in records for key in record)
+    require_few_cells(path, len(records), len(names))
     return Table({name: [record.get(name) for record in records] for name in names}, lines)
 
 
-def _read_delimited(path: Path, text: str, image_column: str | None) -> Table:
-    def names_images(cell: str) -> bool:
-        return cell.casefold() == image_column.casefold() if image_column else is_named(cell, "|".join(IMAGE_NAMES))
+def _read_delimited(path: Path, text: str, image_column: str | None) -> Iterator[Row]:
+    def rows_by(delimiter: str) -> Iterator[Row]:
+        return _spaced_rows(text) if delimiter == " " else _rows(path, text, delimiter)
 
-    def is_file(cell: str) -> bool:
-        return has_image_suffix(cell) or (0 < len(cell) < 80 and "\0" not in cell and (path.parent / cell).is_file())
-
-    def evidence(delimiter: str) -> tuple[bool, int, int]:
-        rows = [cells for _, cells in islice(_rows(path, text, delimiter), 100) if sum(map(bool, cells)) > 1]
-        header = any(names_images(cell) for cells in rows for cell in cells)
+    def evidence(delimiter: str) -> tuple[bool, bool, int, int]:
+        rows = [cells for _, cells in islice(rows_by(delimiter), 100) if sum(map(bool, cells)) > 1]
+        header = any(names_images(cell, image_column) for cells in rows for cell in cells)
         whole = sum(any(has_image_suffix(cell) for cell in cells) for cells in rows)
-        return header, whole, len(rows)
+        is_clear = delimiter != " " and (header or whole > 0)  # Names hold spaces too, so those come last.
+        return is_clear, header, whole, len(rows)
 
-    rows = list(_rows(path, text, max("\t,;|", key=evidence)))
-    if not rows:
-        return Table({}, [])
-    # Titles and notes may stand above the header; the first row that names a file is data.
-    first = next((i for i, (_, cells) in enumerate(rows[:100]) if any(map(is_file, cells))), None)
-    above = [i for i, (_, cells) in enumerate(rows[: 100 if first is None else first]) if sum(map(bool, cells)) > 1]
-    named = [i for i in above if any(map(names_images, rows[i][1]))]
-    candidates = named or above
-    if candidates:
-        at = candidates[0 if first is None else -1]
-        header, rows = rows[at][1], rows[at + 1 :]
-    else:
-        rows = rows[first:]
-        header = [str(i + 1) for i in range(len(rows[0][1]))]
-    rows = [row for row in rows if row[1] != header]  # Files joined end to end repeat their header.
-    width = max(i + 1 for i, name in enumerate(header) if name)
-    for line, cells in rows:
-        if any(cells[width:]):
-            raise ValueError(f"{path} line {line} has more cells than there are columns; put its label in quotes")
-    names = [name if header.index(name) == i else f"{name} ({i + 1})" for i, name in enumerate(header[:width])]
-    columns = {name: [cells[i] if i < len(cells) else "" for _, cells in rows] for i, name in enumerate(names)}
-    return Table(
-        {name: cells for name, cells in columns.items() if any(cells) or name[:1].strip()}, [n for n, _ in rows]
-    )
+    return rows_by(max("\t,;| ", key=evidence))
+
+
+def _spaced_rows(text: str) -> Iterator[Row]:
+    """A path ends at its extension, and with no header the label is the rest. So both may hold spaces."""
+    has_header = False
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        match = _SPACED.match(line.strip())
+        if match:
+            file, words = match[1], match[2].split()
+            are_numbers = all(re.fullmatch(r"-?[\d.]+", word) for word in words)
+            yield number, [file, *words] if has_header or are_numbers else [file, " ".join(words)]
+        elif line.strip():
+            has_header |= len(line.split()) > 2 and names_images(line.split()[0], None)
+            yield number, line.split()
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:

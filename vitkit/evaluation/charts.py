@@ -1,18 +1,21 @@
 """Charts for model cards and reports."""
 
+import logging
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.font_manager import FontProperties, findfont, findSystemFonts, fontManager, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ..task import Task
-from ..text import printable
+from ..text import first_few, printable
 from .metrics import Scorecard
 
 MOST_CLASSES = 30
+logger = logging.getLogger("vitkit")
 
 
 def _figure(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]:
@@ -20,11 +23,32 @@ def _figure(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]
     return figure, figure.subplots(1, columns)
 
 
-def _short(name: str, index: int) -> str:
-    """A name in a script that the font lacks would be drawn as boxes, so its number stands in."""
-    name, font = printable(name), get_font(findfont(FontProperties()))
-    name = name if all(font.get_char_index(ord(c)) for c in name) else f"class {index}"
+def _short(name: str) -> str:
+    name = printable(name)
     return (name if len(name) <= 22 else name[:21] + "…").replace("$", r"\$")
+
+
+def _fonts_for(names: list[str]) -> tuple[list[str], set[str]]:
+    """Families that between them draw these names, and the characters that no installed font has."""
+    families, missing = [], set("".join(names))
+    for file in chain([findfont(FontProperties())], _installed_fonts()):
+        try:
+            font = get_font(file)
+            drawn = {character for character in missing if font.get_char_index(ord(character))}
+            if drawn and font.scalable:
+                fontManager.addfont(file)  # Its own list is not renewed when a font is installed.
+                families.append(font.family_name)
+                missing -= drawn
+        except (RuntimeError, OSError):  # A damaged font, or one of pictures
+            continue
+        if not missing:
+            break
+    return families, missing
+
+
+def _installed_fonts() -> Iterator[str]:
+    """Upright sans-serif ones first."""
+    yield from sorted(findSystemFonts(), key=lambda file: ("Sans" not in file, "Regular" not in file, file))
 
 
 def learning_curves(history: list[dict[str, float]]) -> Figure:
@@ -44,15 +68,11 @@ def learning_curves(history: list[dict[str, float]]) -> Figure:
 
 def confusions(scorecard: Scorecard) -> Counter[tuple[int, int]]:
     """Counts of (true, predicted). With several labels, a missed one is paired with each one wrongly added."""
-    truth, predicted = scorecard["truth"], scorecard["predicted"]
-    if scorecard.task is Task.SINGLE_LABEL:
-        return Counter(zip(truth.tolist(), predicted.tolist(), strict=True))
-    counts, nothing = Counter[tuple[int, int]](), [len(scorecard.classes)]
-    for true, said in zip(truth, predicted, strict=True):
-        missed, added = np.flatnonzero(true & ~said).tolist(), np.flatnonzero(said & ~true).tolist()
-        counts.update((i, i) for i in np.flatnonzero(true & said).tolist())
-        if missed or added:
-            counts.update((i, j) for i in missed or nothing for j in added or nothing)
+    counts, nothing = Counter[tuple[int, int]](), {len(scorecard.classes)}
+    for true, said in zip(*(map(set, scorecard.class_ids(name)) for name in ("truth", "predicted")), strict=True):
+        counts.update((i, i) for i in true & said)
+        if true != said:
+            counts.update((i, j) for i in true - said or nothing for j in said - true or nothing)
     return counts
 
 
@@ -76,10 +96,18 @@ def confusion(scorecard: Scorecard) -> Figure:
     for i, j in np.argwhere(matrix):
         colour = "white" if shares[i, j] > 0.55 else "black"
         axes.text(j, i, matrix[i, j], ha="center", va="center", color=colour, size=8 if matrix.max() < 1000 else 6)
-    labels = [_short(names[i], i) for i in shown]
+    labels = [_short(names[i]) for i in shown]
+    families, missing = _fonts_for(labels)
+    if missing:  # They would be drawn as boxes.
+        logger.warning(
+            f"no font here has {first_few(sorted(missing))}, so the chart numbers those classes from 0; "
+            "install one, such as Noto Sans"
+        )
+        labels = [label if missing.isdisjoint(label) else f"class {i}" for i, label in zip(shown, labels, strict=True)]
+        families = _fonts_for(labels)[0]
     turned = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, labels)) > 3 else {}
-    axes.set_xticks(range(len(shown)), labels, size=9, **turned)
-    axes.set_yticks(range(len(shown)), labels, size=9)
+    axes.set_xticks(range(len(shown)), labels, size=9, family=families, **turned)
+    axes.set_yticks(range(len(shown)), labels, size=9, family=families)
     axes.set(title=title, xlabel="predicted", ylabel="true")
     return figure
 

@@ -10,15 +10,18 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from ..formats.opening import model_files, open_classifier
+from ..answers import to_scores
+from ..formats.opening import open_classifier
 from ..image_reading import read_image
-from ..inference.classifier import to_scores
 from ..inference.streaming import require_finite
+from ..machine import pick_device
 from ..modeling import ViTForImageClassification
 from ..outputs import output_file
+from ..ownership import model_files
 from ..text import clean_label, first_few
 from ..vit import patch_grid
 
+COLOURS = colormaps["inferno"]
 _SIDES = 448, 1024  # of the picture's longer side
 
 
@@ -32,7 +35,7 @@ def heat_map(
     """
     config, prefix = model.config, model.config.num_prefix_tokens
     with torch.enable_grad():
-        pixels = pixel_values[None].clone().requires_grad_()
+        pixels = pixel_values[None].to(model.vit.norm.weight.device, copy=True).requires_grad_()
         encoding = model.vit.encode(pixels, with_summaries=config.summary_head, with_weights=True)
         logits = torch.stack(model.head_logits(model.vit.pool(encoding), encoding.summaries)).mean(0)[0]
         attentions = encoding.attentions or ()
@@ -46,9 +49,9 @@ def heat_map(
     flow, sizes = torch.eye(attentions[0].shape[-1]), torch.ones(attentions[0].shape[-1])
     direct = flow  # the part that merely stayed in place, which says nothing about the picture
     for weights, moves in zip(attentions, encoding.moves, strict=True):
-        flow = flow + weights[0].detach().mean(0) @ flow
+        flow = flow + weights[0].detach().mean(0).cpu() @ flow
         if moves is not None:
-            members = F.one_hot(moves[0]).T * sizes
+            members = F.one_hot(moves[0].cpu()).T * sizes
             sizes = members.sum(1)
             flow, direct = (members / sizes[:, None] @ each for each in (flow, direct))
     read = torch.zeros(len(flow))
@@ -60,7 +63,7 @@ def heat_map(
         read[prefix:] = sizes[prefix:] / sizes[prefix:].sum()
     relevance = (read @ (flow - direct))[prefix:]
     grid = patch_grid(pixel_values.shape[1:], config.patch_size)
-    return relevance.view(grid), logits.detach()
+    return relevance.view(grid), logits.detach().cpu()
 
 
 def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.Image:
@@ -73,14 +76,25 @@ def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.
     box = left, top, max(right, left + 1), max(bottom, top + 1)
     levels = (heat - heat.min()) / (heat.max() - heat.min()).clamp(min=1e-20)
     smooth = Image.fromarray(levels.numpy()).resize((box[2] - left, box[3] - top), Image.Resampling.BICUBIC)
-    colours = Image.fromarray(colormaps["inferno"](np.asarray(smooth).clip(0, 1), bytes=True)[..., :3])
+    colours = Image.fromarray(COLOURS(np.asarray(smooth).clip(0, 1), bytes=True)[..., :3])
     picture = Image.blend(image, Image.new("RGB", image.size, "white"), 0.7)
     picture.paste(Image.blend(image.crop(box), colours, 0.55), box)
     return picture
 
 
+def explained(
+    model: ViTForImageClassification, file: str, image: Image.Image, method: str = "gradient", target: int | None = None
+) -> tuple[Image.Image, Tensor, Tensor]:
+    """The file's `image` under its heat map; the map; and the logits."""
+    processor = model.image_processor
+    heat, logits = heat_map(model, processor(file, return_tensors="pt").pixel_values[0], method, target)
+    size, box = processor.geometry(*image.size)
+    seen = tuple(edge / side for edge, side in zip(box, size * 2, strict=True))
+    return overlay(image, require_finite(heat), seen), heat, require_finite(logits)
+
+
 def write_explanation(
-    source: str, file: str, output: Path, method: str, label: str | None, overwrite: bool
+    source: str, file: str, output: Path, method: str, label: str | None, overwrite: bool, device: str | None = None
 ) -> dict[str, Any]:
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise ValueError(f"--output {output} must end in .png, .jpg or .webp")
@@ -88,16 +102,13 @@ def write_explanation(
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
     with output_file(output, overwrite, inputs=[file, *model_files(source)]) as draft:
         image = read_image(file, min_side=_SIDES[1])
-        model = open_classifier(source)
-        processor, labels = model.image_processor, model.config.labels
+        model = open_classifier(source).to(pick_device(device))
+        labels = model.config.labels
         target = None if label is None else _find_label(clean_label(label), labels)
-        heat, logits = heat_map(model, processor(file, return_tensors="pt").pixel_values[0], method, target)
-        require_finite(logits)
-        size, box = processor.geometry(*image.size)
-        seen = tuple(edge / side for edge, side in zip(box, size * 2, strict=True))
-        overlay(image, heat, seen).save(draft)
+        picture, heat, logits = explained(model, file, image, method, target)
+        picture.save(draft)
     target = int(logits.argmax()) if target is None else target
-    score = float(to_scores(logits, model.config)[target])
+    score = float(to_scores(logits.numpy(), model.config.problem_type)[target])
     return {"label": labels[target], "score": score, "method": method, "output": str(output), "heat": heat.tolist()}
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 from matplotlib.figure import Figure
 
 from ..image_reading import read_image
@@ -19,10 +18,9 @@ from .scoring import Scored
 
 def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
     scorecard = scored.scorecard
-    summary, truth, predicted = scorecard.summary(), scorecard["truth"], scorecard["predicted"]
+    summary, truth, predicted = scored.summary(), scorecard.class_ids("truth"), scorecard.class_ids("predicted")
 
-    def names(value: Any) -> str:
-        ids = np.flatnonzero(value) if scorecard.task is Task.MULTI_LABEL else [value]
+    def names(ids: list[int]) -> str:
         return ", ".join(scorecard.classes[i] for i in ids) or "(none)"
 
     headlines = [("Accuracy", summary["accuracy"], summary["accuracy_interval"])]
@@ -45,7 +43,7 @@ def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
         confused=[(labels[true], labels[said], count) for (true, said), count in confused],
         calibration=_chart(charts.calibration(scorecard)),
         mistakes=[
-            (_thumbnail(m.image), m.name, names(truth[m.place]), names(predicted[m.place]), m.confidence)
+            (thumbnail(m.image), m.name, names(truth[m.place]), names(predicted[m.place]), m.confidence)
             for m in scored.mistakes
         ],
         skipped=scored.skipped,
@@ -59,9 +57,10 @@ def _chart(figure: Figure) -> str:
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _thumbnail(source: Any) -> str:
-    image = read_image(source, min_side=400)
-    image.thumbnail((200, 200))
+def thumbnail(source: Any, side: int = 200) -> str:
+    """As a URL that holds the picture."""
+    image = read_image(source, min_side=2 * side)
+    image.thumbnail((side, side))
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=88)
+    image.save(buffer, "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -5,12 +5,15 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ..data.audit import digest_of
 from ..data.splits import Split
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
+from ..inference.training_set import SURE, UNKNOWN, TrainingSet
 from ..machine import batched
 from ..task import Task
 from ..text import first_few
@@ -32,27 +35,45 @@ class Scored:
     scorecard: Scorecard
     mistakes: list[Mistake] = field(default_factory=list)  # the most confident first
     skipped: dict[str, str] = field(default_factory=dict)
+    statuses: list[str] = field(default_factory=list)  # if the model can abstain
+    trained_on: int = 0  # how many of the images
+
+    def summary(self) -> dict[str, Any]:
+        scores = self.scorecard.summary()
+        if self.statuses:
+            statuses = np.array(self.statuses)
+            unknown = {"unknown": float((statuses == UNKNOWN).mean())}
+            scores |= {
+                "abstention": self.scorecard.abstention(statuses == SURE) | unknown,
+                "trained_on": self.trained_on,
+            }
+        return scores
 
 
 def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -> Scored:
-    task = classifier.config.task
+    task, known = classifier._architecture.task, TrainingSet.if_any(classifier._source)
+    seen = set(known.digests.tolist()) if known else set()
     if task is Task.REGRESSION:
         raise ValueError("this is a regression model, and evaluate scores classes; use `vitkit predict`")
     targets = split.targets(classifier.labels, task)
     scored = Scored(Scorecard(classifier.labels, task))
-    answers = tqdm(classifier._logits(split), "evaluating", len(split), unit="img", leave=False, delay=2)
+    answers = tqdm(classifier._outputs(split), "evaluating", len(split), unit="img", leave=False, delay=2)
     for batch in batched(enumerate(answers), 64):
         read = []
-        for index, (image, logits) in batch:
-            if isinstance(logits, ImageError):
-                scored.skipped[split.describe(index)] = str(logits)
-                logger.warning(f"{'skipping' if skip_unreadable else 'cannot read'} {logits}")
+        for index, (image, outputs) in batch:
+            if isinstance(outputs, ImageError):
+                scored.skipped[split.describe(index)] = str(outputs)
+                logger.warning(f"{'skipping' if skip_unreadable else 'cannot read'} {outputs}")
             else:
+                logits, pooled = outputs
                 read.append((index, image, logits))
+                if known:
+                    scored.statuses.append(known.status(logits, pooled, task))
+                    scored.trained_on += digest_of(image) in seen
         if read:
             indices, images, rows = zip(*read, strict=True)
             start = scored.scorecard.count
-            added = scored.scorecard.add(torch.stack(rows), torch.from_numpy(targets[list(indices)]))
+            added = scored.scorecard.add(torch.stack(rows), targets[list(indices)])
             wrong = [
                 Mistake(float(added["confidence"][i]), start + i, split.describe(indices[i]), images[i])
                 for i in (~added["right"]).nonzero()[0].tolist()
@@ -62,5 +83,10 @@ def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -
         raise ImageError(
             f"{len(scored.skipped)} unreadable: {first_few(scored.skipped, 3)}; repair or remove them, "
             "or pass --skip-unreadable"
+        )
+    if scored.trained_on:
+        logger.warning(
+            f"the model was trained on {scored.trained_on} of these {scored.scorecard.count} images, "
+            "so the score is too high; test it on others"
         )
     return scored

@@ -1,6 +1,7 @@
 """Leave vitkit. An export gets its name only after the target library has reproduced our logits from it."""
 
 import logging
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from ..hub.card import copy_card, exported_card
 from ..modeling import ViTForImageClassification
 from ..outputs import count_with_folder, output_file, output_folder
-from ..ownership import RUN_FILE
+from ..ownership import CARD, INT8_GRAPH, RUN_FILE, model_files
 from ..repository import find_file, read_json
-from . import onnx_format, timm_format, transformers_format
-from .opening import model_files, open_classifier
+from . import onnx_format, standalone, timm_format, transformers_format
+from .opening import open_classifier
+from .plain_loading import int8_graph, optimized_precision
 
 _WRITERS = {"timm": timm_format, "transformers": transformers_format}
 logger = logging.getLogger("vitkit")
@@ -25,23 +27,42 @@ def export_model(source: str | Path, target: str, output: Path, overwrite: bool 
     try:
         if target == "onnx":
             return _export_graph(source, output, overwrite)
+        if target == "standalone":
+            return _export_standalone(source, output, overwrite)
         return _export_folder(source, target, output, overwrite)
     except NotImplementedError as feature:
-        other = "keep it as a vitkit model" if target == "onnx" else "use --format onnx"
+        other = "keep it as a vitkit model" if target not in _WRITERS else "use --format onnx"
         raise ValueError(f"{target} cannot express {feature}, which {source} has; {other}") from None
 
 
 def _export_graph(source: str | Path, output: Path, overwrite: bool) -> float:
     with output_file(output, overwrite, model_files(source)) as draft:
-        model = open_classifier(source)
-        sample = _Sample.of(model)
-        draft.write_bytes(onnx_format.to_onnx(model, card=exported_card(source, "onnx", output.name)))
-        session = onnx_format.open_session(draft)
-        batches = [session.run(None, {"pixel_values": batch.numpy()})[0] for batch in sample.pixels.split([1, 4])]
-        difference = sample.difference(torch.cat([torch.from_numpy(batch) for batch in batches]), "onnx")
+        difference = _write_graph(source, draft, exported_card(source, "onnx", output.name))
     if output.resolve().parent == Path(source).resolve():
         count_with_folder(output)
     return difference
+
+
+def _export_standalone(source: str | Path, output: Path, overwrite: bool) -> float:
+    claim = output_folder(output, overwrite, [INT8_GRAPH, CARD, *standalone.FILES], inputs=[source])
+    with claim as folder, folder.replacing() as draft:
+        standalone.write_code(draft)
+        copy_card(source, draft, "standalone", output.resolve().name, "")
+        if optimized_precision(source) != "int8":
+            return _write_graph(source, draft / INT8_GRAPH, None)
+        graph = int8_graph(source)
+        onnx_format.open_session(graph)  # Refuses a damaged one.
+        shutil.copyfile(graph, draft / INT8_GRAPH)
+        return 0.0  # It is the very graph that `predict` runs.
+
+
+def _write_graph(source: str | Path, file: Path, card: str | None) -> float:
+    model = open_classifier(source)
+    sample = _Sample.of(model)
+    file.write_bytes(onnx_format.to_onnx(model, card=card))
+    session = onnx_format.open_session(file)
+    batches = [session.run(None, {"pixel_values": batch.numpy()})[0] for batch in sample.pixels.split([1, 4])]
+    return sample.difference(torch.cat([torch.from_numpy(batch) for batch in batches]), "onnx")
 
 
 @torch.no_grad()

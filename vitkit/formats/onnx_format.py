@@ -5,21 +5,24 @@ import json
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..modeling import ViTForImageClassification
+from ..machine import cores
+
+if TYPE_CHECKING:  # Running a graph needs no transformers.
+    from ..modeling import ViTForImageClassification
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: ViTForImageClassification) -> None:
+class _Outputs(nn.Module):
+    def __init__(self, model: "ViTForImageClassification", count: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.count = model, count
 
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.model(pixel_values, return_dict=True).logits
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        return self.model.logits_and_pooled(pixel_values)[: self.count]
 
 
 def require_onnx(*modules: str) -> None:
@@ -32,12 +35,14 @@ def require_onnx(*modules: str) -> None:
         ) from None
 
 
-def to_onnx(model: ViTForImageClassification, any_batch: bool = True, card: str | None = None) -> bytes:
+def to_onnx(
+    model: "ViTForImageClassification", any_batch: bool = True, card: str | None = None, with_pooled: bool = False
+) -> bytes:
     """The graph, with the labels, preprocessing and card in its metadata. Without `any_batch` it takes one image."""
     require_onnx()
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2**31 - 2**24:
         raise NotImplementedError("more than 2 GB of weights in one file")
-    processor = model.image_processor
+    processor, outputs = model.image_processor, ["logits", "pooled"] if with_pooled else ["logits"]
     example = torch.zeros(2 if any_batch else 1, processor.num_channels, *processor.output_size)
     exporter = logging.getLogger("torch.onnx")
     level = exporter.level
@@ -45,10 +50,10 @@ def to_onnx(model: ViTForImageClassification, any_batch: bool = True, card: str 
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About torch's own internals.
             exporter.setLevel(logging.ERROR)
             program = torch.onnx.export(
-                _Logits(model).eval(),
+                _Outputs(model, len(outputs)).eval(),
                 (example,),
                 input_names=["pixel_values"],
-                output_names=["logits"],
+                output_names=outputs,
                 dynamic_shapes=({0: "batch"},) if any_batch else None,
                 opset_version=20,  # The first with a Gelu operator.
                 verbose=False,
@@ -73,7 +78,7 @@ def open_session(graph: bytes | Path, threads: int = 0) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads, options.log_severity_level = threads or cores(), 3
     try:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no base class.

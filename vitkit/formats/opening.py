@@ -1,12 +1,9 @@
 """Open a model in order to run it."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from ..ownership import CARD, INT8_GRAPH, MODEL_FILES, RECEIPT, RUN_FILE, SEARCH_RECORD, WEIGHTS
 from .registration import ViTForImageClassification, ViTModel
 
 
@@ -26,13 +23,3 @@ def open_encoder(source: str | Path) -> ViTModel:
     model = ViTModel.from_pretrained(source, dtype=torch.float32, merge_adapter=True)
     model.resize(model.image_processor.output_size)
     return model.requires_grad_(False)
-
-
-def model_files(source: str | Path) -> Iterator[Path]:
-    """The files that make up the model, if it is a local one."""
-    folder = Path(source)
-    if folder.is_dir():
-        names = {*MODEL_FILES, CARD, RUN_FILE, RECEIPT, ADAPTER_CONFIG, ADAPTER_WEIGHTS, "pytorch_model.bin"}
-        if (folder / SEARCH_RECORD).exists():
-            names |= {SEARCH_RECORD, INT8_GRAPH}
-        yield from (file for file in folder.iterdir() if file.name in names or WEIGHTS.fullmatch(file.name))

@@ -102,7 +102,9 @@ def exported_card(source: str | Path, library: str, name: str, note: str = "") -
     card = file.read_text("utf-8", "replace")
     if not is_our_card(card.encode()):
         return card
-    card = card.replace("\nlibrary_name: transformers\n", f"\nlibrary_name: {library}\n", 1)
+    card = card.replace(
+        "\nlibrary_name: transformers\n", f"\nlibrary_name: {library.replace('standalone', 'onnx')}\n", 1
+    )
     section = _use_section(library, name) + (f"\n{note} The results below are the original's.\n\n" if note else "\n")
     return _USE_SECTION.sub(lambda _: section, card, count=1)
 

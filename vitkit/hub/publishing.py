@@ -9,9 +9,9 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, co
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from .. import ownership
-from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..modeling import ViTModel
 from ..ownership import CARD, RECEIPT
+from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..text import first_few
 from .card import for_repository
 from .refresh import is_vitkit_model, write_fresh_files
@@ -20,20 +20,20 @@ from .refresh import is_vitkit_model, write_fresh_files
 _PUBLIC = (
     *("config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"),
     *(CARD, ownership.LICENCE, ownership.CURVES_CHART, ownership.CONFUSION_CHART),
-    *(ownership.SEARCH_RECORD, ownership.INT8_GRAPH, ADAPTER_CONFIG, ADAPTER_WEIGHTS),
+    *(ownership.SEARCH_RECORD, ownership.INT8_GRAPH, ownership.TRAINING_SET, ADAPTER_CONFIG, ADAPTER_WEIGHTS),
 )
 _LOADED_FIRST = {"model.safetensors", ADAPTER_CONFIG}  # Left in a repository, these would change a new model's answers.
 
 
-def prepare_repo(repo: str, private: bool) -> str:
-    """Create the repository if need be and prove that we may write to it; return its full id."""
-    with _explained(repo):
+def prepare_repo(repo: str, private: bool, kind: str = "model") -> str:
+    """Create the model or "space" if need be and prove that we may write to it; return its full id."""
+    with explained(repo):
         if get_token() is None:
             raise PermissionError(f"cannot push to {repo} without a Hub token; run `hf auth login` or set HF_TOKEN")
-        api = HfApi()
-        repo = api.create_repo(repo, private=private or None, exist_ok=True).repo_id
-        api.preupload_lfs_files(repo, [CommitOperationAdd("README.md", b"\n")])  # Asks, but uploads nothing.
-        if private and api.model_info(repo).private is False:
+        api, sdk = HfApi(), "gradio" if kind == "space" else None
+        repo = api.create_repo(repo, private=private or None, exist_ok=True, repo_type=kind, space_sdk=sdk).repo_id
+        api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")], repo_type=kind)  # Asks, but uploads nothing.
+        if private and api.repo_info(repo, repo_type=kind).private is False:
             raise PermissionError(f"{repo} exists and is public; make it private in its settings, or drop --private")
         return repo
 
@@ -44,8 +44,8 @@ def push(folder: Path, repo: str, private: bool = False) -> str:
         raise NotADirectoryError(f"{folder} is not a folder; give the one that `vitkit train` wrote")
     ViTModel.from_pretrained(folder)  # A model that does not load must not replace one that does.
     repo = prepare_repo(repo, private)
-    with tempfile.TemporaryDirectory() as scratch, _explained(repo):
-        files = _files_to_upload(folder, repo, Path(scratch, "upload"))
+    with tempfile.TemporaryDirectory() as scratch, explained(repo):
+        files = files_to_upload(folder, repo, Path(scratch, "upload"))
         stale = _stale_files(repo, set(files), Path(scratch, "download"))
         additions = [CommitOperationAdd(name, file) for name, file in sorted(files.items())]
         deletions = [CommitOperationDelete(name) for name in sorted(stale)]
@@ -53,7 +53,7 @@ def push(folder: Path, repo: str, private: bool = False) -> str:
     return f"{constants.ENDPOINT}/{repo}"
 
 
-def _files_to_upload(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
+def files_to_upload(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
     scratch.mkdir()
     if (folder / "config.json").exists() and is_vitkit_model(folder):
         write_fresh_files(folder, scratch)
@@ -83,7 +83,7 @@ def _stale_files(repo: str, uploading: set[str], cache: Path) -> set[str]:
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def explained(repo: str) -> Iterator[None]:
     try:
         yield
     except HFValidationError:

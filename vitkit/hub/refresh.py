@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..configuration import ViTConfig, loading_entries
-from ..image_processing import PROCESSOR_AUTO_MAP, PROCESSOR_FILE, VitkitImageProcessor
+from ..framing import PROCESSOR_FILE
+from ..image_processing import PROCESSOR_AUTO_MAP, VitkitImageProcessor
 from ..outputs import output_folder
 from ..ownership import CHECKPOINT, owned_in_folder
 from ..repository import read_config, read_json, ship_code

@@ -2,32 +2,35 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoint import Checkpoint
-from ..configuration import PRECISION_KEY, ViTConfig
-from ..formats.opening import open_classifier
-from ..image_processing import VitkitImageProcessor
+from ..answers import ranked
+from ..architecture import Architecture
+from ..formats.plain_loading import int8_graph, open_plain, optimized_precision, read_plain
+from ..framing import Framing
 from ..image_reading import ImageError, each_image
-from ..machine import pick_device
-from ..ownership import INT8_GRAPH
-from ..repository import find_file
-from ..task import Task
+from ..machine import fast_half_precision, pick_device
 from .engines import Engine
 from .engines.onnx_runtime import OnnxEngine
-from .engines.pytorch import TorchEngine
+from .engines.pytorch import TorchEngine, logits_then_pooled
 from .streaming import stream_outputs
+from .training_set import TrainingSet
 
-Predictions = list[dict[str, Any]]
+if TYPE_CHECKING:
+    from ..formats.registration import ViTConfig, VitkitImageProcessor
+
 logger = logging.getLogger("vitkit")
 
 
 class Classifier:
     """Labels images with a model from a folder or the Hub. None of the repository's own code is run.
+
+        answers = Classifier("my-model").predict(["one.jpg", "two.jpg"])
 
     It computes exactly, in fp32, unless the folder comes from `vitkit optimize` or `precision` says otherwise.
     """
@@ -44,60 +47,96 @@ class Classifier:
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        checkpoint = Checkpoint.find(name_or_folder)
-        # An int8 graph knows nothing of an adapter.
-        chosen = "fp32" if checkpoint.adapter else checkpoint.settings().get(PRECISION_KEY, "fp32")
-        precision = precision or chosen
-        self._gpu_decode = gpu_decode
+        self._source, self._gpu_decode = name_or_folder, gpu_decode
         self._engine: Engine
-        if precision == "int8":
-            graph = (
-                find_file(name_or_folder, INT8_GRAPH) if chosen == "int8" else None
-            )  # Any other is of older weights.
-            if graph is None:
-                raise OSError(f"{name_or_folder} has no int8 graph of its own; run `vitkit optimize`, or use fp32")
-            if pick_device(device or "cpu").type != "cpu":
-                raise ValueError(f"{name_or_folder} is int8, which runs on the CPU; use that, or --precision bf16")
-            if compile:
-                logger.warning(f"{name_or_folder} is int8, which ONNX Runtime runs, so --compile has no effect")
-            self.config = ViTConfig.from_pretrained(name_or_folder)
-            self.processor = VitkitImageProcessor.from_pretrained(name_or_folder)
-            self._engine = OnnxEngine(graph, self.processor, batch_size)
+        self._architecture: Architecture
+        self._framing: Framing
+        chosen = optimized_precision(name_or_folder)
+        if (precision or chosen) == "int8":
+            self._open_graph(device, batch_size, compile)
         else:
-            model = open_classifier(name_or_folder)
-            self.config, self.processor = model.config, model.image_processor
-            self._engine = TorchEngine(model, pick_device(device), precision, compile, batch_size)
+            self._open_model(pick_device(device), precision, chosen, batch_size, compile)
         if gpu_decode and self._engine.device.type != "cuda":
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
-        self.labels: list[str] = self.config.labels
+        self.labels: list[str] = self._architecture.labels
 
-    def predict(self, images: Any, top_k: int = 5) -> list[Predictions]:
-        """For each image, [{"label", "score"}, ...], best first. An unreadable image raises ValueError."""
+    def _open_graph(self, device: Any, batch_size: int | None, compile: bool) -> None:
+        source, graph = self._source, int8_graph(self._source)
+        if pick_device(device or "cpu").type != "cpu":
+            raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
+        if compile:
+            logger.warning(f"{source} is int8, which ONNX Runtime runs, so --compile has no effect")
+        described = read_plain(source)
+        if described is None:
+            from ..formats.registration import ViTConfig, VitkitImageProcessor
+
+            described = ViTConfig.from_pretrained(source), VitkitImageProcessor.from_pretrained(source)
+        self._architecture, self._framing = described
+        self._engine = OnnxEngine(graph, self._framing, batch_size)
+
+    def _open_model(
+        self, device: torch.device, asked: str | None, chosen: str, batch_size: int | None, compile: bool
+    ) -> None:
+        if asked is None and chosen == "bf16" and not fast_half_precision(device):
+            logger.info(f"{self._source} was optimised for bf16, which this device lacks; computing in fp32")
+            chosen = "fp32"
+        model: Any = open_plain(self._source)
+        if model is None:
+            from ..formats.opening import open_classifier
+
+            model = open_classifier(self._source)
+        self._architecture, self._framing = model.config, model.image_processor
+        self._engine = engine = TorchEngine(model, device, asked or chosen, compile, batch_size)
+        engine.read = logits_then_pooled
+
+    @cached_property
+    def config(self) -> "ViTConfig":
+        from ..formats.registration import ViTConfig
+
+        own = self._architecture
+        return own if isinstance(own, ViTConfig) else ViTConfig.from_pretrained(self._source, image_size=own.image_size)
+
+    @cached_property
+    def processor(self) -> "VitkitImageProcessor":
+        from ..formats.registration import VitkitImageProcessor
+
+        if not isinstance(self._framing, VitkitImageProcessor):
+            self._framing = VitkitImageProcessor(**self._framing.settings())
+        return self._framing
+
+    @cached_property
+    def _training_set(self) -> TrainingSet:
+        return TrainingSet.of_model(self._source)
+
+    def predict(self, images: Any, top_k: int = 5, abstain: bool = False) -> list[Any]:
+        """For each image, [{"label", "score"}, ...], best first. An unreadable image raises ValueError.
+
+        With `abstain`, each answer is {"predictions": that list, "status": "sure", "unsure" or "unknown"}.
+        """
         answers = []
-        for _, answer in self.stream(images, top_k):
+        for _, answer in self.stream(images, top_k, abstain):
             if isinstance(answer, ImageError):
                 raise answer
             answers.append(answer)
         return answers
 
-    def stream(self, images: Any, top_k: int = 5) -> Iterator[tuple[Any, Predictions | ImageError]]:
-        """Yield (image, its predictions or its error) in order, holding only a few batches at a time."""
+    def stream(self, images: Any, top_k: int = 5, abstain: bool = False) -> Iterator[tuple[Any, Any]]:
+        """Yield (image, its answer or its error) in order, holding only a few batches at a time."""
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
-        for image, logits in self._logits(each_image(images)):
-            if isinstance(logits, ImageError):
-                yield image, logits
+        known, architecture = self._training_set if abstain else None, self._architecture
+        for image, outputs in self._outputs(each_image(images)):
+            if isinstance(outputs, ImageError):
+                yield image, outputs
+                continue
+            logits, pooled = outputs
+            predictions = ranked(logits.numpy(), self.labels, architecture.problem_type, top_k)
+            if known is None:
+                yield image, predictions
             else:
-                best = logits.topk(min(top_k, len(logits))).indices
-                pairs = zip(best.tolist(), to_scores(logits, self.config)[best].tolist(), strict=True)
-                yield image, [{"label": self.labels[index], "score": score} for index, score in pairs]
+                yield image, {"predictions": predictions, "status": known.status(logits, pooled, architecture.task)}
 
-    def _logits(self, images: Iterable[Any]) -> Iterator[tuple[Any, Tensor | ImageError]]:
-        return stream_outputs(self._engine, self.processor, images, self._gpu_decode)
-
-
-def to_scores(logits: Tensor, config: ViTConfig) -> Tensor:
-    """Probabilities, as transformers' pipeline gives them; for regression, the values themselves."""
-    if config.problem_type == Task.REGRESSION.value:  # Where that is not stated, the pipeline takes a sigmoid.
-        return logits
-    return logits.softmax(-1) if config.task is Task.SINGLE_LABEL else logits.sigmoid()
+    def _outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, tuple[Tensor, ...] | ImageError]]:
+        """Each image's logits and pooled vector."""
+        for image, row in stream_outputs(self._engine, self._framing, images, self._gpu_decode):
+            yield image, row if isinstance(row, ImageError) else row.tensor_split([len(self.labels)])

@@ -14,18 +14,17 @@ from tqdm.auto import tqdm
 
 from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
-from ..image_reading import ImageError
 from ..modeling import ViTForImageClassification
 from ..pooling import summary_count
 from . import cache
 from .engines.layers import light_copy
+from .engines.packing import packing_pays
 from .engines.pytorch import TorchEngine
-from .memory import MemoryGuard
-from .streaming import stream_outputs
+from .streaming import rows_for
 
 VIEWS = "whole", "zoomed", "mirrored"
 _ZOOM = 0.8  # of each side
-_TIMED_BATCHES = 8
+_TIMED_BATCHES = 2
 _VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
 _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
 
@@ -34,9 +33,12 @@ class FeatureReader:
     def __init__(self, model: ViTForImageClassification, device: torch.device) -> None:
         self.model, self.device = model, device
         config = model.config
-        self.pooled_width = max(config.num_head_tokens, 1) * config.pooled_size
+        self.pooled_width = config.pooled_width
         self.summary_shape = config.num_hidden_layers, summary_count(config.use_cls_token), config.hidden_size
         self.width = self.pooled_width + int(np.prod(self.summary_shape))
+        # The head that is fitted to these features answers as well from exact ones.
+        is_halved = device.type == "cpu" and packing_pays(config.hidden_size, torch.bfloat16)
+        self.precision = "bf16" if is_halved else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
 
     def vectors(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[Tensor]:
@@ -65,12 +67,9 @@ class FeatureReader:
 
     def encode(self, split: Split, view: str, tokens_before: int | None = None) -> Iterator[np.ndarray]:
         """Past the cache. With `tokens_before`, the tokens that enter that block follow each vector, flattened."""
-        self._engine.read = partial(_pooled_and_summaries, tokens_before=tokens_before)
-        engine = _ViewEngine(self._engine, mirrored=view == "mirrored")
+        self._engine.read = partial(_pooled_and_summaries, mirrored=view == "mirrored", tokens_before=tokens_before)
         start = time.monotonic()
-        for index, (_, row) in enumerate(stream_outputs(engine, self._processor(view), split)):
-            if isinstance(row, ImageError):
-                raise split.located(row, index)
+        for row in rows_for(split, self._engine, self._processor(view)):
             self.encoded += 1
             self.encoding_seconds += time.monotonic() - start
             start = time.monotonic()
@@ -79,7 +78,7 @@ class FeatureReader:
     def seconds_per_image(self, split: Split) -> float:
         """On this machine, with decoding."""
         few = split.peek(_TIMED_BATCHES * self._engine.batch_size)
-        list(self.encode(few.peek(1), "whole"))  # The first call also prepares the kernels.
+        list(self.encode(few.peek(2), "whole"))  # The first call also prepares the kernels.
         start = time.monotonic()
         list(self.encode(few, "whole"))
         return (time.monotonic() - start) / len(few)
@@ -93,12 +92,12 @@ class FeatureReader:
 
     @cached_property
     def _engine(self) -> TorchEngine:
-        return TorchEngine(light_copy(self.model), self.device)
+        return TorchEngine(light_copy(self.model), self.device, self.precision)
 
     def _cache(self, view: str) -> cache.FeatureCache:
         config = self.model.config
         shaping = [getattr(config, name) for name in (*_SHAPING_OPTIONS, "token_merging", "num_register_tokens")]
-        identity = [_VERSION, self._weights_digest, shaping, self._processor(view).settings(), view]
+        identity = [_VERSION, self._weights_digest, shaping, self._processor(view).settings(), view, self.precision]
         return cache.FeatureCache(hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24])
 
     @cached_property
@@ -111,22 +110,11 @@ class FeatureReader:
         return digest.hexdigest()
 
 
-def _pooled_and_summaries(model: Any, pixel_values: Tensor, tokens_before: int | None) -> Tensor:
+def _pooled_and_summaries(model: Any, pixel_values: Tensor, mirrored: bool, tokens_before: int | None) -> Tensor:
+    pixel_values = pixel_values.flip(3) if mirrored else pixel_values
     encoding = model.vit.encode(pixel_values, with_summaries=True, with_states=tokens_before is not None)
     parts = [model.vit.pool(encoding), encoding.summaries]
     if tokens_before is not None:
         tokens, first_norm = encoding.hidden_states[tokens_before], model.vit.encoder.first_norm
         parts.append(first_norm(tokens) if tokens_before == 0 and first_norm else tokens)
     return torch.cat([part.flatten(1) for part in parts], dim=1)
-
-
-class _ViewEngine:
-    """Mirrors a batch if asked, and cuts it up if memory runs out."""
-
-    def __init__(self, engine: TorchEngine, mirrored: bool) -> None:
-        self.engine, self.mirrored = engine, mirrored
-        self.device, self.batch_size = engine.device, engine.batch_size
-        self.memory = MemoryGuard()
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return self.memory.in_pieces(self.engine, pixels.flip(3) if self.mirrored else pixels)

@@ -1,8 +1,11 @@
 """Decode and resize JPEGs on the device, for the files where that gives `read_image`'s picture."""
 
+import importlib.util
 import io
 import logging
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from PIL import ExifTags, Image, JpegImagePlugin
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_jpeg
 
-from ..image_processing import VitkitImageProcessor
+from ..framing import Framing
 
 _MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 _MOST_PIXELS = 4_000_000  # Beyond this, a CPU decoding at reduced size is the cheaper way.
@@ -20,12 +22,24 @@ _MOST_DIFFERENCE = 1.0  # mean, of 255
 logger = logging.getLogger("vitkit")
 
 
+def _jpeg_decoder() -> Callable[..., Any]:
+    """torchvision has deprecated its own in favour of TorchCodec's, and will remove it."""
+    if importlib.util.find_spec("torchcodec"):
+        decoders = importlib.import_module("torchcodec.decoders")
+        if hasattr(decoders, "decode_jpeg"):
+            return decoders.decode_jpeg
+    torchvision_io = importlib.import_module("torchvision.io")
+    if not hasattr(torchvision_io, "decode_jpeg"):
+        raise ImportError("--gpu-decode needs the extra vitkit[gpu-decode]; run `pip install torchcodec`")
+    return partial(torchvision_io.decode_jpeg, mode=torchvision_io.ImageReadMode.RGB)
+
+
 class DeviceDecoder:
-    def __init__(self, processor: VitkitImageProcessor, device: torch.device) -> None:
+    def __init__(self, processor: Framing, device: torch.device) -> None:
         if processor.num_channels != 3 or processor.resample not in _MODES:
             raise ValueError("--gpu-decode needs an RGB model with bilinear or bicubic resizing; drop the flag")
         self.processor, self.device, self.trusted = processor, device, True
-        self._checked = False
+        self._decode, self._checked = _jpeg_decoder(), False
 
     def plain_jpeg(self, source: Any) -> bytes | None:
         """The file, if it is a whole, upright RGB JPEG with no colour profile; others go through the reader."""
@@ -45,7 +59,7 @@ class DeviceDecoder:
         """uint8 pixels for each file, or None if the reader must do it. The first batch is compared with the reader."""
         try:
             encoded = [torch.frombuffer(bytearray(content), dtype=torch.uint8) for content in files]
-            pixels = [self._resize(image) for image in decode_jpeg(encoded, ImageReadMode.RGB, self.device)]
+            pixels = [self._resize(image) for image in self._decode(encoded, device=self.device)]
         except RuntimeError:
             return None  # One file is damaged; the reader will say which.
         if not self._checked:

@@ -33,10 +33,8 @@ class MemoryGuard:
                 if self.pieces >= batch_size or not self.may_retry:
                     raise MemoryError(
                         f"out of memory at a batch of {math.ceil(batch_size / self.pieces)}; "
-                        "choose a smaller model, image size or --device-batch-size"
+                        "choose a smaller model, image size or --device-batch-size, or another --device"
                     ) from error
             self.pieces *= 2
-            logger.warning(
-                f"out of memory; retrying with a smaller batch of {math.ceil(batch_size / self.pieces)} "
-                f"and {self.pieces} times the accumulation"
-            )
+            smaller = math.ceil(batch_size / self.pieces)
+            logger.warning(f"out of memory; retrying with a smaller batch of {smaller}, in {self.pieces} parts")

@@ -2,30 +2,29 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.splits import Split
-from ..image_processing import VitkitImageProcessor
+from ..framing import Framing
 from ..image_reading import ImageError
 from ..machine import batched, map_ahead
 from .engines import Engine
+from .gpu_decoding import DeviceDecoder
+
+if TYPE_CHECKING:
+    from ..data.splits import Split
 
 Decoded = Tensor | bytes | ImageError  # pixels, a JPEG left for the device, or why there are none
 
 
 def stream_outputs(
-    engine: Engine, processor: VitkitImageProcessor, sources: Iterable[Any], gpu_decode: bool = False
+    engine: Engine, processor: Framing, sources: Iterable[Any], gpu_decode: bool = False
 ) -> Iterator[tuple[Any, Tensor | ImageError]]:
     """Each source with its row of the engine's output, or with the reason that it has none."""
-    decoder = None
-    if gpu_decode:
-        from .gpu_decoding import DeviceDecoder  # torchvision takes a second to import.
-
-        decoder = DeviceDecoder(processor, engine.device)
+    decoder = DeviceDecoder(processor, engine.device) if gpu_decode else None
 
     def read(source: Any) -> Decoded:
         try:
@@ -50,17 +49,26 @@ def stream_outputs(
             yield source, item if isinstance(item, ImageError) else next(rows)
 
 
-def outputs_for(split: Split, engine: Engine, processor: VitkitImageProcessor, title: str) -> Tensor:
+def rows_for(split: "Split", engine: Engine, processor: Framing) -> Iterator[Tensor]:
     """The engine's output for every image of a split, where each must be readable."""
-    outputs = torch.empty(0)
-    answers = tqdm(stream_outputs(engine, processor, split), title, len(split), unit="img")
-    for index, (_, row) in enumerate(answers):
+    for index, (_, row) in enumerate(stream_outputs(engine, processor, split)):
         if isinstance(row, ImageError):
             raise split.located(row, index)
+        yield row
+
+
+def outputs_for(split: "Split", engine: Engine, processor: Framing, title: str) -> Tensor:
+    return stack_rows(tqdm(rows_for(split, engine, processor), title, len(split), unit="img"), len(split))
+
+
+def stack_rows(rows: Iterable[Tensor], count: int) -> Tensor:
+    """Without holding them twice."""
+    stacked = torch.empty(0)
+    for index, row in enumerate(rows):
         if index == 0:
-            outputs = torch.empty(len(split), *row.shape)
-        outputs[index] = row
-    return outputs
+            stacked = torch.empty(count, *row.shape)
+        stacked[index] = row
+    return stacked
 
 
 def require_finite(outputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Build faster variants of a model, and measure them on two halves of the user's images."""
+"""Run one shape of a model in lower precision and with merged tokens, and measure what that gains and loses."""
 
 import logging
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.splits import Split
@@ -15,93 +16,140 @@ from ..formats.onnx_format import to_onnx
 from ..inference.engines import Engine
 from ..inference.engines.layers import light_copy
 from ..inference.engines.onnx_runtime import OnnxEngine
-from ..inference.engines.pytorch import TorchEngine
+from ..inference.engines.pytorch import TorchEngine, logits_then_pooled
 from ..machine import map_ahead
 from ..modeling import ViTForImageClassification
-from .comparison import loss_against, race, run
+from .comparison import Reference, fits, is_clearly_out
 from .int8 import to_int8
+from .reshaping import Shape
+from .timing import Runner, race
 
-_CALIBRATION_IMAGES, _FEWEST_IMAGES = 32, 20
+_CALIBRATION_IMAGES, _IMAGES_BETWEEN_LOOKS = 24, 32
 logger = logging.getLogger("vitkit")
 
 
 @dataclass
 class Candidate:
+    bench: "Bench"
     precision: str
     token_merging: int | list[int] = 0
     saving: float = 0.0  # the share of the arithmetic that merging removes
     speed: dict[str, Any] = field(default_factory=dict)
+    # Its loss on the first half of the images, on the second, and on all that it was run on
     search: dict[str, Any] | None = None
     confirmation: dict[str, Any] | None = None
+    overall: dict[str, Any] | None = None
+    fits: bool = False
+    drift: float = 0.0  # the cosine distance by which it moves nearly every pooled vector, at most
 
     @property
     def name(self) -> str:
-        if self.saving:
-            return f"{self.precision}, merging {self.saving:.0%}"
-        return self.precision.replace("fp32", "exact")
+        parts = self.bench.shape.name, self.precision, self.saving and f"merging {self.saving:.0%}"
+        name = ", ".join(str(part) for part in parts if part)
+        return "exact" if name == "fp32" else name
+
+    @property
+    def is_plain(self) -> bool:
+        return self.precision == "fp32" and not self.saving
 
     def record(self) -> dict[str, Any]:
         settings = {"name": self.name, "precision": self.precision, "token_merging": self.token_merging}
-        return settings | self.speed | {"search": self.search, "confirmation": self.confirmation}
+        losses = {"search": self.search, "confirmation": self.confirmation, "overall": self.overall}
+        return settings | self.speed | losses | {"fits": self.fits}
 
 
+@dataclass(frozen=True)
+class Course:
+    """What all candidates are measured by."""
+
+    images: Split
+    order: np.ndarray  # in which to run them: shuffled, so that any first few are a fair sample
+    reference: Reference
+    exact: Runner
+    budget: float
+    scratch: Path
+
+
+def torch_engine(model: ViTForImageClassification, device: torch.device, precision: str = "fp32") -> TorchEngine:
+    engine = TorchEngine(light_copy(model), device, precision)
+    engine.read = logits_then_pooled
+    return engine
+
+
+def pixels_of(images: Split, model: ViTForImageClassification) -> Tensor:
+    return torch.from_numpy(np.stack(list(map_ahead(model.image_processor.pixels, images))))
+
+
+@dataclass
 class Bench:
-    """Half 0 of the images is for the search, and half 1 for confirming its winner."""
+    shape: Shape
+    course: Course
 
-    def __init__(
-        self, model: ViTForImageClassification, images: Split, device: torch.device, seed: int, scratch: Path
-    ) -> None:
-        self.model, self.device, self.scratch = model, device, scratch
-        self.task = model.config.task
-        labelled = images.labels[0] is not None
-        targets = torch.from_numpy(images.targets(model.config.labels, self.task)) if labelled else None
-        pixels = np.stack(list(map_ahead(model.image_processor.pixels, images)))
-        # Copies of an image go to the same half, or the confirmation would not be on unseen images.
-        _, group = np.unique([hash(image.tobytes()) for image in pixels], return_inverse=True)
-        _, first = np.unique(group, return_index=True)
-        place = np.random.default_rng(seed).permutation(len(pixels))[first][group]
-        if len(first) < _FEWEST_IMAGES:
-            raise ValueError(f"{len(first)} different images are too few to measure on; give at least {_FEWEST_IMAGES}")
-        order = np.argsort(place, kind="stable")
-        halves = np.split(order, [np.count_nonzero(place < np.median(place))])
-        self.pixels = [torch.from_numpy(pixels[half]) for half in halves]
-        self.targets = [None if targets is None else targets[half] for half in halves]
-        self.exact, self.exact_logits = TorchEngine(light_copy(model), device), dict[int, Tensor]()
+    @cached_property
+    def pixels(self) -> Tensor:
+        return pixels_of(self.course.images, self.shape.model)[self.course.order]
 
     @cached_property
     def _int8(self) -> ViTForImageClassification:
-        return to_int8(self.model, self.model.image_processor.standardize(self.pixels[0][:_CALIBRATION_IMAGES]))
+        model = self.shape.model
+        return to_int8(model, model.image_processor.standardize(self.pixels[:_CALIBRATION_IMAGES]))
 
     def graph(self, candidate: Candidate) -> Path:
-        path = self.scratch / f"{candidate.saving}.onnx"
+        path = self.course.scratch / f"{self.shape.name} {candidate.saving}.onnx"
         if not path.exists():
             self._int8.config.token_merging = candidate.token_merging
-            path.write_bytes(to_onnx(self._int8, any_batch=False))
+            path.write_bytes(to_onnx(self._int8, any_batch=False, with_pooled=True))
         return path
 
     def engine(self, candidate: Candidate) -> Engine:
+        if candidate.name == "exact":
+            return self.course.exact.engine
         if candidate.precision == "int8":
-            return OnnxEngine(self.graph(candidate), self.model.image_processor)
-        variant = light_copy(self.model)
+            return OnnxEngine(self.graph(candidate), self.shape.model.image_processor)
+        variant = light_copy(self.shape.model)
         variant.config.token_merging = candidate.token_merging
-        return TorchEngine(variant, self.device, candidate.precision)
+        return torch_engine(variant, self.course.exact.engine.device, candidate.precision)
 
-    def loss(self, engine: Engine, half: int) -> dict[str, Any]:
-        if half not in self.exact_logits:
-            self.exact_logits[half] = run(self.exact, self.pixels[half])
-        exact = self.exact_logits[half]
-        logits = exact if engine is self.exact else run(engine, self.pixels[half])
-        return loss_against(logits, exact, self.targets[half], self.task)
+    def measure(self, candidate: Candidate, to_beat: float) -> None:
+        """Its speed, and unless that rules it out, its loss."""
+        engine = self.engine(candidate)
+        candidate.speed = race(Runner(engine, self.pixels), self.course.exact)
+        said = f"{candidate.name}: {candidate.speed['speedup']:.2f}x"
+        if candidate.name == "exact" or (candidate.speed["faster"] and candidate.speed["speedup"] > to_beat):
+            loss = self._judge(candidate, engine)
+            verdict = "fits" if candidate.fits else "is too lossy"
+            said += f", {loss['drop']:.1f} lost on {loss['count']} images; it {verdict}"
+        logger.info(said)
 
-    def measure(self, candidate: Candidate) -> None:
-        """Its speed, and unless that rules it out, its loss on the search half."""
-        engine = self.exact if candidate.name == "exact" else self.engine(candidate)
-        candidate.speed = race(engine, self.exact, self.pixels[0])
-        if candidate.speed["faster"] or engine is self.exact:
-            candidate.search = self.loss(engine, 0)
-        lost = f", {candidate.search['drop']:.1f} lost" if candidate.search else ""
-        logger.info(f"{candidate.name}: {candidate.speed['speedup']:.2f}x{lost}")
+    def answers(self, engine: Engine, budget: float) -> tuple[Tensor, Tensor]:
+        """Logits and pooled vectors in the course's order, until the variant is clearly past the budget.
 
-    def confirm(self, candidate: Candidate) -> None:
-        logger.info(f"confirming {candidate.name} on the other images")
-        candidate.confirmation = self.loss(self.engine(candidate), 1)
+        On an image that the head has learnt from, the variant's effect is added to the answer that left it out.
+        """
+        order, shape = self.course.order, self.shape
+        reference, correction = self.course.reference[order], (shape.logits - shape.fitted_logits)[order]
+        step = engine.batch_size * -(-_IMAGES_BETWEEN_LOOKS // engine.batch_size)
+        outputs = []
+        for part in self.pixels.split(step):
+            outputs += [engine(batch) for batch in part.split(engine.batch_size)]
+            logits, pooled = torch.cat(outputs).tensor_split([shape.logits.shape[1]], dim=1)
+            logits = logits + correction[: len(logits)]
+            if is_clearly_out(reference[: len(logits)].losses(logits), len(order), budget):
+                break
+        return logits, pooled
+
+    def _judge(self, candidate: Candidate, engine: Engine) -> dict[str, Any]:
+        order, budget = self.course.order, self.course.budget
+        logits, own_pooled = self.shape.logits[order], self.shape.pooled[order]
+        if not candidate.is_plain:
+            logits, pooled = self.answers(engine, budget)
+            candidate.drift = float((1 - F.cosine_similarity(pooled, own_pooled[: len(pooled)])).quantile(0.95))
+        reference, half = self.course.reference[order[: len(logits)]], len(order) // 2
+        candidate.overall = reference.judge(logits)
+        candidate.search = reference[:half].judge(logits[:half])
+        if len(logits) == len(order):
+            candidate.confirmation = reference[half:].judge(logits[half:])
+            candidate.fits = fits(candidate.overall, budget)
+        if candidate.name == "exact":
+            candidate.overall["most_drop"], candidate.fits = 0.0, True
+        return candidate.overall

@@ -1,76 +1,99 @@
-"""Compare a faster variant with the exact model, in speed and in answers, each with its uncertainty."""
+"""How much accuracy a variant loses against the exact model, and how much it may lose on new images."""
 
 import math
-import statistics
-import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..evaluation.metrics import decide, is_right, wilson_interval
-from ..inference.engines import Engine
 from ..task import Task
 
-_ROUNDS, _LEAST_SECONDS = 7, 0.1
+_SOFTNESS = 0.5  # in logits: an answer this near to changing counts as partly changed
+_STANDARD_ERRORS = 1.5  # A one-sided 93%, since the search has more than one try at 90%.
+_UNSEEN_CHANGES = 0.5  # Where no answer has changed yet, some still may.
 
 
-def run(engine: Engine, pixels: Tensor) -> Tensor:
-    return torch.cat([engine(batch) for batch in pixels.split(engine.batch_size)])
+@dataclass(frozen=True)
+class Reference:
+    """The exact model's answers to images that it has not learnt from."""
+
+    logits: Tensor
+    targets: Tensor | None
+    task: Task
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    def __getitem__(self, rows: Any) -> "Reference":
+        return Reference(self.logits[rows], None if self.targets is None else self.targets[rows], self.task)
+
+    def losses(self, logits: Tensor) -> Tensor:
+        """Per image, from -1 to 1. Without labels, 1 for an answer that changed.
+
+        With labels, right and wrong shade into each other around the boundary. A few answers that flip by luck then
+        matter less, and the many that come close to flipping count too, so the mean varies far less between samples.
+        """
+        if self.targets is None:
+            return self._changed(logits).double()
+        was, now = ((_margins(each, self.targets, self.task) / _SOFTNESS).sigmoid() for each in (self.logits, logits))
+        return (was - now).double()
+
+    def judge(self, logits: Tensor) -> dict[str, Any]:
+        """In points of accuracy, or without labels in percent of the answers.
+
+        `drop` is what these images show, with its 95% `interval`. `most_drop` is what the budget is held against.
+        """
+        count, changed, losses = len(self), int(self._changed(logits).sum()), self.losses(logits).nan_to_num(1)
+        result = {
+            "count": count,
+            "changed": 100 * changed / count,
+            "finite": bool(logits.isfinite().all()),
+            "expected_drop": 100 * float(losses.mean()),
+            "most_drop": most_drop(losses),
+        }
+        if self.targets is None:
+            return result | {"drop": result["changed"], "interval": [100 * x for x in wilson_interval(changed, count)]}
+        was, now = is_right(self.logits, self.targets, self.task), is_right(logits, self.targets, self.task)
+        lost, won = int((was & ~now).sum()), int((now & ~was).sum())
+        # Agresti and Min's interval for paired proportions, which stays open when no answer has changed.
+        centre = (lost - won) / (count + 2)
+        half = 1.96 * math.sqrt(lost + won + 1 - (lost - won) ** 2 / (count + 2)) / (count + 2)
+        return result | {
+            "accuracy": int(now.sum()) / count,
+            "drop": 100 * (lost - won) / count,
+            "interval": [100 * (centre - half), 100 * (centre + half)],
+        }
+
+    def _changed(self, logits: Tensor) -> Tensor:
+        return (decide(logits, self.task) != decide(self.logits, self.task)).reshape(len(self), -1).any(1)
 
 
-def _rate(engine: Engine, pixels: Tensor) -> float:
-    batch = pixels[torch.arange(engine.batch_size) % len(pixels)]
-    start, count = time.perf_counter(), 0
-    while True:
-        count += len(engine(batch))
-        seconds = time.perf_counter() - start
-        if seconds >= _LEAST_SECONDS:
-            return count / seconds
+def fits(loss: dict[str, Any], budget: float) -> bool:
+    return bool(loss["finite"]) and max(loss["drop"], loss["most_drop"]) <= budget
 
 
-def race(engine: Engine, exact: Engine, pixels: Tensor) -> dict[str, Any]:
-    """Time the two in turns, so that a change in the machine's load falls on both."""
-    _rate(engine, pixels)
-    rates = [(_rate(engine, pixels), _rate(exact, pixels)) for _ in range(_ROUNDS)]
-    own, exact_rates = (sorted(each) for each in zip(*rates, strict=True))
-    ratios = sorted(rate / base for rate, base in rates)
-    return {
-        "images_per_second": statistics.median(own),
-        "speed_range": (min(own), max(own)),
-        # Other work only ever slows a round down, and not both alike, so the second-best rounds are compared.
-        "speedup": own[-2] / exact_rates[-2] if engine is not exact else 1.0,
-        "faster": engine is not exact and ratios[1] > 1.03,  # in all rounds but one, and by more than noise
-    }
+def most_drop(losses: Tensor) -> float:
+    """An upper confidence bound on the mean, in points."""
+    return 100 * (float(losses.mean()) + _STANDARD_ERRORS * _standard_error(losses))
 
 
-def loss_against(logits: Tensor, exact: Tensor, targets: Tensor | None, task: Task) -> dict[str, Any]:
-    """The points of accuracy lost, or without `targets` the percentage of answers changed, with a 95% interval.
+def is_clearly_out(losses: Tensor, total: int, budget: float) -> bool:
+    """Whether the bound would pass the budget even if the rest of the `total` images went a good deal better."""
+    error = _standard_error(losses)
+    hopeful_mean = float(losses.mean()) - error * math.sqrt(1 - len(losses) / total)
+    final_error = float(losses.std(correction=0)) / math.sqrt(total)
+    return not 100 * (hopeful_mean + _STANDARD_ERRORS * final_error) <= budget
 
-    `expected_drop` judges each changed answer by the exact model's own probabilities. It varies far less between
-    samples than the count of mistakes does, and so exposes a variant that was merely lucky.
-    """
-    count = len(exact)
-    theirs, ours = decide(exact, task), decide(logits, task)
-    changed = int((ours != theirs).reshape(count, -1).any(1).sum())
-    result: dict[str, Any] = {"changed": 100 * changed / count, "finite": bool(logits.isfinite().all())}
-    if targets is None:
-        interval = [100 * edge for edge in wilson_interval(changed, count)]
-        return result | {"drop": result["changed"], "expected_drop": result["changed"], "interval": interval}
 
-    def belief(answers: Tensor) -> Tensor:
-        if task is Task.MULTI_LABEL:
-            return torch.where(answers, exact, -exact).sigmoid().prod(1)
-        return exact.softmax(1).gather(1, answers[:, None])[:, 0]
+def _standard_error(losses: Tensor) -> float:
+    return math.sqrt(float((losses - losses.mean()).square().sum()) + _UNSEEN_CHANGES) / len(losses)
 
-    was, now = is_right(exact, targets, task), is_right(logits, targets, task)
-    lost, won = int((was & ~now).sum()), int((now & ~was).sum())
-    # Agresti and Min's interval for paired proportions, which stays open when no answer has changed.
-    centre = (lost - won) / (count + 2)
-    half = 1.96 * math.sqrt(lost + won + 1 - (lost - won) ** 2 / (count + 2)) / (count + 2)
-    return result | {
-        "accuracy": int(now.sum()) / count,
-        "drop": 100 * (lost - won) / count,
-        "expected_drop": 100 * float((belief(theirs) - belief(ours)).mean()),
-        "interval": [100 * (centre - half), 100 * (centre + half)],
-    }
+
+def _margins(logits: Tensor, targets: Tensor, task: Task) -> Tensor:
+    """How far each image's answer is on the right side."""
+    if task is Task.MULTI_LABEL:
+        return torch.where(targets > 0, logits, -logits).amin(1)
+    best_other = logits.scatter(1, targets[:, None], -torch.inf).amax(1)
+    return logits.gather(1, targets[:, None])[:, 0] - best_other

@@ -1,157 +1,183 @@
-"""Search token merging and precision for the fastest variant that stays inside an accuracy budget."""
+"""Search shapes, precision and token merging for the fastest variant that stays inside an accuracy budget."""
 
 import json
 import logging
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..configuration import PRECISION_KEY, ViTConfig
-from ..data.columns import ReadOptions
-from ..data.folders import NoLabels
-from ..data.sources import load_data, load_unlabelled_splits, pick_split
-from ..data.splits import Split
+from ..architecture import PRECISION_KEY
+from ..data.splits import dense
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import open_classifier
 from ..hub.card import write_optimized_card
 from ..inference.engines.fp8 import has_fp8
-from ..machine import pick_device
+from ..inference.streaming import outputs_for
+from ..inference.training_set import TrainingSet
+from ..machine import fast_half_precision, pick_device
 from ..modeling import ViTForImageClassification
 from ..outputs import output_folder
-from ..ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD
+from ..ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from ..repository import read_json
 from ..task import Task
-from .candidates import Bench, Candidate
+from .candidates import Bench, Candidate, Course, pixels_of, torch_engine
+from .comparison import Reference
+from .judges import Judges, Wish, choose_judges
+from .reshaping import Reshaper, Shape
 from .schedules import merging_schedule, share_saved
+from .timing import Runner
 
-_SAVINGS = 0.12, 0.2, 0.27, 0.33, 0.39, 0.45, 0.52  # shares of the arithmetic; three trials find the limit among seven
+_SAVINGS = 0.12, 0.2, 0.27, 0.33, 0.39, 0.45  # shares of the arithmetic; with none, three trials find the limit
 logger = logging.getLogger("vitkit")
 
 
-def choose_images(source: str, options: ReadOptions, name: str | None, limit: int) -> Split:
-    """A test split is used only if it is asked for, or is all there is, since this is a kind of tuning."""
-    try:
-        data = load_data(source, options)
-    except NoLabels:
-        logger.info("the images have no labels, so the budget is on the share of answers that change")
-        data = load_unlabelled_splits(Path(source).expanduser())
-    name = name or next((name for name in ("validation", "train") if name in data.splits), None)
-    return data.splits[pick_split(data, name, source)].sample(limit)
-
-
-def _precisions(device: torch.device) -> list[str]:
-    """Likely fastest first, and fp32 last."""
-    if device.type != "cpu":
-        half = "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        return [*["fp8"] * has_fp8(device), half, "fp32"]
-    try:
-        require_onnx()
-    except ImportError as error:
-        logger.warning(f"int8 is left out of the search: {error}")
-        return ["fp32"]
-    return ["int8", "fp32"]
-
-
-def _ladder(config: ViTConfig, precision: str) -> list[Candidate]:
-    """No merging, then ever more. A small model has fewer different rungs."""
-    if config.rotary_base is not None:  # A merged token would have no position.
-        return [Candidate(precision)]
-    schedules = {share_saved(config, each): each for each in (merging_schedule(config, s) for s in _SAVINGS)}
-    return [Candidate(precision), *(Candidate(precision, each, saving) for saving, each in schedules.items() if saving)]
-
-
-def _too_lossy(candidate: Candidate, budget: float) -> bool:
-    """On the evidence so far."""
-    search, confirmation = candidate.search, candidate.confirmation
-    if search and not (search["finite"] and max(search["drop"], search["expected_drop"]) <= budget):
-        return True
-    return confirmation is not None and not (confirmation["finite"] and confirmation["drop"] <= budget)
-
-
-def _next_rung(ladder: list[Candidate], budget: float, best: Candidate | None) -> Candidate | None:
-    """The one to measure next, by bisection: each rung loses more than the one below, and is faster."""
-    plain = ladder[0]
-    if not plain.speed:
-        return plain
-    if not plain.search or not plain.search["finite"] or plain.search["expected_drop"] > budget:
-        return None  # This precision is no faster on this machine, or too coarse for this model.
-    to_beat = best.speed["speedup"] if best and best.precision != plain.precision else 1.0
-    untried: list[Candidate] = []
-    for rung in ladder[1:]:
-        if _too_lossy(rung, budget):
-            break
-        if rung.speed:
-            untried.clear()
-        elif plain.speed["speedup"] / (1 - rung.saving) > to_beat:  # The most that merging could give.
-            untried.append(rung)
-    return untried[len(untried) // 2] if untried else None
-
-
-def _search(bench: Bench, ladders: list[list[Candidate]], budget: float) -> Candidate | None:
-    """The fastest candidate that fits the budget on both halves. One that fails the second reopens the search."""
-    while True:
-        fitting = [c for ladder in ladders for c in ladder if c.speed.get("faster") and not _too_lossy(c, budget)]
-        best = max(fitting, key=lambda each: each.speed["speedup"], default=None)
-        rungs = (_next_rung(ladder, budget, best) for ladder in ladders)
-        rung = next(filter(None, rungs), None)
-        if rung:
-            bench.measure(rung)
-        elif best and not best.confirmation:
-            bench.confirm(best)
-        else:
-            return best
-
-
 def optimize(
-    source: str, images: Split, budget: float, output: Path, device: str | None, seed: int, overwrite: bool = False
+    source: str, wish: Wish, budget: float, output: Path, device: str | None, overwrite: bool = False
 ) -> dict[str, Any]:
-    """Search on half of the images, confirm on the other half, and save the winner, or else the exact model."""
-    files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH
+    """Save the winner, or else the exact model."""
+    files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
     with output_folder(output, overwrite, files) as folder, tempfile.TemporaryDirectory() as scratch:
-        model = open_classifier(source)
-        if model.config.task is Task.REGRESSION:
-            raise ValueError(f"{source} is a regression model, and the budget is on classes; set token_merging")
-        model.config.token_merging = 0
-        bench = Bench(model, images, pick_device(device), seed, Path(scratch))
-        ladders = [_ladder(model.config, precision) for precision in _precisions(bench.device)]
-        exact = ladders[-1][0]
-        bench.measure(exact)
-        winner = _search(bench, ladders, budget) or exact
-        tried = [exact, *(each for ladder in ladders for each in ladder if each.speed and each is not exact)]
-        result = _summary(winner, tried, bench, budget)
+        bench, judges, reshaper = prepare(source, wish, budget, pick_device(device), Path(scratch))
+        benches = [bench]
+        if reshaper is not None:
+            cheapest = reshaper.cheapest(bench.course.reference, budget)
+            benches += [Bench(cheapest, bench.course)] * bool(cheapest.name)
+        winner, tried = _search(benches, may_merge=not judges.are_too_easy)
+        result = _summary(winner, tried) | {"shapes": reshaper.tried if reshaper else []}
         with folder.replacing() as draft:
-            if winner.precision == "int8":
-                shutil.move(bench.graph(winner), draft / INT8_GRAPH)
-            _save_variant(model, winner, draft)
+            _save(winner, draft)
             (draft / SEARCH_RECORD).write_text(json.dumps(result, indent=2) + "\n")
             write_optimized_card(draft, output.resolve().name, source, result)
     return result | {"output": str(output)}
 
 
-def _summary(winner: Candidate, tried: list[Candidate], bench: Bench, budget: float) -> dict[str, Any]:
-    confirmed = winner.confirmation or {"drop": 0.0, "interval": [0.0, 0.0]}
+def prepare(
+    source: str, wish: Wish, budget: float, device: torch.device, scratch: Path
+) -> tuple[Bench, Judges, Reshaper | None]:
+    """Choose the images, and get the exact model's answers to them."""
+    known = TrainingSet.if_any(source)
+    judges, model = choose_judges(wish, known), _open_exact(source)
+    images, config, exact = judges.images, model.config, torch_engine(model, device)
+    targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
+    reshaper = None
+    if known is not None and judges.lesson_images is not None:
+        reshaper = Reshaper(model, known, judges.lesson_images, images, device)
+        shape = reshaper.original
+    else:
+        outputs = outputs_for(images, exact, model.image_processor, "the exact model")
+        logits, pooled = outputs.tensor_split([config.num_labels], dim=1)
+        shape = Shape(model, "", known, logits, logits, pooled)
+    order = np.random.default_rng(wish.seed).permutation(len(images))
+    runner = Runner(exact, pixels_of(images.peek(exact.batch_size), model))
+    course = Course(images, order, Reference(shape.logits, targets, config.task), runner, budget, scratch)
+    return Bench(shape, course), judges, reshaper
+
+
+def _open_exact(source: str) -> ViTForImageClassification:
+    model = open_classifier(source)
+    if model.config.task is Task.REGRESSION:
+        raise ValueError(f"{source} is a regression model, and the budget is on classes; set token_merging")
+    model.config.token_merging = 0
+    return model
+
+
+def _precisions(device: torch.device) -> list[str]:
+    """Likely fastest first, and fp32 last."""
+    has_bf16 = fast_half_precision(device)
+    if device.type != "cpu":
+        return [*["fp8"] * has_fp8(device), "bf16" if has_bf16 else "fp16", "fp32"]
+    try:
+        require_onnx()
+    except ImportError as error:
+        logger.warning(f"int8 is left out of the search: {error}")
+        return [*["bf16"] * has_bf16, "fp32"]
+    return ["int8", *["bf16"] * has_bf16, "fp32"]
+
+
+def ladder_for(bench: Bench, precision: str) -> list[Candidate]:
+    """No merging, then ever more. A small model has fewer different rungs."""
+    config = bench.shape.model.config
+    if config.rotary_base is not None:  # A merged token would have no position.
+        return [Candidate(bench, precision)]
+    schedules = {share_saved(config, each): each for each in (merging_schedule(config, s) for s in _SAVINGS)}
+    merging = [Candidate(bench, precision, schedule, saving) for saving, schedule in schedules.items() if saving]
+    return [Candidate(bench, precision), *merging]
+
+
+def _search(benches: list[Bench], may_merge: bool) -> tuple[Candidate, list[Candidate]]:
+    """The winner, and all that were measured. The first bench has the model as it came, and the last the cheapest."""
+    tried = [Candidate(bench, "fp32") for bench in benches]
+    for plain in tried:
+        plain.bench.measure(plain, to_beat=1)
+    for bench, plain in reversed(list(zip(benches, tried, strict=True))):
+        for precision in _precisions(bench.course.exact.engine.device):
+            ladder = ladder_for(bench, precision)[: None if may_merge else 1]
+            best = _fastest(tried)
+            if precision == "fp32":  # Here the gain is at most the arithmetic that is saved.
+                needed = 1 - plain.speed["speedup"] / best.speed["speedup"]
+                ladder = [rung for rung in ladder[1:] if rung.saving > needed]
+            tried += _bisect(ladder, best.speed["speedup"])
+        if not _fastest(tried).is_plain:
+            break  # The model as it came would be slower at the same precision.
+    return _fastest(tried), tried
+
+
+def _fastest(candidates: list[Candidate]) -> Candidate:
+    return max((each for each in candidates if each.fits), key=lambda each: each.speed["speedup"])
+
+
+def _bisect(ladder: list[Candidate], to_beat: float) -> list[Candidate]:
+    """Returns the rungs that it measured. Each rung loses more than the one below, and is faster."""
+    measured = []
+    while ladder:
+        middle = (len(ladder) - 1) // 2
+        rung = ladder[middle]
+        rung.bench.measure(rung, to_beat)
+        measured.append(rung)
+        is_too_lossy = rung.overall is not None and not rung.fits
+        ladder = ladder[:middle] if is_too_lossy else ladder[middle + 1 :]
+        to_beat = rung.speed["speedup"] if rung.fits else to_beat
+    return measured
+
+
+def _summary(winner: Candidate, tried: list[Candidate]) -> dict[str, Any]:
+    course, config = winner.bench.course, winner.bench.shape.model.config
+    improved, count = winner is not tried[0], len(course.images)
+    loss = winner.overall if improved and winner.overall else {"drop": 0.0, "interval": [0.0, 0.0], "most_drop": 0.0}
+    rejected = [each.overall for each in tried if each.overall and not each.fits and not each.saving]
     return {
         "chosen": winner.name,
-        "improved": winner is not tried[0],
+        "improved": improved,
         "precision": winner.precision,
         "token_merging": winner.token_merging,
+        "blocks": config.num_hidden_layers,
+        "image_size": list(winner.bench.shape.model.image_processor.output_size),
         "speedup": winner.speed["speedup"],
-        "drop": confirmed["drop"],
-        "interval": confirmed["interval"],
-        "max_drop": budget,
-        "labelled": bench.targets[0] is not None,
-        "device": bench.device.type,
-        "search_images": len(bench.pixels[0]),
-        "confirmation_images": len(bench.pixels[1]),
+        **{name: loss[name] for name in ("drop", "interval", "most_drop")},
+        "max_drop": course.budget,
+        # Some variant seems to lose little, and only the uncertainty rules it out.
+        "too_few_images": any(each["expected_drop"] <= course.budget / 2 for each in rejected),
+        "labelled": course.reference.targets is not None,
+        "device": course.exact.engine.device.type,
+        "images": count,
+        "search_images": count // 2,
+        "confirmation_images": count - count // 2,
         "candidates": [candidate.record() for candidate in tried],
     }
 
 
-def _save_variant(model: ViTForImageClassification, variant: Candidate, folder: Path) -> None:
-    model.config.token_merging = variant.token_merging
-    model.save_pretrained(folder)
-    settings = read_json(folder / "config.json") | {PRECISION_KEY: variant.precision}
+def _save(winner: Candidate, folder: Path) -> None:
+    shape = winner.bench.shape
+    if winner.precision == "int8":
+        shutil.move(winner.bench.graph(winner), folder / INT8_GRAPH)
+    shape.model.config.token_merging = winner.token_merging
+    shape.model.save_pretrained(folder)
+    settings = read_json(folder / "config.json") | {PRECISION_KEY: winner.precision}
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    if shape.known is not None:
+        replace(shape.known, farthest=shape.known.farthest + winner.drift).save(folder)

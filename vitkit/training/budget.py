@@ -20,7 +20,8 @@ from .settings import Settings
 _SAFETY = 1.1  # times every estimate
 _SECONDS_TO_LOAD, _SECONDS_TO_SAVE = 3.0, 6.0
 # A training step, in forward passes of the same tokens: the backward pass, the optimiser, and weights not packed.
-_STEP_COST, _HALF_PRECISION_STEP_COST = 4.5, 3.0
+# With bf16 both are quicker, the forward pass more so.
+_STEP_COST, _HALF_PRECISION_STEP_COST = 5.5, 6.0
 
 
 class OutOfTime(Exception):
@@ -65,13 +66,13 @@ class Budget:
 
     def solving(self, rows: int) -> float:
         rows = min(rows, MOST_WHOLE_ROWS)
-        return _SAFETY * 30 * rows**2 * (rows + 1000) / self._rate
+        return _SAFETY * 45 * rows**2 * (rows + 1000) / self._rate
 
     def tuning(self, settings: Settings, images: int) -> float:
         """Seconds to tune the last blocks once, and to fit the heads before and after."""
         assert settings.recipe is not None
         step = _HALF_PRECISION_STEP_COST if fast_half_precision(self.device) else _STEP_COST
-        passes = settings.recipe.epochs * KEPT_PATCHES * step + 1.5 * len(settings.views)
+        passes = settings.recipe.epochs * KEPT_PATCHES * step + 2.5 * len(settings.views)
         blocks = min(TUNED_BLOCKS, self._config(settings).num_hidden_layers)
         work = images * passes * blocks * self._block(settings)
         return _SAFETY * work / self._rate + self.solving(images * len(settings.views))

@@ -2,55 +2,71 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize, minimize_scalar
+from scipy.sparse import csr_array, eye_array
 from torch import Tensor
 
+from ..data.splits import dense
 from ..task import Task
 
 PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for features whose mean squared length is 1
 _PRIOR_SHARES = 0.25, 0.5, 1.0
 _TARGET = 10.0  # A label's target, so that the outputs are about the size of logits.
 _UNINFORMED_PENALTY = 0.1
+_FEWEST_SCORED, _MOST_SCORED_LOGITS = 1000, 1_000_000
 
 
 @dataclass(frozen=True)
 class Problem:
     """What to fit. Its first rows are the labelled images themselves; views of them and other images may follow."""
 
-    rows: Tensor  # (rows, classes): one-hot, multi-hot, or a teacher's probabilities
+    rows: csr_array  # (rows, classes): one-hot, multi-hot, or a teacher's probabilities
     groups: np.ndarray  # (rows,): rows of one group, such as copies or views of an image, are left out together
-    images: int
+    scored: np.ndarray  # the labelled images to answer for, ascending
     task: Task
     balance: bool = False
     prior: Tensor | None = None  # (rows, classes): logits to start from
     penalty: float | None = None  # Given one, nothing is chosen or calibrated.
+    trust: Tensor | None = None  # (rows,): how much each one counts
 
     @classmethod
-    def of(cls, rows: Tensor, task: Task) -> "Problem":
-        return cls(rows, np.arange(len(rows)), len(rows), task)
+    def of(cls, targets: Any, classes: int, task: Task) -> "Problem":
+        """From what `Split.targets` gives, with each image a group of its own."""
+        rows = csr_array(targets) if targets.ndim == 2 else eye_array(classes, format="csr")[targets]
+        count = rows.shape[0]
+        # Every image is fitted. With many classes, a sample is enough to choose, calibrate and score by.
+        scored = np.random.default_rng(0).permutation(count)[: max(_FEWEST_SCORED, _MOST_SCORED_LOGITS // classes)]
+        return cls(rows.astype(np.float32), np.arange(count), np.sort(scored), task)
+
+    @cached_property
+    def truth(self) -> Tensor:
+        """The rows of the scored images."""
+        return torch.from_numpy(self.rows[self.scored].toarray())
 
     @property
     def judges(self) -> Tensor:
         """The images whose left-out answer says something: without a prior, the only one of a class cannot be right."""
         if self.penalty is not None:
-            return torch.zeros(self.images, dtype=torch.bool)
+            return torch.zeros(len(self.scored), dtype=torch.bool)
         if self.task is Task.MULTI_LABEL or self.prior is not None:
-            return torch.ones(self.images, dtype=torch.bool)
-        ids = self.rows[: self.images].argmax(1).numpy()
-        _, group = np.unique(self.groups[: self.images], return_inverse=True)
+            return torch.ones(len(self.scored), dtype=torch.bool)
+        ids = self.rows.argmax(1)
+        _, group = np.unique(self.groups, return_inverse=True)
         pairs = np.unique(np.stack([ids, group]), axis=1)
-        return torch.from_numpy(np.bincount(pairs[0])[ids] > 1)
+        return torch.from_numpy(np.bincount(pairs[0])[ids[self.scored]] > 1)
 
-    @property
+    @cached_property
     def weights(self) -> Tensor:
         """Per row, with a mean of 1."""
-        if not self.balance or self.task is Task.MULTI_LABEL:
-            return torch.ones(len(self.rows))
-        weights = self.rows @ (1 / self.rows.sum(0).clamp(min=1))
+        weights = torch.ones(len(self.groups)) if self.trust is None else self.trust
+        if self.balance and self.task is not Task.MULTI_LABEL:
+            weights = weights * torch.from_numpy(self.rows @ (1 / self.rows.sum(0).clip(1)))
         return weights / weights.mean()
 
 
@@ -62,15 +78,14 @@ class Solution:
     bias: Tensor
     prior_share: float
     temperature: float
-    logits: Tensor  # (images, classes): of a head that never saw that image's group
-    losses: Tensor  # (images,): their log loss; 0 where they say nothing
+    logits: Tensor  # (scored, classes): of a head that never saw that image's group
+    losses: Tensor  # (scored,): their log loss; 0 where they say nothing
 
 
 class Ridge:
-    """One eigendecomposition gives the fit, and every group's left-out answer, at any penalty."""
+    """One eigendecomposition gives the fit, and the left-out answers for the `scored` rows, at any penalty."""
 
-    def __init__(self, features: Tensor, groups: np.ndarray, weights: Tensor) -> None:
-        self.weights = weights
+    def __init__(self, features: Tensor, groups: np.ndarray, weights: Tensor, scored: np.ndarray) -> None:
         self.centre = weights @ features / weights.sum()
         self.root = weights.sqrt()[:, None].double()
         self.x = (features - self.centre).mul_(self.root.float())
@@ -80,28 +95,39 @@ class Ridge:
         self.values, vectors = values[kept], vectors[:, kept]
         directions = vectors if is_wide else (self.x @ (vectors / self.values.sqrt()).float()).double()
         self.basis = torch.cat([self.root / self.root.norm(), directions], dim=1)  # The first is the bias.
-        self.members = _by_size(groups)
+        self.needed = np.flatnonzero(np.isin(groups, groups[scored]))  # the scored rows, and the rest of their groups
+        self.members, self.places = _by_size(groups[self.needed]), np.searchsorted(self.needed, scored)
+
+    def condense(self, targets: csr_array | np.ndarray) -> Tensor:
+        """All that matters of the targets: their part in each direction, then their needed rows. It is linear."""
+        parts = (targets.T @ (self.basis * self.root).numpy()).T
+        return torch.from_numpy(np.concatenate([parts, dense(targets[self.needed])]))
 
     def _shares(self, penalty: float) -> Tensor:
         """How much of each direction the fit keeps. The bias has no penalty."""
         return torch.cat([self.values.new_ones(1), self.values / (self.values + penalty)])
 
-    def left_out(self, targets: Tensor, penalty: float) -> Tensor:
-        """Each row's output from the fit without its group."""
-        shares, weighted = self._shares(penalty), targets * self.root
-        errors = weighted - self.basis @ (shares[:, None] * (self.basis.T @ weighted))
+    def left_out(self, condensed: Tensor, penalty: float) -> Tensor:
+        """Each scored row's output from the fit without its group."""
+        shares, basis, root = self._shares(penalty), self.basis[self.needed], self.root[self.needed]
+        parts, targets = condensed.tensor_split([len(shares)])
+        errors = targets * root - basis @ (shares[:, None] * parts)
         for members in self.members:
-            part = self.basis[members]  # (groups, size, directions)
-            own_influence = (part * shares) @ part.mT
-            errors[members] = torch.linalg.solve(torch.eye(members.shape[1]) - own_influence, errors[members])
-        return (targets - errors / self.root).float()
+            own = basis[members]  # (groups, size, directions)
+            if members.shape[1] <= len(shares):
+                kept = torch.eye(members.shape[1]) - (own * shares) @ own.mT
+                errors[members] = torch.linalg.solve(kept, errors[members])
+            else:  # The same by Woodbury's identity, which is the smaller system for a large group.
+                kept = torch.diag(1 / shares) - own.mT @ own
+                errors[members] += own @ torch.linalg.solve(kept, own.mT @ errors[members])
+        return (targets - errors / root)[self.places].float()
 
-    def fit(self, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    def fit(self, condensed: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
         """The (outputs, features) weight and the bias."""
-        directions = self.basis[:, 1:]
-        dual = directions @ (directions.T @ (targets * self.root) / (self.values + penalty)[:, None])
-        weight = dual.float().T @ self.x
-        return weight, self.weights @ targets / self.weights.sum() - weight @ self.centre
+        parts = condensed[: self.basis.shape[1]]
+        shrunk = (parts[1:] / (self.values + penalty)[:, None]).float()
+        weight = torch.linalg.multi_dot([shrunk.T, self.basis[:, 1:].float().T, self.x])
+        return weight, (parts[0] / self.root.norm()).float() - weight @ self.centre
 
 
 def _by_size(groups: np.ndarray) -> list[Tensor]:
@@ -115,33 +141,37 @@ def _by_size(groups: np.ndarray) -> list[Tensor]:
 def solve(features: Tensor, problem: Problem) -> Solution:
     """The ridge head whose left-out answers have the least log loss. The features' mean squared length should be 1."""
     if len(np.unique(problem.groups)) < 2:
-        raise ValueError("all the images are copies of one; add different images")
-    ridge, judges = Ridge(features, problem.groups, problem.weights), problem.judges
-    rows, task = problem.rows[: problem.images], problem.task
-    prior = torch.zeros(()) if problem.prior is None else problem.prior
-    targets = _TARGET * (problem.rows - (0.5 if task is Task.MULTI_LABEL else 1 / rows.shape[1]))
+        raise ValueError("all the images are copies of one, or in one group; add different images")
+    ridge = Ridge(features, problem.groups, problem.weights, problem.scored)
+    truth, judges, task = problem.truth, problem.judges, problem.task
+    labels = _TARGET * ridge.condense(problem.rows)
+    middle = _TARGET * (0.5 if task is Task.MULTI_LABEL else 1 / truth.shape[1])
+    prior, own_prior = torch.zeros(()), torch.zeros(())
+    if problem.prior is not None:
+        prior, own_prior = ridge.condense(problem.prior.numpy()), problem.prior[problem.scored]
 
     def trial(penalty: float, share: float) -> tuple[Tensor, Tensor, float, Tensor]:
-        outputs = (ridge.left_out(targets - share * prior, penalty) + share * prior)[: problem.images]
-        temperature, shift = calibrate(outputs[judges], rows[judges], task)
+        outputs = ridge.left_out(labels - share * prior, penalty) + share * own_prior - middle
+        temperature, shift = calibrate(outputs[judges], truth[judges], task)
         shifts = shift + _balancing_shift(problem)
         logits = outputs / temperature + shifts
-        return logits, log_losses(logits, rows, task) * judges * problem.weights[: problem.images], temperature, shifts
+        return logits, log_losses(logits, truth, task) * judges * problem.weights[problem.scored], temperature, shifts
 
     penalties = PENALTIES if judges.any() else (problem.penalty or _UNINFORMED_PENALTY,)
     shares = (0.0,) if problem.prior is None else _PRIOR_SHARES
     choices = [(penalty, share) for penalty in penalties for share in shares]
     penalty, share = min(choices, key=lambda choice: float(trial(*choice)[1].sum()))
     logits, losses, temperature, shifts = trial(penalty, share)
-    weight, bias = ridge.fit(targets - share * prior, penalty)
-    return Solution(weight / temperature, bias / temperature + shifts, share / temperature, temperature, logits, losses)
+    weight, bias = ridge.fit(labels - share * prior, penalty)
+    bias = (bias - middle) / temperature + shifts
+    return Solution(weight / temperature, bias, share / temperature, temperature, logits, losses)
 
 
 def _balancing_shift(problem: Problem) -> Tensor:
     """An image with several labels has no one weight, so there each label's own odds are taken out of its logit."""
     if not problem.balance or problem.task is not Task.MULTI_LABEL:
         return torch.zeros(problem.rows.shape[1])
-    return -problem.rows.mean(0).clamp(1e-3, 1 - 1e-3).logit()
+    return -torch.from_numpy(problem.rows.mean(0)).float().clamp(1e-3, 1 - 1e-3).logit()
 
 
 def log_losses(logits: Tensor, rows: Tensor, task: Task) -> Tensor:

@@ -1,6 +1,8 @@
 """A head from the names of the classes alone, by the text tower that SigLIP and CLIP were trained with."""
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,26 +21,42 @@ def require_text_tower(source: str) -> None:
         raise ValueError(f"{source} has no text tower to read --classes; drop --model, or give a whole SigLIP or CLIP")
 
 
-@torch.no_grad()
-def head_from_names(source: str, classes: list[str], pooled: Tensor, allow_pickle: bool = False) -> nn.Linear:
-    """From the pooled vector to logits.
+@dataclass
+class ClassNames:
+    """The text tower is loaded once, however many heads a search asks for."""
 
-    These models compare by cosine. A linear head cannot divide by each image's length, so it divides by that of the
-    typical `pooled` vectors given. That leaves the ranking of the classes as it is.
-    """
-    towers, info = AutoModel.from_pretrained(
-        source, trust_remote_code=False, use_safetensors=not allow_pickle, dtype=torch.float32, output_loading_info=True
-    )
-    if info["missing_keys"]:
-        raise ValueError(f"{source} lacks the tensor {min(info['missing_keys'])}; restore or download it again")
-    directions = _text_directions(towers, AutoTokenizer.from_pretrained(source, trust_remote_code=False), classes)
-    if hasattr(towers, "visual_projection"):  # CLIP's
-        directions, pooled = directions @ towers.visual_projection.weight, towers.visual_projection(pooled)
-    weight = directions * towers.logit_scale.exp() / pooled.norm(dim=1).mean()
-    head = nn.Linear(weight.shape[1], len(classes), device="meta")
-    # What all classes share says nothing, and would only be more for the images to correct.
-    head.load_state_dict({"weight": weight - weight.mean(0), "bias": torch.zeros(len(classes))}, assign=True)
-    return head.requires_grad_(False)
+    source: str
+    classes: list[str]
+    allow_pickle: bool = False
+
+    @torch.no_grad()
+    def head(self, pooled: Tensor) -> nn.Linear:
+        """From the pooled vector to logits.
+
+        These models compare by cosine. A linear head cannot divide by each image's length, so it divides by that of
+        the typical `pooled` vectors given. That leaves the ranking of the classes as it is.
+        """
+        directions, projection = self._read
+        if projection is not None:  # CLIP's
+            directions, pooled = directions @ projection, pooled @ projection.T
+        weight = directions / pooled.norm(dim=1).mean()
+        head = nn.Linear(weight.shape[1], len(self.classes), device="meta")
+        # What all classes share says nothing, and would only be more for the images to correct.
+        head.load_state_dict({"weight": weight - weight.mean(0), "bias": torch.zeros(len(weight))}, assign=True)
+        return head.requires_grad_(False)
+
+    @cached_property
+    def _read(self) -> tuple[Tensor, Tensor | None]:
+        """Each name's direction, times the model's scale for logits; and any projection of the images."""
+        options = {"use_safetensors": not self.allow_pickle, "dtype": torch.float32, "output_loading_info": True}
+        towers, info = AutoModel.from_pretrained(self.source, trust_remote_code=False, **options)
+        if info["missing_keys"]:
+            raise ValueError(
+                f"{self.source} lacks the tensor {min(info['missing_keys'])}; restore or download it again"
+            )
+        tokenizer = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+        directions = _text_directions(towers, tokenizer, self.classes) * towers.logit_scale.exp()
+        return directions, towers.visual_projection.weight if hasattr(towers, "visual_projection") else None
 
 
 def _text_directions(towers: Any, tokenizer: Any, classes: list[str]) -> Tensor:

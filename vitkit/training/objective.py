@@ -1,10 +1,13 @@
 """The training loss: labels for the class head, the teacher for the distillation head."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.splits import has_label
 from ..task import Task
 from .recipe import Recipe
 
@@ -56,11 +59,12 @@ def distillation_loss(student: Tensor, teacher: Tensor, recipe: Recipe, task: Ta
     return recipe.temperature**2 * (_loss(student, belief, task) - _loss(teacher, belief, task))
 
 
-def class_weights(targets: np.ndarray, classes: int, task: Task) -> Tensor:
+def class_weights(targets: Any, classes: int, task: Task) -> Tensor:
     """Weights that make the classes count alike. They average 1 over the data, so batches still add up."""
     if task is Task.MULTI_LABEL:
-        rows = targets[targets[:, 0] >= 0]
-        return torch.tensor((len(rows) - rows.sum(0)).clip(1) / rows.sum(0).clip(1), dtype=torch.float32)
+        rows = targets[np.flatnonzero(has_label(targets))]
+        marked = rows.sum(0)
+        return torch.tensor((rows.shape[0] - marked).clip(1) / marked.clip(1), dtype=torch.float32)
     counts = np.bincount(targets[targets >= 0], minlength=classes) if targets.ndim == 1 else targets.clip(0).sum(0)
     weights = np.where(counts > 0, counts.sum() / np.count_nonzero(counts) / counts.clip(1e-9), 1)
     return torch.tensor(weights, dtype=torch.float32)

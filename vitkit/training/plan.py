@@ -18,6 +18,7 @@ from .settings import Settings
 
 DEFAULT_MODEL = "facebook/dinov2-small"  # It takes a third of the arithmetic of a base-sized model.
 TEXT_PAIRED_MODEL, WIDE_MODEL = "google/siglip2-base-patch16-224", "facebook/dinov2-base"
+LARGE_MODEL = "google/siglip2-large-patch16-256"
 _FULL_FROM = 2000  # training images; with fewer, fine-tuning on a GPU is not worth its risk of overfitting
 _ABOUT_THE_DATA = {"balance_classes", "flip"}  # recipe settings that say nothing of a schedule
 logger = logging.getLogger("vitkit")

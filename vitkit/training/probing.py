@@ -1,20 +1,22 @@
 """Fit a model's heads to the features of its frozen backbone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array, vstack
 from torch import Tensor, nn
 
 from ..data.splits import Split
 from ..evaluation.metrics import is_right
 from ..inference.features import FeatureReader
+from ..inference.streaming import stack_rows
 from ..modeling import ViTForImageClassification
 from ..task import Task
 from .heads import Problem, Solution, solve, unit_gain
-from .objective import label_rows
 from .selection import Contender
 
 MOST_WHOLE_ROWS = 4000  # Past this the cost would grow with its square, so vectors are projected as they come.
@@ -32,15 +34,18 @@ class Lesson:
     balance: bool = False
     taught: tuple[Split, Tensor] | None = None  # more images, with a teacher's probabilities
     prior: nn.Linear | None = None  # from the pooled vector to logits that the images refine
+    scores_all: bool = False  # With many images and classes, only a sample is scored otherwise.
 
     def parts(self) -> list[tuple[Split, str]]:
         return [(self.train, view) for view in self.views] + ([(self.taught[0], "whole")] if self.taught else [])
 
     def problem(self, classes: list[str], task: Task) -> Problem:
-        rows, _ = label_rows(torch.from_numpy(self.train.targets(classes, task)), len(classes), task)
-        rows = torch.cat([rows] * len(self.views) + ([self.taught[1]] if self.taught else []))
-        groups = np.concatenate([np.asarray(split.digests) for split, _ in self.parts()])
-        return Problem(rows, groups, len(self.train), task, self.balance)
+        labelled = Problem.of(self.train.targets(classes, task), len(classes), task)
+        more = [csr_array(self.taught[1].numpy())] if self.taught else []
+        rows = vstack([labelled.rows] * len(self.views) + more, format="csr")
+        groups = np.concatenate([np.asarray(split.groups) for split, _ in self.parts()])
+        scored = np.arange(len(self.train)) if self.scores_all else labelled.scored
+        return replace(labelled, rows=rows, groups=groups, scored=scored, balance=self.balance)
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,18 @@ class Probe:
 
     contenders: list[Contender]  # the plain head, and the summary head if one was tried
     temperature: float
+    scored: np.ndarray  # which of the training images those answer for
+    pooled: Tensor  # of every training image
 
     @property
     def best(self) -> Contender:
         return min(self.contenders, key=lambda contender: contender.loss)
+
+
+class Answers(NamedTuple):
+    logits: Tensor
+    plain_logits: Tensor
+    pooled: Tensor
 
 
 @dataclass(frozen=True)
@@ -83,25 +96,24 @@ def fit_heads(reader: FeatureReader, lesson: Lesson) -> Probe:
     """Fit the plain head of the reader's model, and give it a summary head too if that does better."""
     model, config = reader.model, reader.model.config
     problem = lesson.problem(config.labels, config.task)
-    pooled, placed, space = _read(reader, lesson, len(problem.rows))
+    pooled, placed, space = read_features(reader, lesson, len(problem.groups))
     if lesson.prior is not None:
         problem = replace(problem, prior=lesson.prior(pooled))
     model.set_summary_head(False)
     plain = _fit_plain(model, pooled, problem, lesson.prior)
-    contenders = [Contender(plain.logits, plain.losses)]
-    targets = torch.from_numpy(lesson.train.targets(config.labels, config.task))
-    has_mistakes = not is_right(plain.logits, targets, config.task)[problem.judges].all()
-    if not has_mistakes:
-        return Probe(contenders, plain.temperature)
+    plain_answers = Contender(plain.logits, plain.losses)
+    probe = Probe([plain_answers], plain.temperature, problem.scored, pooled[: len(lesson.train)])
+    targets = lesson.train.select(problem.scored).targets(config.labels, config.task)
+    if is_right(plain.logits, targets, config.task)[problem.judges].all():
+        return probe
 
     summary = solve(placed, problem)
-    probe = Probe(
-        [contenders[0].with_handicap(_PLAIN_HANDICAP), Contender(summary.logits, summary.losses)], summary.temperature
-    )
-    if probe.best is probe.contenders[0]:
-        return replace(probe, temperature=plain.temperature)
+    contenders = [plain_answers.with_handicap(_PLAIN_HANDICAP), Contender(summary.logits, summary.losses)]
+    probe = replace(probe, contenders=contenders)
+    if probe.best is contenders[0]:
+        return probe
     _set_summary_head(model, summary, space, lesson.prior)
-    return probe
+    return replace(probe, temperature=summary.temperature)
 
 
 @torch.no_grad()
@@ -113,53 +125,49 @@ def fit_starting_head(reader: FeatureReader, lesson: Lesson) -> None:
     model = reader.model
     problem = replace(lesson.problem(model.config.labels, model.config.task), penalty=_STARTING_PENALTY)
     vectors = chain.from_iterable(reader.vectors(split, view) for split, view in lesson.parts())
-    _fit_plain(model, _stack((vector[: reader.pooled_width] for vector in vectors), len(problem.rows)), problem, None)
+    _fit_plain(
+        model, stack_rows((vector[: reader.pooled_width] for vector in vectors), len(problem.groups)), problem, None
+    )
 
 
 @torch.no_grad()
-def refit_tuned_heads(reader: FeatureReader, lesson: Lesson) -> None:
-    """Both heads, uncalibrated. The backbone has seen these images, so leaving one out would prove nothing."""
+def refit_tuned_heads(reader: FeatureReader, lesson: Lesson) -> Tensor:
+    """Both heads, uncalibrated. The backbone has seen these images, so leaving one out would prove nothing.
+
+    Returns their pooled vectors.
+    """
     model = reader.model
     problem = replace(lesson.problem(model.config.labels, model.config.task), penalty=_TUNED_PENALTY)
-    pooled, placed, space = _read(reader, lesson, len(problem.rows))
+    pooled, placed, space = read_features(reader, lesson, len(problem.groups))
     _fit_plain(model, pooled, problem, None)
     _set_summary_head(model, solve(placed, problem), space, None)
+    return pooled[: len(lesson.train)]
 
 
 @torch.no_grad()
-def logits_for(reader: FeatureReader, split: Split, title: str) -> tuple[Tensor, Tensor]:
-    """The model's logits from cached features, and those of its plain head."""
-    model, answers, plain = reader.model, [], []
+def answers_for(reader: FeatureReader, split: Split, title: str) -> Answers:
+    """The model's, from cached features."""
+    model, answers = reader.model, []
     for vector in reader.vectors(split, title=title):
         pooled, summaries = vector[None].tensor_split([reader.pooled_width], dim=1)
         features = pooled.unflatten(1, (-1, model.config.pooled_size))
-        answers.append(torch.cat(model.head_logits(features, summaries)).mean(0))
-        plain.append(torch.cat(model.head_logits(features)).mean(0))
-    return torch.stack(answers), torch.stack(plain)
+        logits, plain = (torch.cat(model.head_logits(features, each)).mean(0) for each in (summaries, None))
+        answers.append((logits, plain, pooled[0].clone()))
+    return Answers(*map(torch.stack, zip(*answers, strict=True)))
 
 
-def _read(reader: FeatureReader, lesson: Lesson, count: int) -> tuple[Tensor, Tensor, _Space]:
+def read_features(reader: FeatureReader, lesson: Lesson, count: int) -> tuple[Tensor, Tensor, _Space]:
     """Every row's pooled vector, and its whole vector in the space that is returned."""
     vectors = chain.from_iterable(reader.vectors(split, view) for split, view in lesson.parts())
     if count <= MOST_WHOLE_ROWS:
-        whole = _stack(vectors, count)
+        whole = stack_rows(vectors, count)
         space = _Space.of(whole, reader, project=False)
         return whole[:, : reader.pooled_width].clone(), whole.sub_(space.centre).mul_(space.gain), space
     sample = lesson.train.sample(_BASIS_IMAGES)
-    space = _Space.of(_stack(reader.vectors(sample), len(sample)), reader, project=True)
-    both = _stack((torch.cat([vector[: reader.pooled_width], space.place(vector)]) for vector in vectors), count)
+    space = _Space.of(stack_rows(reader.vectors(sample), len(sample)), reader, project=True)
+    both = stack_rows((torch.cat([vector[: reader.pooled_width], space.place(vector)]) for vector in vectors), count)
     pooled, placed = both.tensor_split([reader.pooled_width], dim=1)
     return pooled, placed, space
-
-
-def _stack(vectors: Iterable[Tensor], count: int) -> Tensor:
-    """Without holding them twice."""
-    rows = torch.empty(0)
-    for index, vector in enumerate(vectors):
-        if index == 0:
-            rows = torch.empty(count, len(vector))
-        rows[index] = vector
-    return rows
 
 
 def _fit_plain(model: ViTForImageClassification, pooled: Tensor, problem: Problem, prior: nn.Linear | None) -> Solution:

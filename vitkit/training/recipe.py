@@ -158,5 +158,7 @@ def get_recipe(recipe: "Recipe | str | Path | dict[str, Any]") -> Recipe:
         raise ValueError(f"there is no recipe {str(recipe)!r}; give a JSON file or one of {first_few(RECIPES, 9)}")
     try:
         return get_recipe(dict(json.loads(Path(recipe).read_bytes())))
+    except RecursionError:
+        raise ValueError(f"{recipe} is nested too deeply, or is its own base; list its settings plainly") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{recipe} is not a valid recipe: {error}") from None

@@ -39,7 +39,7 @@ def read_record(path: Path) -> Record:
 
 def migrated(record: Record) -> Record:
     """With every setting of this release. A new one whose default is not what older runs did is set here."""
-    settings = Settings.from_dict({"centre_crop": True} | record["settings"])
+    settings = Settings.from_dict({"centre_crop": True, "groups_near_duplicates": False} | record["settings"])
     return record | {"settings": _as_saved(asdict(settings))}
 
 
@@ -53,7 +53,8 @@ def resumed(asked: Settings, earlier: Record) -> Settings:
     left_open = [name for name in ("model", "image_size", "recipe", "centre_crop") if getattr(asked, name) is None]
     if asked.method == "auto":
         left_open.append("method")
-    return replace(asked, **{name: getattr(saved, name) for name in (*left_open, "views", "most_images", "folds")})
+    never_asked = "views", "most_images", "folds", "groups_near_duplicates"
+    return replace(asked, **{name: getattr(saved, name) for name in (*left_open, *never_asked)})
 
 
 def require_same_run(folder: Path, old: Record, new: Record) -> None:
@@ -74,7 +75,8 @@ def require_same_run(folder: Path, old: Record, new: Record) -> None:
 def _identity(record: Record) -> dict[str, Any]:
     settings = record["settings"]
     places = "data", "unlabelled", "reading", "recipe"
-    return {name: value for name, value in settings.items() if name not in places} | settings["recipe"] | record["data"]
+    decisive = {name: value for name, value in settings.items() if name not in places}
+    return decisive | {"group_column": settings["reading"]["group_column"]} | settings["recipe"] | record["data"]
 
 
 def _as_saved(content: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from transformers import set_seed
 from ..hub import publishing
 from ..machine import pick_device
 from ..outputs import OutputFolder, output_folder, remove, staged_file
-from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE
+from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
 from ..repository import has_weights
 from .budget import Budget
 from .building import build_model
@@ -23,6 +22,7 @@ from .inputs import Inputs, read_inputs
 from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
+from .names import ClassNames
 from .plan import plan, require_open_to_search
 from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed, write_record
 from .saving import save_run
@@ -30,7 +30,7 @@ from .search import Search
 from .settings import Options, Settings
 from .teacher import Teacher
 
-_WRITTEN = *MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART, RUN_FILE, NEXT_RUN_FILE
+_WRITTEN = *MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART, RUN_FILE, NEXT_RUN_FILE, TRAINING_SET
 logger = logging.getLogger("vitkit")
 
 
@@ -59,9 +59,9 @@ def train(source: Any, settings: Settings, output: Path, options: Options, chang
             logger.info(f"{output} is already finished")
             results = earlier["results"]
         else:
-            job_for = partial(_job, inputs=inputs, output=output, options=options, device=device)
+            job_for = _job_maker(settings, inputs, output, options, device)
             job, search = _first_job(job_for, settings, asked, changes, options, device)
-            results = _carry_out(job, search, record, processes, is_new=earlier is None)
+            results = _carry_out(job, search, inputs, record, processes, is_new=earlier is None)
         if not processes.is_main_process:
             return {}
         return results | _push(output, options)
@@ -97,11 +97,19 @@ def _earlier_run(output: Path, options: Options) -> Record | None:
     return None
 
 
-def _job(settings: Settings, inputs: Inputs, output: Path, options: Options, device: torch.device) -> Job:
-    set_seed(settings.seed)
-    model = build_model(settings, inputs.data, options.allow_pickle)
-    teacher = Teacher.load(settings.teacher, options.allow_pickle) if settings.teacher else None
-    return Job(model, inputs.data, settings, teacher, inputs.unlabelled, output, options, device)
+def _job_maker(
+    first: Settings, inputs: Inputs, output: Path, options: Options, device: torch.device
+) -> Callable[[Settings], Job]:
+    """All the jobs of a search share one teacher, and one reading of the class names."""
+    teacher = Teacher.load(first.teacher, options.allow_pickle) if first.teacher else None
+    names = ClassNames(str(first.model), inputs.data.classes, options.allow_pickle) if first.classes else None
+
+    def job_for(settings: Settings) -> Job:
+        set_seed(settings.seed)
+        model = build_model(settings, inputs.data, options.allow_pickle)
+        return Job(model, inputs.data, settings, teacher, names, inputs.unlabelled, output, options, device)
+
+    return job_for
 
 
 def _first_job(
@@ -124,7 +132,7 @@ def _first_job(
 
 
 def _carry_out(
-    job: Job, search: Search | None, record: Record, processes: PartialState, is_new: bool
+    job: Job, search: Search | None, inputs: Inputs, record: Record, processes: PartialState, is_new: bool
 ) -> dict[str, Any]:
     method = get_method(job.settings.method)
     processes.wait_for_everyone()  # All have seen the folder as it was.
@@ -137,7 +145,7 @@ def _carry_out(
     if not processes.is_main_process:
         return {}
     record = new_record(job.settings, record["data"], record["skipped"])
-    return save_run(job, fitted, record, search.tried if search else [])
+    return save_run(job, fitted, inputs, record, search.tried if search else [])
 
 
 def _begin(output: Path, record: Record, writes_checkpoints: bool) -> None:

@@ -3,30 +3,38 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from ..data.splits import dense
 from ..evaluation import charts
 from ..evaluation.metrics import Scorecard, is_right
 from ..hub.card import Training, write_card
+from ..inference.training_set import TrainingSet, known_region, least_confidence
 from ..outputs import OutputFolder
 from ..ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
+from .doubts import DOUBTFUL, chance_wrong
+from .inputs import Inputs
 from .methods import get_method
-from .methods.base import Fitted, Job
+from .methods.base import Fitted, Job, Scored
+from .objective import label_rows
 from .records import Record, write_record
 
 
-def save_run(job: Job, fitted: Fitted, record: Record, tried: list[dict[str, Any]]) -> dict[str, Any]:
+def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: list[dict[str, Any]]) -> dict[str, Any]:
     """Replace what the output held, and return the results. `tried` are the trials of a search."""
     data, settings, scored = job.data, job.settings, fitted.scored
     results: dict[str, Any] = {}
-    scorecard = None
+    scorecard = known = None
     if scored is not None:
-        targets = torch.from_numpy(scored.split.targets(data.classes, data.task))
         scorecard = Scorecard(data.classes, data.task)
-        scorecard.add(scored.logits, targets)
-        results = scorecard.summary() | {"scored_by": scored.how}
-        if scored.plain_logits is not None:
-            results["plain_head_accuracy"] = float(is_right(scored.plain_logits, targets, data.task).float().mean())
+        scorecard.add(scored.logits, scored.split.targets(data.classes, data.task))
+        threshold = least_confidence(scorecard["confidence"], scorecard["right"], settings.target_accuracy)
+        known = _training_set(job, fitted, threshold)
+        results = _scores(job, fitted, scored, scorecard)
+        abstention = scorecard.abstention(scorecard["confidence"] >= threshold)
+        results["abstention"] = abstention | {"target_accuracy": settings.target_accuracy}
+        results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
     results |= {"model": settings.model, "method": settings.method, "classes": data.classes}
     results |= {"temperature": fitted.temperature, "output": str(job.output), "skipped": list(record["skipped"])}
     if job.teacher is not None and job.teacher.accuracy is not None:
@@ -45,6 +53,8 @@ def save_run(job: Job, fitted: Fitted, record: Record, tried: list[dict[str, Any
     best = [Path(fitted.best_checkpoint).name] if fitted.best_checkpoint else []
     with OutputFolder(job.output).replacing(keep=best) as draft:
         fitted.model.save_pretrained(draft)
+        if known is not None:
+            known.save(draft)
         if scorecard is not None:
             charts.confusion(scorecard).savefig(draft / CONFUSION_CHART)
         if fitted.history:
@@ -52,3 +62,25 @@ def save_run(job: Job, fitted: Fitted, record: Record, tried: list[dict[str, Any
         write_card(draft, job.output.resolve().name, fitted.model, training)
         write_record(draft / RUN_FILE, record | {"results": results})
     return results
+
+
+def _scores(job: Job, fitted: Fitted, scored: Scored, scorecard: Scorecard) -> dict[str, Any]:
+    classes, task = job.data.classes, job.data.task
+    targets = torch.from_numpy(dense(scored.split.targets(classes, task)))
+    scores = scorecard.summary(scored.split.groups) | {"scored_by": scored.how}
+    if fitted.model.config.summary_head and scored.plain_logits is not None:
+        scores["plain_head_accuracy"] = float(is_right(scored.plain_logits, targets, task).float().mean())
+    rows, _ = label_rows(targets, len(classes), task)
+    return scores | {"doubtful_labels": int((chance_wrong(scored.logits, rows, task) > DOUBTFUL).sum())}
+
+
+def _training_set(job: Job, fitted: Fitted, threshold: float) -> TrainingSet:
+    assert fitted.examples is not None
+    assert fitted.scored is not None
+    assert fitted.trained_on is not None
+    settings, lesson = job.settings, None
+    if settings.method == "head" and not (settings.teacher or settings.classes):
+        balance = job.recipe.balance_classes
+        lesson = {"views": settings.views, "balance": balance, "target_accuracy": settings.target_accuracy}
+    vectors, farthest = known_region(*fitted.examples, fitted.scored.pooled)
+    return TrainingSet(np.asarray(fitted.trained_on.digests), vectors, farthest, threshold, lesson)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
+import psutil
 
 from ..data.splits import Split
-from ..evaluation.metrics import is_right
-from ..inference.engines.layers import light_copy
+from ..evaluation.metrics import is_right, with_interval
+from ..inference.engines.layers import copy_with_own_heads
 from ..inference.features import FeatureReader
 from ..ownership import CARD, MODEL_FILES
 from ..repository import find_file
@@ -21,8 +21,8 @@ from .methods.base import Fitted, Job
 from .methods.blocks import FOLDS, Tuner, useful_folds
 from .methods.blocks import method as blocks
 from .methods.head import method as head
-from .methods.head import training_images
-from .plan import TEXT_PAIRED_MODEL, WIDE_MODEL
+from .methods.head import taught, training_images
+from .plan import LARGE_MODEL, TEXT_PAIRED_MODEL, WIDE_MODEL
 from .probing import Probe
 from .selection import Contender, cross_selected
 from .settings import Settings
@@ -30,6 +30,8 @@ from .settings import Settings
 # A near tie is noise, so the loser's log loss is multiplied by these. On draws from the benchmark's train/ folders,
 # SigLIP 2 and more views seldom lose; and tuning is scored with a quarter fewer images than it ends up with.
 _OTHER_BACKBONE_HANDICAP, _FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.1, 1.03, 1.05
+_LARGE_HANDICAP = 0.9  # It is as good or better on each of those draws.
+_LARGE_FROM_MINUTES, _LARGE_NEEDS_BYTES = 5, 8 * 2**30  # It is a download of 3.5 GB, and slow to predict with.
 _TUNING_PAYS_FROM = 40  # images a class; with fewer, another view is the better use of the time
 _FEWEST_JUDGES = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
@@ -69,6 +71,7 @@ class Search:
     def run(self) -> tuple[Job, Fitted]:
         reader = FeatureReader(self.first.model.eval(), self.first.device)
         self.budget.time_encoding(self.first.settings, reader.seconds_per_image(self._train))
+        taught(self.first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
         for settings in self._frozen_candidates():
             self._try_frozen(settings)
@@ -91,11 +94,7 @@ class Search:
             return self.first
         if not self._has_best_backbone(settings):
             return self.job_for(settings)
-        twin = light_copy(self.best.job.model)
-        for head_layer in twin.heads:  # Fitting writes into these.
-            for parameter in head_layer.parameters():
-                parameter.data = parameter.data.clone()
-        return replace(self.best.job, settings=settings, model=twin)
+        return replace(self.best.job, settings=settings, model=copy_with_own_heads(self.best.job.model))
 
     def _has_best_backbone(self, settings: Settings) -> bool:
         best = self.best.job.settings if self._trials else None
@@ -114,6 +113,9 @@ class Search:
             yield first if self._fits(first) else self._on_fewer_images(first)
             if has_strong and self._fits(strong):
                 yield strong
+        large = replace(first, model=LARGE_MODEL)
+        if self._may_go_large() and self._fits(large) and self._is_at_hand(LARGE_MODEL):
+            yield large
         for view in ("zoomed", "mirrored") if self.may_mirror else ("zoomed",):
             leader = self.best.job.settings
             with_view = replace(leader, views=[*leader.views, view])
@@ -123,10 +125,16 @@ class Search:
             if not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left:
                 yield with_view
 
+    def _may_go_large(self) -> bool:
+        has_room = psutil.virtual_memory().available >= _LARGE_NEEDS_BYTES
+        has_time = self.budget.minutes >= _LARGE_FROM_MINUTES
+        its_family_leads = self.best.job.settings.model == TEXT_PAIRED_MODEL
+        return has_room and has_time and its_family_leads and self._is_at_hand(LARGE_MODEL, weights=False)
+
     def _last_resorts(self) -> Iterator[Settings]:
         """Where tuning has lost, or there was no time for it."""
         leader = self.best.job.settings
-        if leader.most_images:
+        if leader.most_images or leader.model == LARGE_MODEL:
             return
         larger = replace(leader, image_size=self.budget.scaled_size(leader, _MORE_PIXELS), views=["whole"])
         if self.first.settings.image_size is None and self._fits(larger):
@@ -142,20 +150,22 @@ class Search:
         probe = head.probe(job, reader)
         if reader.encoded >= 32:  # A longer timing than the first, and of this model.
             self.budget.time_encoding(settings, reader.encoding_seconds / reader.encoded)
-        handicap = 1.0 if settings.model == TEXT_PAIRED_MODEL else _OTHER_BACKBONE_HANDICAP
+        handicaps = {TEXT_PAIRED_MODEL: 1.0, LARGE_MODEL: _LARGE_HANDICAP}
+        handicap = handicaps.get(str(settings.model), _OTHER_BACKBONE_HANDICAP)
         handicap /= _FEWER_VIEWS_HANDICAP ** len(settings.views)
         self._rivals += [contender.with_handicap(handicap) for contender in probe.contenders]
         trials = [*self._trials, Trial(job, reader, probe, handicap)]
         self._trials = [min(trials, key=lambda trial: trial.rank)]
-        self._report(settings, training_images(job), probe.best, start)
+        self._report(settings, training_images(job).select(probe.scored), probe.best, start)
 
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
-        new = len(self._train) * len(settings.views)
+        unlabelled = len(self.first.unlabelled or ())
+        new = len(self._train) * len(settings.views) + unlabelled
         if self._has_best_backbone(settings):
             new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.views)
         encoding = self.budget.encoding(settings, new + len(self.first.data.splits.get("validation", ())))
-        return encoding + self.budget.solving(len(self._train) * len(settings.views))
+        return encoding + self.budget.solving(len(self._train) * len(settings.views) + unlabelled)
 
     def _fits(self, *candidates: Settings) -> bool:
         return sum(map(self._frozen_seconds, candidates)) <= self.budget.left
@@ -194,7 +204,8 @@ class Search:
 
     def _may_tune(self, frozen: Settings) -> bool:
         has_other_sources = frozen.classes or frozen.teacher or frozen.most_images
-        has_enough = min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
+        all_are_scored = len(self.best.probe.scored) == len(self._train)
+        has_enough = all_are_scored and min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
         return not has_other_sources and has_enough and self._tuning_seconds(frozen) <= self.budget.left
 
     def _try_tuning(self) -> tuple[Job, Fitted] | None:
@@ -228,7 +239,7 @@ class Search:
             return None
         fitted = tuner.finish()
         if fitted.scored is not None and fitted.scored.how == "cross-validation":
-            logits = cross_selected([tuned, *frozen], np.asarray(scored.digests))
+            logits = cross_selected([tuned, *frozen], np.asarray(scored.groups))
             fitted = replace(fitted, scored=replace(fitted.scored, logits=logits))
         return replace(job, settings=replace(job.settings, folds=tuner.folds_done)), fitted
 
@@ -240,6 +251,7 @@ class Search:
         logger.info(f"{max(self.budget.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
         backbones = "a stronger backbone, " * self.may_change_model
         logger.info(f"plan, as far as time allows: {backbones}more views of each image, tuning, more pixels")
+        logger.info(f"the largest class is {max(self._train.counts().values()) / len(self._train):.1%} of the images")
 
     def _describe(self, settings: Settings) -> str:
         height, width = self.budget.image_size(settings)
@@ -248,22 +260,25 @@ class Search:
 
     def _report(self, settings: Settings, split: Split, contender: Contender, start: float) -> None:
         data, seconds = self.first.data, time.monotonic() - start
-        targets = torch.from_numpy(split.targets(data.classes, data.task))
+        targets = split.targets(data.classes, data.task)
         accuracy = float(is_right(contender.logits, targets, data.task).float().mean())
         name, loss = self._describe(settings), contender.loss / len(split)
         self.tried.append(
             {"name": name, "accuracy": accuracy, "count": len(split), "log_loss": loss, "seconds": seconds}
         )
-        logger.info(f"{name}: {accuracy:.1%} of {len(split)} left-out images, log loss {loss:.3f}, in {seconds:.0f} s")
+        logger.info(f"{name}: {with_interval(accuracy, len(split))}, log loss {loss:.3f}, in {seconds:.0f} s")
 
-    def _is_at_hand(self, model: str) -> bool:
+    def _is_at_hand(self, model: str, weights: bool = True) -> bool:
         """Download a backbone if need be. That happens once, and is not ours to plan, so the clock stands still."""
         if not self.may_change_model:
             return False
         try:
             with self.budget.paused():
                 find_file(model, CARD)
-                if not all(find_file(model, name) for name in MODEL_FILES if not name.endswith(".py")):
+                names = [
+                    name for name in MODEL_FILES if name.endswith((".json", ".safetensors") if weights else ".json")
+                ]
+                if not all(find_file(model, name) for name in names):
                     raise OSError("it is not in the cache")
         except OSError as error:
             logger.warning(f"{model} is left out of the search, since it cannot be downloaded ({error})")

@@ -32,6 +32,8 @@ class Settings:
     recipe: Recipe | None = None
     centre_crop: bool | None = None  # the backbone's own framing, in place of the whole image
     classes: list[str] | None = None  # names for a text tower to read
+    groups_near_duplicates: bool = True  # The first releases kept only identical files together.
+    target_accuracy: float = 0.95  # of the answers that `predict --abstain` calls sure
     # What only a search sets
     views: list[str] = field(default_factory=lambda: ["whole"])
     most_images: int | None = None
@@ -44,6 +46,8 @@ class Settings:
             raise ValueError(f"channels is {self.channels!r}; it must be 1 or 3")
         if self.views[:1] != ["whole"] or not set(self.views) <= set(VIEWS):
             raise ValueError(f"views is {self.views!r}; it must start with 'whole', and choose among {VIEWS}")
+        if not 0 < self.target_accuracy < 1:
+            raise ValueError(f"--target-accuracy is {self.target_accuracy}; give a share below 1, such as 0.99")
         if self.classes is not None:
             _check_names(self.classes)
 

@@ -13,18 +13,19 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageClassification, PreTrainedModel
 
 from ..checkpoint import Checkpoint
-from ..data.splits import Split
-from ..evaluation.metrics import is_right
+from ..data.splits import Split, has_label
+from ..evaluation.metrics import is_right, with_interval
 from ..formats import importing, timm_format
 from ..formats.registration import ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
 from ..inference.engines.network import NetworkEngine
+from ..inference.features import FeatureReader
 from ..inference.streaming import outputs_for
 from ..repository import has_weights
 from ..task import Task
 from ..text import clean_label
 from .heads import Problem, solve, unit_gain
-from .objective import label_rows
+from .probing import answers_for
 
 _MOST_IMAGES = 20_000  # for fitting a head
 logger = logging.getLogger("vitkit")
@@ -32,7 +33,7 @@ logger = logging.getLogger("vitkit")
 
 class Labelled(NamedTuple):
     split: Split
-    targets: np.ndarray
+    targets: Any  # as `Split.targets` gives them
 
 
 class Teacher:
@@ -53,6 +54,7 @@ class Teacher:
         self.columns: list[int] | slice = slice(None)
         self.head: nn.Linear | None = None
         self.accuracy: float | None = None
+        self.answers: Tensor | None = None  # for a run's unlabelled images, which a search needs again and again
 
     @classmethod
     def load(cls, source: str | Path, allow_pickle: bool = False) -> "Teacher":
@@ -99,9 +101,9 @@ class Teacher:
         elif held_out is not None:
             logits = self._outputs(self._logits, held_out[0], "checking the teacher")[:, columns]
         if held_out is not None and logits is not None:
-            self.accuracy = float(is_right(logits, torch.from_numpy(held_out[1]), task).float().mean())
+            self.accuracy = float(is_right(logits, held_out[1], task).float().mean())
             level = logging.INFO if logger.handlers else logging.WARNING  # So that a notebook shows it too.
-            logger.log(level, f"teacher's validation accuracy: {self.accuracy:.1%}")
+            logger.log(level, f"teacher's validation accuracy: {with_interval(self.accuracy, len(logits))}")
 
     def _columns_for(self, classes: list[str]) -> list[int] | slice | None:
         """Where the student's classes are among the network's outputs, if they all are."""
@@ -124,12 +126,11 @@ class Teacher:
             )
         logger.info("the teacher has other classes; fitting it a head on this data")
         split, targets = train
-        labelled = np.flatnonzero(targets.reshape(len(targets), -1)[:, 0] >= 0)
+        labelled = np.flatnonzero(has_label(targets))
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:_MOST_IMAGES])
         features = self._outputs(self._features, split.select(chosen), "teacher features")
-        rows, _ = label_rows(torch.from_numpy(targets[chosen]), classes, task)
         gain = unit_gain(features)
-        solution = solve(features * gain, Problem.of(rows, task))
+        solution = solve(features * gain, Problem.of(targets[chosen], classes, task))
         head = nn.Linear(features.shape[1], classes, device="meta")
         head.load_state_dict({"weight": solution.weight * gain, "bias": solution.bias}, assign=True)
         head.requires_grad_(False)
@@ -139,7 +140,11 @@ class Teacher:
 
     def probabilities(self, split: Split, task: Task) -> Tensor:
         """For each image as the teacher's own processor frames it, in the student's classes."""
-        logits = self._outputs(self._answer, split, "asking the teacher")
+        if self.head is None and isinstance(self.network, ViTForImageClassification):
+            answers = answers_for(FeatureReader(self.network.cpu(), self.device), split, "asking the teacher")
+            logits = answers.logits[:, self.columns]
+        else:
+            logits = self._outputs(self._answer, split, "asking the teacher")
         return logits.sigmoid() if task is Task.MULTI_LABEL else logits.softmax(1)
 
     def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...modeling import ViTForImageClassification
+from ...network import Heads
 from .layers import replace_layers
 
 _FP8_MAX = 448.0
@@ -34,10 +34,18 @@ def _to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def has_fp8(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    """By trying one product. On Windows and ROCm, the card's generation does not settle it."""
+    if device.type != "cuda":
+        return False
+    try:
+        layer = Fp8Linear(nn.Linear(16, 16, device="meta").to_empty(device=device).bfloat16().requires_grad_(False))
+        layer(torch.ones(1, 16, 16, dtype=torch.bfloat16, device=device))
+    except RuntimeError:
+        return False
+    return True
 
 
-def to_fp8(model: ViTForImageClassification) -> ViTForImageClassification:
+def to_fp8(model: Heads) -> Heads:
     """The kernel needs widths that are multiples of 16; other layers stay as they are."""
     return replace_layers(
         model, lambda _, layer: layer if any(n % 16 for n in layer.weight.shape) else Fp8Linear(layer)

@@ -2,24 +2,34 @@
 
 import copy
 from collections.abc import Callable
+from typing import TypeVar
 
 from torch import nn
 
-from ...modeling import ViTForImageClassification
+from ...network import Heads
+
+Model = TypeVar("Model", bound=Heads)
 
 
-def block_layers(model: ViTForImageClassification) -> dict[str, nn.Linear]:
+def block_layers(model: Heads) -> dict[str, nn.Linear]:
     return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and ".blocks." in name}
 
 
-def light_copy(model: ViTForImageClassification) -> ViTForImageClassification:
+def light_copy(model: Model) -> Model:
     """A copy that can be moved, cast or rebuilt on its own, and until then shares the weights' memory."""
     return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()})
 
 
-def replace_layers(
-    model: ViTForImageClassification, make: Callable[[str, nn.Linear], nn.Module]
-) -> ViTForImageClassification:
+def copy_with_own_heads(model: Model) -> Model:
+    """A light copy whose heads can be fitted, which writes into their weights."""
+    copied = light_copy(model)
+    for head in copied.heads:
+        for parameter in head.parameters():
+            parameter.data = parameter.data.clone()
+    return copied
+
+
+def replace_layers(model: Model, make: Callable[[str, nn.Linear], nn.Module]) -> Model:
     copied = light_copy(model)
     for name, layer in block_layers(copied).items():
         copied.set_submodule(name, make(name, layer))

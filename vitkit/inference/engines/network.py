@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...image_processing import VitkitImageProcessor
+from ...machine import send
 from ..memory import MemoryGuard
 from . import usual_batch_size
 
@@ -29,7 +30,7 @@ class NetworkEngine:
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         """Floats are taken to be normalised already."""
-        pixels = pixels.to(self.device, non_blocking=True)
+        pixels = send(pixels, self.device)
         if not pixels.is_floating_point():
             pixels = self.processor.standardize(pixels)
         return self.memory.in_pieces(self.network, pixels).float().cpu()

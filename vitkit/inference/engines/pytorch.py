@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...machine import cache_folder
+from ...machine import cache_folder, can_compile, send
 from ...vit import patch_grid
-from . import normalisation, usual_batch_size
+from ..memory import MemoryGuard
+from . import usual_batch_size
 from .fp8 import has_fp8, to_fp8
 from .packing import pack_blocks, packing_pays
+from .workers import worker_count, workers
 
+_NARROWEST_SHARED = 192  # A narrower model spends its time in Python, which runs one thread at a time.
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
@@ -36,33 +39,47 @@ class TorchEngine:
         if precision not in _DTYPES:
             raise ValueError(f"precision {precision!r} is unknown; use one of {', '.join(_DTYPES)}")
         if precision == "fp8" and not has_fp8(device):
-            raise ValueError("fp8 needs an Ada, Hopper or newer GPU; use --precision fp32 or bf16 here")
-        model = model.to(device, _DTYPES[precision]).eval()
+            raise ValueError(
+                "fp8 needs an Ada, Hopper or newer GPU, and a torch built for it; use --precision fp32 or bf16 here"
+            )
+        dtype, width, framing = _DTYPES[precision], model.config.hidden_size, model.image_processor
+        self._compiles = compile and can_compile(device)
+        packs = device.type == "cpu" and not self._compiles and packing_pays(width, dtype)
+        model = model.to(device, torch.float32 if packs else dtype).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
         self.device = device
         self.read: Callable[[Any, Tensor], Tensor] = _usual_output
-        self._offset, self._gain = normalisation(model.image_processor, device)  # Once: a graph cannot copy them in.
-        tokens = math.prod(patch_grid(model.image_processor.output_size, model.config.patch_size))
-        self.batch_size = batch_size or usual_batch_size(tokens, device)
-        self._compiles = compile
-        self.replays = compile and device.type == "cuda"
+        # Once, since a CUDA graph cannot copy them in.
+        self._offset, self._gain = (torch.from_numpy(each).to(device) for each in framing.normalisation())
+        self._shares_out = device.type == "cpu" and not self._compiles and width >= _NARROWEST_SHARED
+        tokens = math.prod(patch_grid(framing.output_size, model.config.patch_size))
+        per_worker = usual_batch_size(tokens, device)
+        self.batch_size = batch_size or per_worker * (worker_count() if self._shares_out else 1)
+        self.replays = self._compiles and device.type == "cuda"
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
-        if compile:
+        self._memory = MemoryGuard()
+        if self._compiles:
             compile_blocks(self.model)
-        elif device.type == "cpu" and precision == "fp32" and packing_pays(model.config.hidden_size):
-            pack_blocks(self.model, self.batch_size * tokens)
+        elif packs:
+            pack_blocks(self.model, per_worker * tokens, dtype)
 
+    @torch.no_grad()
     def _forward(self, pixels: Tensor) -> Tensor:
         return self.read(self.model, torch.addcmul(self._offset, pixels.float(), self._gain)).float()
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
-        with _lasting_compiler_cache() if self._compiles else nullcontext():
-            return self._run(pixels)
+        with (
+            _lasting_compiler_cache() if self._compiles else nullcontext(),
+            _without_tf32() if self.device.type == "cuda" else nullcontext(),
+        ):
+            return self._memory.in_pieces(self._run, pixels)
 
     def _run(self, pixels: Tensor) -> Tensor:
+        if self._shares_out and 1 < worker_count() <= len(pixels):
+            return torch.cat(list(workers().map(self._forward, pixels.tensor_split(worker_count()))))
         if not self.replays:
-            return self._forward(pixels.to(self.device, non_blocking=True)).cpu()
+            return self._forward(send(pixels, self.device)).cpu()
         # A short last batch runs in the smallest graph that holds it, not in a new one.
         size = min((size for size in self._graphs if len(pixels) <= size), default=len(pixels))
         with torch.cuda.device(self.device):
@@ -84,8 +101,12 @@ class TorchEngine:
 
 def _usual_output(model: Any, pixel_values: Tensor) -> Tensor:
     if hasattr(model, "heads"):
-        return model(pixel_values, return_dict=True).logits
+        return model.logits_and_pooled(pixel_values)[0]
     return model.features(pixel_values)[:, 0, : model.config.hidden_size]
+
+
+def logits_then_pooled(model: Any, pixel_values: Tensor) -> Tensor:
+    return torch.cat(model.logits_and_pooled(pixel_values), dim=1)
 
 
 def compile_blocks(model: Any, **options: Any) -> None:
@@ -95,6 +116,20 @@ def compile_blocks(model: Any, **options: Any) -> None:
     """
     for block in model.base_model.encoder.blocks:
         block.compile(dynamic=True if model.config.merges_tokens else None, **options)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN's default rounds fp32 to 10 bits, and a program may have asked the same of matrix products."""
+    libraries: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    theirs = [library.fp32_precision for library in libraries]
+    try:
+        for library in libraries:
+            library.fp32_precision = "ieee"
+        yield
+    finally:
+        for library, precision in zip(libraries, theirs, strict=True):
+            library.fp32_precision = precision
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
+from ...machine import send
 from ..recipe import Recipe
 from . import pixel_ops as ops
 
@@ -36,7 +37,7 @@ GEOMETRIC_OPS = "rotate", "shear_x", "shear_y", "translate_x", "translate_y"
 
 def to_device(values: np.ndarray, like: Tensor) -> Tensor:
     tensor = torch.from_numpy(np.array(values, np.float32 if values.dtype.kind == "f" else values.dtype))
-    return (tensor.pin_memory() if like.is_cuda else tensor).to(like.device, non_blocking=True)
+    return send(tensor.pin_memory() if like.is_cuda else tensor, like.device)
 
 
 def augment(images: Tensor, aspects: np.ndarray, draws: np.ndarray, size: tuple[int, int], recipe: Recipe) -> Tensor:

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ...configuration import ViTConfig
 from ...image_processing import VitkitImageProcessor
-from ...machine import batched, map_ahead
+from ...machine import batched, map_ahead, send
 from ...task import Task
 from ..objective import label_rows
 from ..recipe import Recipe
@@ -123,7 +123,7 @@ class TrainingBatches(IterableDataset[dict[str, Batch]]):
         x, labels, aspects = batch.loaded
         if labels is None:
             raise ValueError("the training rows have no labels; add a 'label' or 'labels' column")
-        x, labels = x.to(self.device, non_blocking=True), labels.to(self.device, non_blocking=True)
+        x, labels = send(x, self.device), send(labels, self.device)
         if isinstance(self.examples, Images):
             x = self.processor.standardize(augment(x, aspects, batch.draws, self.processor.output_size, self.recipe))
         if self.recipe.erase:

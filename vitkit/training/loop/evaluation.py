@@ -78,5 +78,6 @@ class Evaluation:
         if self.task is Task.REGRESSION:
             return {"loss": loss, "count": self.count, "score": -loss}
         scores = {name: value for name, value in self.scorecard.summary().items() if isinstance(value, float)}
+        del scores["largest_class_share"]  # It is the same at every evaluation.
         headline = scores["f1" if self.task is Task.MULTI_LABEL else "accuracy"]
         return {"loss": loss, "count": self.count, **scores, "score": headline - 1e-7 * loss}

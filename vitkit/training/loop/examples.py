@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from transformers import default_data_collator
 
-from ...data.splits import Split
-from ...image_processing import DRAFT_MARGIN, VitkitImageProcessor, stack_planes
+from ...data.splits import Split, dense
+from ...framing import DRAFT_MARGIN, stack_planes
+from ...image_processing import VitkitImageProcessor
 from ...image_reading import ImageError
 from ...machine import batched
 
@@ -35,7 +36,7 @@ class Images:
     """
 
     def __init__(
-        self, split: Split, targets: np.ndarray | None, processor: VitkitImageProcessor, budget: int, for_crops: bool
+        self, split: Split, targets: Any, processor: VitkitImageProcessor, budget: int, for_crops: bool
     ) -> None:
         self.split, self.targets, self.processor = split, targets, processor
         self.size = processor.output_size
@@ -72,11 +73,12 @@ class Images:
                 self.cache[indices[i]] = self._decode(*items[i])
                 self.cached[indices[i]] = True
             pixels = self.cache[indices]
-        labels = None if self.targets is None else torch.from_numpy(self.targets[indices])
+        labels = None if self.targets is None else torch.from_numpy(dense(self.targets[indices]))
         return Loaded(torch.from_numpy(pixels), labels, self.aspects[indices])
 
-    def labels(self, limit: int | None = None) -> np.ndarray | None:
-        return None if self.targets is None else self.targets[:limit]
+    def labels(self, limit: int | None = None) -> Any:
+        """All of them may be sparse."""
+        return self.targets if self.targets is None or limit is None else dense(self.targets[:limit])
 
 
 @dataclass

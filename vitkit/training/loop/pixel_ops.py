@@ -80,6 +80,10 @@ def warp(x: Tensor, theta: Tensor, size: tuple[int, int], mode: str = "bilinear"
     Outside the image is `fill`, or else the nearest edge.
     """
     grid = F.affine_grid(theta, [*x.shape[:2], *size], align_corners=False)
+    if x.device.type not in ("cpu", "cuda"):  # MPS has no bicubic sampling, and in some versions no border padding.
+        mode, edges = "bilinear", 1 - 1 / grid.new_tensor([x.shape[3], x.shape[2]])
+        if fill is None:
+            return F.grid_sample(x, grid.clamp(-edges, edges), mode, "zeros", align_corners=False).clamp_(0, 255)
     if fill is None:
         return F.grid_sample(x, grid, mode, "border", align_corners=False).clamp_(0, 255)
     return F.grid_sample(x - fill, grid, mode, "zeros", align_corners=False).add_(fill).clamp_(0, 255)

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse, vstack
 
 from ...configuration import ViTConfig
-from ...data.columns import names_in
+from ...data.cells import names_in
 from ...data.in_memory import images_and_cells
 from ...data.sources import load_unlabelled
 from ...data.splits import Split
@@ -33,12 +34,15 @@ def labelled_images(dataset: Any, config: ViTConfig) -> tuple[Split, np.ndarray 
     return named, _named_targets(named, classes, config)
 
 
-def with_unlabelled(split: Split, targets: np.ndarray, unlabelled: Any) -> tuple[Split, np.ndarray]:
+def with_unlabelled(split: Split, targets: Any, unlabelled: Any) -> tuple[Split, Any]:
     """More images, from a folder or a list, whose targets are -1."""
     if isinstance(unlabelled, str | Path):
         unlabelled = load_unlabelled(unlabelled)
     elif not isinstance(unlabelled, Split):
         unlabelled = Split.unlabelled(unlabelled)
+    if issparse(targets):
+        none = unlabelled.targets([""] * targets.shape[1], Task.MULTI_LABEL)
+        return split + unlabelled, vstack([targets, none], format="csr")
     blanks = np.full((len(unlabelled), *targets.shape[1:]), -1, targets.dtype)
     return split + unlabelled, np.concatenate([targets, blanks])
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
+from ...data.splits import has_label
 from ...formats.importing import convert_preprocessing
 from ...formats.registration import ViTForImageClassification
 from ...image_processing import VitkitImageProcessor
@@ -149,8 +150,8 @@ class VitkitTrainer(AtomicTrainer):
         if unlabelled is not None and targets is not None:
             split, targets = with_unlabelled(split, targets, unlabelled)
         may_lack_labels = self.task is Task.REGRESSION or (training and self.teacher is not None)
-        if targets is not None and not may_lack_labels and targets.min() < 0:
-            row = int(targets.reshape(len(split), -1).min(1).argmin())
+        if targets is not None and not may_lack_labels and not has_label(targets).all():
+            row = int(has_label(targets).argmin())
             raise ValueError(f"{split.describe(row)} has no label; label it, or in training pass a teacher who will")
         budget = self._cache_bytes if training else self._cache_bytes // 4
         return Images(split, targets, self.processing_class, budget, for_crops=training and self.recipe.crop < 1)
@@ -367,4 +368,4 @@ def _labelled(examples: Examples | None) -> Labelled | None:
 
 def _without_blank_rows(labels: np.ndarray) -> np.ndarray:
     """Rows of -1 are the teacher's to label, and say nothing of the task."""
-    return labels[(labels != -1).any(1)] if labels.ndim == 2 else labels
+    return labels[(labels[:, 0] != -1) | ~np.isin(labels, (-1, 0)).all(1)] if labels.ndim == 2 else labels

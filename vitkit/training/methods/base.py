@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...data.splits import LabelledData, Split
 from ...modeling import ViTForImageClassification
+from ..names import ClassNames
 from ..recipe import Recipe
 from ..settings import Options, Settings
 from ..teacher import Teacher
@@ -21,6 +22,7 @@ class Job:
     data: LabelledData  # with a train split, and a validation split if the user gave one
     settings: Settings  # with nothing left open
     teacher: Teacher | None
+    names: ClassNames | None
     unlabelled: Split | None
     output: Path  # for checkpoints
     options: Options
@@ -40,6 +42,7 @@ class Scored:
     split: Split
     logits: Tensor
     plain_logits: Tensor | None = None  # of the plain head, where a summary head answers
+    pooled: Tensor | None = None  # if these are not training images
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Fitted:
     temperature: float = 1.0
     history: list[dict[str, float]] = field(default_factory=list)
     best_checkpoint: str | None = None
+    examples: tuple[Split, Tensor] | None = None  # some or all of the training images, with their pooled vectors
 
 
 class Method(ABC):

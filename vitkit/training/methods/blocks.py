@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from transformers import get_cosine_schedule_with_warmup
 
 from ...data.holdout import assign_folds
-from ...data.splits import Split
+from ...data.splits import Split, dense
 from ...inference.features import FeatureReader
 from ...machine import fast_half_precision
 from ...modeling import ViTForImageClassification
@@ -28,7 +28,7 @@ from ...pooling import summarise
 from ..heads import calibrate, log_losses
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
-from ..probing import Lesson, fit_starting_head, logits_for, refit_tuned_heads
+from ..probing import Lesson, answers_for, fit_starting_head, refit_tuned_heads
 from ..recipe import Recipe
 from ..selection import Contender
 from .base import Fitted, Job, Method, Scored
@@ -64,8 +64,8 @@ class Tuner:
     def __init__(self, job: Job, on_step: Callable[[], None] = lambda: None) -> None:
         self.job, self.on_step = job, on_step
         self.train = job.data.splits["train"]
-        assert self.train.digests is not None
-        self.fold_of = assign_folds(self.train, self.train.digests, FOLDS, job.settings.seed)
+        assert self.train.groups is not None
+        self.fold_of = assign_folds(self.train, self.train.groups, FOLDS, job.settings.seed)
         self.folds_done = 0
         self._outputs = torch.zeros(len(self.train), len(job.data.classes))  # uncalibrated, where they are scored
         self._files = ExitStack()
@@ -86,13 +86,13 @@ class Tuner:
         inside = self.fold_of == self.folds_done
         self.folds_done += 1
         if inside.any():
-            reader = self._tuned(self.train.select(np.flatnonzero(~inside)), f"tuning, fold {self.folds_done}")
-            self._outputs[inside], _ = logits_for(reader, self.train.select(np.flatnonzero(inside)), "scoring")
+            reader, _ = self._tuned(self.train.select(np.flatnonzero(~inside)), f"tuning, fold {self.folds_done}")
+            self._outputs[inside] = answers_for(reader, self.train.select(np.flatnonzero(inside)), "scoring").logits
 
     def contender(self) -> tuple[Contender, float, float]:
         """The calibrated answers for the `scored` images; the temperature; and the shift."""
         data = self.job.data
-        targets = torch.from_numpy(self.train.select(self.scored).targets(data.classes, data.task))
+        targets = torch.from_numpy(dense(self.train.select(self.scored).targets(data.classes, data.task)))
         rows, _ = label_rows(targets, len(data.classes), data.task)
         temperature, shift = calibrate(self._outputs[self.scored], rows, data.task)
         logits = self._outputs[self.scored] / temperature + shift
@@ -100,26 +100,26 @@ class Tuner:
 
     def finish(self) -> Fitted:
         contender, temperature, shift = self.contender()
-        model = self._tuned(self.train, "tuning on every image").model.cpu()
+        reader, pooled = self._tuned(self.train, "tuning on every image")
+        model = reader.model.cpu()
         divide_logits(model, temperature, shift)
         validation = self.job.data.splits.get("validation")
         if validation is None:
             scored = Scored("cross-validation", self.train.select(self.scored), contender.logits)
         else:
-            logits, plain = logits_for(FeatureReader(model, self.job.device), validation, "encoding validation")
-            scored = Scored("validation", validation, logits, plain if model.config.summary_head else None)
-        return Fitted(model, self.train, scored, temperature)
+            answers = answers_for(FeatureReader(model, self.job.device), validation, "encoding validation")
+            scored = Scored("validation", validation, *answers)
+        return Fitted(model, self.train, scored, temperature, examples=(self.train, pooled))
 
-    def _tuned(self, train: Split, title: str) -> "_Store":
-        """A reader whose model is tuned on these images, with heads whose outputs are not calibrated."""
+    def _tuned(self, train: Split, title: str) -> tuple["_Store", Tensor]:
+        """A reader whose model is tuned on these images, with uncalibrated heads; and their pooled vectors."""
         job = self.job
         reader = self.store.for_copy()
         lesson = Lesson(train, job.settings.views, job.recipe.balance_classes)
         fit_starting_head(reader, lesson)
         _tune(reader, train, job, title, self.on_step)
         reader.is_tuned = True
-        refit_tuned_heads(reader, lesson)
-        return reader
+        return reader, refit_tuned_heads(reader, lesson)
 
 
 class _Store(FeatureReader):
@@ -165,9 +165,10 @@ class _Store(FeatureReader):
             vectors = torch.from_numpy(records["vector"][part])
             if self.is_tuned:
                 self.model.vit.to(self.device)
-                pooled, summaries = self.last_blocks(torch.from_numpy(records["tokens"][part]), with_summaries=True)
-                fresh = torch.stack(summaries, dim=1).flatten(1)
-                vectors[:, : self.pooled_width], vectors[:, -fresh.shape[1] :] = pooled.flatten(1), fresh
+                with torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "bf16"):
+                    pooled, summaries = self.last_blocks(torch.from_numpy(records["tokens"][part]), with_summaries=True)
+                fresh = torch.stack(summaries, dim=1).flatten(1).cpu()
+                vectors[:, : self.pooled_width], vectors[:, -fresh.shape[1] :] = pooled.flatten(1).cpu(), fresh
             yield from vectors
 
     def last_blocks(
@@ -196,7 +197,6 @@ def _tune(store: _Store, train: Split, job: Job, title: str, on_step: Callable[[
     batches = list(_batches(len(train), recipe, job.settings.seed))
     schedule = get_cosine_schedule_with_warmup(optimiser, math.ceil(recipe.warmup * len(batches)), len(batches))
     targets = train.targets(job.data.classes, job.data.task)
-    labels, labelled = label_rows(torch.from_numpy(targets).to(device), config.num_labels, config.task)
     weights = class_weights(targets, config.num_labels, config.task).to(device) if recipe.balance_classes else None
     rows, rng = store.rows(train), np.random.default_rng([job.settings.seed, 1])
 
@@ -207,7 +207,9 @@ def _tune(store: _Store, train: Split, job: Job, title: str, on_step: Callable[[
         with torch.autocast(device.type, torch.bfloat16, enabled=fast_half_precision(device)):
             pooled, _ = store.last_blocks(torch.from_numpy(tokens), torch.from_numpy(kept).to(device))
         logits = torch.stack(model.head_logits(pooled.float())).mean(0)
-        training_loss((logits, None), labels[batch], labelled[batch], None, recipe, weights, config.task).backward()
+        own_targets = torch.from_numpy(dense(targets[batch])).to(device)
+        labels, labelled = label_rows(own_targets, config.num_labels, config.task)
+        training_loss((logits, None), labels, labelled, None, recipe, weights, config.task).backward()
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
         optimiser.step()

@@ -10,7 +10,7 @@ from transformers import PrinterCallback, TrainingArguments
 
 from ...configuration import ViTConfig
 from ...costs import BlockCosts
-from ...machine import fast_half_precision
+from ...machine import can_compile, fast_half_precision
 from ...modeling import ViTForImageClassification
 from ..loop.checkpoints import last_whole_checkpoint
 from ..loop.private_api import use_one_gpu
@@ -19,7 +19,7 @@ from ..loop.trainer import VitkitTrainer
 from ..recipe import RECIPES, Recipe
 from ..settings import Settings
 from .base import Fitted, Job, Method
-from .tuning import calibrated, start_from_fitted_head, train_and_validation
+from .tuning import calibrated, start_from_fitted_head, train_and_validation, with_examples
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
@@ -83,7 +83,8 @@ class FineTune(Method):
         else:
             model = self.restore(trainer.model)
         scored, temperature = calibrated(job, model, validation, logits)
-        return Fitted(model, train, scored, temperature, trainer.state.log_history, best)
+        fitted = Fitted(model, train, scored, temperature, trainer.state.log_history, best)
+        return with_examples(job, fitted) if trainer.is_world_process_zero() else fitted
 
 
 def _training_arguments(job: Job) -> TrainingArguments:
@@ -95,7 +96,8 @@ def _training_arguments(job: Job) -> TrainingArguments:
     size = _device_batch(job.model.config, per_process, options.device_batch_size, job.device)
     cuda = job.device.type == "cuda"
     bf16 = cuda and fast_half_precision(job.device)
-    is_long = len(job.data.splits["train"]) * recipe.epochs >= _COMPILE_FROM
+    if cuda and options.compile is None and len(job.data.splits["train"]) * recipe.epochs >= _COMPILE_FROM:
+        logger.info("this is a long run, which --compile may speed up")
     args = TrainingArguments(
         str(job.output),
         **recipe.schedule(),
@@ -105,8 +107,8 @@ def _training_arguments(job: Job) -> TrainingArguments:
         seed=job.settings.seed,
         use_cpu=job.device.type == "cpu",
         bf16=bf16,
-        fp16=cuda and not bf16,
-        torch_compile=(cuda and is_long) if options.compile is None else options.compile,
+        fp16=cuda and not bf16 and not recipe.muon,  # Muon cannot undo the scaling of the loss, so it gets fp32.
+        torch_compile=bool(options.compile) and can_compile(job.device),
         optim="adamw_torch_fused",
         ddp_find_unused_parameters=False,
         eval_strategy="epoch",

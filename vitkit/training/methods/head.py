@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from ...data.splits import Split
 from ...inference.features import FeatureReader
-from ..names import head_from_names
-from ..probing import Lesson, Probe, fit_heads, logits_for
+from ..probing import Lesson, Probe, answers_for, fit_heads
 from ..selection import Contender, cross_selected
 from ..teacher import Labelled
 from .base import Fitted, Job, Method, Scored
@@ -30,22 +29,21 @@ class Head(Method):
     def probe(self, job: Job, reader: FeatureReader) -> Probe:
         """Fit the heads of the job's model."""
         train, settings = training_images(job), job.settings
-        lesson = Lesson(train, settings.views, job.recipe.balance_classes, _taught(job), _prior(job, reader, train))
+        lesson = Lesson(train, settings.views, job.recipe.balance_classes, taught(job), _prior(job, reader, train))
         return fit_heads(reader, lesson)
 
     def finish(self, job: Job, reader: FeatureReader, probe: Probe, rivals: Sequence[Contender]) -> Fitted:
         """Score the model. `rivals` are all that it was chosen among, itself included."""
         train, validation = training_images(job), job.data.splits.get("validation")
         if validation is not None:
-            how, split = "validation", validation
-            logits, plain = logits_for(reader, validation, "encoding validation")
+            scored = Scored("validation", validation, *answers_for(reader, validation, "encoding validation"))
         else:
-            how, split = "cross-validation", train
-            logits, plain = cross_selected(rivals, np.asarray(train.digests)), probe.contenders[0].logits
+            split = train.select(probe.scored)
+            logits = cross_selected(rivals, np.asarray(split.groups))
+            scored = Scored("cross-validation", split, logits, probe.contenders[0].logits)
             if job.teacher is not None:
                 logger.warning("if the teacher was trained on these images, the score is too high; test on others")
-        scored = Scored(how, split, logits, plain if job.model.config.summary_head else None)
-        return Fitted(job.model, train, scored, probe.temperature)
+        return Fitted(job.model, train, scored, probe.temperature, examples=(train, probe.pooled))
 
 
 def training_images(job: Job) -> Split:
@@ -53,22 +51,24 @@ def training_images(job: Job) -> Split:
     return train if limit is None else train.even_sample(limit, job.settings.seed)
 
 
-def _taught(job: Job) -> tuple[Split, Tensor] | None:
+def taught(job: Job) -> tuple[Split, Tensor] | None:
     """A frozen backbone has nothing to learn from a teacher about labelled images, but much about others."""
     if job.teacher is None or job.unlabelled is None:
         return None
-    data = job.data
-    labelled = {name: Labelled(split, split.targets(data.classes, data.task)) for name, split in data.splits.items()}
-    processor, validation = job.model.image_processor, labelled.get("validation")
-    job.teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, data.task)
-    return job.unlabelled, job.teacher.probabilities(job.unlabelled, data.task)
+    data, teacher = job.data, job.teacher
+    if teacher.answers is None:
+        labelled = {name: Labelled(each, each.targets(data.classes, data.task)) for name, each in data.splits.items()}
+        processor, validation = job.model.image_processor, labelled.get("validation")
+        teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, data.task)
+        teacher.answers = teacher.probabilities(job.unlabelled, data.task)
+    return job.unlabelled, teacher.answers
 
 
 def _prior(job: Job, reader: FeatureReader, train: Split) -> nn.Linear | None:
-    if not job.settings.classes:
+    if job.names is None:
         return None
     typical = torch.stack([vector[: reader.pooled_width] for vector in reader.vectors(train.peek(32))])
-    return head_from_names(str(job.settings.model), job.data.classes, typical, job.options.allow_pickle)
+    return job.names.head(typical)
 
 
 method = Head()

@@ -1,21 +1,25 @@
 """What the methods that change the backbone share: the images held out, the head to start from, and calibration."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...data.holdout import hold_out
-from ...data.splits import Split
+from ...data.splits import Split, dense
+from ...inference.engines.layers import light_copy
+from ...inference.engines.pytorch import TorchEngine
 from ...inference.features import FeatureReader
+from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
 from ..heads import calibrate
 from ..objective import label_rows
 from ..probing import Lesson, fit_starting_head
-from .base import Job, Scored
+from .base import Fitted, Job, Scored
 
-_MOST_STARTING_IMAGES = 4000
+_MOST_STARTING_IMAGES, _MOST_EXAMPLES = 4000, 2000
 logger = logging.getLogger("vitkit")
 
 
@@ -23,8 +27,8 @@ def train_and_validation(job: Job) -> tuple[Split, Split]:
     splits = job.data.splits
     if "validation" in splits:
         return splits["train"], splits["validation"]
-    assert splits["train"].digests is not None
-    train, validation = hold_out(splits["train"], splits["train"].digests, job.settings.seed)
+    assert splits["train"].groups is not None
+    train, validation = hold_out(splits["train"], splits["train"].groups, job.settings.seed)
     logger.info(f"holding out {len(validation)} of the images, class by class")
     return train, validation
 
@@ -39,11 +43,22 @@ def start_from_fitted_head(job: Job, train: Split) -> None:
 def calibrated(job: Job, model: ViTForImageClassification, validation: Split, logits: Tensor) -> tuple[Scored, float]:
     """Calibrate the model on its logits for the validation images. Also returns the temperature."""
     classes, task = job.data.classes, job.data.task
-    rows, _ = label_rows(torch.from_numpy(validation.targets(classes, task)), len(classes), task)
+    rows, _ = label_rows(torch.from_numpy(dense(validation.targets(classes, task))), len(classes), task)
     temperature, _ = calibrate(logits, rows, task, may_shift=False)
     divide_logits(model, temperature)
     how = "validation" if "validation" in job.data.splits else "held out"
     return Scored(how, validation, logits / temperature), temperature
+
+
+def with_examples(job: Job, fitted: Fitted) -> Fitted:
+    """With what the tuned model makes of some training images, and of some that it has not seen."""
+    assert fitted.trained_on is not None
+    assert fitted.scored is not None
+    engine = TorchEngine(light_copy(fitted.model), job.device)
+    engine.read = lambda model, pixel_values: model.logits_and_pooled(pixel_values)[1]
+    seen, unseen = fitted.trained_on.even_sample(_MOST_EXAMPLES, 0), fitted.scored.split.sample(_MOST_EXAMPLES // 5)
+    pooled = [outputs_for(split, engine, fitted.model.image_processor, "encoding") for split in (seen, unseen)]
+    return replace(fitted, scored=replace(fitted.scored, pooled=pooled[1]), examples=(seen, pooled[0]))
 
 
 @torch.no_grad()

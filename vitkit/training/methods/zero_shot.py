@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 
-from ..names import head_from_names
 from .base import Fitted, Job, Method
 
 
@@ -18,8 +17,8 @@ class ZeroShot(Method):
         coarse = 255 * torch.rand(4, processor.num_channels, 8, 8, generator=torch.Generator().manual_seed(0))
         pictures = F.interpolate(coarse, processor.output_size, mode="bilinear")
         typical = model.vit.features(processor.standardize(pictures))[:, 0]
-        head = head_from_names(str(job.settings.model), job.data.classes, typical, job.options.allow_pickle)
-        model.classifier.load_state_dict(head.state_dict())
+        assert job.names is not None
+        model.classifier.load_state_dict(job.names.head(typical).state_dict())
         return Fitted(model, trained_on=None, scored=None)
 
 

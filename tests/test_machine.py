@@ -1,0 +1,85 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import tiny_model
+
+from vitkit import machine
+from vitkit.inference.engines import packing
+from vitkit.inference.engines.pytorch import TorchEngine
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_containers_quota_counts(monkeypatch, tmp_path, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert machine.cores() == expected
+
+
+@pytest.mark.parametrize(("capability", "chosen"), [((6, 1), "cpu"), ((7, 5), "cuda"), ((12, 0), "cuda")])
+def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(monkeypatch, caplog, capability, chosen):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "compute_90"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "This card")
+    assert machine.pick_device().type == chosen and ("too old" in caplog.text) == (chosen == "cpu")
+
+
+def test_without_a_compiler_it_goes_on_uncompiled(monkeypatch, caplog):
+    monkeypatch.setattr("shutil.which", lambda _: None)
+    engine = TorchEngine(tiny_model(), torch.device("cpu"), compile=True)
+    assert engine(torch.zeros(2, 3, 16, 16, dtype=torch.uint8)).shape == (2, 3) and "C++ compiler" in caplog.text
+
+
+def test_a_full_memory_halves_the_batch(caplog):
+    engine, pixels = TorchEngine(tiny_model(), torch.device("cpu")), torch.randint(256, (8, 3, 16, 16))
+    expected, read = engine(pixels), engine.read
+
+    def cramped(model, values):
+        if len(values) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return read(model, values)
+
+    engine.read = cramped
+    torch.testing.assert_close(engine(pixels), expected)
+    assert "smaller batch of 2" in caplog.text
+
+
+def test_cores_with_images_of_their_own_give_the_same_logits():
+    model, pixels = tiny_model(0.02, hidden_size=192), torch.randint(256, (5, 3, 16, 16), dtype=torch.uint8)
+    expected, threads = model(model.image_processor.standardize(pixels)).logits, torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        torch.testing.assert_close(TorchEngine(model, torch.device("cpu"))(pixels), expected)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("attend", [packing.attend_by_convolution, packing.attend_by_products])
+def test_attention_kernels_follow_the_formula(attend):
+    q, k, v = torch.randn(3, 2, 3, 130, 8)
+    torch.testing.assert_close(attend(q, k, v, None, 0), (q @ k.mT / 8**0.5).softmax(3) @ v)
+
+
+def test_run_refuses_an_old_python_and_leaves_nothing_broken(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "run", tmp_path)
+    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "old").write_text("#!/bin/sh\nexit 1\n")
+    (tmp_path / "old").chmod(0o755)
+    env = {"PATH": "/usr/bin:/bin", "PYTHON": str(tmp_path / "old")}
+    done = subprocess.run([tmp_path / "run", "demo"], env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "Python 3.11 or newer" in done.stderr and not (tmp_path / ".venv").exists()

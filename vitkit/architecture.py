@@ -1,0 +1,166 @@
+"""A model's options, what follows from them, and their limits. This file needs no transformers."""
+
+import math
+from numbers import Real
+from typing import Any
+
+from .task import Task
+from .vit import patch_grid
+
+FORMAT_VERSION = 2
+PRECISION_KEY = "optimized_precision"
+MOST_BLOCKS, MOST_WIDTH, MOST_PATCHES = 256, 65_536, 65_536
+_POOLINGS = "cls", "mean", "cls_mean", "attention"
+_LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
+_FORMAT_2_OPTIONS = "summary_head", *_LATER_BACKBONE_OPTIONS
+_PROBLEMS = None, *(task.value for task in Task)
+
+
+class Architecture:
+    """Names are transformers' wherever it has one; the defaults are ViT-B/16."""
+
+    # Whatever builds on this class keeps the labels.
+    id2label: Any
+    num_labels: int
+    problem_type: str | None
+
+    image_size: int | list[int] = 224  # one side, or (height, width)
+    patch_size: int | list[int] = 16
+    num_channels: int = 3
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    hidden_act: str = "gelu"
+    layer_norm_eps: float = 1e-6
+    qkv_bias: bool = True
+    initializer_range: float = 0.02
+    hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.0
+    drop_path_rate: float = 0.0  # of the last block; it rises linearly from 0
+    layerscale_value: float | None = None  # LayerScale's starting value; None leaves it out
+    use_cls_token: bool = True
+    use_distillation_token: bool = False
+    use_distillation_head: bool = True  # False keeps the token without its head, as DeiTForImageClassification does
+    pooling: str = "cls"  # what the head reads: "cls", "mean" of the patches, both ("cls_mean"), or "attention"
+    norm_after_pooling: bool = False  # timm's average-pooled models normalise the mean, not the tokens
+    head_hidden_size: int | None = None  # a width makes the head Linear-tanh-Linear
+    antialias_positions: bool = False  # timm antialiases when it resizes positions; transformers does not
+    token_merging: int | list[int] = 0  # tokens merged away in every block, or a count per block
+    format_version: int = 1  # Saved as 2 only if one of the options below is used, so that older code opens the rest.
+    summary_head: bool = False  # a second head, on a summary of every block, gives the logits
+    num_register_tokens: int = 0
+    norm_before_blocks: bool = False  # CLIP
+    rotary_base: float | None = None  # DINOv3
+    gated_mlp: bool = False
+
+    @property
+    def num_head_tokens(self) -> int:
+        return self.use_cls_token + self.use_distillation_token
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        return self.num_head_tokens + self.num_register_tokens
+
+    @property
+    def pooled_size(self) -> int:
+        """The width of what a plain head reads."""
+        return self.hidden_size * (2 if self.pooling == "cls_mean" else 1)
+
+    @property
+    def pooled_width(self) -> int:
+        """The width of what all the plain heads read."""
+        return max(self.num_head_tokens, 1) * self.pooled_size
+
+    @property
+    def has_later_backbone(self) -> bool:
+        """Whether it has a part that ViT, DeiT and DINOv2 lack."""
+        changed = (getattr(self, name) != getattr(Architecture, name) for name in _LATER_BACKBONE_OPTIONS)
+        return self.pooling == "attention" or any(changed)
+
+    @property
+    def patch_count(self) -> int:
+        return math.prod(patch_grid(self.image_size, self.patch_size))
+
+    @property
+    def merges_tokens(self) -> bool:
+        return bool(self.token_merging if isinstance(self.token_merging, int) else any(self.token_merging))
+
+    @property
+    def has_two_heads(self) -> bool:
+        return self.use_distillation_token and self.use_distillation_head
+
+    @property
+    def task(self) -> Task:
+        """`problem_type`, or where that is open, what transformers assumes."""
+        if self.problem_type is not None:
+            return Task(self.problem_type)
+        return Task.REGRESSION if self.num_labels == 1 else Task.SINGLE_LABEL
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(self.id2label[i]) for i in range(self.num_labels)]
+
+    def check(self) -> None:
+        """Refuse settings that no model can have."""
+
+        def require(name: str, holds: bool, expected: str) -> None:
+            if not holds:
+                raise ValueError(f"config option {name}={getattr(self, name)!r} is impossible; it must be {expected}")
+
+        require("format_version", _counts(self.format_version), "a positive whole number")
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"this model has format version {self.format_version}, newer than the {FORMAT_VERSION} "
+                "that this vitkit reads; upgrade vitkit"
+            )
+        for name in "num_channels", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size":
+            require(name, _counts(getattr(self, name)), "a positive whole number")
+        require("num_hidden_layers", self.num_hidden_layers <= MOST_BLOCKS, f"at most {MOST_BLOCKS}")
+        for name in "hidden_size", "intermediate_size", "num_channels":
+            require(name, getattr(self, name) <= MOST_WIDTH, f"at most {MOST_WIDTH:,}")
+        for name in "image_size", "patch_size":
+            require(name, _counts(getattr(self, name), length=2), "a positive whole number, or a pair of them")
+        for name in "hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate":
+            rate = getattr(self, name)
+            require(name, isinstance(rate, Real) and 0 <= float(rate) < 1, "at least 0 and below 1")
+        require("layer_norm_eps", isinstance(self.layer_norm_eps, Real) and self.layer_norm_eps > 0, "above 0")
+        require("layerscale_value", isinstance(self.layerscale_value, Real | None), "a number or None")
+        require("head_hidden_size", self.head_hidden_size is None or _counts(self.head_hidden_size), "a width or None")
+        heads, layers = self.num_attention_heads, self.num_hidden_layers
+        require("hidden_size", self.hidden_size % heads == 0, f"a multiple of num_attention_heads ({heads})")
+        require("pooling", self.pooling in _POOLINGS, f"one of {_POOLINGS}")
+        needs_cls = "cls" in self.pooling or self.use_distillation_token
+        require("use_cls_token", self.use_cls_token or not needs_cls, "True, where a head reads such a token")
+        require("num_register_tokens", _counts(self.num_register_tokens, 0), "a whole number")
+        if self.rotary_base is not None:
+            require("rotary_base", self.hidden_size % (4 * heads) == 0, "None, unless 4 divides a head's width")
+            require("token_merging", not self.token_merging, "0 with rotary positions, which a merged token lacks")
+        require("token_merging", _counts(self.token_merging, 0, layers), f"a count, or a list of {layers} counts")
+        require("problem_type", self.problem_type in _PROBLEMS, f"one of {_PROBLEMS}")
+        require("num_labels", self.num_labels > 0, "at least 1; for a model with no head, use ViTModel")
+        ids = sorted(map(str, self.id2label or ()))
+        require("id2label", ids == sorted(map(str, range(len(ids)))), "numbered from 0 with no gaps")
+        try:
+            patch_grid(self.image_size, self.patch_size)
+        except ValueError as error:
+            raise ValueError(f"config options image_size and patch_size do not fit: {error}") from None
+        require("image_size", self.patch_count <= MOST_PATCHES, f"small enough for at most {MOST_PATCHES:,} patches")
+
+
+OPTIONS = [name for name in Architecture.__annotations__ if hasattr(Architecture, name)]
+
+
+def require_whole(settings: dict[str, Any]) -> None:
+    """A saved config states every option. A default in place of a lost one could fit the weights, and be wrong."""
+    was_saved = settings.keys() & {"auto_map", "custom_pipelines"}
+    optional = _FORMAT_2_OPTIONS if settings.get("format_version") != 2 else ()
+    lost = [name for name in (*OPTIONS, "id2label") if name not in settings and name not in optional]
+    if was_saved and lost:
+        raise ValueError(f"this model's config.json has lost {', '.join(lost)}; restore or download it again")
+
+
+def _counts(value: Any, least: int = 1, length: int | None = None) -> bool:
+    """Whether `value` is a whole number from `least` up, or a list of `length` of them."""
+    values = value if isinstance(value, list | tuple) and len(value) == length else [value]
+    return all(type(v) is int and v >= least for v in values)

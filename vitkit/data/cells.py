@@ -1,0 +1,140 @@
+"""Read a table's labels, splits and groups from its cells."""
+
+import ast
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..text import clean_label
+from .columns import Columns, as_flag, is_named
+from .splits import Labels, split_named
+
+Where = Callable[[int], str]  # a row's place, for a message
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|CALC!|ERROR!)")
+logger = logging.getLogger("vitkit")
+
+
+def labels_in(
+    cells: Mapping[str, Sequence[Any]], columns: Columns, separator: str | None, where: Where
+) -> list[Labels]:
+    if columns.are_one_hot:
+        return _read_one_hot({name: cells[name] for name in columns.labels}, where)
+    return read_labels(cells[columns.labels[0]], columns.labels[0], separator, where)
+
+
+def _read_one_hot(columns: Mapping[str, Sequence[Any]], where: Where) -> list[Labels]:
+    labels: list[Labels] = [()] * len(next(iter(columns.values())))
+    for column, cells in columns.items():
+        for row, cell in enumerate(cells):
+            flag = as_flag(cell)
+            if flag is None:
+                raise ValueError(f"{where(row)} has {cell!r} in the one-hot column {column!r}; write 0 or 1")
+            if flag:
+                labels[row] += (clean_label(column),)
+    if max(map(len, labels)) == 1 and () in labels:
+        logger.warning(f"{where(labels.index(()))} has no 1, which makes the data multi-label; else fill it in")
+    if ("Unlabeled",) in labels:  # Roboflow's
+        logger.warning(f"{where(labels.index(('Unlabeled',)))} is marked Unlabeled, which becomes a class; label it")
+    return labels
+
+
+def _read_vectors(cells: Sequence[Any]) -> list[Labels] | None:
+    """If every cell is a row of zeros and ones, such as [0, 1, 0]: the places of its ones."""
+    labels, lengths = [], set()
+    for cell in cells:
+        flags = [as_flag(part) for part in re.findall(r"[^\s,;|()\[\]']+", str(cell))]
+        lengths.add(len(flags))
+        fewest = 2 if str(cell).startswith(("[", "(")) else 3  # "1,0" may be a number.
+        if len(flags) < fewest or None in flags or len(lengths) > 1:
+            return None
+        labels.append(tuple(str(place) for place, flag in enumerate(flags) if flag))
+    return labels or None
+
+
+def read_labels(cells: Sequence[Any], column: str, separator: str | None, where: Where) -> list[Labels]:
+    """Each cell's labels as text. A cell is a name, a list of names, or names joined by a separator."""
+    vectors = None if separator == "none" else _read_vectors(cells)
+    if vectors:
+        logger.warning(f"reading {column!r} as one-hot vectors, so the classes are named by their place: 0, 1, ...")
+        return vectors
+    if separator is None:
+        separator = _guess_separator({cell for cell in cells if isinstance(cell, str)}, column)
+    labels: list[Labels] = []
+    known: dict[str, Labels] = {}
+    for row, cell in enumerate(cells):
+        key = repr(cell)
+        if key not in known:
+            names = names_in(cell, separator)
+            if names is None:
+                raise ValueError(f"{where(row)} has no label in the column {column!r}; fill it in or remove the row")
+            if _SPREADSHEET_ERROR.fullmatch(str(cell).strip()):
+                raise ValueError(f"{where(row)} has a spreadsheet's error, {cell}, for its label; correct the formula")
+            known[key] = names
+        labels.append(known[key])
+    return labels
+
+
+def read_splits(cells: Sequence[Any], column: str, where: Where) -> list[str]:
+    known = {text: split_named(text) for text in set(map(str, cells))}
+    for row, cell in enumerate(cells):
+        if known[str(cell)] is None:
+            raise ValueError(
+                f"{where(row)} has {cell!r} in the split column {column!r}; use train, validation or test, "
+                "or pass --split-column none"
+            )
+    return [str(known[str(cell)]) for cell in cells]
+
+
+def read_groups(cells: Sequence[Any], column: str, where: Where) -> np.ndarray:
+    """A number for each name, which is the same in every table."""
+    numbers = []
+    for row, cell in enumerate(cells):
+        names = names_in(cell)
+        if not names or _SPREADSHEET_ERROR.fullmatch(names[0]):
+            raise ValueError(f"{where(row)} has nothing in the group column {column!r}; fill it in")
+        numbers.append(int.from_bytes(hashlib.sha256(ascii(names).casefold().encode()).digest()[:8]))
+    return np.array(numbers, np.uint64)
+
+
+def names_in(cell: Any, separator: str = "none") -> Labels | None:
+    """None for a blank cell."""
+    if isinstance(cell, str) and separator != "none":
+        if re.fullmatch(r"""\[\s*((['"].*['"]|[\d, ]+)\s*)?\]""", cell.strip()):  # A list as pandas writes it.
+            try:
+                cell = ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1,\2", cell.strip()))
+            except (ValueError, SyntaxError, RecursionError, MemoryError):
+                cell = [cell]
+        else:
+            cell = [part for part in cell.split(separator) if part.strip()] or None
+    values = cell if isinstance(cell, list | tuple) else [cell]
+    if any(value is None or value != value or isinstance(value, dict | list) for value in values):  # NaN is blank too
+        return None
+    names = [clean_label(int(value) if isinstance(value, float) and value.is_integer() else value) for value in values]
+    return tuple(dict.fromkeys(names)) if all(names) else None
+
+
+def _guess_separator(cells: set[str], column: str) -> str:
+    """Names hold commas and spaces too ("tench, Tinca tinca"), so those split only on good evidence."""
+    plural = is_named(column, "labels|tags|classes|categories")
+    cells = {cell.strip() for cell in cells if not cell.lstrip().startswith("[")}
+    for separator in ";|, ":
+        joined = sorted(cell for cell in cells if separator in cell)
+        if not joined:
+            continue
+        parts = Counter(part for cell in cells for part in {part.strip() for part in cell.split(separator)})
+        inside = {part.strip() for cell in joined for part in cell.split(separator)}
+        recurring = sum(parts[part] > 1 for part in inside) / len(inside)
+        stand_alone = inside <= cells
+        if {";": plural or recurring > 0, "|": plural or recurring > 0, " ": plural and stand_alone}.get(
+            separator, stand_alone or (plural and recurring >= 0.5)
+        ):
+            logger.info(f"reading {joined[0]!r} as several labels; pass --label-separator none to keep cells whole")
+            return separator
+        if plural or recurring >= {",": 0.5, " ": 0.8}.get(separator, 0):
+            logger.warning(f"reading {joined[0]!r} as one label; pass --label-separator '{separator}' to split it")
+    return "\0"  # Splits nothing, but lists are still read.

@@ -1,0 +1,154 @@
+"""One subfolder per class, with the splits above them, below them, or nowhere."""
+
+import logging
+import re
+
+from ...text import clean_label, first_few
+from ..columns import ReadOptions, is_named
+from ..files import is_litter
+from ..splits import LabelledData, Split, split_mentioned, split_named
+from .survey import Survey
+
+UNDECIDED = "_unsure", "_unknown"  # as `predict --sort-into` leaves them
+_IMAGES = r"(jpeg)?images?|imgs?|photos|data"
+_MASKS = r"(seg)?masks?|labels|annotations?|segmentations?(class|object)?|groundtruth|trimaps"
+_TO_PREDICT = re.compile(r"pred|unlabel|submi", re.IGNORECASE)
+logger = logging.getLogger("vitkit")
+
+
+class NoLabels(ValueError):
+    """The folder's structure gives no image a label."""
+
+
+def is_plumbing(name: str) -> bool:
+    """Whether a folder's name tells what kind of file is in it, not what the pictures show."""
+    return is_named(name, rf"({_IMAGES}|{_MASKS})\d*")
+
+
+def leave_out(data: LabelledData, images: list[str], why: str) -> None:
+    logger.warning(f"{why}, so {len(images)} are left out: {first_few(images, 2)}")
+    data.ignored |= dict.fromkeys(images, why)
+
+
+def has_split_folders(survey: Survey) -> bool:
+    """A class may be called "train" or "test tube", so the name of a folder does not settle it."""
+    named = {name: folder for name, folder in survey.subfolders.items() if split_mentioned(name)}
+    others = [name for name in survey.subfolders if name not in named and not _TO_PREDICT.search(name)]
+    with_classes = [name for name, folder in named.items() if folder.only_folders]
+    several_splits = len({split_mentioned(name) for name in named}) > 1
+    if not others:
+        return bool(named) and (all(map(split_named, named)) or (several_splits and bool(with_classes)))
+    if any(len(named[name].subfolders) > 1 and (split_named(name) or several_splits) for name in with_classes):
+        raise ValueError(
+            f"in {survey.root}, {first_few(named)} could be splits but {first_few(others)} cannot; pass "
+            f"--layout split-folders to leave {first_few(others)} out, or --layout class-folders if all are classes"
+        )
+    return False
+
+
+def read_split_folders(survey: Survey, options: ReadOptions) -> LabelledData:
+    data = LabelledData()
+    _require_no_loose(survey)
+    for name, folder in survey.subfolders.items():
+        split = split_mentioned(name)
+        folder = class_level(folder)
+        if split is None:
+            leave_out(data, folder.images, f"{name} is not a split")
+        elif split == "test" and not has_classes(folder):
+            leave_out(data, folder.images, f"the images in {name} have no class folders")
+        elif not has_classes(folder):
+            any_labels = any(has_classes(class_level(each)) for each in survey.subfolders.values())
+            raise (ValueError if any_labels else NoLabels)(
+                f"no label for {first_few(folder.images, 3)}; move each image into a class folder, or list them in a "
+                f"manifest; if {name} is itself a class, pass --layout class-folders"
+            )
+        else:
+            data.add(split, read_classes(folder, data, options))
+    return data
+
+
+def class_level(split: Survey) -> Survey:
+    """Inside seg_train/seg_train/ or train/images/."""
+    if len(split.subfolders) == 1 and not split.loose:
+        ((name, inner),) = split.subfolders.items()
+        if inner.only_folders and (is_plumbing(name) or split_mentioned(name)):
+            return class_level(inner)
+    return split
+
+
+def has_classes(folder: Survey) -> bool:
+    """A lone train/images/ or test/test/ is not a class."""
+    names = list(folder.subfolders)
+    return bool(names) and not (len(names) == 1 and (is_plumbing(names[0]) or names[0] == folder.root.name))
+
+
+def has_splits_in_classes(survey: Survey) -> bool:
+    inner = [split_named(name) for folder in survey.subfolders.values() for name in folder.by_folder]
+    return survey.only_folders and None not in inner and "train" in inner and len(set(inner)) > 1
+
+
+def read_splits_in_classes(survey: Survey, options: ReadOptions) -> LabelledData:
+    data = LabelledData()
+    _require_no_loose(survey)
+    for name, folder in survey.subfolders.items():
+        for split, images in folder.by_folder.items():
+            data.add(split_named(split) or "train", Split.of(images, [(clean_label(name),)] * len(images)))
+    return data
+
+
+def read_class_folders(survey: Survey, options: ReadOptions) -> LabelledData:
+    data = LabelledData()
+    if not survey.images:
+        raise ValueError(
+            f"found no images in {survey.root}; put them in one subfolder per class, such as cat/ and dog/, "
+            "and unpack any archives inside it"
+        )
+    data.add("train", read_classes(survey, data, options))
+    return data
+
+
+def read_classes(folder: Survey, data: LabelledData, options: ReadOptions) -> Split:
+    """What is left out is noted in `data`. With `--layout class-folders`, every folder is taken at its word."""
+    _require_no_loose(folder)
+    is_literal = options.layout == "class-folders"
+    if not is_literal:
+        _question_names(folder)
+    images, labels = [], []
+    for name, inside in folder.subfolders.items():
+        if name in UNDECIDED and not is_literal:
+            leave_out(data, inside.images, f"the images in {name} have no label yet")
+        masks = [] if is_literal else _masks_in(inside)
+        if masks:
+            leave_out(data, masks, "masks are not photos (--layout class-folders keeps them)")
+        photos = [image for image in inside.images if image not in data.ignored]
+        images += photos
+        labels += [(clean_label(name),)] * len(photos)
+    for entry in folder.root.iterdir():
+        if entry.is_dir() and entry.name not in folder.subfolders and not is_litter(entry.name):
+            data.ignored[str(entry)] = "a folder with no images"
+    return Split.of(images, labels)
+
+
+def _masks_in(folder: Survey) -> list[str]:
+    masks = [image for name, images in folder.by_folder.items() if is_named(name, _MASKS) for image in images]
+    return masks if len(masks) < len(folder.images) else []
+
+
+def _question_names(folder: Survey) -> None:
+    names = list(folder.subfolders)
+    if any(is_named(name, _IMAGES) for name in names) and any(is_named(name, _MASKS) for name in names):
+        raise ValueError(
+            f"{folder.root} holds {first_few(names)}, as a segmentation set with masks does; sort the images into "
+            "one folder per class, or pass --layout class-folders if these are the classes"
+        )
+    doubtful = [name for name in names if split_named(name) or is_named(name, f"{_IMAGES}|masks")]
+    if doubtful:
+        logger.warning(f"taking {first_few(doubtful)} in {folder.root} for a class; if it is none, move it away")
+
+
+def _require_no_loose(folder: Survey) -> None:
+    if folder.loose:
+        raise (ValueError if folder.subfolders else NoLabels)(
+            f"no label for {first_few(folder.loose, 3)}; move each image into a class folder, "
+            "or list them in a manifest"
+        )

@@ -1,0 +1,88 @@
+"""Folders whose labels are in manifests, for all of their splits or for some."""
+
+import re
+from pathlib import Path
+
+from ...text import first_few
+from ..columns import ReadOptions, is_named
+from ..files import IMAGE_SUFFIXES
+from ..manifests import read_manifest
+from ..splits import LabelledData, split_mentioned, split_named
+from .folders import class_level, has_classes, is_plumbing, leave_out, read_classes
+from .survey import Survey
+
+TABLE_SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson"
+_OTHER_SUFFIXES = ".xlsx", ".txt", ".json"  # These are more often notes, so they serve only where there is need.
+_AN_IMAGE = re.compile("|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.IGNORECASE)
+
+
+def has_usual_manifest(survey: Survey) -> bool:
+    """One of these wins over any class folders."""
+    return any(map(_is_usual, _tables(survey)))
+
+
+def needs_manifest(survey: Survey) -> bool:
+    """Whether the folders leave unlabelled what some table may label."""
+    return bool(_manifests(survey))
+
+
+def read(survey: Survey, options: ReadOptions) -> LabelledData:
+    manifests = _manifests(survey) or _tables(survey)
+    splits = [_split_of(manifest, survey) for manifest in manifests]
+    if len(set(splits)) < len(splits):
+        names = first_few(manifest.name for manifest in manifests)
+        raise ValueError(f"{survey.root} holds several manifests ({names}); give the one to read")
+    data = LabelledData()
+    for manifest, split in zip(manifests, splits, strict=True):
+        read_manifest(manifest, options, data, split)
+    listed, covered = {str(image) for split in data.splits.values() for image in split}, set(data.splits)
+    for name, folder in _split_folders(survey).items():
+        split = str(split_mentioned(name))
+        if split not in covered and has_classes(folder) and listed.isdisjoint(folder.images):
+            data.add(split, read_classes(folder, data, options))
+            listed.update(folder.images)
+    unlisted = [image for image in survey.images if image not in listed]
+    if unlisted:
+        leave_out(data, unlisted, "some images are in no manifest")
+    return data
+
+
+def _manifests(survey: Survey) -> list[Path]:
+    """Those with usual names, and others for the splits that neither those nor class folders label."""
+    tables, folders = _tables(survey), _split_folders(survey)
+    usual = list(filter(_is_usual, tables))
+    labelled = {_split_of(table, survey) for table in usual}
+    labelled |= {str(split_mentioned(name)) for name, folder in folders.items() if has_classes(folder)}
+    names = [name for name in survey.subfolders if name not in folders and not is_plumbing(name)]
+    if not labelled and len(names) > 1 and not survey.loose:
+        return []
+    return usual + [table for table in tables if _split_of(table, survey) not in labelled]
+
+
+def _split_folders(survey: Survey) -> dict[str, Survey]:
+    return {name: class_level(folder) for name, folder in survey.subfolders.items() if split_named(name)}
+
+
+def _tables(survey: Survey) -> list[Path]:
+    places = [survey, *(folder for name, folder in survey.subfolders.items() if split_named(name))]
+    tables = [file for place in places for file in place.files_here(TABLE_SUFFIXES)]
+    others = [file for place in places for file in place.files_here(_OTHER_SUFFIXES) if _lists_images(file)]
+    covered = {_split_of(table, survey) for table in tables}
+    tables += [file for file in others if _split_of(file, survey) not in covered]
+    return [table for table in tables if "submission" not in table.name.lower()]
+
+
+def _lists_images(file: Path) -> bool:
+    if file.suffix.lower() == ".xlsx":
+        return not file.name.startswith("~$")  # Excel's lock
+    with file.open("rb") as content:
+        return bool(_AN_IMAGE.search(content.read(4096).replace(b"\0", b""))) and not is_named(file.stem, "readme.*")
+
+
+def _is_usual(table: Path) -> bool:
+    is_usual = table.stem.lower() in ("metadata", "labels", "manifest", "_classes") or split_named(table.stem)
+    return bool(is_usual) and table.suffix.lower() in TABLE_SUFFIXES
+
+
+def _split_of(table: Path, survey: Survey) -> str:
+    return split_mentioned(str(table.relative_to(survey.root))) or "train"

@@ -1,0 +1,40 @@
+"""Folders that `datasets` opens. It is slow to import, so only reading one does that."""
+
+from pathlib import Path
+
+from ..columns import ReadOptions
+from ..splits import LabelledData
+from .survey import Survey
+
+
+def is_saved_dataset(survey: Survey) -> bool:
+    return _saved_root(survey) is not None
+
+
+def read_saved_dataset(survey: Survey, options: ReadOptions) -> LabelledData:
+    from .. import tables
+
+    return tables.read_saved(_saved_root(survey) or survey.root, options)
+
+
+def _saved_root(survey: Survey) -> Path | None:
+    """With no image files to follow, wrappers are still in place."""
+    marks = [file for file in survey.other_files if file.name in ("dataset_dict.json", "state.json")]
+    roots = sorted({file.parent for file in marks}, key=lambda root: len(root.parts))
+    is_whole = roots and all(root.is_relative_to(roots[0]) for root in roots)
+    return roots[0] if is_whole and (roots[0] == survey.root or not survey.images) else None
+
+
+def is_parquet(survey: Survey) -> bool:
+    """A Parquet file beside folders of images is not the dataset."""
+    return not survey.subfolders and bool(_parquet_files(survey))
+
+
+def read_parquet(survey: Survey, options: ReadOptions) -> LabelledData:
+    from .. import tables
+
+    return tables.read_parquet(_parquet_files(survey), survey.root, options)
+
+
+def _parquet_files(survey: Survey) -> list[Path]:
+    return [file for file in survey.other_files if file.suffix == ".parquet"]

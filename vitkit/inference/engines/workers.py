@@ -1,0 +1,37 @@
+"""Threads that each compute alone on one core.
+
+Cores that share every operation wait for each other after each. Cores that have images of their own never do.
+"""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+
+from ...machine import cores
+
+
+def worker_count() -> int:
+    return min(torch.get_num_threads(), cores())
+
+
+def workers() -> ThreadPoolExecutor:
+    return _started(worker_count(), os.getpid())  # A forked process does not inherit threads.
+
+
+@cache
+def _started(count: int, process: int) -> ThreadPoolExecutor:
+    threads, all_started = torch.get_num_threads(), threading.Barrier(count)
+
+    def start(_: int) -> None:
+        torch.get_num_threads()  # A thread's first call adopts the process's setting, which would undo ours.
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)  # Attention makes many such numbers, and they are slow.
+        all_started.wait()
+
+    pool = ThreadPoolExecutor(count)
+    list(pool.map(start, range(count)))
+    torch.set_num_threads(threads)  # The workers have also changed what later threads would start with.
+    return pool

@@ -1,0 +1,127 @@
+"""What a model keeps of its training images: enough to know them again, and to tell when it should not answer."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..ownership import TRAINING_SET, digest
+from ..repository import ADAPTER_CONFIG, find_file, read_tensors
+from ..task import Task
+
+if TYPE_CHECKING:
+    from ..data.splits import Split
+
+SURE, UNSURE, UNKNOWN = "sure", "unsure", "unknown"
+MOST_VECTORS = 4000
+_USUAL_SHARE = 0.95
+# Later photos are taken in other light, on other days, so they may lie well beyond the usual distance: three times as
+# far, or a quarter of the way to an unrelated picture, whichever is less.
+_ALLOWANCE, _WAY_TO_UNRELATED = 3.0, 0.25
+
+
+class NoTrainingSet(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    digests: np.ndarray  # of every training image
+    vectors: Tensor  # (some of the images, width): pooled, at unit length
+    farthest: float  # An image at a greater cosine distance from all of those is unknown.
+    least_confidence: float  # Below this an answer is unsure.
+    lesson: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
+
+    def distances(self, pooled: Tensor) -> Tensor:
+        return 1 - (F.normalize(pooled) @ self.vectors.T).amax(1)
+
+    def status(self, logits: Tensor, pooled: Tensor, task: Task) -> str:
+        if self.distances(pooled[None]) > self.farthest:
+            return UNKNOWN
+        return SURE if confidence(logits[None], task) >= self.least_confidence else UNSURE
+
+    def save(self, folder: Path) -> None:
+        """Beside the weights that it belongs to."""
+        notes: dict[str, Any] = {
+            "farthest": self.farthest,
+            "least_confidence": self.least_confidence,
+            "lesson": self.lesson,
+        }
+        notes["weights"] = digest(folder / "model.safetensors")
+        tensors = {
+            "digests": torch.from_numpy(np.unique(self.digests).view(np.int64)),
+            "vectors": self.vectors.half().contiguous(),
+            "notes": torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8),
+        }
+        save_file(tensors, folder / TRAINING_SET)
+
+    @classmethod
+    def of_model(cls, source: str | Path) -> "TrainingSet":
+        file, weights = find_file(source, TRAINING_SET), find_file(source, "model.safetensors")
+        cure = "train it on labelled images with this release, or drop --abstain"
+        if file is None or weights is None:
+            raise NoTrainingSet(f"{source} lacks {TRAINING_SET}, which holds the thresholds for abstaining; {cure}")
+        try:
+            tensors = read_tensors(file)
+            notes = json.loads(tensors["notes"].numpy().tobytes())
+            made_for = notes.pop("weights")
+            found = cls(tensors["digests"].numpy().view(np.uint64), tensors["vectors"].float(), **notes)
+        except (KeyError, ValueError, TypeError) as error:
+            raise OSError(f"{file} is damaged ({error!r}); copy or download it again") from error
+        if made_for != digest(weights) or find_file(source, ADAPTER_CONFIG):
+            raise NoTrainingSet(f"the weights of {source} have changed since its {TRAINING_SET} was made; {cure}")
+        return found
+
+    @classmethod
+    def if_any(cls, source: str | Path) -> "TrainingSet | None":
+        try:
+            return cls.of_model(source)
+        except NoTrainingSet:
+            return None
+
+
+def confidence(logits: Tensor, task: Task) -> Tensor:
+    """The chance that each image's whole answer is right."""
+    return logits.abs().sigmoid().prod(1) if task is Task.MULTI_LABEL else logits.softmax(1).amax(1)
+
+
+def least_confidence(confidences: np.ndarray, right: np.ndarray, target: float) -> float:
+    """The lowest threshold above which the answers reach the target: as they turned out, and by their own scores."""
+    order = np.argsort(-confidences, kind="stable")
+    counts = np.arange(1, len(order) + 1)
+    accuracies = np.minimum(np.cumsum(right[order]), np.cumsum(confidences[order], dtype=float)) / counts
+    ends_a_tie = np.append(np.diff(confidences[order]) < 0, True)
+    enough = np.flatnonzero((accuracies >= target) & ends_a_tie)
+    return float(confidences[order[enough[-1]]]) if len(enough) else 2.0  # No score reaches that.
+
+
+def distances_to_other_groups(vectors: Tensor, groups: np.ndarray, reference: np.ndarray, count: int = 1) -> Tensor:
+    """From each of the unit vectors to the `count` nearest `reference` ones outside its own group, on average."""
+    numbers = torch.from_numpy(np.unique(groups, return_inverse=True)[1])
+    distances = []
+    for part, own in zip(vectors.split(1024), numbers.split(1024), strict=True):
+        cosines = (part @ vectors[reference].T).masked_fill_(own[:, None] == numbers[reference], 0)
+        distances.append(1 - cosines.topk(min(count, len(reference))).values.mean(1))
+    return torch.cat(distances)
+
+
+def known_region(examples: "Split", pooled: Tensor, held_out: Tensor | None = None) -> tuple[Tensor, float]:
+    """The `vectors` and `farthest` of a training set, from the pooled vectors of its images and of any others."""
+    kept = np.sort(examples.even_order(seed=0)[:MOST_VECTORS])
+    vectors = F.normalize(pooled[kept])
+    distances = [distances_to_other_groups(vectors, np.asarray(examples.groups)[kept], np.arange(len(kept)))]
+    if held_out is not None:
+        distances.append(1 - (F.normalize(held_out[:MOST_VECTORS]) @ vectors.T).amax(1))
+    return vectors, max(map(farthest_known, distances))
+
+
+def farthest_known(distances: Tensor) -> float:
+    """From the distances of held-out images to their nearest training image."""
+    usual = max(float(distances.quantile(_USUAL_SHARE)), 1e-3)  # The vectors are stored in half precision.
+    return min(_ALLOWANCE * usual, usual + _WAY_TO_UNRELATED * (1 - usual))
