@@ -1,4 +1,4 @@
-"""Time and peak memory as the data grows, and for one very large JPEG.
+"""Time and peak memory as the data and the classes grow, and for very large images.
 
 python scripts/data_scale.py [--counts 10000 100000]
 """
@@ -22,11 +22,23 @@ before, start = peak(), time.perf_counter()
 ours(sys.argv[2]) if sys.argv[1] == "vitkit" else theirs(load_image(sys.argv[2]))
 print(json.dumps({"read_seconds": time.perf_counter() - start, "extra_mb": peak() - before}))
 """
+FIT_HEAD = """
+import json, sys, time, numpy as np, torch
+from vitkit.data.splits import Split
+from vitkit.training.heads import Problem, solve
+classes, labels_each, rng = int(sys.argv[1]), int(sys.argv[2]), np.random.default_rng(0)
+ids = np.stack([np.arange(10 * classes) % classes, *rng.integers(classes, size=(labels_each - 1, 10 * classes))], 1)
+features = (torch.randn(classes, 768)[ids].sum(1) + 4 * torch.randn(len(ids), 768)) / (768 * (16 + labels_each)) ** 0.5
+split, start = Split.of(ids, [tuple(set(map(str, row))) for row in ids]), time.perf_counter()
+solve(features, Problem.of(split.targets(list(map(str, range(classes))), split.task), classes, split.task))
+print(json.dumps({"fit_seconds": time.perf_counter() - start}))
+"""
+READ_LARGEST = "import sys, vitkit; vitkit.read_image(sys.argv[1], min_side=672); print('{}')"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--counts", type=int, nargs="*", default=[10_000, 100_000])
     args, rng = parser.parse_args(), np.random.default_rng(0)
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
@@ -46,6 +58,15 @@ def main():
         for library in "vitkit", "transformers":
             run = measure("-c", READ_ONE, library, large)
             print(f"100-megapixel JPEG, {library}: {run['read_seconds']:.2f} s, {run['extra_mb']:.0f} MB more")
+        Image.new("RGBA", (17_290, 17_290), (9, 99, 199, 128)).save(large.with_suffix(".png"), compress_level=1)
+        run = measure("-c", READ_LARGEST, large.with_suffix(".png"))
+        print(f"299-megapixel RGBA PNG: {run['seconds']:.1f} s, {run['peak_gb']:.2f} GB")
+    for labels_each in 1, 3:
+        for classes in 200, 2000:
+            run = measure("-c", FIT_HEAD, classes, labels_each)
+            print(
+                f"head, {classes} classes, {labels_each} an image: {run['fit_seconds']:.1f} s, {run['peak_gb']:.2f} GB"
+            )
 
 
 if __name__ == "__main__":

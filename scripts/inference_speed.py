@@ -1,11 +1,13 @@
 """Inference against transformers, timm and ONNX Runtime: speed, peak memory and accuracy with real weights.
 
-    python scripts/inference_speed.py PHOTOS [--optimized DIR ...] [--plot FILE.png]
+    python scripts/inference_speed.py PHOTOS [--model MODEL] [--optimized DIR ...] [--plot FILE.png]
     python scripts/inference_speed.py PHOTOS --batch-sizes 256      # on a GPU; also try 1
     python scripts/inference_speed.py PHOTOS --files                # JPEG files to labels, against the pipeline
+    python scripts/inference_speed.py PHOTOS --start-up             # one photo, as a whole process
 
-PHOTOS is a labelled dataset in ViT-B/16's classes, and DIR comes from `vitkit optimize`. Each peer first finds its best
-settings; vitkit keeps its defaults. Each then starts in a fresh process, and all are timed in turns on the same pixels.
+MODEL is ViT-B/16, or a folder from `vitkit train`. PHOTOS is a labelled dataset in its classes, of which the last split
+is used, and DIR comes from `vitkit optimize`. Each peer first finds its best settings; vitkit keeps its defaults. Each
+then starts in a fresh process, and all are timed in turns on the same images.
 """
 
 import argparse
@@ -16,42 +18,93 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import hardware, synchronize
+from common import hardware, measure, synchronize
 
 from vitkit.costs import model_costs
+from vitkit.data.sources import load_data
 from vitkit.machine import cores, keep_freed_memory, pick_device
 
-MODEL = "google/vit-base-patch16-224"
-FLOPS = model_costs((224, 224), 16, 3, 768, 12, 3072, 1000)["flops"]
+VIT_BASE = "google/vit-base-patch16-224"
 CUDA = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if CUDA else torch.float32
 
 
-def stock_model():
-    from transformers import ViTForImageClassification
+@dataclass(frozen=True)
+class Work:
+    """What every process is told."""
 
-    return ViTForImageClassification.from_pretrained(MODEL, dtype=DTYPE)
+    model: str
+    photos: Path
+    folder: Path
+
+    @property
+    def stock_source(self):
+        """A trained model reaches transformers and timm as an export, which has only its plain head."""
+        return self.model if self.model == VIT_BASE else self.folder / "transformers"
+
+    def images(self):
+        return list(load_data(self.photos).splits.values())[-1]
+
+    def framing(self, name=""):
+        from vitkit import VitkitImageProcessor
+
+        return VitkitImageProcessor.from_pretrained(name.partition(": ")[2] or self.model)
+
+    def pixels(self, name):
+        keep_freed_memory()  # For every contender.
+        framing = self.framing(name)
+        file = self.folder / f"{framing.output_size}.npy"
+        if not file.exists():
+            np.save(file, np.stack([framing.pixels(image) for image in self.images()]))
+        pixels = torch.from_numpy(np.load(file))
+        return pixels.pin_memory() if CUDA else pixels
 
 
-def prepare_onnx(work):
-    """transformers' model for ONNX Runtime: as it is, with its default quantisation, and per channel in 7 bits."""
+def stock_model(work):
+    from transformers import AutoModelForImageClassification
+
+    return AutoModelForImageClassification.from_pretrained(work.stock_source, dtype=DTYPE)
+
+
+def prepare(work, names):
+    from vitkit.formats.exporting import export_model
+
+    if work.model != VIT_BASE and any(name.startswith("transformers") for name in names):
+        export_model(work.model, "transformers", work.stock_source)
+    if any(name.startswith("timm") for name in names):
+        export_model(work.model, "timm", work.folder / "timm")
+    if any(name.startswith("ONNX") for name in names):
+        prepare_onnx(work, with_int8=any("Runtime int8" in name for name in names))
+
+
+def prepare_onnx(work, with_int8):
+    """The model for ONNX Runtime: as it is, with its default quantisation, and per channel in 7 bits."""
+    from onnx import load
     from onnxruntime.quantization import quantize_dynamic
 
-    inputs = (torch.zeros(2, 3, 224, 224),)
-    program = torch.onnx.export(stock_model(), inputs, dynamic_shapes=({0: "batch"},), opset_version=20, verbose=False)
-    graph = program.model_proto
+    from vitkit.formats.exporting import export_model
+
+    exact = work.folder / "fp32.onnx"
+    if work.model == VIT_BASE:
+        inputs, options = (torch.zeros(2, 3, 224, 224),), {"opset_version": 20, "verbose": False}
+        graph = torch.onnx.export(stock_model(work), inputs, dynamic_shapes=({0: "batch"},), **options).model_proto
+    else:
+        export_model(work.model, "onnx", exact)
+        graph = load(exact)
     del graph.graph.value_info[:]
-    (work / "fp32.onnx").write_bytes(graph.SerializeToString())
-    options = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": True}
-    quantize_dynamic(work / "fp32.onnx", work / "int8-tuned.onnx", **options)
-    quantize_dynamic(work / "fp32.onnx", work / "int8.onnx")
+    exact.write_bytes(graph.SerializeToString())
+    if with_int8:
+        options = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": True}
+        quantize_dynamic(exact, work.folder / "int8-tuned.onnx", **options)
+        quantize_dynamic(exact, work.folder / "int8.onnx")
 
 
-def build_onnx(path, image_per_core):
+def build_onnx(path, image_per_core, offset, gain):
     from onnxruntime import InferenceSession, SessionOptions
 
     options, pool = SessionOptions(), ThreadPoolExecutor(cores())
@@ -59,48 +112,49 @@ def build_onnx(path, image_per_core):
     session = InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def run(x):
-        return torch.from_numpy(session.run(None, {"pixel_values": x.numpy() / np.float32(127.5) - 1})[0])
+        return torch.from_numpy(session.run(None, {"pixel_values": x.numpy() * gain + offset})[0])
 
     return (lambda x: torch.cat(list(pool.map(run, x.split(1))))) if image_per_core else run
 
 
 def build(name, work, image_per_core=False):
-    """A function from uint8 pixels on the host to logits on the host."""
-    device = pick_device()
+    """A function from uint8 pixels on the host to outputs on the host, which start with the logits."""
+    device, framing = pick_device(), work.framing()
     if name.startswith("ONNX Runtime"):
-        return build_onnx(work / f"{name.split()[-1]}.onnx", image_per_core)
+        return build_onnx(work.folder / f"{name.split()[-1]}.onnx", image_per_core, *framing.normalisation())
     if name.startswith("vitkit"):
         from vitkit import Classifier
 
         _, _, source = name.partition(": ")
-        return Classifier(source or MODEL, precision="bf16" if CUDA and not source else None, compile=CUDA)._engine
+        return Classifier(source or work.model, precision="bf16" if CUDA and not source else None, compile=CUDA)._engine
     if name.startswith("timm"):
         import timm
 
-        model = timm.create_model(f"local-dir:{work / 'timm'}", pretrained=True).to(DTYPE)
+        model = timm.create_model(f"local-dir:{work.folder / 'timm'}", pretrained=True).to(DTYPE)
     else:
-        model = stock_model()
+        model = stock_model(work)
     model = model.to(device).eval()
     if "compiled" in name:
         model = torch.compile(model, mode="reduce-overhead", dynamic=False)
+    offset, gain = (torch.from_numpy(each).to(device) for each in framing.normalisation())
 
     def forward(x):
-        output = model((x.to(device, non_blocking=True) / 127.5 - 1).to(DTYPE))
+        output = model((x.to(device, non_blocking=True) * gain + offset).to(DTYPE))
         return getattr(output, "logits", output).float().cpu()
 
     return forward
 
 
-def build_from_files(name, batch):
+def build_from_files(name, work, batch):
     if name.startswith("vitkit"):
         from vitkit import Classifier
 
         options = {"precision": "bf16", "compile": True, "gpu_decode": "GPU decoding" in name} if CUDA else {}
-        return Classifier(MODEL, **options).predict
+        return Classifier(work.model, **options).predict
     from transformers import pipeline
 
     workers = max(cores() - 2, 0)
-    return pipeline("image-classification", MODEL, dtype=DTYPE, batch_size=batch, num_workers=workers)
+    return pipeline("image-classification", str(work.stock_source), dtype=DTYPE, batch_size=batch, num_workers=workers)
 
 
 def rate(forward, inputs, seconds):
@@ -132,16 +186,10 @@ def warm_up(forward, inputs):
         forward(inputs)
 
 
-def load_pixels(work):
-    keep_freed_memory()  # For every contender.
-    pixels = torch.from_numpy(np.load(work / "pixels.npy"))
-    return pixels.pin_memory() if CUDA else pixels
-
-
 @torch.no_grad()
 def best_settings(name, work, batch_sizes):
     """The (batch size, whether each core takes its own image) that is fastest, over three turns each."""
-    pixels, forward = load_pixels(work), build(name, work)
+    pixels, forward = work.pixels(name), build(name, work)
     trials = {(batch, False): (forward, pixels[:batch]) for batch in batch_sizes}
     if name.startswith("ONNX Runtime"):
         trials[4 * cores(), True] = build(name, work, image_per_core=True), pixels[: 4 * cores()]
@@ -162,8 +210,8 @@ def peak_gb():
 @torch.no_grad()
 def serve(name, work, batch, image_per_core, files, pipe):
     """Answer the parent's requests; between them this process is idle."""
-    pixels = load_pixels(work)
-    forward = build_from_files(name, batch) if files else build(name, work, image_per_core)
+    pixels = work.pixels(name)
+    forward = build_from_files(name, work, batch) if files else build(name, work, image_per_core)
     batch = batch or forward.batch_size
     warm_up(forward, inputs := files or pixels[:batch])
     pipe.send(batch)
@@ -171,7 +219,7 @@ def serve(name, work, batch, image_per_core, files, pipe):
         if request == "time":
             pipe.send(undisturbed_rate(forward, inputs, 1.2))
         elif request == "answers":
-            pipe.send(torch.cat([forward(part) for part in pixels.split(batch)]).argmax(1).numpy())
+            pipe.send(torch.cat([forward(part) for part in pixels.split(batch)]).numpy())
         else:
             pipe.send(peak_gb())
 
@@ -191,7 +239,7 @@ def quartiles(values):
     return np.percentile(list(values), [25, 50, 75]).round(3).tolist()
 
 
-def plot(rows, path):
+def plot(rows, title, path):
     from matplotlib.figure import Figure
 
     figure = Figure((7.5, 4.4), dpi=110, layout="constrained")
@@ -203,16 +251,33 @@ def plot(rows, path):
             place = {"xytext": (-4, 7), "ha": "left"} if ours else {"xytext": (4, -14), "ha": "right"}
             place = {"xytext": (12, -3)} if row["name"].startswith("ONNX") else place
             axes.annotate(row["label"], (x, y), textcoords="offset points", size=9, **place)
-    axes.set(xlabel="images per second (median and quartiles)", ylabel="top-1 accuracy, %", title="ViT-B/16 at 224 px")
+    axes.set(xlabel="images per second (median and quartiles)", ylabel="top-1 accuracy, %", title=title)
     low, high = axes.get_ylim()
     axes.set(xlim=(0, 1.3 * axes.get_xlim()[1]), ylim=(low - 1, high + 0.4))  # A few photos are no cliff.
     axes.grid(alpha=0.3)
     figure.savefig(path)
 
 
+def start_up(work, rounds):
+    from vitkit.formats.exporting import export_model
+
+    export_model(work.model, "standalone", work.folder / "alone")
+    photo = work.images().image(0)
+    commands = {
+        "vitkit predict": ["-m", "vitkit", "predict", work.model, photo, "--json"],
+        "standalone": [work.folder / "alone/predict.py", photo],
+    }
+    print(hardware())
+    for name, command in commands.items():
+        print(f"{name}: {statistics.median(measure(*command)['seconds'] for _ in range(rounds)):.2f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
+    parser.add_argument("--model", default=VIT_BASE)
+    parser.add_argument("--peers", nargs="+", help="by default all that can run here")
+    parser.add_argument("--start-up", action="store_true")
     parser.add_argument("--optimized", type=Path, nargs="*", default=[])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[256] if CUDA else [1, 4, 8])
     parser.add_argument("--rounds", type=int, default=15)
@@ -220,27 +285,26 @@ def main():
     parser.add_argument("--no-accuracy", action="store_true")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    from vitkit import ViTConfig, VitkitImageProcessor
-    from vitkit.data.sources import load_data
-    from vitkit.formats.exporting import export_model
+    from vitkit import ViTConfig
 
-    split, processor = load_data(args.photos).splits["train"], VitkitImageProcessor.from_pretrained(MODEL)
-    labels, truth = np.array(ViTConfig.from_pretrained(MODEL).labels), np.array([names[0] for names in split.labels])
+    config = ViTConfig.from_pretrained(args.model)
+    shape = config.hidden_size, config.num_hidden_layers, config.intermediate_size, config.num_labels
     if args.files:
         names = ["transformers", "vitkit", *["vitkit, GPU decoding"] * CUDA]
     else:
         others = ["timm, compiled"] if CUDA else [f"ONNX Runtime {kind}" for kind in ("fp32", "int8", "int8-tuned")]
-        ours = ["vitkit", *(f"vitkit: {folder}" for folder in args.optimized)]
-        names = ["transformers", "transformers, compiled", "timm", *others, *ours]
+        peers = args.peers or ["transformers", "transformers, compiled", *["timm"] * (config.pooling == "cls"), *others]
+        names = [*peers, "vitkit", *(f"vitkit: {folder}" for folder in args.optimized)]
 
-    files = (list(split) * 10 if CUDA else list(split)[:32]) if args.files else None
     with tempfile.TemporaryDirectory() as scratch:
-        work, context, pipes, rows = Path(scratch), multiprocessing.get_context("spawn"), {}, {}
-        np.save(work / "pixels.npy", np.stack([processor.pixels(image) for image in split]))
-        if not args.files:
-            export_model(MODEL, "timm", work / "timm")
-            if not CUDA:
-                prepare_onnx(work)
+        work, context = Work(args.model, args.photos, Path(scratch)), multiprocessing.get_context("spawn")
+        if args.start_up:
+            return start_up(work, args.rounds)
+        split, pipes, rows = work.images(), {}, {}
+        labels, truth = np.array(config.labels), np.array([names[0] for names in split.labels])
+        flops = model_costs(work.framing().output_size, config.patch_size, 3, *shape)["flops"]
+        files = (list(split) * 10 if CUDA else list(split)[:32]) if args.files else None
+        prepare(work, names)
         for name in names:
             settings = args.batch_sizes[-1], False
             if name.startswith("vitkit") and not (CUDA or args.files):
@@ -269,17 +333,17 @@ def main():
             row["low"], row["rate"], row["high"] = quartiles(each[name] for each in rounds)
             peers = [peer for peer in names if not peer.startswith("vitkit")]
             row["times"] = {peer: quartiles(each[name] / each[peer] for each in rounds) for peer in peers}
-            row |= {"share_of_matmul_rate": row["rate"] * FLOPS / peak_rate, "peak_gb": ask(name, "memory")}
-            # The exact peers give transformers' answers, so only one of them is scored.
-            if not (args.files or args.no_accuracy or name.startswith("timm") or name.endswith(("fp32", "compiled"))):
-                row["accuracy"] = float((labels[ask(name, "answers")] == truth).mean())
+            row |= {"share_of_matmul_rate": row["rate"] * flops / peak_rate, "peak_gb": ask(name, "memory")}
+            # The exact peers give the answers of exact vitkit, so they are not scored.
+            if not (args.files or args.no_accuracy) and (name.startswith("vitkit") or "int8" in name):
+                row["accuracy"] = float((labels[ask(name, "answers")[:, : len(labels)].argmax(1)] == truth).mean())
             if ": " in name:
                 search = json.loads(Path(name.partition(": ")[2], "optimized.json").read_text())
                 row["label"] = f"vitkit {search['chosen']}"
             pipes[name].send(None)
             print(json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()}), flush=True)
     if args.plot:
-        plot(rows.values(), args.plot)
+        plot(rows.values(), args.model, args.plot)
 
 
 if __name__ == "__main__":

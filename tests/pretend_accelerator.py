@@ -50,6 +50,12 @@ class OnDevice(torch.Tensor):
     def tolist(self):
         return self.host.tolist()
 
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    def storage(self):  # Saving asks where a tensor lives, to find shared weights.
+        return self.host.untyped_storage()
+
     def __reduce_ex__(self, protocol):
         return self.host.__reduce_ex__(protocol)
 
@@ -89,6 +95,7 @@ for _factory in (
 ):
     _kernels.impl(_factory, _made_on_the_host(_factory), "PrivateUse1")
 _kernels.impl("_copy_from", lambda source, target, *_: (target.host.copy_(source), target)[1], "PrivateUse1")
+torch._C._accelerator_isAllocatorInitialized = lambda: False  # A backend in Python has none.
 torch.autograd.set_multithreading_enabled(False)
 os.environ["ACCELERATE_TORCH_DEVICE"] = NAME
 PartialState.default_device = torch.device(NAME)

@@ -32,7 +32,7 @@ def tree(root, images, **texts):
     ("images", "texts", "layout", "expected"),
     [
         (FILES, {"_classes_csv": "filename, cat, dog\na.png, 1, 0\nb.png, 1, 0\nc.png, 0, 1"}, "manifests", {}),
-        (FILES, {"train_csv": "id,cat,dog\na,1.0,0.0\nb,1.0,0.0\nc,0.0,1.0"}, "manifests", {}),
+        (FILES, {"train_csv": "id,cat,dog\na,1.0,0.0\nb,1.00E+00,False\nc,0.0,1.0"}, "manifests", {}),
         (FILES, {"list_txt": "a.png cat\nb.png  cat\nc.png dog\n"}, "other-manifests", {}),
         (FILES, {"labels_csv": "image,x,y,animal\na.png,1,2,cat\nb.png,3,4,cat\nc.png,5,6,dog"}, "manifests", {}),
         ("archive/pets/cat/a.png archive/pets/cat/b.png archive/pets/dog/c.png", {}, "class-folders", {}),
@@ -116,7 +116,7 @@ def test_refusals_name_their_cause(cli, tmp_path, images, texts, says):
 )
 def test_doubtful_cells_get_a_warning(cli, tmp_path, rows, says):
     found = cli("inspect", tree(tmp_path, f"{FILES} d.png", labels_csv=f"file,label\n{rows}"))
-    assert says in cli.err and "label from 'label'" in cli.err
+    assert says in found["warnings"][0] and "label from 'label'" in cli.err
     assert list(found["columns"].values()) == [{"image": ["file"], "label": ["label"]}]
 
 

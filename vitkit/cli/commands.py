@@ -6,6 +6,7 @@ import shlex
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -186,10 +187,11 @@ def inspect(args: Namespace) -> Output:
     from ..data.audit import audit, imbalance
     from ..data.sources import load_data
 
-    data = load_data(args.data, _reading(args))
-    found = audit(data)
-    for warning in found.warnings:
-        logger.warning(warning)
+    with _warnings_noted() as warnings:
+        data = load_data(args.data, _reading(args))
+        found = audit(data)
+        for warning in found.warnings:
+            logger.warning(warning)
     result = {
         "layout": data.layout,
         "columns": data.columns,
@@ -202,9 +204,25 @@ def inspect(args: Namespace) -> Output:
         "unreadable": found.unreadable,
         "duplicates_across_splits": found.across_splits,
         "duplicates_across_labels": found.across_labels,
-        "warnings": found.warnings,
+        "warnings": warnings,
     }
     yield result, tables.inspection(result)
+
+
+@contextmanager
+def _warnings_noted() -> Iterator[list[str]]:
+    noted: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            noted.append(record.getMessage())
+        return True
+
+    logger.addFilter(note)
+    try:
+        yield noted
+    finally:
+        logger.removeFilter(note)
 
 
 def tokens(args: Namespace) -> Output:

@@ -24,7 +24,7 @@ _SPLIT_NAMES = r"(data)?(split|set)|subset|partition|usage", r"phase|stage"
 _NO_LABELS = r"|id|index|unnamed\d*|" + IMAGE_NAMES[0]
 _COORDINATES = r"[xy](\d|min|max|center)?|width|height"
 _BOX_CORNERS = r"bbox\w*|[xy](min|max)"
-_FLAGS = {"0": False, "0.": False, "0.0": False, "false": False, "1": True, "1.": True, "1.0": True, "true": True}
+_FLAG = re.compile(r"(?:(1)|0)(?:\.0*)?(?:e[+-]0+)?|(true)|false", re.IGNORECASE)
 DETECTION_CURE = "vitkit gives a whole image its labels, so cut the objects out into one folder per class"
 Cells = Mapping[str, Sequence[Any]]  # by column; the first rows will do
 
@@ -77,7 +77,8 @@ class Columns(NamedTuple):
 
 def as_flag(cell: Any) -> bool | None:
     """None unless the cell says 0 or 1."""
-    return _FLAGS.get(str(cell).lower())
+    match = _FLAG.fullmatch(str(cell))
+    return None if match is None else any(match.groups())
 
 
 def find_columns(source: str, cells: Cells, holding_images: list[str], options: ReadOptions) -> Columns:

@@ -20,7 +20,7 @@ from ..training.probing import Lesson, Probe, answers_for, fit_heads
 from ..vit import pair
 from .comparison import Reference, fits
 
-_SIDES, _DEPTHS = (1, 0.75, 0.5), (1, 0.75, 0.5, 1 / 3)  # shares of the model's own
+SIDES, _DEPTHS = (1, 0.75, 0.5), (1, 0.75, 0.5, 1 / 3)  # shares of the model's own
 # Cross-validation can be near 100% where photos from another day are not. A shape that is less sure of the right
 # answers loses there first, so its log loss may rise by only this share for each point of the budget.
 _LOG_LOSS_PER_POINT = 0.05
@@ -63,6 +63,10 @@ class _FirstBlocks(FeatureReader):
             yield torch.cat([(leading * norm.weight + norm.bias).flatten(), summaries])
 
 
+def most_log_loss(original: float, budget: float) -> float:
+    return original * (1 + _LOG_LOSS_PER_POINT * budget)
+
+
 def _can_cut_short(model: ViTForImageClassification) -> bool:
     config = model.config
     return config.pooling in ("cls", "cls_mean") and config.num_head_tokens == 1 and not config.norm_after_pooling
@@ -86,10 +90,10 @@ class Reshaper:
     @torch.no_grad()
     def cheapest(self, reference: Reference, budget: float) -> Shape:
         """Of those that fit the budget."""
-        best, allowed = self.original, self.original.log_loss * (1 + _LOG_LOSS_PER_POINT * budget)
-        for side in _SIDES:
+        best, allowed = self.original, most_log_loss(self.original.log_loss, budget)
+        for side in SIDES:
             log_losses = []
-            for shape in self._shapes(side):
+            for shape in self.shapes(side):
                 loss = reference.judge(shape.logits)
                 passes = fits(loss, budget) and shape.log_loss <= allowed
                 saving = 1 - shape.work / self.original.work
@@ -106,7 +110,7 @@ class Reshaper:
                 break
         return best
 
-    def _shapes(self, side: float) -> Iterator[Shape]:
+    def shapes(self, side: float) -> Iterator[Shape]:
         """At one size, ever shallower. Only the deepest encodes any image."""
         resized, layers = self._resized(side), self._model.config.num_hidden_layers
         whole, size = FeatureReader(resized, self._device), resized.image_processor.output_size

@@ -123,7 +123,7 @@ def erase(x: Tensor, draws: np.ndarray, chance: float, seed: int) -> Tensor:
         to_device((np.arange(side) >= first[:, None]) & (np.arange(side) < (first + length)[:, None]), x)
         for side, first, length in zip(x.shape[2:], start, extent, strict=True)
     )
-    noise = torch.randn(x.shape[1:], generator=torch.Generator(x.device).manual_seed(seed), device=x.device)
+    noise = send(torch.randn(x.shape[1:], generator=torch.Generator().manual_seed(seed)), x.device)
     return torch.where(rows[:, None, :, None] & columns[:, None, None], noise, x)
 
 

@@ -1,0 +1,91 @@
+"""How often `vitkit optimize` keeps its budget, by resampling stored predictions.
+
+    python scripts/budget.py MODEL DATA --store FILE.pt
+
+Each variant answers all the images once. Those images then stand for the world: the search sees a sample of them, drawn
+with replacement, and its choice is scored on all. A default model's variants are its shapes; any other's are int8 with
+ever more merging.
+"""
+
+import argparse
+import math
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+from common import hardware
+
+from vitkit.data.columns import ReadOptions
+from vitkit.optimization import search
+from vitkit.optimization.comparison import Reference, fits
+from vitkit.optimization.judges import Wish
+from vitkit.optimization.reshaping import SIDES, most_log_loss
+from vitkit.task import Task
+from vitkit.training.heads import log_losses
+
+DRAWS = 1000
+
+
+@torch.no_grad()
+def predictions(model, data, rungs):
+    """The exact logits, the targets, whether the variants form a ladder, and their logits by the work they save."""
+    with tempfile.TemporaryDirectory() as scratch:
+        bench, _, reshaper = search.prepare(model, Wish(data, ReadOptions()), 1, torch.device("cpu"), Path(scratch))
+        if reshaper is None:
+            reference, ladder = bench.course.reference[bench.course.order], search.ladder_for(bench, "int8")[:rungs]
+            variants = {rung.saving: bench.answers(bench.engine(rung), math.inf)[0] for rung in ladder}
+        else:
+            reference, shapes = bench.course.reference, (shape for side in SIDES for shape in reshaper.shapes(side))
+            variants = {1 - shape.work / reshaper.original.work: shape.logits for shape in shapes}
+    return reference.logits, reference.targets, reshaper is None, variants
+
+
+def by_bisection(sample, variants, budget):
+    ladder, chosen = list(variants), None
+    while ladder:
+        middle = (len(ladder) - 1) // 2
+        if fits(sample.judge(variants[ladder[middle]]), budget):
+            chosen, ladder = ladder[middle], ladder[middle + 1 :]
+        else:
+            ladder = ladder[:middle]
+    return chosen
+
+
+def cheapest_shape(sample, variants, budget):
+    truth = torch.eye(sample.logits.shape[1])[sample.targets]
+
+    def log_loss(logits):
+        return float(log_losses(logits, truth, Task.SINGLE_LABEL).mean())
+
+    allowed = most_log_loss(log_loss(sample.logits), budget)
+    sure_enough = {saving: logits for saving, logits in variants.items() if log_loss(logits) <= allowed}
+    return max((saving for saving, logits in sure_enough.items() if fits(sample.judge(logits), budget)), default=None)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("--store", type=Path, required=True)
+    parser.add_argument("--rungs", type=int, help="store only the first so many")
+    args = parser.parse_args()
+    if not args.store.exists():
+        torch.save(predictions(args.model, args.data, args.rungs), args.store)
+    exact, targets, is_ladder, variants = torch.load(args.store)
+    world, choose = Reference(exact, targets, Task.SINGLE_LABEL), by_bisection if is_ladder else cheapest_shape
+    drops = {saving: world.judge(logits)["drop"] for saving, logits in variants.items()}
+    print(hardware())
+    print("arithmetic saved, and points lost:", ", ".join(f"{saving:.0%} {drop:.1f}" for saving, drop in drops.items()))
+    torch.manual_seed(0)
+    for count in len(world) // 4, len(world):
+        for budget in 1, 2:
+            samples = torch.randint(len(world), (DRAWS, count))
+            chosen = [choose(world[rows], {s: each[rows] for s, each in variants.items()}, budget) for rows in samples]
+            held = statistics.mean(saving is None or drops[saving] <= budget for saving in chosen)
+            exact_share, saved = chosen.count(None) / DRAWS, statistics.mean(saving or 0 for saving in chosen)
+            print(f"{count} images, budget {budget}: held {held:.1%}; none chosen {exact_share:.0%}; saved {saved:.0%}")
+
+
+if __name__ == "__main__":
+    main()
