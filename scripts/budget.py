@@ -10,7 +10,6 @@ ever more merging.
 import argparse
 import math
 import statistics
-import tempfile
 from pathlib import Path
 
 import torch
@@ -30,14 +29,13 @@ DRAWS = 1000
 @torch.no_grad()
 def predictions(model, data, rungs):
     """The exact logits, the targets, whether the variants form a ladder, and their logits by the work they save."""
-    with tempfile.TemporaryDirectory() as scratch:
-        bench, _, reshaper = search.prepare(model, Wish(data, ReadOptions()), 1, torch.device("cpu"), Path(scratch))
-        if reshaper is None:
-            reference, ladder = bench.course.reference[bench.course.order], search.ladder_for(bench, "int8")[:rungs]
-            variants = {rung.saving: bench.answers(bench.engine(rung), math.inf)[0] for rung in ladder}
-        else:
-            reference, shapes = bench.course.reference, (shape for side in SIDES for shape in reshaper.shapes(side))
-            variants = {1 - shape.work / reshaper.original.work: shape.logits for shape in shapes}
+    bench, _, reshaper = search.prepare(model, Wish(data, ReadOptions()), 1, torch.device("cpu"))
+    if reshaper is None:
+        reference, ladder = bench.course.reference[bench.course.order], search.ladder_for(bench, "int8")[:rungs]
+        variants = {rung.saving: bench.answers(bench.engine(rung), math.inf)[0] for rung in ladder}
+    else:
+        reference, shapes = bench.course.reference, (shape for side in SIDES for shape in reshaper.shapes(side))
+        variants = {1 - shape.work / reshaper.original.work: shape.logits for shape in shapes}
     return reference.logits, reference.targets, reshaper is None, variants
 
 

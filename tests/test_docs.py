@@ -6,8 +6,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
-from helpers import WITHOUT_VITKIT, python
+from helpers import COLOURS, WITHOUT_VITKIT, free_port, picture, python
 from huggingface_hub import ModelCard
 
 from vitkit import Classifier
@@ -15,7 +17,7 @@ from vitkit.cli.parser import build_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-TAKES_MINUTES = "--model deit-", "--time-limit", "--classes"  # or a large download; these are only parsed
+TAKES_MINUTES = "--model deit-", "--time-limit", "--classes", "vitkit serve"  # or never ends; only parsed
 # After an example, the answer of the classifier that it has left in memory.
 EPILOGUE = """
 left = getattr(globals().get("trainer"), "model", None) or globals().get("model")
@@ -32,7 +34,7 @@ def blocks(text, language):
 
 def commands(name):
     text = "\n".join(blocks(PAGES[name].read_text(), "bash")).replace("\\\n", "")
-    return re.sub(r"[\[\]]", "", text).splitlines()
+    return re.sub(r"[\[\]]", "", text).splitlines() + re.findall(r"(?m)^\$ vitkit .*", PAGES[name].read_text())
 
 
 EXAMPLES = {
@@ -50,6 +52,11 @@ def desk(trained, photos, base, hub, tmp_path):
     for name in "photos", "new-photos", "test-photos":
         shutil.copytree(photos, folder / name)
     shutil.copy(photos / "red/0.png", folder / "image.jpg")
+    published = folder / "lara2018/classification/dataset"
+    (published / "leaf").mkdir(parents=True)
+    for i in range(200):
+        picture([*COLOURS.values(), (220, 220, 40), (30, 30, 30)][i % 5], i).save(published / f"leaf/{i}.jpg")
+    (published / "dataset.csv").write_text("id,predominant_stress\n" + "".join(f"{i},{i % 5}\n" for i in range(200)))
     hub.put("facebook/dinov2-small", base)
     return folder
 
@@ -100,12 +107,12 @@ def test_examples_of_an_exports_card(cli, desk, hub):
 @pytest.mark.parametrize("name", [name for name in PAGES if commands(name)])
 def test_commands(name, desk, hub):
     for line in commands(name):
-        found = re.search(r"(?:^|-m )vitkit (.*)", line)
+        found = re.search(r"(?:^|-m |^\$ )vitkit (.*)", line)
         if not found:
             continue
         words = shlex.split(found[1].replace("NAME", "red"), comments=True)
         args = build_parser().parse_args(words)
-        needs_more = not line.startswith("vitkit") or name == "benchmarks.md"  # a launcher, or the benchmarks' data
+        needs_more = not line.startswith("vitkit") or name == "benchmarks.md"  # a launcher, or other data
         if needs_more or any(sign in line for sign in TAKES_MINUTES):
             continue
         if args.command == "train":
@@ -115,6 +122,17 @@ def test_commands(name, desk, hub):
         output = python("-m", "vitkit", *words, cwd=desk, env=hub.env).stdout
         if args.command == "predict":
             assert "red/0.png: red " in output
+
+
+def test_the_notebook(desk, hub, monkeypatch):
+    text = (ROOT / "docs/walkthrough.ipynb").read_text().replace('repo = \\"\\"', 'repo = \\"me/leaves\\"')
+    notebook = nbformat.reads(text.replace('\\"--json\\"', f'\\"--json\\", \\"--port={free_port()}\\"'), 4)
+    for name, value in hub.env.items():
+        monkeypatch.setenv(name, value)
+    nbclient.execute(notebook, cwd=desk, timeout=240)
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert re.search(r"Left out [1-9].*accuracy +100.0%.*http://127.0.0.1", shown)
+    assert list(desk.glob("sorted/rust/*.jpg")) and "app.py" in hub.repos["spaces/me/leaves"]
 
 
 @pytest.mark.parametrize("name", PAGES)

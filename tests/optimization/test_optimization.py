@@ -221,10 +221,23 @@ def test_images_that_the_head_learnt_from_are_judged_as_new_ones(base, tmp_path)
         picture((99, 99, 99), i).save(tmp_path / f"photos/{i % 2}/{i}.png")
     model = vitkit.train(tmp_path / "photos", tmp_path / "model", model=base).output
     wish = Wish(str(tmp_path / "photos"), ReadOptions())
-    bench, _, _ = optimization.prepare(str(model), wish, 1, torch.device("cpu"), tmp_path)
+    bench, _, _ = optimization.prepare(str(model), wish, 1, torch.device("cpu"))
     answers = bench.shape.logits, bench.shape.fitted_logits
     left_out, fitted = (bench.course.reference.judge(logits)["accuracy"] for logits in answers)
     assert left_out < min(0.65, fitted - 0.05)
+
+
+def test_the_saved_variant_is_rid_of_its_bias(cli, speeds, without_int8, unseen, tmp_path):
+    tiny_model(id2label=dict(enumerate(COLOURS))).save_pretrained(tmp_path / "model")
+    speeds(lambda _: 2)
+    result = cli("optimize", tmp_path / "model", unseen, "--max-drop", 99, "--output", tmp_path / "out")
+
+    def mean_logits(folder, **changes):
+        model = ViTForImageClassification.from_pretrained(tmp_path / folder, **changes)
+        return model(**model.image_processor(list(unseen.glob("*/*")), return_tensors="pt")).logits.mean(0)
+
+    exact, uncorrected = mean_logits("model"), mean_logits("model", token_merging=result["token_merging"])
+    assert error(mean_logits("out"), exact) < 1e-4 < error(uncorrected, exact)
 
 
 def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):

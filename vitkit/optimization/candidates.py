@@ -1,15 +1,15 @@
 """Run one shape of a model in lower precision and with merged tokens, and measure what that gains and loses."""
 
 import logging
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.splits import Split
 from ..formats.onnx_format import to_onnx
@@ -40,6 +40,7 @@ class Candidate:
     confirmation: dict[str, Any] | None = None
     overall: dict[str, Any] | None = None
     fits: bool = False
+    bias: Tensor | None = None  # what it adds to each logit, on average
     drift: float = 0.0  # the cosine distance by which it moves nearly every pooled vector, at most
 
     @property
@@ -67,7 +68,18 @@ class Course:
     reference: Reference
     exact: Runner
     budget: float
-    scratch: Path
+
+
+def variant_of(model: ViTForImageClassification, candidate: Candidate) -> ViTForImageClassification:
+    """With the candidate's merging, and once that has been measured, with its bias taken out of the logits."""
+    variant = light_copy(model)
+    variant.config.token_merging = candidate.token_merging
+    if candidate.bias is not None:
+        for head in [variant.summary_classifier] if variant.summary_classifier else variant.heads:
+            last = list(head.modules())[-1]
+            assert isinstance(last, nn.Linear)
+            last.bias = nn.Parameter(last.bias - candidate.bias, requires_grad=False)
+    return variant
 
 
 def torch_engine(model: ViTForImageClassification, device: torch.device, precision: str = "fp32") -> TorchEngine:
@@ -94,20 +106,15 @@ class Bench:
         model = self.shape.model
         return to_int8(model, model.image_processor.standardize(self.pixels[:_CALIBRATION_IMAGES]))
 
-    def graph(self, candidate: Candidate) -> Path:
-        path = self.course.scratch / f"{self.shape.name} {candidate.saving}.onnx"
-        if not path.exists():
-            self._int8.config.token_merging = candidate.token_merging
-            path.write_bytes(to_onnx(self._int8, any_batch=False, with_pooled=True))
-        return path
+    def graph(self, candidate: Candidate) -> bytes:
+        return to_onnx(variant_of(self._int8, candidate), any_batch=False, with_pooled=True)
 
     def engine(self, candidate: Candidate) -> Engine:
         if candidate.name == "exact":
             return self.course.exact.engine
         if candidate.precision == "int8":
             return OnnxEngine(self.graph(candidate), self.shape.model.image_processor)
-        variant = light_copy(self.shape.model)
-        variant.config.token_merging = candidate.token_merging
+        variant = variant_of(self.shape.model, candidate)
         return torch_engine(variant, self.course.exact.engine.device, candidate.precision)
 
     def measure(self, candidate: Candidate, to_beat: float) -> None:
@@ -121,28 +128,30 @@ class Bench:
             said += f", {loss['drop']:.1f} lost on {loss['count']} images; it {verdict}"
         logger.info(said)
 
-    def answers(self, engine: Engine, budget: float) -> tuple[Tensor, Tensor]:
-        """Logits and pooled vectors in the course's order, until the variant is clearly past the budget.
+    def answers(self, engine: Engine, budget: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits and pooled vectors in the course's order, until the variant is clearly past the budget; and its bias.
 
         On an image that the head has learnt from, the variant's effect is added to the answer that left it out.
         """
         order, shape = self.course.order, self.shape
-        reference, correction = self.course.reference[order], (shape.logits - shape.fitted_logits)[order]
-        step = engine.batch_size * -(-_IMAGES_BETWEEN_LOOKS // engine.batch_size)
+        step = engine.batch_size * math.ceil(_IMAGES_BETWEEN_LOOKS / engine.batch_size)
         outputs = []
         for part in self.pixels.split(step):
             outputs += [engine(batch) for batch in part.split(engine.batch_size)]
             logits, pooled = torch.cat(outputs).tensor_split([shape.logits.shape[1]], dim=1)
-            logits = logits + correction[: len(logits)]
-            if is_clearly_out(reference[: len(logits)].losses(logits), len(order), budget):
+            done = order[: len(logits)]
+            effects = logits - shape.fitted_logits[done]
+            bias = effects.mean(0)
+            logits = shape.logits[done] + effects - bias
+            if is_clearly_out(self.course.reference[done].losses(logits), len(order), budget):
                 break
-        return logits, pooled
+        return logits, pooled, bias
 
     def _judge(self, candidate: Candidate, engine: Engine) -> dict[str, Any]:
         order, budget = self.course.order, self.course.budget
         logits, own_pooled = self.shape.logits[order], self.shape.pooled[order]
         if not candidate.is_plain:
-            logits, pooled = self.answers(engine, budget)
+            logits, pooled, candidate.bias = self.answers(engine, budget)
             candidate.drift = float((1 - F.cosine_similarity(pooled, own_pooled[: len(pooled)])).quantile(0.95))
         reference, half = self.course.reference[order[: len(logits)]], len(order) // 2
         candidate.overall = reference.judge(logits)

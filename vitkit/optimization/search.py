@@ -2,8 +2,6 @@
 
 import json
 import logging
-import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,7 @@ from ..outputs import output_folder
 from ..ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from ..repository import read_json
 from ..task import Task
-from .candidates import Bench, Candidate, Course, pixels_of, torch_engine
+from .candidates import Bench, Candidate, Course, pixels_of, torch_engine, variant_of
 from .comparison import Reference
 from .judges import Judges, Wish, choose_judges
 from .reshaping import Reshaper, Shape
@@ -41,8 +39,8 @@ def optimize(
 ) -> dict[str, Any]:
     """Save the winner, or else the exact model."""
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
-    with output_folder(output, overwrite, files) as folder, tempfile.TemporaryDirectory() as scratch:
-        bench, judges, reshaper = prepare(source, wish, budget, pick_device(device), Path(scratch))
+    with output_folder(output, overwrite, files) as folder:
+        bench, judges, reshaper = prepare(source, wish, budget, pick_device(device))
         benches = [bench]
         if reshaper is not None:
             cheapest = reshaper.cheapest(bench.course.reference, budget)
@@ -56,9 +54,7 @@ def optimize(
     return result | {"output": str(output)}
 
 
-def prepare(
-    source: str, wish: Wish, budget: float, device: torch.device, scratch: Path
-) -> tuple[Bench, Judges, Reshaper | None]:
+def prepare(source: str, wish: Wish, budget: float, device: torch.device) -> tuple[Bench, Judges, Reshaper | None]:
     """Choose the images, and get the exact model's answers to them."""
     known = TrainingSet.if_any(source)
     judges, model = choose_judges(wish, known), _open_exact(source)
@@ -74,7 +70,7 @@ def prepare(
         shape = Shape(model, "", known, logits, logits, pooled)
     order = np.random.default_rng(wish.seed).permutation(len(images))
     runner = Runner(exact, pixels_of(images.peek(exact.batch_size), model))
-    course = Course(images, order, Reference(shape.logits, targets, config.task), runner, budget, scratch)
+    course = Course(images, order, Reference(shape.logits, targets, config.task), runner, budget)
     return Bench(shape, course), judges, reshaper
 
 
@@ -174,9 +170,10 @@ def _summary(winner: Candidate, tried: list[Candidate]) -> dict[str, Any]:
 def _save(winner: Candidate, folder: Path) -> None:
     shape = winner.bench.shape
     if winner.precision == "int8":
-        shutil.move(winner.bench.graph(winner), folder / INT8_GRAPH)
-    shape.model.config.token_merging = winner.token_merging
-    shape.model.save_pretrained(folder)
+        (folder / INT8_GRAPH).write_bytes(winner.bench.graph(winner))
+    # Without merging, the bias is the graph's alone, and these weights run in fp32.
+    is_exact_in_fp32 = winner.precision == "int8" and not winner.saving
+    (shape.model if is_exact_in_fp32 else variant_of(shape.model, winner)).save_pretrained(folder)
     settings = read_json(folder / "config.json") | {PRECISION_KEY: winner.precision}
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
     if shape.known is not None:

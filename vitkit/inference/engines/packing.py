@@ -1,6 +1,7 @@
-"""A CPU's blocks on oneDNN: in bf16 where there are instructions for it, and in fp32 on AMD.
+"""A CPU's blocks on oneDNN: in bf16 where there are instructions for it, and in fp32 on AMD with AVX-512.
 
-torch's default library lays the weights out anew for every product, and leaves half of a recent AMD core idle.
+torch's default library lays the weights out anew for every product, and leaves half of such an AMD core idle. With
+AVX2 alone, it is the faster of the two.
 """
 
 from typing import Any
@@ -39,7 +40,11 @@ def packing_pays(width: int, dtype: torch.dtype) -> bool:
         return False
     if dtype == torch.bfloat16:
         return fast_half_precision(torch.device("cpu"))
-    return dtype == torch.float32 and is_amd()
+    return dtype == torch.float32 and _is_amd_with_wide_vectors()
+
+
+def _is_amd_with_wide_vectors() -> bool:
+    return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def pack_blocks(model: Any, rows: int, dtype: torch.dtype) -> None:
@@ -48,7 +53,6 @@ def pack_blocks(model: Any, rows: int, dtype: torch.dtype) -> None:
     Only the products are in `dtype`. The stream that they add to stays in fp32, so that rounding does not pile up.
     """
     gelu = None if model.config.gated_mlp else _GELUS.get(model.config.hidden_act)
-    has_wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
     for block in model.base_model.encoder.blocks:
         for name in "attention.qkv", "attention.proj", "fc1", "fc2":
             layer = block.get_submodule(name)
@@ -57,7 +61,7 @@ def pack_blocks(model: Any, rows: int, dtype: torch.dtype) -> None:
         release_freed_memory()
         if gelu:
             block.activation = nn.Identity()
-        if is_amd() and has_wide_vectors:
+        if _is_amd_with_wide_vectors():
             block.attention.attend = attend_by_convolution if dtype == torch.float32 else attend_by_products
 
 
