@@ -53,6 +53,10 @@ class Candidate:
     def is_plain(self) -> bool:
         return self.precision == "fp32" and not self.saving
 
+    @property
+    def is_too_lossy(self) -> bool:
+        return self.overall is not None and not self.fits
+
     def record(self) -> dict[str, Any]:
         settings = {"name": self.name, "precision": self.precision, "token_merging": self.token_merging}
         losses = {"search": self.search, "confirmation": self.confirmation, "overall": self.overall}

@@ -57,12 +57,14 @@ class Reference:
             return result | {"drop": result["changed"], "interval": [100 * x for x in wilson_interval(changed, count)]}
         was, now = is_right(self.logits, self.targets, self.task), is_right(logits, self.targets, self.task)
         lost, won = int((was & ~now).sum()), int((now & ~was).sum())
+        drop = 100 * (lost - won) / count
         # Agresti and Min's interval for paired proportions, which stays open when no answer has changed.
         centre = (lost - won) / (count + 2)
         half = 1.96 * math.sqrt(lost + won + 1 - (lost - won) ** 2 / (count + 2)) / (count + 2)
         return result | {
             "accuracy": int(now.sum()) / count,
-            "drop": 100 * (lost - won) / count,
+            "drop": drop,
+            "most_drop": max(drop, result["most_drop"]),
             "interval": [100 * (centre - half), 100 * (centre + half)],
         }
 
@@ -71,7 +73,7 @@ class Reference:
 
 
 def fits(loss: dict[str, Any], budget: float) -> bool:
-    return bool(loss["finite"]) and max(loss["drop"], loss["most_drop"]) <= budget
+    return bool(loss["finite"]) and loss["most_drop"] <= budget
 
 
 def most_drop(losses: Tensor) -> float:

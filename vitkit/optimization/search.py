@@ -117,6 +117,9 @@ def _search(benches: list[Bench], may_merge: bool) -> tuple[Candidate, list[Cand
             if precision == "fp32":  # Here the gain is at most the arithmetic that is saved.
                 needed = 1 - plain.speed["speedup"] / best.speed["speedup"]
                 ladder = [rung for rung in ladder[1:] if rung.saving > needed]
+            if not best.is_plain:  # Then merging is what set the limit, and it costs the same at any precision.
+                too_much = min((each.saving for each in tried if each.is_too_lossy and each.saving), default=1)
+                ladder = [rung for rung in ladder if rung.saving < too_much]
             tried += _bisect(ladder, best.speed["speedup"])
         if not _fastest(tried).is_plain:
             break  # The model as it came would be slower at the same precision.
@@ -135,8 +138,7 @@ def _bisect(ladder: list[Candidate], to_beat: float) -> list[Candidate]:
         rung = ladder[middle]
         rung.bench.measure(rung, to_beat)
         measured.append(rung)
-        is_too_lossy = rung.overall is not None and not rung.fits
-        ladder = ladder[:middle] if is_too_lossy else ladder[middle + 1 :]
+        ladder = ladder[:middle] if rung.is_too_lossy else ladder[middle + 1 :]
         to_beat = rung.speed["speedup"] if rung.fits else to_beat
     return measured
 
@@ -145,7 +147,7 @@ def _summary(winner: Candidate, tried: list[Candidate]) -> dict[str, Any]:
     course, config = winner.bench.course, winner.bench.shape.model.config
     improved, count = winner is not tried[0], len(course.images)
     loss = winner.overall if improved and winner.overall else {"drop": 0.0, "interval": [0.0, 0.0], "most_drop": 0.0}
-    rejected = [each.overall for each in tried if each.overall and not each.fits and not each.saving]
+    rejected = [each.overall for each in tried if each.overall and each.is_too_lossy and not each.saving]
     return {
         "chosen": winner.name,
         "improved": improved,
