@@ -110,7 +110,7 @@ def test_refusals_name_their_cause(cli, tmp_path, images, texts, says):
 @pytest.mark.parametrize(
     ("rows", "says"),
     [
-        ("a.png,1\nb.png,1.0\nc.png,2", "are the same number"),
+        ("a.png,1\nb.png,1.0\nc.png,2\nd.png,2", "are the same number"),
         ("a.png,red big\nb.png,red small\nc.png,blue big\nd.png,blue small", "--label-separator"),
     ],
 )

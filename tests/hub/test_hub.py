@@ -26,6 +26,7 @@ def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(hub, trained, phot
         "README.md",
         "learning_curves.png",
         "confusion_matrix.png",
+        "training_set.safetensors",
     }
     assert hub.private == {"me/first"}
 

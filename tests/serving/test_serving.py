@@ -23,15 +23,22 @@ ROOT = Path(__file__).parents[2]
 CLIENT = httpx.Client(timeout=60, trust_env=False)
 
 
+def heed_interrupts():
+    """A shell's background job ignores them, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def running(*arguments, cwd, env=None):
-    command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=cwd, env=os.environ | (env or {})) as process:
-        try:
-            yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
-        finally:
-            process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 0
+    command, env = [sys.executable, *map(str, arguments)], os.environ | (env or {})
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=cwd, env=env, preexec_fn=heed_interrupts)
+    try:
+        yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        process.communicate()
 
 
 def call(url, *paths):
