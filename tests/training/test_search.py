@@ -93,3 +93,12 @@ def test_the_large_backbone_waits_for_a_long_limit(clock, tmp_path, monkeypatch,
     monkeypatch.setattr(search, "_LARGE_NEEDS_BYTES", 0)
     tried = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes).metrics["tried"]
     assert any(trial["name"].startswith(str(tmp_path / "large")) for trial in tried) == (minutes == 6)
+
+
+@pytest.mark.parametrize(("gain", "images", "tuned"), [(1e9, 60, "weak"), (1.0, 60, "base"), (1e9, 160, "base")])
+def test_few_images_tune_the_default_if_it_could_catch_up(clock, base, tmp_path, monkeypatch, gain, images, tuned):
+    monkeypatch.setattr(search, "_MOST_GAIN_FROM_TUNING", gain)
+    result = vitkit.train(marked(images), tmp_path / "m", time_limit=30)
+    (name,) = [trial["name"] for trial in result.metrics["tried"] if "tuned" in trial["name"]]
+    assert name.startswith(str({"weak": tmp_path / "weak", "base": base}[tuned]))
+    assert result.metrics["model"] == str(base)

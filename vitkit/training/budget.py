@@ -33,7 +33,8 @@ class Budget:
     minutes: float
     started: float  # by `time.monotonic`
     device: torch.device
-    _rate: float = math.inf  # multiply-adds a second
+    _latest_rate: float = math.inf  # multiply-adds a second
+    _rates: dict[str | None, float] = field(default_factory=dict)  # by backbone, since a wide one is more efficient
     _checkpoints: dict[str, tuple[ViTConfig, tuple[int, int]]] = field(default_factory=dict)
 
     @property
@@ -57,16 +58,17 @@ class Budget:
             self.started += time.monotonic() - start
 
     def time_encoding(self, settings: Settings, seconds_per_image: float) -> None:
-        self._rate = self._config(settings).num_hidden_layers * self._block(settings) / seconds_per_image
+        work = self._config(settings).num_hidden_layers * self._block(settings)
+        self._rates[settings.model] = self._latest_rate = work / seconds_per_image
 
     def encoding(self, settings: Settings, images: int) -> float:
         """Seconds, with loading the model."""
         work = images * self._config(settings).num_hidden_layers * self._block(settings)
-        return _SAFETY * work / self._rate + _SECONDS_TO_LOAD
+        return _SAFETY * work / self._rate(settings) + _SECONDS_TO_LOAD
 
     def solving(self, rows: int) -> float:
         rows = min(rows, MOST_WHOLE_ROWS)
-        return _SAFETY * 45 * rows**2 * (rows + 1000) / self._rate
+        return _SAFETY * 45 * rows**2 * (rows + 1000) / self._latest_rate
 
     def tuning(self, settings: Settings, images: int) -> float:
         """Seconds to tune the last blocks once, and to fit the heads before and after."""
@@ -75,7 +77,7 @@ class Budget:
         passes = settings.recipe.epochs * KEPT_PATCHES * step + 2.5 * len(settings.views)
         blocks = min(TUNED_BLOCKS, self._config(settings).num_hidden_layers)
         work = images * passes * blocks * self._block(settings)
-        return _SAFETY * work / self._rate + self.solving(images * len(settings.views))
+        return _SAFETY * work / self._rate(settings) + self.solving(images * len(settings.views))
 
     def image_size(self, settings: Settings) -> tuple[int, int]:
         self._config(settings)
@@ -85,6 +87,9 @@ class Budget:
         """In whole patches."""
         sides = zip(self.image_size(settings), pair(self._config(settings).patch_size), strict=True)
         return [round(side * factor / patch) * patch for side, patch in sides]
+
+    def _rate(self, settings: Settings) -> float:
+        return self._rates.get(settings.model, self._latest_rate)
 
     def _config(self, settings: Settings) -> ViTConfig:
         source = str(settings.model)

@@ -33,6 +33,7 @@ _OTHER_BACKBONE_HANDICAP, _FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.1, 1.03, 1
 _LARGE_HANDICAP = 0.9  # It is as good or better on each of those draws.
 _LARGE_FROM_MINUTES, _LARGE_NEEDS_BYTES = 5, 8 * 2**30  # It is a download of 3.5 GB, and slow to predict with.
 _TUNING_PAYS_FROM = 40  # images a class; with fewer, another view is the better use of the time
+_MOST_GAIN_FROM_TUNING = 2.0  # It about halves the default backbone's log loss, at best.
 _FEWEST_JUDGES = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
 logger = logging.getLogger("vitkit")
@@ -63,6 +64,7 @@ class Search:
     tried: list[dict[str, Any]] = field(default_factory=list)
     _rivals: list[Contender] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
+    _first_loss: float = math.inf
 
     @property
     def best(self) -> Trial:
@@ -87,6 +89,10 @@ class Search:
     @property
     def _train(self) -> Split:
         return self.first.data.splits["train"]
+
+    @property
+    def _has_many_images(self) -> bool:
+        return len(self._train) >= _TUNING_PAYS_FROM * len(self.first.data.classes)
 
     def _job(self, settings: Settings) -> Job:
         """The best backbone so far is shared, not loaded again."""
@@ -119,8 +125,7 @@ class Search:
         for view in ("zoomed", "mirrored") if self.may_mirror else ("zoomed",):
             leader = self.best.job.settings
             with_view = replace(leader, views=[*leader.views, view])
-            tuning_pays = len(self._train) >= _TUNING_PAYS_FROM * len(self.first.data.classes)
-            will_tune = tuning_pays and self._may_tune(replace(leader, views=["whole"]))
+            will_tune = self._has_many_images and self._may_tune(replace(leader, views=["whole"]))
             tuning = self._tuning_seconds(with_view) if will_tune else 0
             if not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left:
                 yield with_view
@@ -153,6 +158,8 @@ class Search:
         handicaps = {TEXT_PAIRED_MODEL: 1.0, LARGE_MODEL: _LARGE_HANDICAP}
         handicap = handicaps.get(str(settings.model), _OTHER_BACKBONE_HANDICAP)
         handicap /= _FEWER_VIEWS_HANDICAP ** len(settings.views)
+        if settings == self.first.settings:
+            self._first_loss = probe.best.loss
         self._rivals += [contender.with_handicap(handicap) for contender in probe.contenders]
         trials = [*self._trials, Trial(job, reader, probe, handicap)]
         self._trials = [min(trials, key=lambda trial: trial.rank)]
@@ -208,9 +215,17 @@ class Search:
         has_enough = all_are_scored and min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
         return not has_other_sources and has_enough and self._tuning_seconds(frozen) <= self.budget.left
 
-    def _try_tuning(self) -> tuple[Job, Fitted] | None:
+    def _worth_tuning(self) -> Settings:
+        """From few images, tuning adds points to the default backbone and next to nothing to the stronger ones."""
         leader = self.best.job.settings
-        fewer_views = (replace(leader, views=leader.views[:count]) for count in range(len(leader.views), 0, -1))
+        may_catch_up = self._first_loss <= _MOST_GAIN_FROM_TUNING * self.best.probe.best.loss
+        if may_catch_up and not self._has_many_images:
+            return replace(self.first.settings, views=leader.views)
+        return leader
+
+    def _try_tuning(self) -> tuple[Job, Fitted] | None:
+        chosen = self._worth_tuning()
+        fewer_views = (replace(chosen, views=chosen.views[:count]) for count in range(len(chosen.views), 0, -1))
         frozen = next(filter(self._may_tune, fewer_views), None)
         if frozen is None:
             return None
@@ -233,9 +248,10 @@ class Search:
         tuned, _, _ = tuner.contender()
         scored = self._train.select(tuner.scored)
         self._report(job.settings, scored, tuned, start)
-        factor = _FROZEN_HANDICAP / self.best.handicap  # Against tuning, the leader has only the first.
-        frozen = [rival.only(tuner.scored).with_handicap(factor) for rival in self._rivals]
-        if tuned.loss >= self.best.probe.best.only(tuner.scored).loss * _FROZEN_HANDICAP:
+        # The leader's handicap against tuning takes the place of the one that it had against the other frozen models.
+        handicap = _FROZEN_HANDICAP / (1 if self._has_best_backbone(job.settings) else _OTHER_BACKBONE_HANDICAP)
+        frozen = [rival.only(tuner.scored).with_handicap(handicap / self.best.handicap) for rival in self._rivals]
+        if tuned.loss >= self.best.probe.best.only(tuner.scored).loss * handicap:
             return None
         fitted = tuner.finish()
         if fitted.scored is not None and fitted.scored.how == "cross-validation":

@@ -23,6 +23,7 @@ from .tuning import calibrated, start_from_fitted_head, train_and_validation, wi
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
+_CPU_BF16_FROM_WIDTH = 384  # where a step was measured to take little over half the time
 logger = logging.getLogger("vitkit")
 
 
@@ -38,7 +39,8 @@ class FineTune(Method):
 
     def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
         if not from_scratch:
-            return RECIPES["fine-tune"]
+            # The head starts fitted, so it needs little boost, and the last blocks can bear a high rate.
+            return RECIPES["fine-tune"].changed(learning_rate=4e-4, layer_decay=0.6, head_boost=2.0)
         return RECIPES["small-data" if device.type == "cuda" else "quick"]
 
     def prepare(self, job: Job) -> Any:
@@ -95,7 +97,7 @@ def _training_arguments(job: Job) -> TrainingArguments:
     per_process = recipe.batch_size // processes
     size = _device_batch(job.model.config, per_process, options.device_batch_size, job.device)
     cuda = job.device.type == "cuda"
-    bf16 = cuda and fast_half_precision(job.device)
+    bf16 = fast_half_precision(job.device) and (cuda or job.model.config.hidden_size >= _CPU_BF16_FROM_WIDTH)
     if cuda and options.compile is None and len(job.data.splits["train"]) * recipe.epochs >= _COMPILE_FROM:
         logger.info("this is a long run, which --compile may speed up")
     args = TrainingArguments(
