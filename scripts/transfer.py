@@ -66,6 +66,11 @@ def print_table(rows, names):
         print(f"| {contender} |", " | ".join(cells), "|")
 
 
+def minutes_of(contender, row):
+    """A peer stands at the time that it was given, so one that overruns is not marked down for it."""
+    return PEERS[contender][1] if contender in PEERS else mean(row, "seconds") / 60
+
+
 def plot(rows, path):
     from matplotlib.figure import Figure
 
@@ -78,8 +83,8 @@ def plot(rows, path):
         "trainer": "Trainer, ViT-B/16",
     }
     for library, title in titles.items():
-        timed = [row for name, row in rows.items() if name == library or (name.startswith(library) and "min" in name)]
-        points = [(mean(row, "seconds") / 60, 100 * mean(row, "accuracy")) for row in timed]
+        timed = [name for name in rows if name == library or (name.startswith(library) and "min" in name)]
+        points = [(minutes_of(name, rows[name]), 100 * mean(rows[name], "accuracy")) for name in timed]
         if points:
             axes.plot(*zip(*points, strict=True), marker="o", label=title)
         for point in points:

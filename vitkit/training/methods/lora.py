@@ -17,7 +17,7 @@ class Lora(FineTune):
     works_with_fsdp = False
 
     def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
-        return RECIPES["fine-tune"].changed(batch_size=16, learning_rate=2e-3, layer_decay=0.7, head_boost=0.3)
+        return RECIPES["fine-tune"].changed(batch_size=16, learning_rate=5e-3, layer_decay=0.7, head_boost=0.12)
 
     def prepare(self, job: Job) -> Any:
         return with_lora(job.model)
