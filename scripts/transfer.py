@@ -88,7 +88,7 @@ def plot(rows, path):
         if points:
             axes.plot(*zip(*points, strict=True), marker="o", label=title)
         for point in points:
-            axes.annotate(f"{point[1]:.1f}", point, xytext=(6, -11), textcoords="offset points", size=8)
+            axes.annotate(f"{point[1]:.1f}", point, xytext=(0, -14), textcoords="offset points", ha="center", size=8)
     axes.set(xlabel="minutes of training", ylabel="test accuracy, mean of the sets (%)", xlim=0)
     axes.margins(0.1)
     axes.grid(alpha=0.3)
