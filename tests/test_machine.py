@@ -1,3 +1,4 @@
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -83,3 +84,18 @@ def test_run_refuses_an_old_python_and_leaves_nothing_broken(tmp_path):
     env = {"PATH": "/usr/bin:/bin", "PYTHON": str(tmp_path / "old")}
     done = subprocess.run([tmp_path / "run", "demo"], env=env, capture_output=True, text=True)
     assert done.returncode == 1 and "Python 3.11 or newer" in done.stderr and not (tmp_path / ".venv").exists()
+
+
+@pytest.mark.skipif(platform.system() != "Linux" or Path("/dev/nvidiactl").exists(), reason="only there is it a choice")
+@pytest.mark.parametrize(("setting", "asks_for_cpu_torch"), [("global.index-url='mine'", False), ("timeout='9'", True)])
+def test_run_keeps_to_the_users_package_index(tmp_path, setting, asks_for_cpu_torch):
+    shutil.copy(Path(__file__).parents[1] / "run", tmp_path)
+    (tmp_path / "pyproject.toml").touch()
+    slow_pip = f'if [ "$1" = config ]; then echo "{setting}"; sleep 0.2; echo more; else echo "$@" >> installs; fi'
+    programs = tmp_path / ".venv/bin"
+    programs.mkdir(parents=True)
+    for name, body in {"python": "true", "vitkit": "true", "pip": slow_pip}.items():
+        (programs / name).write_text(f"#!/bin/sh\n{body}\n")
+        (programs / name).chmod(0o755)
+    subprocess.run([tmp_path / "run", "demo"], env={"PATH": "/usr/bin:/bin"}, cwd=tmp_path, check=True)
+    assert ("whl/cpu" in (tmp_path / "installs").read_text()) == asks_for_cpu_torch
