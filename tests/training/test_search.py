@@ -75,6 +75,14 @@ def test_too_little_time_for_all_the_images_is_said(clock, base, tmp_path, caplo
     assert result.metrics["count"] == used
 
 
+def test_the_strong_backbone_gets_fewer_pixels_if_all_would_not_fit(clock, base, tmp_path):
+    result = vitkit.train(marked(600), tmp_path / "m", time_limit=1)
+    assert clock.now <= 60 and result.metrics["count"] == 600
+    assert result.metrics["tried"][0]["name"].startswith(f"{base} at 12x12")
+    again = vitkit.train(marked(600), tmp_path / "again", settings=result.output / "run.json")
+    assert_same_weights(weights(again.output), weights(result.output), 1e-3)
+
+
 def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
     def kill(*_):
         raise KeyboardInterrupt

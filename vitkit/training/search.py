@@ -36,6 +36,7 @@ _TUNING_PAYS_FROM = 40  # images a class; with fewer, another view is the better
 _MOST_GAIN_FROM_TUNING = 2.0  # It about halves the default backbone's log loss, at best.
 _FEWEST_JUDGES = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
+_FEWER_PIXELS = 0.86, 0.71  # of each side. With fewer than half its pixels, SigLIP 2 falls behind the default.
 logger = logging.getLogger("vitkit")
 
 
@@ -111,13 +112,12 @@ class Search:
     def _frozen_candidates(self) -> Iterator[Settings]:
         """Each is made after the one before has been tried, so it can build on the best so far."""
         first = self.first.settings
-        strong = replace(first, model=TEXT_PAIRED_MODEL)
-        has_strong = self._is_at_hand(TEXT_PAIRED_MODEL) and self._fits(strong)
-        if has_strong and not self._fits(first, strong):
+        strong = self._strong_backbone()
+        if strong and not self._fits(first, strong):
             yield strong  # There is time for only one, and this one is usually the better.
         else:
             yield first if self._fits(first) else self._on_fewer_images(first)
-            if has_strong and self._fits(strong):
+            if strong and self._fits(strong):
                 yield strong
         large = replace(first, model=LARGE_MODEL)
         if self._may_go_large() and self._fits(large) and self._is_at_hand(LARGE_MODEL):
@@ -129,6 +129,14 @@ class Search:
             tuning = self._tuning_seconds(with_view) if will_tune else 0
             if not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left:
                 yield with_view
+
+    def _strong_backbone(self) -> Settings | None:
+        """SigLIP 2, with as many of its pixels as there is time for."""
+        if not self._is_at_hand(TEXT_PAIRED_MODEL):
+            return None
+        usual = replace(self.first.settings, model=TEXT_PAIRED_MODEL)
+        smaller = [replace(usual, image_size=self.budget.scaled_size(usual, factor)) for factor in _FEWER_PIXELS]
+        return next(filter(self._fits, [usual, *smaller]), None)
 
     def _may_go_large(self) -> bool:
         has_room = psutil.virtual_memory().available >= _LARGE_NEEDS_BYTES
