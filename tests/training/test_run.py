@@ -176,3 +176,20 @@ def test_a_test_row_with_several_labels_does_not_change_the_task(cli, photos, ba
     (tmp_path / "list.csv").write_text("\n".join(["file,label,split", *rows, f"{photos}/red/0.png,red;blue,test"]))
     cli("train", tmp_path / "list.csv", "--model", base, "--output", tmp_path / "out")
     assert json.loads((tmp_path / "out/config.json").read_text())["problem_type"] == "single_label_classification"
+
+
+def test_a_lora_run_saved_without_its_alpha_repeats_with_16(cli, photos, base, tmp_path):
+    def repeat(name, **recipe):
+        (tmp_path / f"{name}.json").write_text(
+            json.dumps(record | {"settings": settings | {"recipe": others | recipe}})
+        )
+        cli("train", "--settings", tmp_path / f"{name}.json", "--output", tmp_path / name)
+        return weights(tmp_path / name)
+
+    cli("train", photos, "--model", base, "--method", "lora", "--epochs", 1, "--output", tmp_path / "new")
+    record = json.loads((tmp_path / "new" / "run.json").read_text())
+    settings = record["settings"]
+    others = {name: value for name, value in settings["recipe"].items() if name != "lora_alpha"}
+    old, adapted = repeat("old"), "vit.encoder.blocks.0.fc1.weight"
+    assert_same_weights(old, repeat("stated", lora_alpha=16))
+    assert not torch.allclose(old[adapted], weights(tmp_path / "new")[adapted])

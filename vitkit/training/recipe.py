@@ -9,7 +9,7 @@ from ..text import first_few
 
 _CHOICES = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft")}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
-_POSITIVE = "epochs", "batch_size", "learning_rate", "layer_decay", "crop", "repeats", "temperature"
+_POSITIVE = "epochs", "batch_size", "learning_rate", "layer_decay", "lora_alpha", "crop", "repeats", "temperature"
 _HIGHEST = {
     "magnitude": 10,
     **dict.fromkeys(("warmup", "ema", "drop_path", "shift"), 0.999999),
@@ -34,6 +34,7 @@ class Recipe:
     head_boost: float = 1.0
     ema: float = 0.0
     patience: int = 0
+    lora_alpha: int = 16
     # Each image.
     crop: float = 1.0  # smallest share of the area that a random crop keeps
     shift: float = 0.0  # largest random translation, as a share of the side
@@ -70,11 +71,13 @@ class Recipe:
             )
         return replace(self, **changes)
 
-    def in_effect(self, follows_schedule: bool, with_teacher: bool) -> dict[str, Any]:
+    def in_effect(self, follows_schedule: bool, with_teacher: bool, with_lora: bool = False) -> dict[str, Any]:
         """The settings that are switched on and that the run uses."""
         used = set(vars(self)) if follows_schedule else {"balance_classes"}
         if not with_teacher:
             used -= {"distillation", "alpha", "temperature"}
+        if not with_lora:
+            used -= {"lora_alpha"}
         if self.augment != "rand":
             used -= {"magnitude"}
         return {name: value for name, value in vars(self).items() if value and name in used}

@@ -48,7 +48,9 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
         scored_on=None if scored is None else scored.split,
         record=record,
         results=results,
-        used_settings=job.recipe.in_effect(get_method(settings.method).follows_schedule, job.teacher is not None),
+        used_settings=job.recipe.in_effect(
+            get_method(settings.method).follows_schedule, job.teacher is not None, settings.method == "lora"
+        ),
     )
     best = [Path(fitted.best_checkpoint).name] if fitted.best_checkpoint else []
     with OutputFolder(job.output).replacing(keep=best) as draft:

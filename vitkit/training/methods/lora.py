@@ -17,21 +17,23 @@ class Lora(FineTune):
     works_with_fsdp = False
 
     def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
-        return RECIPES["fine-tune"].changed(batch_size=16, learning_rate=5e-3, layer_decay=0.7, head_boost=0.12)
+        # A few hundred updates move the adapters little, so what they learn is scaled up.
+        rates = {"learning_rate": 2e-3, "layer_decay": 0.7, "head_boost": 0.4}
+        return RECIPES["fine-tune"].changed(batch_size=16, lora_alpha=128, **rates)
 
     def prepare(self, job: Job) -> Any:
-        return with_lora(job.model)
+        return with_lora(job.model, job.recipe.lora_alpha)
 
     def restore(self, trained: Any) -> ViTForImageClassification:
         return trained.merge_and_unload()
 
 
-def with_lora(model: ViTForImageClassification) -> Any:
+def with_lora(model: ViTForImageClassification, alpha: int = Recipe.lora_alpha) -> Any:
     try:
         import peft
     except ImportError:
         raise ImportError("--method lora needs the extra vitkit[lora]; run `pip install peft`") from None
-    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=LORA_TARGETS, modules_to_save=["classifier"])
+    config = peft.LoraConfig(r=8, lora_alpha=alpha, target_modules=LORA_TARGETS, modules_to_save=["classifier"])
     return peft.get_peft_model(model, config)
 
 
