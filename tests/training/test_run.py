@@ -13,6 +13,7 @@ import torch
 from helpers import assert_same_weights, make_photos, picture, python, weights
 
 from vitkit import ViTForImageClassification
+from vitkit.training.loop.evaluation import Evaluation
 from vitkit.training.plan import plan
 from vitkit.training.settings import Settings
 
@@ -37,6 +38,16 @@ def test_saved_model_is_the_best_checkpoint_over_its_temperature(trained):
     temperature, x = json.loads((trained / "run.json").read_text())["results"]["temperature"], torch.randn(2, 3, 16, 16)
     final, raw = (ViTForImageClassification.from_pretrained(folder)(x).logits for folder in (trained, best))
     torch.testing.assert_close(final * temperature, raw)
+
+
+@pytest.mark.parametrize(("scores", "kept_epoch"), [([0.5, 1.0, 0.83], 3), ([0.5, 1.0, 0.5], 2)])
+def test_an_early_epoch_is_kept_only_if_clearly_better(cli, photos, base, tmp_path, monkeypatch, scores, kept_epoch):
+    """Of 6 images, all right gives a 95% interval from 61%."""
+    measured, scripted = Evaluation.metrics, iter([*scores, 0])
+    monkeypatch.setattr(Evaluation, "metrics", lambda self: measured(self) | {"score": next(scripted)})
+    cli("train", photos, "--model", base, "--epochs", 3, "--output", tmp_path)
+    (kept,) = tmp_path.glob("checkpoint-*")
+    assert json.loads((kept / "trainer_state.json").read_text())["epoch"] == kept_epoch
 
 
 def test_automatic_choices():

@@ -1,5 +1,6 @@
 """What happens between VitkitTrainer's steps."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from transformers import TrainerCallback
 
+from ...evaluation.metrics import wilson_interval
 from .batches import TrainingBatches
 from .optimiser import MovingAverage
 
@@ -33,6 +35,18 @@ class EarlyStopping(TrainerCallback):
     def _is_over(self, state: Any) -> bool:
         scores = [entry["eval_score"] for entry in state.log_history if "eval_score" in entry]
         return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= self.patience
+
+
+class PreferLastEpoch(TrainerCallback):
+    """On few images an early epoch often leads by luck, so it must be clearly better than the finished schedule."""
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
+        if state.global_step < state.max_steps or state.best_metric is None:
+            return
+        count = metrics["eval_count"]
+        lowest, _highest = wilson_interval(max(state.best_metric, 0) * count, count)
+        if metrics["eval_score"] >= lowest:
+            state.best_metric = -math.inf  # Trainer compares this epoch with it next.
 
 
 class Position(TrainerCallback):

@@ -12,6 +12,7 @@ from ...configuration import ViTConfig
 from ...costs import BlockCosts
 from ...machine import can_compile, fast_half_precision
 from ...modeling import ViTForImageClassification
+from ..loop.callbacks import PreferLastEpoch
 from ..loop.checkpoints import last_whole_checkpoint
 from ..loop.private_api import use_one_gpu
 from ..loop.progress import Progress
@@ -68,7 +69,7 @@ class FineTune(Method):
             recipe=job.recipe,
             unlabelled=job.unlabelled,
             cache_bytes=int(job.options.cache_gib * 2**30),
-            callbacks=[progress],
+            callbacks=[progress, PreferLastEpoch()],
         )
         trainer.remove_callback(PrinterCallback)
         if trainer.is_fsdp_enabled:
