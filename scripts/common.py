@@ -5,6 +5,7 @@ import io
 import json
 import os
 import platform
+import random
 import subprocess
 import sys
 import time
@@ -82,6 +83,17 @@ def synchronize() -> None:
 
 def set_names(sets: Path) -> list[str]:
     return sorted(file.name.removesuffix("-few.csv") for file in sets.glob("*-few.csv"))
+
+
+def draw(folder: Path, per_class: int, seed: int) -> tuple[list[tuple[Path, str]], list[tuple[Path, str]]]:
+    """(file, class) pairs drawn from class folders, and those left over. A larger draw holds every smaller one."""
+    drawn, left_over = [], []
+    for subfolder in sorted(folder.resolve().iterdir()):
+        pairs = [(file, subfolder.name) for file in sorted(subfolder.iterdir())]
+        random.Random(seed).shuffle(pairs)
+        drawn += pairs[:per_class]
+        left_over += pairs[per_class:]
+    return drawn, left_over
 
 
 def cached_answers(model: Path, source: Path):

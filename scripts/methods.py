@@ -10,33 +10,23 @@ import argparse
 import itertools
 import json
 import os
-import random
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from common import hardware, set_names
+from common import draw, hardware, set_names
 
 import vitkit
 
 METHODS = "head", "blocks", "lora", "full"
 
 
-def draw(folder, per_class):
-    """A larger draw holds every smaller one."""
-    pairs = []
-    for subfolder in sorted(folder.resolve().iterdir()):
-        files = sorted(subfolder.iterdir())
-        random.Random(0).shuffle(files)
-        pairs += [(file, subfolder.name) for file in files[:per_class]]
-    return pairs
-
-
 def run(folder, per_class, method, image_size):
+    pairs, _ = draw(folder / "train", per_class, seed=0)
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
-        trained = vitkit.train(draw(folder / "train", per_class), scratch, method=method, image_size=image_size)
+        trained = vitkit.train(pairs, scratch, method=method, image_size=image_size)
         seconds = time.perf_counter() - start
         return {"accuracy": vitkit.evaluate(trained.output, folder / "test").accuracy, "seconds": seconds}
 

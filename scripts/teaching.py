@@ -7,12 +7,11 @@
 """
 
 import argparse
-import random
 import statistics
 import tempfile
 from pathlib import Path
 
-from common import cached_answers, hardware, set_names
+from common import cached_answers, draw, hardware, set_names
 
 import vitkit
 from vitkit.data.sources import load_data
@@ -28,17 +27,10 @@ def accuracy(result, source):
     return 100 * statistics.mean(guess == truth for guess, truth in zip(said, split.labels, strict=True))
 
 
-def draw(folder, seed, unlabelled):
-    """Labelled pairs. The other images are linked into `unlabelled`."""
-    unlabelled.mkdir()
-    pairs = []
-    for subfolder in sorted(folder.resolve().iterdir()):
-        files = sorted(subfolder.iterdir())
-        random.Random(seed).shuffle(files)
-        pairs += [(file, subfolder.name) for file in files[:PER_CLASS]]
-        for file in files[PER_CLASS:]:
-            (unlabelled / f"{subfolder.name}-{file.name}").symlink_to(file)
-    return pairs
+def link_into(folder, pairs):
+    folder.mkdir()
+    for file, label in pairs:
+        (folder / f"{label}-{file.name}").symlink_to(file)
 
 
 def teacher(sets, only):
@@ -47,7 +39,8 @@ def teacher(sets, only):
         for seed in range(SEEDS):
             with tempfile.TemporaryDirectory() as scratch:
                 more = Path(scratch, "more")
-                pairs = draw(sets / name / "train", seed, more)
+                pairs, left_over = draw(sets / name / "train", PER_CLASS, seed)
+                link_into(more, left_over)
                 large = vitkit.train(pairs, Path(scratch, "large"), model=TEXT_PAIRED_MODEL)
                 alone = vitkit.train(pairs, Path(scratch, "alone"))
                 taught = vitkit.train(pairs, Path(scratch, "taught"), teacher=large.output, unlabelled=more)
