@@ -1,0 +1,98 @@
+"""The commands that put a model to work on new images, and its cache."""
+
+import logging
+import shutil
+from argparse import Namespace
+
+from ...text import first_few
+from .. import tables
+from .common import Output, speed_options, start_libraries, start_torch
+
+logger = logging.getLogger("vitkit")
+
+
+def predict(args: Namespace) -> Output:
+    from ...answers import SOME_UNREADABLE, as_record
+    from ...data.files import expand_folders
+    from ...formats.plain_loading import read_plain
+    from ...inference.classifier import Classifier
+    from ...inference.sorting import Sorter
+    from ..prediction_table import prediction_table
+
+    if args.link and not args.sort_into:
+        raise ValueError("--link goes with --sort-into DIR; add that, or drop it")
+    if read_plain(args.model):
+        start_torch()  # transformers takes longer to import than all the rest.
+    else:
+        start_libraries()
+    ignored: dict[str, str] = {}
+    failures = 0
+    with prediction_table(args.csv, args.overwrite, args.model, args.paths, args.abstain) as add_row:
+        classifier = Classifier(args.model, **speed_options(args))
+        files = expand_folders(args.paths, ignored)
+        sorter = Sorter(args.sort_into, classifier, args.link) if args.sort_into else None
+        if sorter:
+            files = sorter.not_yet_sorted(files)
+        for path, answer in classifier.stream(files, len(classifier.labels) if sorter else args.top_k, args.abstain):
+            record = as_record(path, answer)
+            if "error" in record:
+                failures += 1
+            elif sorter:
+                record["sorted_to"] = sorter.place(record)
+                del record["predictions"][args.top_k :]
+            add_row(record)
+            yield record, [tables.prediction(record)]
+    if sorter:
+        logger.info(sorter.summary())
+    if ignored:
+        logger.info(f"passed over what is not an image: {first_few(ignored, 3)}")
+    if failures:
+        raise ValueError(SOME_UNREADABLE.format(failures))
+
+
+def serve(args: Namespace) -> Output:
+    start_libraries()
+    from ...serving.server import serving, wait_for_interrupt
+
+    with serving(args.model, args.host, args.port, args.device) as url:
+        yield {"url": url}, [f"Serving {args.model} at {url}; Ctrl+C stops it"]
+        wait_for_interrupt()
+
+
+def explain(args: Namespace) -> Output:
+    start_libraries()
+    from ...evaluation.explanation import write_explanation
+
+    result = write_explanation(
+        args.model, args.image, args.output, args.method, args.label, args.overwrite, args.device
+    )
+    yield result, [f"{result['label']} {result['score']:.3f}", f"Wrote {args.output}"]
+
+
+def embed(args: Namespace) -> Output:
+    start_libraries()
+    from ...inference.embedding import write_embeddings
+
+    result = write_embeddings(args.model, args.paths, args.output, args.overwrite, **speed_options(args))
+    yield result, [f"Wrote {result['count']} vectors of {result['width']} numbers to {args.output}"]
+    if result["unreadable"]:
+        raise ValueError(f"{len(result['unreadable'])} files could not be read, and have no vector; see above")
+
+
+def cache(args: Namespace) -> Output:
+    from ...data.archives import archives_folder
+    from ...inference import cache as features
+
+    if args.clear:
+        features.clear()
+        shutil.rmtree(archives_folder(), ignore_errors=True)
+    unpacked = sum(file.stat().st_size for file in archives_folder().rglob("*") if file.is_file())
+    sizes = [status.st_size for _, status in features.stored_files()]
+    folder, limit = features.features_folder(), features.size_limit()
+    lines = [
+        f"{len(sizes)} encoded images, {sum(sizes) / 2**30:.2f} of {limit / 2**30:.2f} GiB, in {folder}",
+        f"{unpacked / 2**30:.2f} GiB of unpacked archives, in {archives_folder()}",
+        f"VITKIT_CACHE moves the folder, and {features.LIMIT_VARIABLE} sets the limit",
+    ]
+    encoded = {"folder": str(folder), "images": len(sizes), "bytes": sum(sizes), "limit_bytes": limit}
+    yield encoded | {"archive_bytes": unpacked}, lines
