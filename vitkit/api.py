@@ -49,7 +49,7 @@ def train(
     overwrite: bool = False,
     resume: bool = False,
     push_to_hub: str | None = None,
-    private: bool = False,
+    private: bool | None = None,
     report_to: str | Sequence[str] = (),
     device: str | None = None,
     device_batch_size: int | None = None,
@@ -64,6 +64,8 @@ def train(
     group_column: str | None = None,
     layout: str | None = None,
     encoding: str | None = None,
+    image_folder: str | Path | None = None,
+    exact_labels: bool = False,
     stream: bool = False,
     # The command's other spellings
     lr: float | None = None,
@@ -99,6 +101,8 @@ def train(
             group_column=group_column,
             layout=layout,
             encoding=encoding,
+            image_folder=image_folder,
+            exact_labels=exact_labels or None,
             stream=stream or None,
         )
         asked = _given(
@@ -169,6 +173,8 @@ def evaluate(
     group_column: str | None = None,
     layout: str | None = None,
     encoding: str | None = None,
+    image_folder: str | Path | None = None,
+    exact_labels: bool = False,
     stream: bool = False,
 ) -> Result:
     """Score a model on labelled images, as `vitkit evaluate` does. `data` is as for `train`.
@@ -184,7 +190,16 @@ def evaluate(
         from .ownership import model_files
 
         reading = ReadOptions(
-            image_column, label_column, split_column, label_separator, encoding, stream, group_column, layout
+            image_column=image_column,
+            label_column=label_column,
+            split_column=split_column,
+            label_separator=label_separator,
+            group_column=group_column,
+            layout=layout,
+            encoding=encoding,
+            image_folder=os.fspath(image_folder) if image_folder else None,
+            exact_labels=exact_labels,
+            stream=stream,
         )
         classifier = Classifier(
             model, device=device, batch_size=batch_size, precision=precision, compile=compile, gpu_decode=gpu_decode
@@ -221,6 +236,8 @@ def review(
     group_column: str | None = None,
     layout: str | None = None,
     encoding: str | None = None,
+    image_folder: str | Path | None = None,
+    exact_labels: bool = False,
     stream: bool = False,
 ) -> Review:
     """Find wrong labels, near-duplicates and outliers, as `vitkit review` does. `data` is as for `train`.
@@ -236,7 +253,16 @@ def review(
         from .reviewing.page import write_page
 
         reading = ReadOptions(
-            image_column, label_column, split_column, label_separator, encoding, stream, group_column, layout
+            image_column=image_column,
+            label_column=label_column,
+            split_column=split_column,
+            label_separator=label_separator,
+            group_column=group_column,
+            layout=layout,
+            encoding=encoding,
+            image_folder=os.fspath(image_folder) if image_folder else None,
+            exact_labels=exact_labels,
+            stream=stream,
         )
         images, source = load_data(data, reading), describe(data)
         page = Path(report).expanduser() if report else None

@@ -126,15 +126,17 @@ def build_parser() -> argparse.ArgumentParser:
     add("--split", help="default: validation and train, as far as they can judge the model")
     add("--max-images", type=_whole(20), default=1000, metavar="N", help="default: 1000")
     add("--seed", type=_whole(0), default=0, metavar="N")
+    add("--skip-unreadable", action="store_true", help="measure on the rest, and list what was skipped")
 
     add = command("export", "write a model for use without vitkit, and check it", _model, _overwrite)
     add("--format", choices=("transformers", "timm", "onnx", "standalone"), required=True)
     add("--output", type=Path, required=True, metavar="PATH", help="a folder, or a file for onnx")
+    add("--plain-head", action="store_true", help="accept the accuracy that is lost without the summary head")
 
-    add = command("push", "share a model folder on the Hugging Face Hub")
+    add = command("push", "share a model folder on the Hugging Face Hub", _visibility)
     add("folder", type=Path, metavar="DIR")
     add("repo", metavar="REPO", help="your-name/model-name")
-    add("--private", action="store_true")
+    add("--overwrite", action="store_true", help="replace files in REPO that vitkit did not write")
     add("--space", action="store_true", help="also publish the page of `vitkit serve`, as a Space of the same name")
 
     add = command("refresh", "replace a saved model's code with this release's; its answers stay")
@@ -161,6 +163,12 @@ def _overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace what vitkit wrote there before")
 
 
+def _visibility(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--private", action="store_true", default=None, help="push to a repository that only you can see")
+    add("--public", dest="private", action="store_false", help="push in public, even on a private or gated base")
+
+
 def _device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or mps (default: the best here)")
 
@@ -182,7 +190,9 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     add("--label-separator", metavar="TEXT", help="between several labels in a cell, or none")
     add("--group-column", metavar="NAME", help="a patient, site or camera, whose images are never split up")
     add("--layout", metavar="NAME", help="how to read a folder, such as class-folders or split-folders")
-    add("--encoding", metavar="NAME", help="of a manifest")
+    add("--encoding", metavar="NAME", help="of a manifest, or of the names in a zip")
+    add("--image-folder", metavar="DIR", help="where a manifest's images are now")
+    add("--exact-labels", action="store_true", help="make a class of every label, exactly as it is written")
     add("--stream", action="store_true", help="read Parquet or a Hub dataset without copying it to disk")
 
 
@@ -214,7 +224,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the run").add_argument
     add("--resume", action="store_true", help="continue from the last whole checkpoint")
     add("--push-to-hub", metavar="REPO")
-    add("--private", action="store_true", help="with --push-to-hub")
+    _visibility(parser)
     add("--report-to", action="append", default=[], metavar="LOGGER", help="tensorboard, wandb, mlflow, ...")
     add("--device-batch-size", type=_count, metavar="N", help="most images in memory at once; the rest accumulates")
     add("--cache-gib", type=_amount, default=1.0, metavar="X", help="memory for decoded images (default: 1)")

@@ -41,6 +41,8 @@ class ReadOptions:
     stream: bool = False
     group_column: str | None = None
     layout: str | None = None
+    image_folder: str | None = None  # where a manifest's images are now
+    exact_labels: bool = False  # Every label is a class, exactly as it is written.
 
 
 def is_named(column: str, pattern: str) -> bool:

@@ -67,7 +67,7 @@ class Options:
     resume: bool = False
     overwrite: bool = False
     push_to_hub: str | None = None
-    private: bool = False
+    private: bool | None = None  # None is public, unless the base model is private or gated.
     device: str | None = None
     device_batch_size: int | None = None
     cache_gib: float = 1.0
