@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from helpers import WITHOUT_VITKIT, python
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, TiffImagePlugin
 
 import vitkit.image_reading
 from vitkit import VitkitImageProcessor, read_image
@@ -89,6 +89,69 @@ def test_depths_and_modes():
     assert_reads_as(encode(Image.fromarray(RGB).convert("LAB"), "TIFF"), RGB, 2)
     for kind in "GIF", "PNG", "TIFF":
         assert_reads_as(encode(GREY, kind, save_all=True, append_images=[Image.fromarray(255 - GREY)]), GREY)
+
+
+def colour_tiff(values, order, deflate=False, planar=False):
+    """16-bit RGB, which Pillow cannot write."""
+    height, width, _ = values.shape
+    strips = [part.astype(f"{order}u2").tobytes() for part in (values.transpose(2, 0, 1) if planar else [values])]
+    strips = [zlib.compress(strip) if deflate else strip for strip in strips]
+    tags = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"II" if order == "<" else b"MM")
+    sizes = [len(strip) for strip in strips]
+    tags.update({256: width, 257: height, 258: (16, 16, 16), 259: 8 if deflate else 1, 262: 2, 277: 3, 278: height})
+    tags.update({273: tuple(sum(sizes[:i]) for i in range(len(sizes))), 279: tuple(sizes), 284: 2 if planar else 1})
+    tags.save(file := io.BytesIO())
+    return file.getvalue() + b"".join(strips)
+
+
+def colour_png(values, **chunks):
+    colour_type = {2: 4, 3: 2, 4: 6}[values.shape[2]]
+    return png(56, 40, 16, colour_type, [row.astype(">u2").tobytes() for row in values], **chunks)
+
+
+def at_depth(pixels, depth):
+    return np.rint(pixels / 255 * (2**depth - 1)).astype(np.uint16)
+
+
+@pytest.mark.parametrize("depth", [8, 10, 12, 14])
+def test_fewer_bits_in_16_bit_files_keep_every_level(depth):
+    grey, colour, opaque = at_depth(GREY, depth), at_depth(RGB, depth), np.full(GREY.shape, 65535, np.uint16)
+    greys = grey, encode(grey, "PNG"), encode(grey, "TIFF"), colour_png(np.dstack([grey, opaque]))
+    colours = [colour, np.dstack([colour, opaque]), colour_png(colour), colour_png(np.dstack([colour, opaque]))]
+    colours += [colour_tiff(colour, order, deflate) for order in "<>" for deflate in (False, True)]
+    for sources, expected in (greys, np.dstack([GREY] * 3)), ([*colours, RGB, encode(RGB, "PNG")], RGB):
+        for source in sources:
+            assert np.array_equal(read_image(source, bit_depth=depth), expected)
+            assert np.array_equal(read_image(source, bit_depth=None), expected)
+    keyed = read_image(colour_png(colour, tRNS=bytes(6)), bit_depth=depth)
+    assert np.array_equal(keyed, np.where(RGB.any(2, keepdims=True), RGB, 255))
+
+
+def test_the_depth_holds_for_opened_files_large_images_and_saved_processors(tmp_path, monkeypatch):
+    (tmp_path / "a.png").write_bytes(content := colour_png(at_depth(RGB, 12)))
+    loaded, unloaded = Image.open(tmp_path / "a.png"), Image.open(io.BytesIO(content))
+    loaded.load()  # as `datasets` does
+    VitkitImageProcessor((40, 56), bit_depth=12).fitted(channels=3).save_pretrained(tmp_path)
+    processor = VitkitImageProcessor.from_pretrained(tmp_path)
+    monkeypatch.setattr(vitkit.image_reading, "_LARGE", 1000)
+    monkeypatch.setattr(vitkit.image_reading, "_STRIP", 500)
+    for source in loaded, unloaded, unloaded, content:
+        assert np.array_equal(processor.pixels(source), RGB.transpose(2, 0, 1))
+    (tmp_path / "a.tif").write_bytes(colour_tiff(at_depth(RGB, 12), ">", deflate=True))
+    assert np.array_equal(processor.pixels(tmp_path / "a.tif"), RGB.transpose(2, 0, 1))
+    assert np.array_equal(processor.pixels(encode(at_depth(GREY, 12), "PNG"))[0], GREY)
+    assert np.array_equal(processor.fitted(channels=5).pixels(at_depth(np.dstack([GREY] * 5), 12))[4], GREY)
+    assert processor.pixels(np.full((9, 9), 4096, np.uint16)).min() == 255
+
+
+def test_colour_whose_low_bytes_are_out_of_reach_is_refused():
+    planes = colour_tiff(at_depth(RGB, 16), "<", deflate=True, planar=True)
+    assert_reads_as(planes, RGB)
+    for source in planes, colour_tiff(at_depth(RGB, 12), "<", planar=True), b"P6 1 1 65535 " + bytes(6):
+        with pytest.raises(ValueError, match="save it again as PNG"):
+            read_image(source, bit_depth=12)
+    with pytest.raises(ValueError, match="from 8 to 16"):
+        VitkitImageProcessor(bit_depth=32)
 
 
 def test_colour_profile_is_honoured(caplog):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .image_reading import ImageError, channels_last, image_name, is_array, read_image, to_uint8
+from .image_reading import ImageError, channels_last, image_name, is_array, read_image, require_bit_depth, to_uint8
 
 Size = int | Sequence[int]
 PROCESSOR_FILE = "preprocessor_config.json"
 SETTINGS = (
     *("size", "crop_size", "resample", "image_mean", "image_std", "round_crop"),
-    *("do_resize", "do_center_crop", "do_rescale", "rescale_factor", "do_normalize"),
+    *("do_resize", "do_center_crop", "do_rescale", "rescale_factor", "do_normalize", "bit_depth"),
 )
 # A JPEG decoded at this many times the size it is about to be resized to gives the same picture.
 DRAFT_MARGIN = 3
@@ -25,6 +25,7 @@ class Framing:
     `size` is a side, {"height", "width"} or {"shortest_edge"}; `crop_size` is a side, {"height", "width"} or None.
     The length of `image_mean` is the number of channels. `round_crop` centres an odd margin as timm does.
     The `do_` options switch a step off, as in transformers; by default there is a crop if there is a `crop_size`.
+    `bit_depth` is how many bits of a 16-bit image's values are in use, such as 12; 8-bit images ignore it.
     """
 
     def __init__(
@@ -41,8 +42,11 @@ class Framing:
         do_rescale: bool = True,
         rescale_factor: float = 1 / 255,
         do_normalize: bool = True,
+        bit_depth: int = 16,
     ) -> None:
         super().__init__()
+        require_bit_depth(bit_depth)
+        self.bit_depth = int(bit_depth)
         self.size = _sides(size)
         self.crop_size = None if crop_size is None else _sides(crop_size)
         self.resample, self.round_crop = int(Image.Resampling(resample)), round_crop
@@ -107,11 +111,11 @@ class Framing:
         """The picture in the model's channels: one grey or RGB image, or a grey image for each band."""
         count = self.num_channels
         if count in (1, 3):
-            image = read_image(source, min_side=min_side, input_data_format=input_data_format)
+            image = read_image(source, min_side=min_side, input_data_format=input_data_format, bit_depth=self.bit_depth)
             return [image.convert("L") if count == 1 else image]
         if not is_array(source):
             raise ValueError(f"this model takes {count} channels; give arrays or tensors, since files are read as RGB")
-        bands = to_uint8(channels_last(source, range(count, count + 1), input_data_format))
+        bands = to_uint8(channels_last(source, range(count, count + 1), input_data_format), self.bit_depth)
         return [Image.fromarray(bands[..., i]) for i in range(count)]
 
     def geometry(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int, int, int]]:

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import struct
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,11 +19,14 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 MAX_PIXELS = 300_000_000
 MOST_UNIT_FLOAT = 1.001  # Floats up to this are pixels in 0-1.
-DEEP_PEAK = "peak_16_bit"  # key in a result's `info`: the brightest value of a 16-bit source
+BIT_DEPTHS = 8, 10, 12, 14, 16  # what cameras and scanners fill of a 16-bit value
+OWN_DEPTH = "own_bit_depth"  # key in a result's `info`, if a 16-bit source was read at its own depth
 UNSUPPORTED_SUFFIXES = frozenset({".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"})
 
 _LARGE, _STRIP = 80_000_000, 4_000_000  # pixels: an image past the first is converted in strips of the second
 _MOST_32_BIT_PIXELS = 100_000_000  # Their range is found from all of their values, so they cannot go in strips.
+_DEEP_COLOUR = re.compile(r";16[BLN]|, 65535\)")  # in the arguments of a decoder
+_LOW_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}  # the other byte order
 _UNSUPPORTED = re.compile(
     r"unsupported|not (supported|available|implemented)|unimplemented|cannot handle|unknown pixel"
 )
@@ -47,28 +51,35 @@ class ImageError(ValueError):
     """An input that cannot be read as an image; the message names it and says why."""
 
 
-def read_image(source: Any, *, min_side: int | None = None, input_data_format: str | None = None) -> Image.Image:
+def read_image(
+    source: Any, *, min_side: int | None = None, input_data_format: str | None = None, bit_depth: int | None = 16
+) -> Image.Image:
     """Read a path, bytes, binary file, `datasets` image cell, PIL image, array or tensor as upright 8-bit RGB.
 
     With `min_side`, a large image may be decoded at a reduced size whose shorter side is at least that.
     `input_data_format` ("channels_first" or "channels_last") settles an array whose shape could be either.
+    `bit_depth` is how many bits of 16-bit values are in use; values past that are white. None takes the fewest that
+    hold this image, which suits a thumbnail, but not a model: a dark picture would come out as bright as any other.
     """
     name = image_name(source)
+    if bit_depth is not None:
+        require_bit_depth(bit_depth)
     if isinstance(source, dict):
         source = source["bytes"] if source.get("bytes") is not None else source.get("path")
     try:
+        if isinstance(source, Image.Image) and bit_depth != 16:
+            source = _file_if_deep_colour(source)
         if isinstance(source, Image.Image):
-            return _to_rgb(source, name)
+            return _to_rgb(source, name, bit_depth)
         if is_array(source):
-            pixels = to_uint8(channels_last(source, range(1, 5), input_data_format))
-            return _to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), name)
+            return _array_to_rgb(channels_last(source, range(1, 5), input_data_format), name, bit_depth)
         if isinstance(source, bytes | bytearray | memoryview):
-            return _decode(io.BytesIO(source), min_side, name)
+            return _decode(io.BytesIO(source), min_side, name, bit_depth)
         if isinstance(source, str | os.PathLike):
             with Path(source).open("rb") as file:
-                return _decode(file, min_side, name)
+                return _decode(file, min_side, name, bit_depth)
         if hasattr(source, "read"):
-            return _decode(io.BytesIO(source.read()), min_side, name)
+            return _decode(io.BytesIO(source.read()), min_side, name, bit_depth)
         raise ImageError("not an image; give a path, bytes, a PIL image, an array or a tensor")
     except ImageError as error:
         raise ImageError(f"{name}: {error}") from None
@@ -78,6 +89,11 @@ def read_image(source: Any, *, min_side: int | None = None, input_data_format: s
         raise ImageError(f"{name}: {str(error.strerror).lower()}; check the path") from error
     except _DECODER_ERRORS as error:
         raise ImageError(f"{name}: {_fault(error)}") from error
+
+
+def require_bit_depth(bit_depth: int) -> None:
+    if bit_depth not in range(8, 17):
+        raise ValueError(f"a bit depth of {bit_depth!r} is not possible; give a whole number from 8 to 16")
 
 
 def _fault(error: BaseException) -> str:
@@ -137,12 +153,13 @@ def channels_last(array: Any, counts: range, data_format: str | None) -> np.ndar
     return array.transpose(1, 2, 0) if first else array
 
 
-def to_uint8(array: np.ndarray) -> np.ndarray:
+def to_uint8(array: np.ndarray, bit_depth: int = 16) -> np.ndarray:
     """Scale by type where the type tells the range, and by value where the values leave no doubt."""
     if array.dtype == np.uint8:
         return array
-    if array.dtype.kind == "u" and array.dtype.itemsize == 2:
-        return ((array.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    if _is_uint16(array):
+        white = 2**bit_depth - 1
+        return ((array.clip(0, white).astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
     if array.dtype.kind not in "biuf":
         raise ImageError(f"{array.dtype} values are not pixels; give uint8, uint16, or floats in 0-1")
     low, high = float(array.min()), float(array.max())
@@ -155,6 +172,10 @@ def to_uint8(array: np.ndarray) -> np.ndarray:
         f"{array.dtype} values from {low:g} to {high:g} have an ambiguous range; "
         "give uint8, uint16, or floats in 0-1 that are not yet normalised"
     )
+
+
+def _is_uint16(array: np.ndarray) -> bool:
+    return array.dtype.kind == "u" and array.dtype.itemsize == 2
 
 
 @cache
@@ -179,14 +200,18 @@ def _our_pixel_limit() -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = theirs
 
 
-def _decode(file: IO[bytes], min_side: int | None, name: str) -> Image.Image:
+def _open(file: IO[bytes]) -> Any:
+    file.seek(0)
+    with _our_pixel_limit():
+        return Image.open(file, formats=_formats())
+
+
+def _decode(file: IO[bytes], min_side: int | None, name: str, bit_depth: int | None) -> Image.Image:
     start = file.read(512)
     if not start:
         raise ImageError("the file is empty; restore or remove it")
-    file.seek(0)
     try:
-        with _our_pixel_limit():
-            image = Image.open(file, formats=_formats())
+        image = _open(file)
     except UnidentifiedImageError:
         raise ImageError(_why_unidentified(file, start)) from None
     pixels = image.width * image.height
@@ -195,8 +220,11 @@ def _decode(file: IO[bytes], min_side: int | None, name: str) -> Image.Image:
         raise ImageError(f"{image.width}x{image.height} is past the limit of {limit:,} pixels; shrink it first")
     if min_side and image.format in ("JPEG", "MPO"):  # A HEIC file would give its thumbnail.
         image.draft(None, (min_side, min_side))
+    if _is_planar(image) and not image.use_load_libtiff:  # Pillow would take each byte for a pixel.
+        raise ImageError("a 16-bit TIFF with a plane for each colour is not supported; save it again as PNG")
+    twin = _low_byte_twin(file) if bit_depth != 16 and _is_deep_colour(image) else None
     with _our_pixel_limit() if pixels > _LARGE else nullcontext():  # Some decoders check again.
-        return _to_rgb(image, name, owned=True, min_side=min_side)
+        return _to_rgb(image, name, bit_depth, owned=True, min_side=min_side, twin=twin)
 
 
 def _why_unidentified(file: IO[bytes], start: bytes) -> str:
@@ -216,36 +244,57 @@ def _why_unidentified(file: IO[bytes], start: bytes) -> str:
     return "not an image in any known format; replace or remove it"
 
 
-def _to_rgb(image: Image.Image, name: str, owned: bool = False, min_side: int | None = None) -> Image.Image:
-    source, storage = image, str([tile[3] for tile in getattr(image, "tile", ())])  # Loading forgets the tiles.
+def _array_to_rgb(array: np.ndarray, name: str, bit_depth: int | None) -> Image.Image:
+    colours = array[..., :3] if array.shape[2] > 2 else array[..., :1]
+    own_depth = _depth_holding([colours >> 8], colours.size) if bit_depth is None and _is_uint16(array) else None
+    pixels = to_uint8(array, bit_depth or own_depth or 16)
+    image = _to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), name, 16)
+    image.info = {OWN_DEPTH: own_depth} if own_depth else {}
+    return image
+
+
+def _to_rgb(
+    image: Image.Image,
+    name: str,
+    bit_depth: int | None,
+    owned: bool = False,
+    min_side: int | None = None,
+    twin: Image.Image | None = None,
+) -> Image.Image:
+    source, storage, is_deep_colour = image, _storage(image), _is_deep_colour(image)  # Loading forgets the tiles.
     image.load()
     turn = _TURNS.get(_orientation(image, name))
+    own_depth = _own_depth(image, is_deep_colour) if bit_depth is None else None
+    depth = bit_depth or own_depth or 16
+    if is_deep_colour and depth < 16 and twin is not None:
+        _add_low_bytes(image, twin, depth)
+        storage = ""
+    elif is_deep_colour and bit_depth not in (None, 16):
+        raise ImageError(f"{depth}-bit colour cannot be read from this kind of 16-bit file; save it again as PNG")
     if source.width * source.height > _LARGE and source.mode not in ("I", "F"):
-        image, peak = _flattened_in_strips(source, storage, name, min_side)
+        image = _flattened_in_strips(source, storage, name, depth, min_side)
         if owned:
             source.close()
     else:
-        image, peak = _flattened(source, source, storage, name)
+        image = _flattened(source, source, storage, name, depth)
     if turn is not None:
         image = image.transpose(turn)
     if image is source:  # A plain image, so that no file's metadata is applied a second time.
         image = image._new(image.im) if owned else image.copy()
-    image.info = {} if peak is None else {DEEP_PEAK: peak}
+    image.info = {OWN_DEPTH: own_depth} if own_depth else {}
     return image
 
 
-def _flattened(image: Image.Image, source: Image.Image, storage: str, name: str) -> tuple[Image.Image, int | None]:
-    """`source`, or a part of it, as opaque sRGB; and its brightest value if it was 16-bit."""
+def _flattened(image: Image.Image, source: Image.Image, storage: str, name: str, bit_depth: int) -> Image.Image:
+    """`source`, or a part of it, as opaque sRGB."""
     profile, key = image.info.get("icc_profile"), image.info.get("transparency")
-    alpha, peak = None, None
+    alpha = None
     if image.mode[0] in "IF":
         values = np.asarray(image)
         alpha = None if key is None else Image.fromarray(values != key)
-        image, peak = _deep_grey(values, getattr(source, "tag_v2", {}))
-    elif ";16B" in storage or ";16L" in storage or ";16N" in storage:  # Pillow has kept the high bytes.
-        peak = int(np.asarray(image)[..., :3].max()) * 257
-        if key is not None:
-            alpha = Image.fromarray((np.asarray(image) != np.array(key) >> 8).any(-1))
+        image = _deep_grey(values, source, bit_depth)
+    elif key is not None and _DEEP_COLOUR.search(storage):  # Pillow has kept the high bytes.
+        alpha = Image.fromarray((np.asarray(image) != np.array(key) >> 8).any(-1))
     elif isinstance(key, int) and image.mode == "L" and ("L;2" in storage or "L;4" in storage):
         top = 3 if "L;2" in storage else 15  # The pixels are scaled to 8 bits; the colour key may not be.
         alpha = Image.fromarray(np.asarray(image) != (key * 255 // top if key <= top else key))
@@ -259,22 +308,24 @@ def _flattened(image: Image.Image, source: Image.Image, storage: str, name: str)
     image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha is not None:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    return image, peak
+    return image
 
 
 def _flattened_in_strips(
-    source: Image.Image, storage: str, name: str, min_side: int | None
-) -> tuple[Image.Image, int | None]:
+    source: Image.Image, storage: str, name: str, bit_depth: int, min_side: int | None
+) -> Image.Image:
     """Each step of flattening makes a copy, and a few copies of the whole would not fit in memory."""
     factor = max(1, min(min(source.size) // min_side, 16)) if min_side else 1
     result = Image.new("RGB", (-(-source.width // factor), -(-source.height // factor)))
-    rows, peaks = factor * max(1, _STRIP // source.width // factor), []
-    for top in range(0, source.height, rows):
-        part = source.crop((0, top, source.width, min(top + rows, source.height)))
-        strip, peak = _flattened(part, source, storage, name)
-        result.paste(strip.reduce(factor), (0, top // factor))
-        peaks += [] if peak is None else [peak]
-    return result, max(peaks, default=None)
+    for box in _strips(source, factor):
+        strip = _flattened(source.crop(box), source, storage, name, bit_depth)
+        result.paste(strip.reduce(factor), (0, box[1] // factor))
+    return result
+
+
+def _strips(image: Image.Image, factor: int = 1) -> list[tuple[int, int, int, int]]:
+    rows = factor * max(1, _STRIP // image.width // factor)
+    return [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
 
 
 def _orientation(image: Image.Image, name: str) -> int:
@@ -285,16 +336,97 @@ def _orientation(image: Image.Image, name: str) -> int:
         return 1
 
 
-def _deep_grey(values: np.ndarray, tiff_tags: Any) -> tuple[Image.Image, int | None]:
-    """16-bit, 32-bit or float grey as 8 bits, and the peak if it was 16-bit."""
-    peak = None
+def _storage(image: Image.Image) -> str:
+    return str([tile[3] for tile in getattr(image, "tile", ())])
+
+
+def _tiff_tag(image: Image.Image, tag: int) -> Any:
+    return getattr(image, "tag_v2", {}).get(tag)
+
+
+def _is_packed_12_bit(image: Image.Image) -> bool:
+    """Such a TIFF states its own depth."""
+    return bool(_tiff_tag(image, ExifTags.Base.BitsPerSample) == (12,))
+
+
+def _is_planar(image: Image.Image) -> bool:
+    has_planes = _tiff_tag(image, ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    return has_planes and 16 in _tiff_tag(image, ExifTags.Base.BitsPerSample)
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Whether an image that is not yet loaded has 16-bit values, of which Pillow will keep the high bytes."""
+    return image.mode[0] not in "IF" and bool(_DEEP_COLOUR.search(_storage(image)))
+
+
+def _own_depth(image: Image.Image, is_deep_colour: bool) -> int | None:
+    """None unless it has 16-bit values."""
+    strips = (np.asarray(image.crop(box)) for box in _strips(image))
+    if is_deep_colour:
+        return _depth_holding((np.atleast_3d(strip)[..., :3] for strip in strips), 3 * image.width * image.height)
+    if image.mode[0] == "I" and not _is_packed_12_bit(image):
+        return _depth_holding((strip >> 8 for strip in strips), image.width * image.height)
+    return None
+
+
+def _depth_holding(high_bytes: Iterable[np.ndarray], count: int) -> int:
+    """The fewest bits that hold `count` values, but for a sensor's few hot pixels."""
+    hot = min(24, count // 64) + count // 10_000
+    past = np.sum([[np.count_nonzero(part >= 2 ** (depth - 8)) for depth in BIT_DEPTHS] for part in high_bytes], 0)
+    return next((depth for depth, number in zip(BIT_DEPTHS, past, strict=True) if number <= hot), 16)
+
+
+def _deep_grey(values: np.ndarray, source: Image.Image, bit_depth: int) -> Image.Image:
+    """16-bit, 32-bit or float grey as 8 bits."""
     if values.dtype.kind != "f" and values.min() >= 0 and values.max() <= 65535:
-        if tiff_tags.get(ExifTags.Base.BitsPerSample) == (12,):
-            values = values * (65535 / 4095)
-        values, peak = values.astype(np.uint16), int(values.max())
-    grey = to_uint8(values)
-    white_is_zero = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    return Image.fromarray(255 - grey if white_is_zero else grey), peak
+        values = values.astype(np.uint16)
+    grey = to_uint8(values, 12 if _is_packed_12_bit(source) else bit_depth)
+    white_is_zero = _tiff_tag(source, ExifTags.Base.PhotometricInterpretation) == 0
+    return Image.fromarray(255 - grey if white_is_zero else grey)
+
+
+def _low_byte_twin(file: IO[bytes]) -> Image.Image | None:
+    """A 16-bit colour file opened again with its byte order swapped, so that Pillow keeps the bytes that it drops."""
+    twin = _open(file)
+    if twin.format not in ("PNG", "TIFF") or _is_planar(twin) or "RGBa" in _storage(twin):
+        return None
+
+    def swapped(rawmode: str) -> str:
+        # Grey with alpha has no other order. As ARGB, its low grey byte lands in red, where `_add_low_bytes` looks.
+        return "ARGB" if rawmode == "LA;16B" else rawmode[:-1] + _LOW_BYTE[rawmode[-1]]
+
+    twin.info["is_grey"] = "LA;16B" in _storage(twin)
+    twin.tile = [
+        tile._replace(args=swapped(tile.args) if twin.format == "PNG" else (swapped(tile.args[0]), *tile.args[1:]))
+        for tile in twin.tile
+    ]
+    return twin
+
+
+def _add_low_bytes(image: Image.Image, twin: Image.Image, bit_depth: int) -> None:
+    """Turn `image` from the high bytes of its values into their 8-bit picture."""
+    for box in _strips(image):
+        low = np.asarray(twin.crop(box))
+        low = low[..., [0, 0, 0, 2]] if twin.info["is_grey"] else low
+        pixels = to_uint8(np.asarray(image.crop(box)).astype(np.uint16) << 8 | low, bit_depth)
+        image.paste(Image.frombytes(image.mode, pixels.shape[1::-1], pixels.tobytes()), box)
+    if "transparency" in image.info:
+        image.info["transparency"] = tuple(to_uint8(np.uint16(image.info["transparency"]), bit_depth).tolist())
+
+
+def _file_if_deep_colour(image: Any) -> Any:
+    """In place of a PIL image of 16-bit colour, the file that it came from, which still has the low bytes."""
+    if image.format not in ("PNG", "TIFF") or image.mode[0] in "IF" or image.tell():
+        return image
+    if image.tile and _is_deep_colour(image):
+        image.fp.seek(0)
+        return image.fp.read()
+    if image.tile or not image.filename or not Path(image.filename).is_file():
+        return image
+    with Path(image.filename).open("rb") as file:
+        stored = _open(file)
+        is_unchanged = _is_deep_colour(stored) and stored.size == image.size and stored.tobytes() == image.tobytes()
+    return image.filename if is_unchanged else image
 
 
 def _to_srgb(image: Image.Image, profile: bytes, name: str) -> Image.Image:

@@ -1,13 +1,15 @@
 import shutil
 
 import numpy as np
+import pytest
 from helpers import make_photos
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from vitkit.data.audit import audit, digest_of
 from vitkit.data.holdout import hold_out
-from vitkit.data.splits import Split
+from vitkit.data.splits import LabelledData, Split
 
 
 def test_inspect_reports_what_is_wrong(cli, tmp_path):
@@ -27,9 +29,40 @@ def test_inspect_reports_what_is_wrong(cli, tmp_path):
     assert found["duplicates_across_labels"] == [
         [str(tmp_path / "train/cat/1.png"), str(tmp_path / "train/dog/twin.png")]
     ]
-    assert len(found["unreadable"]) == len(found["ignored"]) == 1 and "4000 of 65535" in cli.err
+    assert len(found["unreadable"]) == len(found["ignored"]) == 1
     text = cli("inspect", tmp_path, text=True)
     assert r"empty\x1b[2J.jpg: the file is empty" in text and "\x1b" not in text
+
+
+def scan(peak, hot=0):
+    values = np.linspace(0, peak, 40 * 50).astype(np.uint16)
+    values[100 : 100 + 97 * hot : 97] = 65535
+    return Image.fromarray(values.reshape(40, 50))
+
+
+def audited(**splits):
+    return audit(LabelledData({name: Split.of(images, [("a",)] * len(images)) for name, images in splits.items()}))
+
+
+@pytest.mark.parametrize(
+    ("peak", "depth"), [(255, 8), (600, 10), (1023, 10), (1100, 12), (4095, 12), (16383, 14), (20000, 16)]
+)
+def test_one_depth_is_found_despite_hot_pixels_dark_images_and_8_bit_files(peak, depth):
+    found = audited(train=[scan(peak // 8), scan(peak), scan(peak - 1, hot=9), Image.new("L", (9, 9), 255)])
+    assert (found.bit_depth, found.warnings) == (depth, [])
+
+
+def test_only_16_bit_training_images_decide_the_depth():
+    assert audited(train=[Image.new("L", (9, 9), 255)]).bit_depth is None
+    found = audited(train=[scan(1023)], validation=[scan(4095)])
+    assert found.bit_depth == 10 and "--bit-depth 12" in found.warnings[0]
+    found = audited(train=[scan(4000), scan(4095), scan(65535)])
+    assert found.bit_depth == 16 and "--bit-depth 12" in found.warnings[0]
+
+
+def test_dim_images_in_memory_are_told_apart():
+    levels = 10, 20, 257 * 10, 4 * 255, 16 * 255 + 15
+    assert len({digest_of(np.full((9, 9), level, np.uint16)) for level in levels}) == len(levels)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 12)), max_size=40), st.integers(0, 5))

@@ -179,6 +179,14 @@ def test_what_the_target_cannot_express_is_refused(tmp_path, cli, target, change
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("target", ["transformers", "timm"])
+def test_a_bit_depth_is_refused_where_it_would_be_lost(tmp_path, cli, target):
+    model = tiny_model()
+    model.image_processor = model.image_processor.changed(bit_depth=12)
+    model.save_pretrained(tmp_path)
+    assert "12-bit" in cli("export", tmp_path, "--format", target, "--output", tmp_path / "out", fails=True)
+
+
 def test_an_export_with_other_logits_is_not_kept(tmp_path, cli, base, monkeypatch):
     write = transformers_format.write
     monkeypatch.setattr(transformers_format, "write", lambda *args: perturb(write(*args), 0.01))

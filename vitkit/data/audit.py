@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..image_reading import DEEP_PEAK, ImageError, image_name, read_image
+from ..image_reading import OWN_DEPTH, ImageError, image_name, read_image
 from ..machine import batched, map_ahead
 from ..text import first_few
 from .files import natural_order
@@ -28,31 +29,29 @@ class Audit:
     across_labels: list[list[str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sketches: dict[int, Sketch] = field(default_factory=dict)  # by digest
+    bit_depth: int | None = None  # what the 16-bit training images use of their bits, if there are any
 
 
 def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
-    found, peaks = Audit(), []
+    found = Audit()
+    depths: dict[str, dict[int, int]] = {name: {} for name in data.splits}  # of each 16-bit image, by its index
     total = sum(map(len, data.splits.values()))
     with tqdm(desc="checking images", total=total, unit="img", leave=False, delay=2) as progress:
         for name, split in data.splits.items():
             digests = found.digests[name] = np.zeros(len(split), np.uint64)
             chunks = map_ahead(lambda images: [_examine(image, with_sketches) for image in images], batched(split, 32))
-            for index, (digest, peak, fault, sketch) in enumerate(result for chunk in chunks for result in chunk):
+            for index, (digest, depth, fault, sketch) in enumerate(result for chunk in chunks for result in chunk):
                 digests[index] = digest
                 if fault:
                     found.unreadable[split.describe(index)] = fault
                 if sketch:
                     found.sketches[digest] = sketch
-                if peak is not None:
-                    peaks.append(peak)
+                if depth is not None:
+                    depths[name][index] = depth
                 progress.update()
     _find_copies(data, found)
+    _find_bit_depth(data, depths, found)
 
-    if peaks and max(peaks) < 2**14:
-        found.warnings.append(
-            f"the 16-bit images reach only {max(peaks)} of 65535, so they look dark and lose detail at 8 bits; "
-            "stretch them to the full range"
-        )
     for groups, how in (found.across_splits, "in more than one split"), (found.across_labels, "under two labels"):
         if groups:
             found.warnings.append(f"{len(groups)} files have identical copies {how}, such as {first_few(groups[0])}")
@@ -98,17 +97,17 @@ def fingerprint(split: Split) -> str:
 
 class _Examined(NamedTuple):
     digest: int
-    peak: int | None = None
+    depth: int | None = None
     fault: str | None = None
     sketch: Sketch | None = None
 
 
 def _examine(image: Any, with_sketch: bool) -> _Examined:
     try:
-        picture = read_image(image, min_side=2 * SIDE if with_sketch else 1)
+        picture = read_image(image, min_side=2 * SIDE if with_sketch else 1, bit_depth=None)
     except ImageError as error:
         return _Examined(0, fault=str(error).removeprefix(f"{image_name(image)}: "))
-    return _Examined(digest_of(image), picture.info.get(DEEP_PEAK), None, Sketch.of(picture) if with_sketch else None)
+    return _Examined(digest_of(image), picture.info.get(OWN_DEPTH), None, Sketch.of(picture) if with_sketch else None)
 
 
 def digest_of(image: Any) -> int:
@@ -120,9 +119,32 @@ def digest_of(image: Any) -> int:
     elif isinstance(content, bytes):
         digest = hashlib.sha256(content)
     else:
-        picture = read_image(content)
+        picture = read_image(content, bit_depth=None)
         digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes())
+        if picture.info.get(OWN_DEPTH, 16) < 16:  # A copy four times as bright gives the same picture.
+            digest.update(bytes([picture.info[OWN_DEPTH]]))
     return int.from_bytes(digest.digest()[:8]) | 1
+
+
+def _find_bit_depth(data: LabelledData, depths: dict[str, dict[int, int]], found: Audit) -> None:
+    """One for all the images, so that a dark one stays darker than a bright one."""
+    images = [(depth, name, index) for name in depths for index, depth in depths[name].items()]
+    deciding = [(depth, name, index) for depth, name, index in images if name in ("train", "unlabelled")] or images
+    if not deciding:
+        return
+    found.bit_depth, name, index = max(deciding)
+    usual = statistics.median_high(depth for depth, _, _ in deciding)
+    if usual <= found.bit_depth - 4:
+        found.warnings.append(
+            f"most 16-bit images use only {usual} bits, but {data.splits[name].describe(index)} uses "
+            f"{found.bit_depth}, so they are read as dark; if they are not, train with --bit-depth {usual}"
+        )
+    deepest, name, index = max(images)
+    if deepest > found.bit_depth:
+        found.warnings.append(
+            f"the training images use {found.bit_depth} bits, but {data.splits[name].describe(index)} uses {deepest}, "
+            f"so its brightest parts are read as white; to keep them, train with --bit-depth {deepest}"
+        )
 
 
 def _find_copies(data: LabelledData, found: Audit) -> None:

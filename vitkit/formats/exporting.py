@@ -31,7 +31,7 @@ def export_model(source: str | Path, target: str, output: Path, overwrite: bool 
             return _export_standalone(source, output, overwrite)
         return _export_folder(source, target, output, overwrite)
     except NotImplementedError as feature:
-        other = "keep it as a vitkit model" if target not in _WRITERS else "use --format onnx"
+        other = "keep it as a vitkit model" if target not in _WRITERS else "use --format onnx or standalone"
         raise ValueError(f"{target} cannot express {feature}, which {source} has; {other}") from None
 
 
@@ -71,6 +71,8 @@ def _export_folder(source: str | Path, target: str, output: Path, overwrite: boo
         model = open_classifier(source)
         if model.config.has_later_backbone:
             raise NotImplementedError("registers, attention pooling, rotary positions or a norm before the blocks")
+        if model.image_processor.bit_depth != 16:
+            raise NotImplementedError(f"the reading of {model.image_processor.bit_depth}-bit images (bit_depth)")
         loss = ""
         if model.config.summary_head:
             model.set_summary_head(False)

@@ -168,6 +168,6 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     processor = model.image_processor
     stock_processor = transformers.BitImageProcessor if processor.crop_size else transformers.ViTImageProcessor
     steps = processor.settings() | {"do_center_crop": processor.do_center_crop}
-    del steps["round_crop"]
+    del steps["round_crop"], steps["bit_depth"]
     stock_processor(**steps, do_convert_rgb=processor.num_channels == 3).save_pretrained(folder)
     return transformers.AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=False)
