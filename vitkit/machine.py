@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+CACHE_LIMIT_VARIABLE, _DEFAULT_CACHE_GIB = "VITKIT_CACHE_GIB", 2.0
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")  # of versions 2 and 1
 logger = logging.getLogger("vitkit")
@@ -48,6 +49,17 @@ def keep_threads_to_cores() -> None:
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vitkit")
     return Path(os.environ.get("VITKIT_CACHE") or usual)
+
+
+def cache_limit() -> int:
+    """In bytes. At 0 the cache's folder is left alone."""
+    stated = os.environ.get(CACHE_LIMIT_VARIABLE, _DEFAULT_CACHE_GIB)
+    try:
+        return max(0, int(float(stated) * 2**30))
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{CACHE_LIMIT_VARIABLE} is {stated!r}; set it to a number of GiB, or 0 for no cache"
+        ) from None
 
 
 @cache

@@ -1,24 +1,36 @@
 """Unpack a zip or tar archive into the cache, once."""
 
+import atexit
+import codecs
 import hashlib
 import logging
 import lzma
+import re
 import shutil
 import stat
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
 
 from filelock import FileLock
 
-from ..machine import cache_folder
+from ..machine import cache_folder, cache_limit
+from ..ownership import digest
+from .archive_names import names_encoding
 
-ARCHIVE_SUFFIXES = ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
+_ZIP_SUFFIXES = ".zip", ".tm"  # The second is a project of Teachable Machine.
+ARCHIVE_SUFFIXES = *_ZIP_SUFFIXES, ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
 MOST_BYTES, MOST_FILES = 20 * 2**30, 1_000_000
 _ALWAYS_ALLOWED_BYTES, _MOST_GROWTH = 2**28, 100  # Pictures hardly compress.
+_MOST_PADDING = 2**24
+_MARK, _LOCK, _DRAFT = ".vitkit-archive", ".lock", ".draft"
+_CONTENT = re.compile(rf"[0-9a-f]{{16}}-[\w-]+|{re.escape(_DRAFT)}")
 _FAULTS = (
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -26,7 +38,6 @@ _FAULTS = (
     lzma.LZMAError,
     EOFError,
     RuntimeError,
-    UnicodeError,
     OSError,
 )
 logger = logging.getLogger("vitkit")
@@ -42,33 +53,94 @@ def archives_folder() -> Path:
     return cache_folder() / "archives"
 
 
-def unpacked(archive: Path) -> Path:
-    """The folder with the archive's content. It replaces that of an earlier file at the same path."""
-    home = archives_folder() / hashlib.sha256(bytes(archive.resolve())).hexdigest()[:16]
-    status = archive.stat()
-    folder, draft = home / f"{status.st_size}-{status.st_mtime_ns}", home / "draft"
-    home.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(home.with_suffix(".lock")):
-        if not folder.is_dir():
-            logger.info(f"unpacking {archive} into {home}")
-            shutil.rmtree(home, ignore_errors=True)
-            try:
-                _unpack(archive, draft)
-                draft.rename(folder)
-            except _FAULTS as error:
-                raise ValueError(
-                    f"cannot unpack {archive} ({error}); download it again, or unpack it yourself"
-                ) from None
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+def unpacked(archive: Path, encoding: str | None = None) -> Path:
+    """The folder with the archive's content. It replaces that of an earlier file at the same path.
+
+    `encoding` is that of the names inside, where the archive does not state it.
+    """
+    root = archives_folder() if cache_limit() else Path(_temporary_folder().name)
+    home = root / f"vitkit-{hashlib.sha256(bytes(archive.resolve())).hexdigest()[:16]}"
+    try:
+        encoding = _encoding(archive, encoding)
+        folder = home / f"{digest(archive)[:16]}-{encoding}"
+        home.mkdir(parents=True, exist_ok=True)
+        (home / _MARK).touch()
+        with FileLock(home / _LOCK):
+            if not folder.is_dir():
+                logger.info(f"unpacking {archive} into {home}")
+                _empty(home)
+                _unpack_whole(archive, encoding, folder)
+    except UnicodeError:
+        raise ValueError(f"{archive} has names that are not in {encoding or 'utf-8'}; pass --encoding") from None
+    except _FAULTS as error:
+        raise ValueError(f"cannot unpack {archive} ({error}); download it again, or unpack it yourself") from None
     return folder
 
 
-def _unpack(archive: Path, folder: Path) -> None:
+def stored_bytes() -> int:
+    files = (file for home in _homes() for folder in _contents(home) for file in folder.rglob("*"))
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def clear() -> None:
+    for home in _homes():
+        with FileLock(home / _LOCK):
+            _empty(home)
+        with suppress(OSError):  # Something else is in it.
+            (home / _LOCK).unlink(missing_ok=True)
+            (home / _MARK).unlink()
+            home.rmdir()
+
+
+def _homes() -> list[Path]:
+    """One for each archive. The cache may be a folder that the user also keeps things in."""
+    return [mark.parent for mark in archives_folder().glob(f"vitkit-*/{_MARK}")]
+
+
+def _contents(home: Path) -> list[Path]:
+    return [folder for folder in home.iterdir() if _CONTENT.fullmatch(folder.name) and folder.is_dir()]
+
+
+def _empty(home: Path) -> None:
+    """Rename before deleting, so that no half-deleted folder is taken for the archive."""
+    shutil.rmtree(home / _DRAFT, ignore_errors=True)
+    for folder in _contents(home):
+        shutil.rmtree(folder.rename(home / _DRAFT))
+
+
+@cache
+def _temporary_folder() -> TemporaryDirectory[str]:
+    """It goes when the process ends."""
+    folder = TemporaryDirectory(prefix="vitkit-archives-")
+    atexit.register(folder.cleanup)
+    return folder
+
+
+def _is_zip(archive: Path) -> bool:
+    return archive.suffix.lower() in _ZIP_SUFFIXES
+
+
+def _encoding(archive: Path, given: str | None) -> str:
+    try:
+        return codecs.lookup(names_encoding(archive, given) if _is_zip(archive) else given or "utf-8").name
+    except LookupError:
+        raise ValueError(f"there is no encoding {given!r}; pass --encoding with one such as cp850 or gbk") from None
+
+
+def _unpack_whole(archive: Path, encoding: str, folder: Path) -> None:
+    draft = folder.with_name(_DRAFT)
+    try:
+        _unpack(archive, encoding, draft)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _unpack(archive: Path, encoding: str, folder: Path) -> None:
     """Only plain files are written, so no link can lead a later member out of the folder."""
     folder.mkdir(parents=True)
-    _check(archive, shutil.disk_usage(folder).free)
-    for member in _members(archive):
+    _check(archive, encoding, shutil.disk_usage(folder).free)
+    for member in _members(archive, encoding):
         assert member.content is not None
         file = folder.joinpath(*PureWindowsPath(member.name).parts)
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -76,10 +148,10 @@ def _unpack(archive: Path, folder: Path) -> None:
             shutil.copyfileobj(member.content, target)
 
 
-def _check(archive: Path, free: int) -> None:
+def _check(archive: Path, encoding: str, free: int) -> None:
     """Before anything is written. Neither library reads more of a member than its stated size."""
     limit, total = min(MOST_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * archive.stat().st_size)), 0
-    for count, member in enumerate(_members(archive), 1):
+    for count, member in enumerate(_members(archive, encoding), 1):
         total += member.size
         path = PureWindowsPath(member.name)  # It knows both slashes, and drives.
         if path.anchor or ".." in path.parts:
@@ -97,15 +169,37 @@ def _check(archive: Path, free: int) -> None:
         raise ValueError(f"{archive} {fault}; if you trust it, unpack it yourself and give the folder")
 
 
-def _members(archive: Path) -> Iterator[_Member]:
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:  # macOS writes that, and does not say so.
-            for info in zipped.infolist():
-                if not info.filename.endswith(("/", "\\")):
-                    is_link = stat.S_ISLNK(info.external_attr >> 16)
-                    yield _Member(info.filename, info.file_size, None if is_link else zipped.open(info))
-    else:
-        with tarfile.open(archive) as tar:
-            for entry in tar:
-                if not entry.isdir():
-                    yield _Member(entry.name, entry.size, tar.extractfile(entry) if entry.isfile() else None)
+def _members(archive: Path, encoding: str) -> Iterator[_Member]:
+    return _zip_members(archive, encoding) if _is_zip(archive) else _tar_members(archive, encoding)
+
+
+def _zip_members(archive: Path, encoding: str) -> Iterator[_Member]:
+    with zipfile.ZipFile(archive, metadata_encoding=encoding) as zipped:
+        for info in zipped.infolist():
+            if not info.filename.endswith(("/", "\\")):
+                is_link = stat.S_ISLNK(info.external_attr >> 16)
+                yield _Member(info.filename, info.file_size, None if is_link else zipped.open(info))
+
+
+def _tar_members(archive: Path, encoding: str) -> Iterator[_Member]:
+    with tarfile.open(archive, encoding="utf-8", errors="surrogateescape") as tar:
+        for entry in tar:
+            if not entry.isdir():
+                content = tar.extractfile(entry) if entry.isfile() else None
+                yield _Member(_tar_name(entry.name, encoding), entry.size, content)
+        _require_proper_end(tar)
+
+
+def _tar_name(name: str, encoding: str) -> str:
+    """Nearly every tar is in UTF-8, so `encoding` is only for a name that is not."""
+    raw = name.encode(errors="surrogateescape")
+    return name if raw.decode(errors="replace") == name else raw.decode(encoding)
+
+
+def _require_proper_end(tar: tarfile.TarFile) -> None:
+    """tarfile takes a damaged or missing header for the end. A true end is blocks of zeros, and nothing after them."""
+    assert tar.fileobj is not None
+    tar.fileobj.seek(tar.offset)
+    rest = tar.fileobj.read(_MOST_PADDING)
+    if rest.strip(b"\0") or not tarfile.BLOCKSIZE <= len(rest) < _MOST_PADDING:
+        raise tarfile.ReadError(f"it is damaged or cut short after {tar.offset:,} bytes")

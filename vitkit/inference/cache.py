@@ -5,7 +5,8 @@ Each vector is a file of its own, renamed into place and checked when read. So r
 
 import logging
 import os
-import shutil
+import re
+import stat
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..machine import cache_folder
+from ..machine import cache_folder, cache_limit
 
-LIMIT_VARIABLE, _DEFAULT_GIB = "VITKIT_CACHE_GIB", 2.0
+_NAME = re.compile(r"[0-9a-f]{24}/([0-9a-f]{16}|[0-9a-f]{32})")  # an encoder's key, then an image's digest or a draft
+_LARGEST_BYTES = 2**24
 logger = logging.getLogger("vitkit")
 
 
@@ -25,32 +27,52 @@ def features_folder() -> Path:
     return cache_folder() / "features"
 
 
-def size_limit() -> int:
-    stated = os.environ.get(LIMIT_VARIABLE, _DEFAULT_GIB)
-    try:
-        return max(0, int(float(stated) * 2**30))
-    except (ValueError, OverflowError):
-        raise ValueError(f"{LIMIT_VARIABLE} is {stated!r}; set it to a number of GiB, or 0 for no cache") from None
-
-
 def stored_files() -> Iterator[tuple[Path, os.stat_result]]:
-    for file in features_folder().glob("*/*"):
-        with suppress(FileNotFoundError):  # Another run has just removed it.
-            yield file, file.stat()
+    return ((file, status) for file, status in _named_like_vectors() if _is_vector(file))
 
 
 def clear() -> None:
-    shutil.rmtree(features_folder(), ignore_errors=True)
+    folders = set()
+    for file, _ in stored_files():
+        file.unlink(missing_ok=True)
+        folders.add(file.parent)
+    for folder in folders:
+        with suppress(OSError):  # Something else is in it.
+            folder.rmdir()
 
 
 def trim() -> None:
-    """Remove the vectors that have gone unused for longest, down to the limit."""
-    room = size_limit()
-    for file, status in sorted(stored_files(), key=lambda entry: -entry[1].st_mtime_ns):
+    """Remove the vectors that have gone unused for longest, down to the limit. Only those are read."""
+    room = cache_limit()
+    if room == 0:
+        return
+    for file, status in sorted(_named_like_vectors(), key=lambda entry: -entry[1].st_mtime_ns):
         room -= status.st_size
-        if room < 0:
+        if room >= 0:
+            continue
+        if _is_vector(file):
             with suppress(OSError):
                 file.unlink()
+        else:
+            room += status.st_size
+
+
+def _named_like_vectors() -> Iterator[tuple[Path, os.stat_result]]:
+    for file in features_folder().glob("*/*"):
+        if _NAME.fullmatch(f"{file.parent.name}/{file.name}"):
+            with suppress(OSError):  # Another run has just removed it.
+                status = file.lstat()
+                if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_BYTES:
+                    yield file, status
+
+
+def _is_vector(file: Path) -> bool:
+    """By its checksum, since the cache may be a folder that the user also keeps things in, under any name."""
+    try:
+        content = file.read_bytes()
+    except OSError:
+        return False
+    return len(content) > 4 and content[:4] == _checksum(content[4:])
 
 
 @dataclass
@@ -58,7 +80,7 @@ class FeatureCache:
     """The vectors of one encoder, by the digest of each image."""
 
     key: str
-    room: int = field(default_factory=size_limit)  # what may still be written; more would only push out our own
+    room: int = field(default_factory=cache_limit)  # what may still be written; more would only push out our own
     damaged: int = 0
 
     def _file(self, digest: int) -> Path:

@@ -1,7 +1,6 @@
 """The commands that put a model to work on new images, and its cache."""
 
 import logging
-import shutil
 from argparse import Namespace
 
 from ...text import first_few
@@ -80,19 +79,20 @@ def embed(args: Namespace) -> Output:
 
 
 def cache(args: Namespace) -> Output:
-    from ...data.archives import archives_folder
+    from ...data import archives
     from ...inference import cache as features
+    from ...machine import CACHE_LIMIT_VARIABLE, cache_limit
 
     if args.clear:
         features.clear()
-        shutil.rmtree(archives_folder(), ignore_errors=True)
-    unpacked = sum(file.stat().st_size for file in archives_folder().rglob("*") if file.is_file())
+        archives.clear()
+    unpacked = archives.stored_bytes()
     sizes = [status.st_size for _, status in features.stored_files()]
-    folder, limit = features.features_folder(), features.size_limit()
+    folder, limit = features.features_folder(), cache_limit()
     lines = [
         f"{len(sizes)} encoded images, {sum(sizes) / 2**30:.2f} of {limit / 2**30:.2f} GiB, in {folder}",
-        f"{unpacked / 2**30:.2f} GiB of unpacked archives, in {archives_folder()}",
-        f"VITKIT_CACHE moves the folder, and {features.LIMIT_VARIABLE} sets the limit",
+        f"{unpacked / 2**30:.2f} GiB of unpacked archives, in {archives.archives_folder()}",
+        f"VITKIT_CACHE moves the folder, and {CACHE_LIMIT_VARIABLE} sets the limit",
     ]
     encoded = {"folder": str(folder), "images": len(sizes), "bytes": sum(sizes), "limit_bytes": limit}
     yield encoded | {"archive_bytes": unpacked}, lines

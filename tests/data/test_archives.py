@@ -1,0 +1,120 @@
+import io
+import os
+import tarfile
+import zipfile
+
+import pytest
+from helpers import counts, make_photos
+
+from vitkit.data.archives import unpacked
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def zip_of(path, classes, encoding, system=0):
+    """As Windows (system 0) and macOS (3) write it: the names' bytes, and no word on their encoding."""
+
+    class Unstated(zipfile.ZipInfo):
+        def _encodeFilenameFlags(self):
+            return self.filename.encode(encoding), 0
+
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in classes:
+            info = Unstated(f"{name}/1.png")
+            info.create_system = system
+            archive.writestr(info, b"x")
+    return path
+
+
+def names_in(archive, encoding=None):
+    return {entry.name for entry in unpacked(archive, encoding).iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        *[("cp437", each) for each in ("café,tea", "pêche", "Äpfel,Größe", "niño,árbol", "tarte à la crème", "45°")],
+        *[("cp850", each) for each in ("maçã,pão", "blåbær,rød", "Água")],
+        *[("utf-8", each) for each in ("café,tea", "猫,犬", "кот,да", "żółw")],
+    ],
+)
+@pytest.mark.parametrize("system", [0, 3])
+def test_western_and_utf8_names_need_no_flag(tmp_path, encoding, classes, system):
+    assert names_in(zip_of(tmp_path / "a.zip", classes.split(","), encoding, system)) == set(classes.split(","))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        *[("cp932", each) for each in ("猫,犬", "馬,羊", "良品,不良品", "ねこ", "表")],
+        *[("gbk", each) for each in ("猫,狗", "猫,牛", "苹果")],
+        *[("cp866", each) for each in ("кошка,собака", "да", "photo да")],
+        *[("cp852", each) for each in ("kočka", "biały", "jabłko,koń")],
+        ("cp857", "balık"),  # noqa: RUF001
+        ("cp949", "고양이"),
+        ("cp1252", "Käse,café"),
+    ],
+)
+def test_other_names_wait_for_their_encoding(tmp_path, encoding, classes):
+    archive = zip_of(tmp_path / "a.zip", classes.split(","), encoding)
+    with pytest.raises(ValueError, match=r"a\.zip does not state the encoding .* pass --encoding"):
+        unpacked(archive)
+    assert names_in(archive, encoding) == set(classes.split(","))
+
+
+@pytest.mark.parametrize(
+    ("of_names", "of_table", "name"),
+    [("utf-8", "cp1252", "café"), ("cp850", "cp1252", "café"), ("cp850", "utf-8", "café"), ("cp866", "cp1251", "кот")],
+)
+def test_the_encoding_of_a_table_does_not_garble_the_names(tmp_path, of_names, of_table, name):
+    assert names_in(zip_of(tmp_path / "a.zip", [name], of_names), of_table) == {name}
+
+
+def test_a_corrected_encoding_is_used_and_an_unknown_one_refused(tmp_path):
+    archive = zip_of(tmp_path / "a.zip", ["кот"], "cp866")
+    assert names_in(archive, "cp850") != names_in(archive, "cp866") == {"кот"}
+    with pytest.raises(ValueError, match="there is no encoding 'russian'"):
+        unpacked(archive, "russian")
+
+
+def test_a_tar_with_names_that_are_not_utf8_waits_for_their_encoding(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w", format=tarfile.GNU_FORMAT, encoding="latin-1") as archive:
+        archive.addfile(tarfile.TarInfo("café/1.png"), io.BytesIO())
+    with pytest.raises(ValueError, match="pass --encoding"):
+        unpacked(tmp_path / "a.tar")
+    assert names_in(tmp_path / "a.tar", "latin-1") == {"café"}
+
+
+DAMAGES = {
+    "a bad header": lambda data, at: data[:at] + b"?" + data[at + 1 :],
+    "a header of zeros": lambda data, at: data[:at] + bytes(1024) + data[at + 1024 :],
+    "cut between members": lambda data, at: data[:at],
+    "cut in a header": lambda data, at: data[: at + 100],
+    "cut in a member": lambda data, at: data[: at + 600],
+    "two in one": lambda data, at: data + data,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_tar_is_refused(tmp_path, damage):
+    with tarfile.open(path := tmp_path / "a.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add(make_photos(tmp_path / "photos", 3), "photos")
+    assert counts(path) == {"train": {"blue": 3, "green": 3, "red": 3}}
+    with tarfile.open(path) as archive:
+        at = archive.getmember("photos/red/0.png").offset
+    path.write_bytes(DAMAGES[damage](path.read_bytes(), at))
+    with pytest.raises(ValueError, match=r"cannot unpack .*a\.tar"):
+        counts(path)
+
+
+def test_an_archive_replaced_at_the_same_size_and_time_is_read_anew(tmp_path, cache):
+    archive = zip_of(tmp_path / "project.tm", ["cat"], "ascii")
+    before = archive.stat()
+    assert names_in(archive) == {"cat"}
+    os.utime(zip_of(archive, ["dog"], "ascii"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert archive.stat().st_size == before.st_size
+    assert names_in(archive) == {"dog"} and not list(cache.rglob("cat"))
