@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .api import evaluate, review, train
+    from .api import evaluate, metric, review, train
     from .costs import patch_embedding_stats
     from .formats.registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
     from .image_reading import read_image
@@ -28,6 +28,7 @@ __all__ = [
     "VitkitImageProcessor",
     "VitkitTrainer",
     "evaluate",
+    "metric",
     "patch_embedding_stats",
     "read_image",
     "review",
@@ -39,6 +40,7 @@ _HOMES = {
     "ViT": "vit",
     "VitkitTrainer": "training.loop.trainer",
     "evaluate": "api",
+    "metric": "api",
     "patch_embedding_stats": "costs",
     "read_image": "image_reading",
     "review": "api",

@@ -12,11 +12,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .global_state import global_state_kept
 from .results import Result, Review
 from .text import clean_label
+
+if TYPE_CHECKING:
+    from evaluate import Metric
 
 
 def train(
@@ -271,6 +274,16 @@ def review(
             if draft:
                 write_page(draft, findings, source, group_column)
     return Review(findings.record(), page)
+
+
+def metric(**options: Any) -> "Metric":
+    """The scores of `evaluate` as a module of the `evaluate` library, with no download. It takes that one's options.
+
+    print(vitkit.metric().compute(predictions=logits, references=labels))
+    """
+    from .evaluation.module import Vitkit
+
+    return Vitkit(**options)
 
 
 def _given(**values: Any) -> dict[str, Any]:
