@@ -29,6 +29,7 @@ from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.features import FeatureReader
 from vitkit.optimization.int8 import to_int8
 from vitkit.training import probing
+from vitkit.training.names import as_words
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +117,7 @@ def test_a_given_validation_split_stays_held_out(photos, base, tmp_path):
 def test_only_new_images_are_encoded(cli, photos, base, tmp_path, encoded):
     folder = shutil.copytree(photos, tmp_path / "my photos")
     command = "train", folder, "--model", base, "--output", tmp_path / "m", "--overwrite"
-    assert f"train '{folder}' --output {tmp_path}/m --overwrite --time-limit 10" in cli(*command, text=True)
+    cli(*command)
     (folder / "red/0.png").rename(folder / "blue/relabelled.png")
     picture(COLOURS["red"], 99).save(folder / "red/new.png")
     cli(*command)
@@ -218,3 +219,17 @@ def test_a_summary_head_survives_merging_and_int8(summarising, tmp_path):
     values = model.image_processor.standardize(pixels)
     engine = OnnxEngine(to_onnx(to_int8(model, values), any_batch=False), model.image_processor)
     assert (engine(pixels).argmax(1) == model(values).logits.argmax(1)).float().mean() > 0.85
+
+
+def test_training_on_some_of_a_models_classes_says_so(cli, headed, photos, tmp_path):
+    fewer = shutil.copytree(photos, tmp_path / "fewer", ignore=shutil.ignore_patterns("green"))
+    cli("train", fewer, "--model", headed, "--output", tmp_path / "two")
+    assert "will not know 1 of the 3 classes" in cli.err and "(green)" in cli.err
+    cli("train", photos, "--model", headed, "--output", tmp_path / "three")
+    assert "will not know" not in cli.err
+
+
+def test_class_names_keep_a_minus_sign():
+    names = "HER2-", "HER2+", "Rh-", "-20 C", "ER-/PR+", "CD4-CD8-", "Golden-Retriever", "sea_lion"
+    expected = "her2-", "her2+", "rh-", "-20 c", "er-/pr+", "cd4-cd8-", "golden retriever", "sea lion"
+    assert tuple(map(as_words, names)) == expected

@@ -12,6 +12,7 @@ from ..formats.registration import ViTConfig, ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import read_image
 from ..presets import PRESETS
+from ..text import first_few
 from .methods import get_method
 from .settings import Settings
 
@@ -54,7 +55,9 @@ def _from_preset(name: str, options: dict[str, Any]) -> ViTForImageClassificatio
 def _pretrained(source: str, options: dict[str, Any], allow_pickle: bool) -> ViTForImageClassification:
     checkpoint = Checkpoint.find(source)
     processor = checkpoint.processor()
-    if not checkpoint.config().use_cls_token:  # With no token to copy, its one head learns from the teacher too.
+    saved = checkpoint.config()
+    _say_what_is_dropped(source, saved.labels, list(options["id2label"].values()))
+    if not saved.use_cls_token:  # With no token to copy, its one head learns from the teacher too.
         options.pop("use_distillation_token", None)
     if processor is not None:  # DINOv2 stores positions for 518 px but is used at 224; resize them once.
         options.setdefault("image_size", list(processor.output_size))
@@ -70,6 +73,17 @@ def _pretrained(source: str, options: dict[str, Any], allow_pickle: bool) -> ViT
         **options,
     )
     return model
+
+
+def _say_what_is_dropped(source: str, known: list[str], wanted: list[str]) -> None:
+    """A few names in common with a backbone's own classes are chance."""
+    kept = set(known) & set(wanted)
+    dropped = [name for name in known if name not in kept]
+    if dropped and 2 * len(kept) >= min(len(known), len(wanted)):
+        logger.warning(
+            f"the new model will not know {len(dropped)} of the {len(known)} classes of {source} "
+            f"({first_few(dropped)}), since the data has no images of them; to keep them, add some"
+        )
 
 
 def _typical_side(split: Split) -> float:

@@ -59,9 +59,14 @@ class ClassNames:
         return directions, towers.visual_projection.weight if hasattr(towers, "visual_projection") else None
 
 
+def as_words(name: str) -> str:
+    """In lower case, which is all that SigLIP has seen. A hyphen between words is a space; a minus sign stays."""
+    return re.sub(r"_+|(?<=[^\W\d_]{3})-+(?=[^\W\d_]{3})", " ", name).lower()
+
+
 def _text_directions(towers: Any, tokenizer: Any, classes: list[str]) -> Tensor:
     """(classes, width): the mean over the prompts, at unit length."""
-    words = [re.sub(r"[_-]+", " ", name).lower() for name in classes]  # SigLIP has seen only lower case.
+    words = list(map(as_words, classes))
     texts = [prompt.format(name) for name in words for prompt in _PROMPTS]
     is_siglip = towers.config.model_type == "siglip"  # It reads the last position, so must be padded as in training.
     length = towers.config.text_config.max_position_embeddings
