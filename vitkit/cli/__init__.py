@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 from ..text import printable
@@ -18,7 +19,8 @@ class _Formatter(logging.Formatter):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    typed = list(sys.argv[1:] if argv is None else argv)
+    args = build_parser().parse_args(typed, Namespace(typed=typed))
     logger, handler = logging.getLogger("vitkit"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     level = logger.level

@@ -217,7 +217,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=_count, metavar="N", help="images per update, over all devices")
     add("--learning-rate", "--lr", type=_amount, metavar="X")
     add("--distillation", choices=("hard", "soft"))
-    add("--no-flip", dest="flip", action="store_false", default=None, help="for digits, text and the like")
+    add("--flip", action=argparse.BooleanOptionalAction, help="mirror images (default: if the data shows it harmless)")
     add("--balance-classes", action="store_true", default=None, help="weight rare classes up")
     add("--seed", type=_whole(0), metavar="N")
     add("--target-accuracy", type=_amount, metavar="X", help="of the answers that --abstain calls sure (default: 0.95)")

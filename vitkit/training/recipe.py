@@ -7,7 +7,7 @@ from typing import Any
 
 from ..text import first_few
 
-_CHOICES = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft")}
+_CHOICES = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft"), "flip": (True, False, "auto")}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 _POSITIVE = "epochs", "batch_size", "learning_rate", "layer_decay", "lora_alpha", "crop", "repeats", "temperature"
 _HIGHEST = {
@@ -39,7 +39,7 @@ class Recipe:
     crop: float = 1.0  # smallest share of the area that a random crop keeps
     shift: float = 0.0  # largest random translation, as a share of the side
     squash: bool = False  # crop the image as it is once resized whole, not in its own proportions
-    flip: bool = False
+    flip: bool | str = False  # "auto" mirrors images only if the data shows that to be harmless.
     augment: str = "none"
     magnitude: float = 9.0
     erase: float = 0.0
@@ -96,7 +96,8 @@ class Recipe:
 
 def _unmet_requirement(name: str, kind: Any, value: Any) -> str | None:
     if name in _CHOICES:
-        return None if value in _CHOICES[name] else f"one of {first_few(_CHOICES[name])}"
+        is_choice = isinstance(value, str | bool) and value in _CHOICES[name]
+        return None if is_choice else f"one of {', '.join(map(json.dumps, _CHOICES[name]))}"
     if type(value) is not kind and not (kind is float and type(value) is int):
         return _KINDS[kind]
     if name in _POSITIVE and not value > 0:
@@ -134,14 +135,23 @@ RECIPES = {
         head_boost=20.0,
         patience=3,
         crop=0.7,
-        flip=True,
+        flip="auto",
         label_smoothing=0.1,
     ),
     "quick": Recipe(
-        epochs=30, batch_size=128, learning_rate=2e-3, clip=1.0, shift=0.04, flip=True, label_smoothing=0.1
+        epochs=30, batch_size=128, learning_rate=2e-3, clip=1.0, shift=0.04, flip="auto", label_smoothing=0.1
     ),
     "small-data": replace(
-        _DEIT, epochs=200, batch_size=256, warmup=0.05, clip=1.0, ema=0.999, crop=0.6, repeats=1, mix_chance=0.5
+        _DEIT,
+        epochs=200,
+        batch_size=256,
+        warmup=0.05,
+        clip=1.0,
+        ema=0.999,
+        crop=0.6,
+        flip="auto",
+        repeats=1,
+        mix_chance=0.5,
     ),
     "deit": _DEIT,
     "three-augment": replace(_DEIT, augment="three", erase=0.0, label_smoothing=0.0),

@@ -39,7 +39,8 @@ def read_record(path: Path) -> Record:
 
 def migrated(record: Record) -> Record:
     """With every setting of this release. A new one whose default is not what older runs did is set here."""
-    settings = Settings.from_dict({"centre_crop": True, "groups_near_duplicates": False} | record["settings"])
+    saved = {"centre_crop": True, "groups_near_duplicates": False} | record["settings"]
+    settings = Settings.from_dict(saved | {"reading": {"exact_labels": True} | saved.get("reading", {})})
     return record | {"settings": _as_saved(asdict(settings))}
 
 
@@ -53,7 +54,10 @@ def resumed(asked: Settings, earlier: Record) -> Settings:
     left_open = [name for name in ("model", "image_size", "recipe", "centre_crop") if getattr(asked, name) is None]
     if asked.method == "auto":
         left_open.append("method")
+    if asked.recipe and saved.recipe and asked.recipe.flip == "auto":
+        asked = replace(asked, recipe=asked.recipe.changed(flip=saved.recipe.flip))
     never_asked = "views", "most_images", "folds", "groups_near_duplicates"
+    asked = replace(asked, reading=replace(asked.reading, exact_labels=saved.reading.exact_labels))
     return replace(asked, **{name: getattr(saved, name) for name in (*left_open, *never_asked)})
 
 

@@ -37,18 +37,20 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
         results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
     results |= {"model": settings.model, "method": settings.method, "classes": data.classes}
     results |= {"temperature": fitted.temperature, "output": str(job.output), "skipped": list(record["skipped"])}
+    results["mirrored"] = fitted.was_mirrored or "mirrored" in settings.views
     if job.teacher is not None and job.teacher.accuracy is not None:
         results["teacher_accuracy"] = job.teacher.accuracy
     if tried:
         results["tried"] = tried
 
+    recipe = job.recipe.changed(flip=fitted.was_mirrored)
     training = Training(
         data,
         trained_on=fitted.trained_on,
         scored_on=None if scored is None else scored.split,
         record=record,
         results=results,
-        used_settings=job.recipe.in_effect(
+        used_settings=recipe.in_effect(
             get_method(settings.method).follows_schedule, job.teacher is not None, settings.method == "lora"
         ),
     )

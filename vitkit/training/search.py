@@ -16,6 +16,7 @@ from ..inference.engines.layers import copy_with_own_heads
 from ..inference.features import FeatureReader
 from ..ownership import CARD, MODEL_FILES
 from ..repository import find_file
+from . import mirroring
 from .budget import Budget, OutOfTime
 from .methods.base import Fitted, Job
 from .methods.blocks import FOLDS, Tuner, useful_folds
@@ -127,8 +128,14 @@ class Search:
             with_view = replace(leader, views=[*leader.views, view])
             will_tune = self._has_many_images and self._may_tune(replace(leader, views=["whole"]))
             tuning = self._tuning_seconds(with_view) if will_tune else 0
-            if not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left:
+            has_time = not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left
+            if has_time and (view != "mirrored" or self._is_mirroring_harmless()):
                 yield with_view
+
+    def _is_mirroring_harmless(self) -> bool:
+        classes, task = self.first.data.classes, self.first.data.task
+        encode = mirroring.by_reader(self.best.reader)
+        return mirroring.is_harmless(self._train, self._train.targets(classes, task), classes, task, encode)
 
     def _strong_backbone(self) -> Settings | None:
         """SigLIP 2, with as many of its pixels as there is time for."""

@@ -17,7 +17,7 @@ def given(args: Namespace, *names: str) -> dict[str, Any]:
 
 def keywords(args: Namespace) -> dict[str, Any]:
     """Every flag of the command, by its name."""
-    return {name: value for name, value in vars(args).items() if name not in ("command", "run", "json")}
+    return {name: value for name, value in vars(args).items() if name not in ("command", "run", "json", "typed")}
 
 
 def read_options(args: Namespace) -> "ReadOptions":

@@ -49,7 +49,7 @@ def _what_to_review(args: Namespace, metrics: dict[str, Any]) -> list[str]:
 
     if "doubtful_labels" not in metrics or args.data is None:
         return []
-    words = [_program(), "review", args.data, *_flags(args, "skip_unreadable"), "--report", "review.html"]
+    words = [_program(), "review", args.data, *_flags(args, "skip_unreadable", "device"), "--report", "review.html"]
     if metrics["method"] == "head" and (metrics["model"] != DEFAULT_MODEL or args.crop or args.image_size):
         words += ["--model", str(args.output)]  # Its features are in the cache.
     doubtful = f"{metrics['doubtful_labels']} of {metrics['count']} labels look doubtful"
@@ -57,10 +57,15 @@ def _what_to_review(args: Namespace, metrics: dict[str, Any]) -> list[str]:
 
 
 def _what_may_do_better(args: Namespace, metrics: dict[str, Any]) -> list[str]:
-    if args.time_limit or args.data is None or args.classes or args.teacher or metrics["method"] != "head":
+    """The command as it was typed, with a time limit."""
+    has_schedule = any(
+        (args.settings, args.recipe, args.epochs, args.batch_size, args.learning_rate, args.distillation)
+    )
+    if args.time_limit or has_schedule or args.classes or args.teacher or metrics["method"] != "head":
         return []
-    flags = _flags(args, "skip_unreadable", "balance_classes", "crop", "target_accuracy")
-    words = [_program(), "train", args.data, *flags, "--output", str(args.output), "--overwrite", "--time-limit", "10"]
+    typed = [word for word in args.typed if word not in ("--overwrite", "--resume")]
+    end = typed.index("--") if "--" in typed else len(typed)
+    words = [_program(), *typed[:end], "--overwrite", "--time-limit", "10", *typed[end:]]
     return ["More time may give a better model:", f"  {shlex.join(words)}"]
 
 

@@ -20,6 +20,7 @@ from ...inference.engines.network import NetworkEngine
 from ...inference.memory import MemoryGuard
 from ...losses import task_loss
 from ...task import Task
+from .. import mirroring
 from ..objective import class_weights, label_rows, training_loss
 from ..recipe import Recipe, get_recipe
 from ..teacher import Labelled, Teacher
@@ -97,6 +98,8 @@ class VitkitTrainer(AtomicTrainer):
         self.teacher = _as_teacher(teacher)
         if self.teacher is not None:
             self._prepare_teacher(self.teacher)
+        if self.recipe.flip == "auto":  # Now, since a checkpoint's weights might decide otherwise.
+            self.recipe = replace(self.recipe, flip=self._may_mirror())
 
     def _add_callbacks(self) -> None:
         self._position = Position()
@@ -120,6 +123,13 @@ class VitkitTrainer(AtomicTrainer):
         teacher.prepare(
             self.processing_class, classes, self.args.device, _labelled(train), _labelled(held_out), self.task
         )
+
+    def _may_mirror(self) -> bool:
+        train = None if self.train_dataset is None else _labelled(self._examples(self.train_dataset, training=True))
+        if train is None:
+            return False
+        encode = mirroring.by_model(self._classifier, self.args.device)
+        return mirroring.is_harmless(*train, self._classifier.config.labels, self.task, encode)
 
     @property
     def task(self) -> Task:

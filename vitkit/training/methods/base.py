@@ -54,6 +54,7 @@ class Fitted:
     history: list[dict[str, float]] = field(default_factory=list)
     best_checkpoint: str | None = None
     examples: tuple[Split, Tensor] | None = None  # some or all of the training images, with their pooled vectors
+    was_mirrored: bool = False  # at random, as it trained
 
 
 class Method(ABC):

@@ -86,7 +86,9 @@ class FineTune(Method):
         else:
             model = self.restore(trainer.model)
         scored, temperature = calibrated(job, model, validation, logits)
-        fitted = Fitted(model, train, scored, temperature, trainer.state.log_history, best)
+        fitted = Fitted(
+            model, train, scored, temperature, trainer.state.log_history, best, was_mirrored=trainer.recipe.flip is True
+        )
         return with_examples(job, fitted) if trainer.is_world_process_zero() else fitted
 
 
