@@ -1,5 +1,6 @@
 """Outputs are never mixed or destroyed."""
 
+import errno
 import json
 import os
 import shutil
@@ -67,6 +68,63 @@ def test_a_kill_at_any_moment_leaves_the_old_files_or_the_new(tmp_path, monkeypa
             seen.append(visible(folder))
         assert seen[-1] in (OLD | mine, NEW | mine) and not any(file.is_symlink() for file in folder.iterdir())
     assert seen[0] == OLD | mine and seen[-1] == visible(folder) == NEW | mine
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """No links, and the files in the returned set are open: neither they nor their folders can be moved or deleted."""
+    held = set()
+
+    def guarded(real):
+        def change(*paths, **options):
+            if any(file.is_relative_to(path) for file in held for path in paths):
+                raise PermissionError(errno.EACCES, "The file is being used by another process")
+            return real(*paths, **options)
+
+        return change
+
+    def refuse(*_, **__):
+        raise PermissionError("a required privilege is not held")
+
+    for name in "replace", "rename", "unlink":
+        monkeypatch.setattr(os, name, guarded(getattr(os, name)))
+    monkeypatch.setattr(os, "symlink", refuse)
+    return held
+
+
+def test_one_open_file_on_windows_leaves_the_old_model_whole(trained, tmp_path, windows):
+    out = shutil.copytree(trained, tmp_path / "out")
+    before = snapshot(out)
+    assert {out / "config.json", out / "model.safetensors"} < before.keys()
+    for file in before:
+        windows.add(file)
+        with pytest.raises(OSError, match=rf"{file.relative_to(out).parts[0]} is open in another program.* close it"):
+            write(out, NEW)
+        windows.clear()
+        (spare,) = out.glob("new-*")
+        assert visible(spare) == NEW
+        shutil.rmtree(spare)
+        assert snapshot(out) == before
+    write(out, NEW)
+    assert visible(out) == NEW and not any(entry.is_dir() for entry in out.iterdir())
+
+
+def test_an_open_table_on_windows_stays(cli, trained, photos, tmp_path, windows):
+    (table := tmp_path / "answers.csv").write_text("last week's")
+    windows.add(table)
+    assert "has it open" in cli("predict", trained, photos / "red", "--csv", table, "--overwrite", fails=True)
+    assert snapshot(tmp_path) == {table: b"last week's"}
+
+
+def test_the_users_unfinished_work_is_not_taken_for_ours(tmp_path):
+    for name in "_unfinished", "_unfinished-model", "_unfinished-removal":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "notes.txt").write_text("mine")
+    before = snapshot(tmp_path)
+    with pytest.raises(FileExistsError, match="not empty"), output_folder(tmp_path, overwrite=False):
+        pass
+    write(tmp_path, NEW)
+    assert snapshot(tmp_path).items() > before.items()
 
 
 def test_a_second_command_on_one_output_is_refused(cli, photos, base, trained, tmp_path):

@@ -20,16 +20,22 @@ from safetensors import SafetensorError
 from .ownership import RECEIPT, owned_in_folder, receipt_for
 from .text import first_few
 
-STAGING = "_unfinished"  # begins the name of everything that is still being written
-_SWITCH = f"{STAGING}-model"
+# Begins the name of everything that is still being written. What has such a name is deleted, so it is no common word.
+UNFINISHED = "_unfinished-vitkit"
+STAGING = "_unfinished"  # the folder in which a checkpoint is written
+_SWITCH = f"{UNFINISHED}-model"
 _DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES
 _TORCH_DISK_FAULTS = "write", "unexpected pos", "iostream"
+
+
+class FileInUseError(PermissionError):
+    """Windows does not let a file be replaced while a program has it open."""
 
 
 @contextmanager
 def output_file(path: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> Iterator[Path]:
     """Claim a file, and yield the draft to write. `inputs` are the files that the command reads."""
-    with _locked(path, lock=path.with_name(f"{STAGING}-{path.name}.lock")):
+    with _locked(path, lock=path.with_name(f"{UNFINISHED}-{path.name}.lock")):
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder; give a file as the output")
         _refuse_input(path, inputs)
@@ -62,10 +68,10 @@ def output_folder(
     """Claim a folder. `names` are the files that the command will write, so that a clash is found before the work."""
     if path.exists() and not path.is_dir():
         raise FileExistsError(f"{path} is a file; give a folder as the output")
-    with _locked(path, lock=path / f"{STAGING}.lock"):
+    with _locked(path, lock=path / f"{UNFINISHED}.lock"):
         _settle(path)
         _refuse_input(path, inputs)
-        if not overwrite and any(not entry.name.startswith(STAGING) for entry in path.iterdir()):
+        if not overwrite and any(not entry.name.startswith(UNFINISHED) for entry in path.iterdir()):
             raise FileExistsError(f"{path} is not empty; choose another output, or pass --overwrite")
         folder = OutputFolder(path)
         folder.refuse_clashes(names)
@@ -97,22 +103,22 @@ class OutputFolder:
                 _settle(self.path)
                 draft.mkdir(parents=True)
                 yield draft
-                if protect:
-                    self._refuse_late_clashes(draft)
-                self._commit(draft, keep)
+                self._publish(draft, keep, protect)
         finally:
             _settle(self.path)
 
-    def _refuse_late_clashes(self, draft: Path) -> None:
-        """The work is done by now, so it is put aside, not thrown away."""
-        changed = [file.name for file in draft.iterdir() if not _same_content(file, self.path / file.name)]
+    def _publish(self, draft: Path, keep: Collection[str], protect: bool) -> None:
+        """The work is done by now, so if it cannot take its place it is put aside, not thrown away."""
         try:
-            self.refuse_clashes(changed)
-        except FileExistsError as clash:
+            if protect:
+                changed = (file.name for file in draft.iterdir() if not _same_content(file, self.path / file.name))
+                self.refuse_clashes(changed)
+            self._commit(draft, keep)
+        except (FileExistsError, FileInUseError) as obstacle:
             spare = Path(tempfile.mkdtemp(prefix="new-", dir=self.path))
             spare.rmdir()
             draft.rename(spare)
-            raise FileExistsError(f"{clash}. The new files are in {spare}") from None
+            raise type(obstacle)(f"{obstacle}. The new files are in {spare}") from None
 
     def _commit(self, draft: Path, keep: Collection[str]) -> None:
         owned = owned_in_folder(self.path)
@@ -122,11 +128,7 @@ class OutputFolder:
         for file in draft.iterdir():
             shutil.copymode(draft / RECEIPT, file)  # The umask decides, whatever a library chose.
         _flush(draft)
-        stale = owned.difference(keep)
-        folders = {name for name in stale if (self.path / name).is_dir()}
-        _switch(self.path, draft, {RECEIPT} | new | stale - folders)
-        for name in folders:
-            remove(self.path / name)
+        _switch(self.path, draft, {RECEIPT} | new | owned.difference(keep))
 
 
 def _switch(folder: Path, draft: Path, names: set[str]) -> None:
@@ -134,20 +136,25 @@ def _switch(folder: Path, draft: Path, names: set[str]) -> None:
 
     Each name first becomes a link, through `current`, to its old content. One rename then turns `current` to the draft.
     """
+    subfolders = {name for name in names if (folder / name).is_dir() and not (draft / name).exists()}
+    files = names - subfolders
     old, current = draft.with_name("old"), draft.with_name("current")
-    old.mkdir()
+    old.mkdir(exist_ok=True)
     try:
         current.symlink_to(old.name, target_is_directory=True)
-        for name in names:
+        _point(current, old.name, draft.parent)  # Windows may allow links, and still refuse to replace this one.
+        for name in files:
             if (folder / name).exists():
                 (old / name).hardlink_to((folder / name).resolve())
-        _point(current, old.name, draft.parent)  # Windows may allow links, and still refuse to replace this one.
     except OSError:
         _switch_without_links(folder, draft, names)
         return
-    for name in names:
-        _point(folder / name, Path(_SWITCH, current.name, name), draft.parent)
+    for name in files:
+        with _moving(folder / name):
+            _point(folder / name, Path(_SWITCH, current.name, name), draft.parent)
     _point(current, draft.name, draft.parent)
+    for name in subfolders:
+        remove(folder / name)
 
 
 def _point(link: Path, target: str | Path, scratch: Path) -> None:
@@ -156,9 +163,32 @@ def _point(link: Path, target: str | Path, scratch: Path) -> None:
 
 
 def _switch_without_links(folder: Path, draft: Path, names: set[str]) -> None:
-    """The whole draft is marked ready, so that `_settle` finishes the job even after a kill."""
-    (draft.parent / "names").write_text("\n".join(names - {file.name for file in draft.iterdir()}), "utf-8")
+    """Move the old files aside, and only then mark the draft ready. `_settle` undoes the first or finishes the second.
+
+    config.json goes first and comes last, so that the folder never opens as a mixture.
+    """
+    aside = Path(tempfile.mkdtemp(dir=draft.parent))  # An earlier one may still hold a file that is open.
+    draft.with_name("undo").write_text(aside.name)
+    for name in sorted(names, key=lambda name: name != "config.json"):
+        if os.path.lexists(folder / name):
+            with _moving(folder / name):
+                (folder / name).replace(aside / name)
     draft.rename(draft.with_name("ready"))
+
+
+@contextmanager
+def _moving(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise FileInUseError(
+            f"{path} is open in another program or protected, so the old files stay; close it, and try again"
+        ) from None
+
+
+def _move_in(source: Path, folder: Path) -> None:
+    for file in sorted(source.iterdir(), key=lambda file: file.name == "config.json"):
+        file.replace(folder / file.name)
 
 
 def _settle(folder: Path) -> None:
@@ -172,16 +202,13 @@ def _settle(folder: Path) -> None:
                 entry.resolve().replace(entry)
             else:
                 entry.unlink()
-    if (work / "ready").exists():
-        # config.json goes first and comes last, so that the folder never opens as a mixture.
-        if (work / "ready/config.json").exists():
-            (folder / "config.json").unlink(missing_ok=True)
-        for name in (work / "names").read_text("utf-8").splitlines():
-            (folder / name).unlink(missing_ok=True)
-        for file in sorted((work / "ready").iterdir(), key=lambda file: file.name == "config.json"):
-            file.replace(folder / file.name)
-        (work / "ready").rmdir()
-    shutil.rmtree(work)
+    ready, undo = work / "ready", work / "undo"
+    if undo.exists() and not ready.exists() and (aside := undo.read_text()):
+        _move_in(work / aside, folder)
+    undo.unlink(missing_ok=True)
+    if ready.exists():
+        _move_in(ready, folder)
+    shutil.rmtree(work, ignore_errors=True)  # Windows lets some open files be moved, but not deleted.
 
 
 @contextmanager
@@ -218,7 +245,7 @@ def _same_content(first: Path, second: Path) -> bool:
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Yield a name to write to; it becomes `path` only if the block succeeds."""
-    draft = path.with_name(f"{STAGING}-{path.name}")
+    draft = path.with_name(f"{UNFINISHED}-{path.name}")
     try:
         with writing(path):
             yield draft
@@ -238,7 +265,10 @@ def writing(target: Path) -> Iterator[None]:
             raise
         if isinstance(error, RuntimeError) and not any(sign in said for sign in _TORCH_DISK_FAULTS):
             raise
-        raise OSError(f"could not write {target} ({said}); check the disk's free space and permissions") from error
+        cure = "check the disk's free space and permissions"
+        if isinstance(error, PermissionError):
+            cure = f"close any program that has it open, or {cure}"
+        raise OSError(f"could not write {target} ({said}); {cure}") from error
 
 
 def move(draft: Path, target: Path) -> None:
@@ -258,6 +288,6 @@ def _flush(path: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Rename before deleting, so that no half-deleted folder keeps its name."""
-    doomed = folder.with_name(f"{STAGING}-removal")
+    doomed = folder.with_name(f"{UNFINISHED}-removal")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.replace(doomed))
