@@ -3,20 +3,21 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..data.files import is_litter, walk_images
-from ..outputs import writing
+from ..outputs import UNFINISHED, writing
 from ..ownership import digest
 from ..task import Task
 from .classifier import Classifier
 from .training_set import SURE, UNKNOWN, UNSURE
 
 _NO_LABEL = "_no_label"
+_RESERVED = f"_{UNSURE}", f"_{UNKNOWN}", _NO_LABEL
 _FORBIDDEN = re.compile(r'[\x00-\x1f<>:"/\\|?*]|[ .]$')  # on some system
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)  # Windows' reserved names
 _MOST_NAME_BYTES = 200
@@ -26,10 +27,13 @@ _MOST_NAME_BYTES = 200
 class Sorter:
     root: Path
     classifier: Classifier
+    sources: Sequence[str]  # the files and folders to sort
     link: bool = False
     placed: int = 0
     passed_over: int = 0
     _folders: dict[str, str] = field(init=False)
+    _class_folders: set[str] = field(init=False)  # in one case, since a file system may ignore it
+    _sources_in_root: set[Path] = field(init=False)
     _sorted_before: dict[str, str] = field(init=False)  # digest -> file
 
     def __post_init__(self) -> None:
@@ -38,34 +42,51 @@ class Sorter:
         if self.root.exists() and not self.root.is_dir():
             raise FileExistsError(f"{self.root} is a file; give --sort-into a folder")
         self._folders = folder_names(self.classifier.labels)
+        self._class_folders = {name.casefold() for name in (*self._folders.values(), *_RESERVED)}
+        self._sources_in_root = {
+            path for path in map(_located, self.sources) if path.is_relative_to(self.root.resolve())
+        }
         present = walk_images(str(self.root), {}) if self.root.exists() else ()
-        self._sorted_before = {digest(Path(file)): file for file in present if Path(file).is_file()}
+        self._sorted_before = {
+            digest(Path(file)): file for file in present if self._is_sorted(file) and Path(file).is_file()
+        }
 
-    def not_yet_sorted(self, files: Iterable[str]) -> Iterator[str]:
+    def not_yet_sorted(self, files: Iterable[str]) -> list[str]:
         """All are listed before the first is copied, since the root may lie inside a folder that is being read."""
-        for file in list(files):
-            if self._is_in_a_subfolder(file):
-                self.passed_over += 1
-            else:
-                yield file
+        listed = list(files)
+        waiting = [file for file in listed if not self._is_sorted(file)]
+        self.passed_over += len(listed) - len(waiting)
+        if not waiting:
+            raise ValueError(
+                f"every image given is already in a class's folder in {self.root}, so there is nothing to sort; "
+                "give new images, or --sort-into another folder"
+            )
+        return waiting
 
     def place(self, record: dict[str, Any]) -> list[str]:
         """Where the file now is. One that an earlier run sorted stays wherever the user has since moved it."""
         source = Path(record["path"])
-        earlier = self._sorted_before.get(digest(source))
-        if earlier is not None and self._is_in_a_subfolder(earlier):
+        content = digest(source)
+        if content in self._sorted_before:
             self.passed_over += 1
-            return [earlier]
+            return [self._sorted_before[content]]
         self.placed += 1
         with writing(self.root):
-            return [str(self._put(source, self.root / name)) for name in self._folders_for(record)]
+            return [str(self._put(source, content, self._made_folder(name))) for name in self._folders_for(record)]
 
     def summary(self) -> str:
-        before = f"; {self.passed_over} were there already" * bool(self.passed_over)
-        return f"{'linked' if self.link else 'copied'} {self.placed} files into {self.root}{before}"
+        done = f"{'linked' if self.link else 'copied'} {self.placed} files into {self.root}"
+        return f"{done}; {self.passed_over} were there already" if self.passed_over else done
 
-    def _is_in_a_subfolder(self, file: str) -> bool:
-        return self.root.resolve() in Path(file).parent.resolve().parents
+    def _is_sorted(self, file: str) -> bool:
+        """Whether it is in a class's folder. That may be a class that the user has added, which the model lacks."""
+        path, root = _located(file), self.root.resolve()
+        if root not in path.parent.parents:
+            return False
+        if path.relative_to(root).parts[0].casefold() in self._class_folders or not self._sources_in_root:
+            return True
+        # The root holds more than classes, so neither an input nor a deeper tree is taken for one.
+        return path.parent.parent == root and self._sources_in_root.isdisjoint([path, *path.parents])
 
     def _folders_for(self, record: dict[str, Any]) -> list[str]:
         status, predictions = record.get("status", SURE), record["predictions"]
@@ -75,29 +96,45 @@ class Sorter:
             return [self._folders[each["label"]] for each in predictions if each["score"] > 0.5] or [_NO_LABEL]
         return [self._folders[predictions[0]["label"]]]
 
-    def _put(self, source: Path, folder: Path) -> Path:
+    def _made_folder(self, name: str) -> Path:
+        folder = self.root / name
         if folder.resolve().parent != self.root.resolve():
             raise ValueError(
                 f"{folder} is a link that leads out of {self.root}; remove it, or sort into another folder"
             )
+        if folder.is_file():
+            raise FileExistsError(f"{folder} is a file, where a class needs its folder; sort into another folder")
         folder.mkdir(parents=True, exist_ok=True)
-        names = (source.name if number == 1 else f"{source.stem}-{number}{source.suffix}" for number in count(1))
-        target = next(folder / name for name in names if not os.path.lexists(folder / name))
+        return folder
+
+    def _put(self, source: Path, content: str, folder: Path) -> Path:
         if self.link:
+            target = _free_name(folder, source)
             target.symlink_to(source.resolve())
             return target
-        target.touch(exist_ok=False)
+        # Hidden, so never read as a photo. After a kill, the next run uses the same name, and so tidies it away.
+        draft = folder / f".{UNFINISHED}-{content[:16]}"
         try:
-            shutil.copyfile(source, target)
-        except BaseException:
-            target.unlink()
-            raise
-        return target
+            shutil.copyfile(source, draft)
+            return draft.rename(_free_name(folder, source))
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _located(name: str) -> Path:
+    """A link to a file counts where it lies, not where it leads."""
+    path = Path(name)
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _free_name(folder: Path, source: Path) -> Path:
+    names = (source.name if number == 1 else f"{source.stem}-{number}{source.suffix}" for number in count(1))
+    return next(folder / name for name in names if not os.path.lexists(folder / name))
 
 
 def folder_names(labels: Iterable[str]) -> dict[str, str]:
     """A name for each class that any file system takes as one folder of its own."""
-    names, taken = {}, {f"_{UNSURE}", f"_{UNKNOWN}", _NO_LABEL}
+    names, taken = {}, set(_RESERVED)
     for label in dict.fromkeys(labels):
         name = _FORBIDDEN.sub("_", label.encode(errors="replace")[:_MOST_NAME_BYTES].decode(errors="ignore"))
         if not name or is_litter(name) or _DEVICES.fullmatch(name):

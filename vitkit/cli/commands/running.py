@@ -2,6 +2,7 @@
 
 import logging
 from argparse import Namespace
+from collections.abc import Iterable
 
 from ...text import first_few
 from .. import tables
@@ -28,8 +29,8 @@ def predict(args: Namespace) -> Output:
     failures = 0
     with prediction_table(args.csv, args.overwrite, args.model, args.paths, args.abstain) as add_row:
         classifier = Classifier(args.model, **speed_options(args))
-        files = expand_folders(args.paths, ignored)
-        sorter = Sorter(args.sort_into, classifier, args.link) if args.sort_into else None
+        files: Iterable[str] = expand_folders(args.paths, ignored)
+        sorter = Sorter(args.sort_into, classifier, args.paths, args.link) if args.sort_into else None
         if sorter:
             files = sorter.not_yet_sorted(files)
         for path, answer in classifier.stream(files, len(classifier.labels) if sorter else args.top_k, args.abstain):
