@@ -29,12 +29,12 @@ def heed_interrupts():
 
 
 @contextmanager
-def running(*arguments, cwd, env=None):
+def running(*arguments, cwd, env=None, stop=signal.SIGINT):
     command, env = [sys.executable, *map(str, arguments)], os.environ | (env or {})
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=cwd, env=env, preexec_fn=heed_interrupts)
     try:
         yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         assert process.wait(60) == 0
     finally:
         process.kill()
@@ -114,6 +114,19 @@ def test_it_serves_no_other_file_and_takes_no_large_one(desk, url, hub):
 def test_a_port_in_use_is_one_line(desk, url):
     done = python("-m", "vitkit", "serve", "<b>model", "--port", url.rpartition(":")[2], cwd=desk, check=False)
     assert done.returncode == 1 and "choose another --port" in done.stderr.splitlines()[-1]
+
+
+def test_no_photo_outlasts_a_kill(desk, tmp_path):
+    def photos():
+        return [file for file in tmp_path.rglob("*") if file.is_file() and photo.read_bytes() in file.read_bytes()]
+
+    photo, command = desk / "files/turned.jpg", ("-m", "vitkit", "serve", "<b>model", "--port", free_port())
+    with running(*command, cwd=desk, env={"TMPDIR": str(tmp_path)}, stop=signal.SIGTERM) as url:
+        ask(url, photo)
+        too_large = {"files": ("big.jpg", photo.read_bytes() + bytes(51 * 2**20))}
+        assert CLIENT.post(f"{url}/gradio_api/upload", files=too_large).status_code == 413
+        assert photos()
+    assert not photos()
 
 
 def test_the_page(cli, desk, url, page):

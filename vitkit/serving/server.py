@@ -2,7 +2,6 @@
 
 import html
 import os
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..text import printable
 from .answering import Answerer
+from .uploads import upload_folder
 
 MOST_MEGABYTES, MOST_FILES, _MOST_WAITING = 50, 64, 100
 _KEEP_UPLOADS_SECONDS = 600
@@ -19,8 +19,8 @@ _KEEP_UPLOADS_SECONDS = 600
 @contextmanager
 def serving(source: str | Path, host: str, port: int, device: str | None = None, title: str = "") -> Iterator[str]:
     """Yield the page's URL. Gradio serves whatever is in its upload folder, so it gets a new and empty one."""
-    with tempfile.TemporaryDirectory(prefix="vitkit-uploads-") as uploads:
-        os.environ.update(GRADIO_TEMP_DIR=uploads, GRADIO_ANALYTICS_ENABLED="False", GRADIO_ALLOWED_PATHS="")
+    with upload_folder() as uploads:
+        os.environ.update(GRADIO_TEMP_DIR=str(uploads), GRADIO_ANALYTICS_ENABLED="False", GRADIO_ALLOWED_PATHS="")
         gr = _import_gradio()
         app = _build(gr, Answerer(source, device), title or Path(source).resolve().name)
         try:
