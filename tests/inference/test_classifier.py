@@ -121,6 +121,23 @@ def test_packed_layers_give_the_models_logits_and_can_be_pickled(monkeypatch, ch
         torch.testing.assert_close(each(pixels), expected)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
+@pytest.mark.parametrize("targets", [["qkv"], ["fc1"], ["blocks.1.fc2"]])
+def test_packing_keeps_an_unmerged_adapter(monkeypatch, targets, precision, tolerance):
+    from peft import LoraConfig
+
+    if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("this processor cannot pack bf16")
+    monkeypatch.setattr("vitkit.inference.engines.pytorch.packing_pays", lambda *_: True)
+    model, pixels = tiny_model(), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
+    plain = model(model.image_processor.standardize(pixels)).logits
+    model.add_adapter(LoraConfig(target_modules=targets, lora_alpha=64, init_lora_weights=False))
+    expected = model.eval()(model.image_processor.standardize(pixels)).logits
+    assert (expected - plain).abs().max() > 0.2
+    engine = TorchEngine(model, torch.device("cpu"), precision)
+    torch.testing.assert_close(engine(pixels), expected, atol=tolerance, rtol=0)
+
+
 def test_a_short_batch_replays_the_graph_of_a_full_one(monkeypatch):
     """CUDA's part is imitated: a replay reads the captured input and overwrites the captured output."""
     model, pixels = tiny_model(), torch.randint(256, (11, 3, 16, 16), dtype=torch.uint8)

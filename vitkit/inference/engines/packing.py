@@ -14,6 +14,7 @@ from ...machine import fast_half_precision, is_amd, release_freed_memory
 
 _NARROWEST = 192  # Below this width, oneDNN's cost per call outweighs its gain.
 _FEWEST_QUERIES = 128  # The same, for attention.
+_LAYERS = "attention.qkv", "attention.proj", "fc1", "fc2"
 _GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}  # by oneDNN's names
 
 
@@ -54,7 +55,9 @@ def pack_blocks(model: Any, rows: int, dtype: torch.dtype) -> None:
     """
     gelu = None if model.config.gated_mlp else _GELUS.get(model.config.hidden_act)
     for block in model.base_model.encoder.blocks:
-        for name in "attention.qkv", "attention.proj", "fc1", "fc2":
+        if any(type(block.get_submodule(name)) is not nn.Linear for name in _LAYERS):
+            continue  # A layer with an adapter shows only its base's weights, so its block stays as it is.
+        for name in _LAYERS:
             layer = block.get_submodule(name)
             bias = None if layer.bias is None else layer.bias.detach().to(dtype)
             block.set_submodule(name, PackedLinear(layer.weight.to(dtype), bias, gelu if name == "fc1" else None, rows))

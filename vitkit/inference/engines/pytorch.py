@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...machine import cache_folder, can_compile, send
+from ...machine import cache_folder, cache_limit, can_compile, send
 from ...vit import patch_grid
 from ..memory import MemoryGuard
 from . import usual_batch_size
@@ -136,7 +136,7 @@ def _without_tf32() -> Iterator[None]:
 def _lasting_compiler_cache() -> Iterator[None]:
     """torch's own is a temporary folder, which only this variable can change."""
     theirs = os.environ.get(_CACHE_VARIABLE)
-    if theirs is None or "torchinductor_" in theirs:  # torch writes its default there.
+    if cache_limit() and (theirs is None or "torchinductor_" in theirs):  # torch writes its default there.
         os.environ[_CACHE_VARIABLE] = str(cache_folder() / "compiled")
     try:
         yield
