@@ -2,12 +2,14 @@ import platform
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import tiny_model
 
 from vitkit import machine
+from vitkit.global_state import global_state_kept
 from vitkit.inference.engines import packing
 from vitkit.inference.engines.pytorch import TorchEngine
 
@@ -28,6 +30,46 @@ def test_a_containers_quota_counts(monkeypatch, tmp_path, files, expected):
     monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert machine.cores() == expected
+
+
+V1 = {"memory/memory.usage_in_bytes": 700, "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200"}
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "expected"),
+    [
+        ("0::/", {"memory.max": 1000, "memory.current": 700, "memory.stat": "active_file 50\ninactive_file 150"}, 500),
+        ("0::/", {"memory.max": "max", "memory.current": 700}, 9000),
+        (
+            "0::/a/b",
+            {"a/memory.max": 900, "a/memory.current": 800, "a/b/memory.max": 500, "a/b/memory.current": 0},
+            100,
+        ),
+        ("4:memory:/docker/id\n0::/", V1 | {"memory/memory.limit_in_bytes": 1000}, 500),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": 1000, "memory/job/memory.usage_in_bytes": 1}, 999),
+        ("4:memory:/", V1 | {"memory/memory.limit_in_bytes": 2**63 - 4096}, 9000),
+        (None, {}, 9000),
+    ],
+)
+def test_a_containers_memory_limit_counts(monkeypatch, tmp_path, own, files, expected):
+    for name, content in (files | {"own": own} if own else files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=9000))
+    assert machine.available_memory() == expected
+
+
+def test_apple_silicons_random_state_is_kept(monkeypatch):
+    generator = {"state": "theirs"}
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda _: generator["state"])
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, _: generator.update(state=state))
+    with global_state_kept():
+        generator["state"] = "ours"
+    assert generator["state"] == "theirs"
 
 
 @pytest.mark.parametrize(("capability", "chosen"), [((6, 1), "cpu"), ((7, 5), "cuda"), ((12, 0), "cuda")])

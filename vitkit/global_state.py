@@ -23,7 +23,9 @@ def global_state_kept() -> Iterator[None]:
         from accelerate.state import AcceleratorState, GradientState, PartialState
 
         restoring.callback(np.random.set_state, np.random.get_state())
-        restoring.enter_context(torch.random.fork_rng(range(torch.accelerator.device_count())))
+        accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+        devices = range(torch.accelerator.device_count())
+        restoring.enter_context(torch.random.fork_rng(devices, device_type=accelerator.type))  # Older ones assume CUDA.
         restoring.callback(torch.set_num_threads, torch.get_num_threads())
         keep_threads_to_cores()
         logger = logging.getLogger("transformers")

@@ -1,4 +1,4 @@
-"""What this machine offers: a device, cores, and threads that work ahead."""
+"""What this machine offers: a device, cores, memory, and threads that work ahead."""
 
 import ctypes
 import importlib.util
@@ -17,14 +17,20 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+import psutil
+
 if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
 CACHE_LIMIT_VARIABLE, _DEFAULT_CACHE_GIB = "VITKIT_CACHE_GIB", 2.0
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _QUOTA_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")  # of versions 2 and 1
+_MEMORY_FILES = {  # by controller, in versions 2 and 1: the limit, the use, and the prefix in memory.stat
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 logger = logging.getLogger("vitkit")
 
 
@@ -37,6 +43,34 @@ def cores() -> int:
             if quota > 0:
                 return min(visible, math.ceil(quota / period))
     return visible
+
+
+def available_memory() -> int:
+    """The bytes that this process may still take. A container sees all of its host's, whatever its limit."""
+    rooms = [psutil.virtual_memory().available]
+    for controller, (limit_file, use_file, prefix) in _MEMORY_FILES.items():
+        for group in _control_groups(controller):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                limit, used = (int((group / name).read_text()) for name in (limit_file, use_file))
+                rooms.append(limit - used + _file_cache_bytes(group, prefix))
+    return max(0, min(rooms))
+
+
+def _control_groups(controller: str) -> list[Path]:
+    """This process's own and those above it, each of which may set a limit. A container's own is often the top."""
+    own = Path()
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+    return [_CGROUP / controller / group for group in (own, *own.parents)]
+
+
+def _file_cache_bytes(group: Path, prefix: str) -> int:
+    """It counts as used, but the kernel gives it up when memory is needed."""
+    statistics = group / "memory.stat"
+    text = statistics.read_text() if statistics.exists() else ""
+    return sum(map(int, re.findall(rf"^{prefix}(?:in)?active_file (\d+)", text, re.MULTILINE)))
 
 
 def keep_threads_to_cores() -> None:

@@ -110,7 +110,7 @@ class Preprocessed:
 
     def _peek(self, items: list[Item]) -> Loaded:
         """A random transform must not disturb the run's random state."""
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[], device_type="cpu"):
             return self.load(items)
 
 
