@@ -5,8 +5,39 @@ import sys
 import numpy as np
 import pillow_heif
 import pytest
-from helpers import COLOURS, picture
+from helpers import COLOURS, picture, python, tiny_model
 from PIL import Image
+
+from vitkit.formats import standalone
+
+# Stands in for ONNX Runtime, and ends the program once it has been told to stop its events.
+WATCHER = """
+import os
+at_import = os.environ["ORT_DISABLE_TELEMETRY"]
+def disable_telemetry_events():
+    print(at_import)
+    raise SystemExit
+"""
+
+
+def test_onnx_runtime_starts_with_its_telemetry_off(tmp_path):
+    standalone.write_code(tmp_path)
+    (tmp_path / "onnxruntime.py").write_text(WATCHER)
+    in_vitkit = "-c", "from vitkit.formats.onnx_format import require_onnx; require_onnx()"
+    for arguments in ("predict.py", "image.jpg"), in_vitkit:
+        assert python(*arguments, cwd=tmp_path, env={"ORT_DISABLE_TELEMETRY": "0"}).stdout == "1\n"
+
+
+def test_it_reads_12_bit_images_at_their_depth(cli, tmp_path):
+    model, grey = tiny_model(), np.asarray(picture(COLOURS["red"], 0))[..., 0]
+    model.image_processor = model.image_processor.changed(bit_depth=12)
+    model.save_pretrained(tmp_path / "model")
+    Image.fromarray(grey).save(tmp_path / "8.png")
+    Image.fromarray(np.rint(grey / 255 * 4095).astype(np.uint16)).save(tmp_path / "12.png")
+    cli("export", tmp_path / "model", "--format", "standalone", "--output", tmp_path / "out")
+    lines = python(tmp_path / "out/predict.py", tmp_path / "8.png", tmp_path / "12.png").stdout.splitlines()
+    plain, deep = (json.loads(line)["predictions"] for line in lines)
+    assert deep == plain
 
 
 @pytest.mark.pretrained  # It downloads the requirements.
@@ -23,12 +54,14 @@ def test_it_prints_predicts_lines_with_only_its_requirements(cli, headed, tmp_pa
     assert "python predict.py" in (tmp_path / "out/README.md").read_text()
 
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    python = tmp_path / "venv/bin/python"
+    isolated = tmp_path / "venv/bin/python"
     install = "install", "--quiet", "--no-compile", "--requirement", tmp_path / "out/requirements.txt"
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "--python", isolated, *install], check=True)
     assert not list((tmp_path / "venv").rglob("torch"))
     paths = files, tmp_path / "missing.png"
-    done = subprocess.run([python, "-E", tmp_path / "out/predict.py", *paths], capture_output=True, text=True, cwd="/")
+    done = subprocess.run(
+        [isolated, "-E", tmp_path / "out/predict.py", *paths], capture_output=True, text=True, cwd="/"
+    )
 
     assert (done.returncode, done.stderr.strip()) == (1, cli("predict", headed, *paths, fails=True))
     expected = [json.loads(line) for line in cli.out.splitlines()]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..machine import cores
+from .runtime import import_onnxruntime
 
 if TYPE_CHECKING:  # Running a graph needs no transformers.
     from ..modeling import ViTForImageClassification
@@ -25,9 +26,10 @@ class _Outputs(nn.Module):
         return self.model.logits_and_pooled(pixel_values)[: self.count]
 
 
-def require_onnx(*modules: str) -> None:
+def require_onnx(to_write: bool = True) -> None:
     try:
-        for module in modules or ("onnx", "onnxscript", "onnxruntime"):
+        import_onnxruntime()  # First, so that no exporter imports it with its telemetry on.
+        for module in ("onnx", "onnxscript") if to_write else ():
             importlib.import_module(module)
     except ImportError:
         raise ImportError(
@@ -74,9 +76,8 @@ def to_onnx(
 
 
 def open_session(graph: bytes | Path, threads: int = 0) -> Any:
-    require_onnx("onnxruntime")
-    import onnxruntime
-
+    require_onnx(to_write=False)
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or cores(), 3
     try:

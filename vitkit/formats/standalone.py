@@ -9,6 +9,7 @@ _SOURCES = {
     "files.py": "data/files.py",
     "framing.py": "framing.py",
     "image_reading.py": "image_reading.py",
+    "runtime.py": "formats/runtime.py",
     "task.py": "task.py",
 }
 _REQUIREMENTS = "natsort>=8", "numpy>=2", "onnxruntime>=1.22", "pillow>=11.3", "pillow-heif>=1"

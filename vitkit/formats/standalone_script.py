@@ -5,12 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-import onnxruntime
-
 from ..answers import SOME_UNREADABLE, as_record, ranked
 from ..data.files import expand_folders
 from ..framing import Framing
 from ..image_reading import ImageError
+from .runtime import import_onnxruntime
 
 
 def main() -> None:
@@ -21,6 +20,7 @@ def main() -> None:
     if args.top_k < 1:
         parser.error("--top-k must be at least 1")
 
+    onnxruntime = import_onnxruntime()
     graph = Path(__file__).with_name("model.onnx")
     try:
         session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
