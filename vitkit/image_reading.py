@@ -411,7 +411,9 @@ def _add_low_bytes(image: Image.Image, twin: Image.Image, bit_depth: int) -> Non
         pixels = to_uint8(np.asarray(image.crop(box)).astype(np.uint16) << 8 | low, bit_depth)
         image.paste(Image.frombytes(image.mode, pixels.shape[1::-1], pixels.tobytes()), box)
     if "transparency" in image.info:
-        image.info["transparency"] = tuple(to_uint8(np.uint16(image.info["transparency"]), bit_depth).tolist())
+        image.info["transparency"] = tuple(
+            to_uint8(np.array(image.info["transparency"], np.uint16), bit_depth).tolist()
+        )
 
 
 def _file_if_deep_colour(image: Any) -> Any:

@@ -1,9 +1,9 @@
 """Other libraries' checkpoints, in and out, with those libraries as the reference."""
 
 import json
+import shutil
 
 import numpy as np
-import onnxruntime
 import pytest
 import timm
 import torch
@@ -14,6 +14,7 @@ from timm.models._hub import save_for_hf
 
 from vitkit import ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
 from vitkit.formats import importing, transformers_format
+from vitkit.formats.runtime import import_onnxruntime
 
 X = torch.randn(2, 3, 16, 16)
 PHOTO = picture((120, 90, 60), 0, (333, 500))
@@ -194,10 +195,18 @@ def test_an_export_with_other_logits_is_not_kept(tmp_path, cli, base, monkeypatc
     assert not (tmp_path / "out").exists()
 
 
+def test_an_output_that_holds_the_model_is_refused(tmp_path, cli, base):
+    model = shutil.copytree(base, tmp_path / "out/checkpoint-1")
+    (tmp_path / "link").symlink_to(model.parent)
+    for target in "timm", "standalone":
+        refusal = cli("export", model, "--format", target, "--output", tmp_path / "link", "--overwrite", fails=True)
+        assert f"holds {model}" in refusal
+
+
 def test_onnx_takes_any_batch(tmp_path, cli):
     (model := tiny_model(token_merging=3, use_distillation_token=True)).save_pretrained(tmp_path)
     cli("export", tmp_path, "--format", "onnx", "--output", tmp_path / "m.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    session = import_onnxruntime().InferenceSession(tmp_path / "m.onnx")
     for x in torch.randn(1, 3, 16, 16), torch.randn(7, 3, 16, 16):
         np.testing.assert_allclose(
             session.run(["logits"], {"pixel_values": x.numpy()})[0], model(x).logits.detach(), atol=1e-4

@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ from vitkit.data.columns import ReadOptions
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.features import FeatureReader
+from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import candidates, reshaping
 from vitkit.optimization import search as optimization
 from vitkit.optimization.comparison import Reference, fits
@@ -188,6 +190,55 @@ def test_too_few_images_get_the_safer_variant(cli, speeds, trained, photos, tmp_
     text = cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path, text=True)
     assert "too few to vouch" in text and "exact model" in text and "merging" not in text
     assert "trained on these images" in cli.err
+
+
+@pytest.mark.parametrize("judged_on", ["new", "left out", "learnt", "unknown"])
+def test_only_new_images_give_a_promise(cli, speeds, trained, headed, photos, unseen, tmp_path, monkeypatch, judged_on):
+    speeds(lambda _: 2)
+    monkeypatch.setattr(optimization, "_precisions", lambda _: ["bf16"])
+    monkeypatch.setattr(reshaping, "SIDES", ())
+    model, out = shutil.copytree(headed if judged_on == "left out" else trained, tmp_path / "secret"), tmp_path / "out"
+    if judged_on == "unknown":
+        (model / "training_set.safetensors").unlink()
+    data = unseen if judged_on == "new" else photos
+    text = cli("optimize", model, data, "--max-drop", 50, "--output", out, text=True)
+    card, record = (out / "README.md").read_text(), (out / "optimized.json").read_text()
+    result = json.loads(record)
+    assert result["improved"] and result["judged_on"] == judged_on
+    assert {"at most" in text, "at most" in card, result["most_drop"] is not None} == {judged_on == "new"}
+    assert "secret" not in card + record and "base_model: some/origin" in card
+
+
+def test_a_model_without_hashes_cannot_tell_new_images(headed, photos):
+    known = TrainingSet.of_model(headed)
+    assert choose_judges(Wish(str(photos), ReadOptions()), replace(known, digests=known.digests[:0])).kind == "unknown"
+
+
+def test_unreadable_images_are_skipped_only_when_asked(
+    cli, speeds, without_int8, headed, photos, tmp_path, monkeypatch
+):
+    speeds(lambda _: 1)
+    monkeypatch.setattr(reshaping, "SIDES", ())
+    data = shutil.copytree(photos, tmp_path / "photos")
+    (data / "red/cut.png").touch()
+    command = "optimize", headed, data, "--max-drop", 5, "--output", tmp_path / "out"
+    assert "--skip-unreadable" in cli(*command, fails=True)
+    text = cli(*command, "--skip-unreadable", text=True)
+    assert f"skipped: 1\n  {data / 'red/cut.png'}" in text
+    record = (tmp_path / "out/optimized.json").read_text()
+    assert json.loads(record)["images"] == 42 and "cut.png" not in record
+
+
+def test_the_output_may_not_be_or_hold_an_input(cli, headed, photos, tmp_path):
+    model, data = shutil.copytree(headed, tmp_path / "a/model"), shutil.copytree(photos, tmp_path / "b/photos")
+    table = tmp_path / "labels.csv"
+    table.write_text("file,label\n" + "".join(f"{file},{file.parent.name}\n" for file in data.glob("*/*")))
+    before = sorted(tmp_path.rglob("*"))
+    outputs = model, model.parent, data, data.parent, data / "red"
+    for source, output in [*((data, output) for output in outputs), (table, data)]:
+        refusal = cli("optimize", model, source, "--max-drop", 1, "--output", output, "--overwrite", fails=True)
+        assert "also an input" in refusal and str(output) in refusal
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, speeds, without_int8, unseen, tmp_path):

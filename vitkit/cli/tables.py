@@ -6,6 +6,11 @@ from typing import Any
 from ..text import first_few, printable
 
 _MOST_ROWS = 30
+_WHY_NO_PROMISE = {
+    "left out": "These include the training images, each judged by a head that left it out.",
+    "learnt": "The model has learnt from these images, which hides losses.",
+    "unknown": "The model keeps no hashes of its training images, so these may be among them.",
+}
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
@@ -131,7 +136,7 @@ def costs(figures: dict[str, int]) -> list[str]:
 
 def optimization(result: dict[str, Any]) -> list[str]:
     lost = "points lost" if result["labelled"] else "% changed"
-    rows: list[list[object]] = [["candidate", "img/s", "speed-up", "images", f"{lost} (95%)", "at most", ""]]
+    rows: list[list[object]] = [["candidate", "img/s", "speed-up", "images", f"{lost} (95%)", "bound", ""]]
     for each in result["candidates"]:
         row = [each["name"], f"{each['images_per_second']:.1f}", f"{each['speedup']:.2f}x"]
         loss = each["overall"]
@@ -140,15 +145,23 @@ def optimization(result: dict[str, Any]) -> list[str]:
         else:
             verdict = "fits" if each["fits"] else "too lossy"
             rows.append([*row, loss["count"], _drop(loss), f"{loss['most_drop']:.1f}", verdict])
-    if result["improved"]:
-        verdict = (
-            f"Chose {result['chosen']}: {result['speedup']:.2f}x as fast, {_drop(result)} {lost} on {result['images']} "
-            f"images; on new ones like them, expect at most {result['most_drop']:.1f}."
-        )
-    else:
-        verdict = "Nothing beats the exact model within this budget, so the output is the exact model."
-    caution = ["The images are too few to vouch for a faster variant, so this is the safer one; more would tell."]
-    return [*table(rows), "", verdict, *caution * result["too_few_images"], f"Saved in {result['output']}"]
+    lines = [*table(rows), "", *_verdict(result, lost)]
+    if result["too_few_images"]:
+        lines.append("The images are too few to vouch for a faster variant, so this is the safer one; more would tell.")
+    if result["skipped"]:
+        lines += _listed({"unreadable, and skipped": result["skipped"]}, _MOST_ROWS)
+    return [*lines, f"Saved in {result['output']}"]
+
+
+def _verdict(result: dict[str, Any], lost: str) -> list[str]:
+    if not result["improved"]:
+        return ["Nothing beats the exact model within this budget, so the output is the exact model."]
+    speed = f"{result['speedup']:.2f}x as fast"
+    measured = f"Chose {result['chosen']}: {speed}, {_drop(result)} {lost} on {result['images']} images"
+    if result["judged_on"] == "new":
+        return [f"{measured}; on new ones like them, expect at most {result['most_drop']:.1f}."]
+    advice = "To know the loss on other photos, run `vitkit evaluate` on some with both models."
+    return [f"{measured}.", f"{_WHY_NO_PROMISE[result['judged_on']]} {advice}"]
 
 
 def _drop(loss: dict[str, Any]) -> str:

@@ -8,35 +8,42 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..hub.card import copy_card, exported_card
+from ..hub.exported_card import HeadScores, copy_card, exported_card
 from ..modeling import ViTForImageClassification
 from ..outputs import count_with_folder, output_file, output_folder
-from ..ownership import CARD, INT8_GRAPH, RUN_FILE, model_files
-from ..repository import find_file, read_json
+from ..ownership import CARD, INT8_GRAPH
 from . import onnx_format, standalone, timm_format, transformers_format
+from .destination import model_paths, require_apart
 from .opening import open_classifier
 from .plain_loading import int8_graph, optimized_precision
 
 _WRITERS = {"timm": timm_format, "transformers": transformers_format}
 logger = logging.getLogger("vitkit")
 _TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is more
+_CLEAR_LOSS = 1.0  # points of accuracy
 
 
-def export_model(source: str | Path, target: str, output: Path, overwrite: bool = False) -> float:
-    """Return the largest difference between the exported model's logits and ours."""
+def export_model(
+    source: str | Path, target: str, output: Path, overwrite: bool = False, plain_head: bool = False
+) -> float:
+    """Return the largest difference between the exported model's logits and ours.
+
+    `plain_head` accepts whatever accuracy is lost where the target has no summary head.
+    """
+    require_apart(output, model_paths(source))
     try:
         if target == "onnx":
             return _export_graph(source, output, overwrite)
         if target == "standalone":
             return _export_standalone(source, output, overwrite)
-        return _export_folder(source, target, output, overwrite)
+        return _export_folder(source, target, output, overwrite, plain_head)
     except NotImplementedError as feature:
         other = "keep it as a vitkit model" if target not in _WRITERS else "use --format onnx or standalone"
         raise ValueError(f"{target} cannot express {feature}, which {source} has; {other}") from None
 
 
 def _export_graph(source: str | Path, output: Path, overwrite: bool) -> float:
-    with output_file(output, overwrite, model_files(source)) as draft:
+    with output_file(output, overwrite) as draft:
         difference = _write_graph(source, draft, exported_card(source, "onnx", output.name))
     if output.resolve().parent == Path(source).resolve():
         count_with_folder(output)
@@ -47,7 +54,7 @@ def _export_standalone(source: str | Path, output: Path, overwrite: bool) -> flo
     claim = output_folder(output, overwrite, [INT8_GRAPH, CARD, *standalone.FILES], inputs=[source])
     with claim as folder, folder.replacing() as draft:
         standalone.write_code(draft)
-        copy_card(source, draft, "standalone", output.resolve().name, "")
+        copy_card(source, draft, "standalone", output.resolve().name)
         if optimized_precision(source) != "int8":
             return _write_graph(source, draft / INT8_GRAPH, None)
         graph = int8_graph(source)
@@ -66,18 +73,15 @@ def _write_graph(source: str | Path, file: Path, card: str | None) -> float:
 
 
 @torch.no_grad()
-def _export_folder(source: str | Path, target: str, output: Path, overwrite: bool) -> float:
+def _export_folder(source: str | Path, target: str, output: Path, overwrite: bool, plain_head: bool) -> float:
     with output_folder(output, overwrite, ["config.json", "model.safetensors"], inputs=[source]) as folder:
         model = open_classifier(source)
         if model.config.has_later_backbone:
             raise NotImplementedError("registers, attention pooling, rotary positions or a norm before the blocks")
         if model.image_processor.bit_depth != 16:
             raise NotImplementedError(f"the reading of {model.image_processor.bit_depth}-bit images (bit_depth)")
-        loss = ""
-        if model.config.summary_head:
-            model.set_summary_head(False)
-            loss = f"This copy has only the plain head{_cost_of_plain_head(source)}."
-            logger.warning(f"{target} has no summary head. {loss} Only --format onnx loses nothing")
+        lost_head = HeadScores.of_model(source) if model.config.summary_head else None
+        model.set_summary_head(False)
         if model.config.merges_tokens:
             raise NotImplementedError("token merging (token_merging)")
         if model.config.head_hidden_size is not None:
@@ -85,18 +89,23 @@ def _export_folder(source: str | Path, target: str, output: Path, overwrite: boo
         sample = _Sample.of(model)
         with folder.replacing() as draft:
             exported = _WRITERS[target].write(model, draft).eval()
+            if lost_head is not None:  # Only now, so that the flag is not asked for where it would not help.
+                _weigh_plain_head(lost_head, source, target, plain_head)
             answer = exported(sample.pixels)
-            copy_card(source, draft, target, output.resolve().name, loss)
+            copy_card(source, draft, target, output.resolve().name, lost_head)
             return sample.difference(getattr(answer, "logits", answer), target)
 
 
-def _cost_of_plain_head(source: str | Path) -> str:
-    record = find_file(source, RUN_FILE)
-    results = read_json(record).get("results", {}) if record else {}
-    if "plain_head_accuracy" not in results:
-        return ", which is usually a few points less accurate"
-    plain, whole = results["plain_head_accuracy"], results["accuracy"]
-    return f", which scored {plain:.1%} where the model scored {whole:.1%}"
+def _weigh_plain_head(scores: HeadScores, source: str | Path, target: str, is_accepted: bool) -> None:
+    if scores.whole is None or scores.plain is None:
+        cost, is_slight = "has no score of its own, and may be far less accurate", False
+    else:
+        cost = f"scored {scores.plain:.1%} where the model scored {scores.whole:.1%}"
+        is_slight = round(100 * (scores.whole - scores.plain), 2) <= _CLEAR_LOSS
+    said = f"{target} cannot hold the summary head of {source}, and the plain head {cost}"
+    if not (is_slight or is_accepted):
+        raise ValueError(f"{said}; use --format onnx or standalone, which keep it, or accept that with --plain-head")
+    logger.info(said)
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,9 @@ def stack_rows(rows: Iterable[Tensor], count: int) -> Tensor:
 
 def require_finite(outputs: Tensor) -> Tensor:
     if not outputs.isfinite().all():
-        raise FloatingPointError("the model's outputs are not finite; use --precision fp32, or restore its weights")
+        raise FloatingPointError(
+            "the model's outputs are not finite; run it in fp32, or if it was, restore its weights"
+        )
     return outputs
 
 

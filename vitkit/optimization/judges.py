@@ -1,16 +1,18 @@
 """The images that variants are judged on. A model is too sure of those that it learnt from, so they need care."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
 
-from ..data.audit import audit, require_readable
+from ..data.audit import Audit, audit, require_readable
 from ..data.columns import ReadOptions
 from ..data.layouts.folders import NoLabels
 from ..data.sources import load_data, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
+from ..formats.destination import require_apart
 from ..inference.duplicates import grouped, near_duplicates
 from ..inference.training_set import TrainingSet
 from ..training.probing import MOST_WHOLE_ROWS
@@ -28,37 +30,55 @@ class Wish:
     split: str | None = None
     most_images: int = 1000
     seed: int = 0
+    skip_unreadable: bool = False
+
+
+class JudgedOn(StrEnum):
+    """What the images are to the model. Only a loss on new ones says what it will lose on others."""
+
+    NEW = "new"
+    LEFT_OUT = "left out"  # Some or all are training images, each judged by a head that was fitted without it.
+    LEARNT = "learnt"  # It has learnt from them, and that cannot be undone.
+    UNKNOWN = "unknown"  # It keeps no hashes of its training images.
 
 
 @dataclass(frozen=True)
 class Judges:
     images: Split  # all different
+    kind: JudgedOn
     lesson_images: Split | None = None  # all that the head was fitted to, if it can be fitted again without each
-    are_too_easy: bool = False  # The model has learnt from them, and that cannot be undone.
+    skipped: list[str] = field(default_factory=list)
 
 
-def choose_judges(wish: Wish, known: TrainingSet | None) -> Judges:
+def choose_judges(wish: Wish, known: TrainingSet | None, output: Path | None = None) -> Judges:
     """A test split is used only if it is asked for, or is all there is, since this is a kind of tuning."""
     data = _load(wish)
+    if output is not None:
+        require_apart(output, data.files())
     name = wish.split or next((name for name in ("validation", "train") if name in data.splits), None)
     name = pick_split(data, name, wish.data)
-    lesson_images = _lesson_images(data, known)
-    images = _checked(data.splits[name].sample(wish.most_images))
+    checker = _Checker(wish.skip_unreadable)
+    known = known if known is not None and len(known.digests) else None
+    lesson_images = _lesson_images(data, known, checker)
+    images, _ = checker.readable(data.splits[name].sample(wish.most_images))
     if lesson_images is not None and name == "validation" and wish.split is None:
         images += lesson_images.sample(wish.most_images - len(images))
     images = images.select(np.unique(np.asarray(images.digests), return_index=True)[1])
     if len(images) < _FEWEST_IMAGES:
         raise ValueError(f"{len(images)} different images are too few to measure on; give at least {_FEWEST_IMAGES}")
-    if known is None or lesson_images is not None:
-        return Judges(images, lesson_images)
+    if known is None:
+        return Judges(images, JudgedOn.UNKNOWN, skipped=checker.skipped)
 
     unseen = np.flatnonzero(~np.isin(np.asarray(images.digests), known.digests))
+    if len(unseen) == len(images):
+        return Judges(images, JudgedOn.NEW, lesson_images, checker.skipped)
+    if lesson_images is not None:
+        return Judges(images, JudgedOn.LEFT_OUT, lesson_images, checker.skipped)
     if len(unseen) >= _FEWEST_IMAGES:
-        if len(unseen) < len(images):
-            logger.info(f"judging by the {len(unseen)} images that the model was not trained on")
-        return Judges(images.select(unseen))
+        logger.info(f"judging by the {len(unseen)} images that the model was not trained on")
+        return Judges(images.select(unseen), JudgedOn.NEW, skipped=checker.skipped)
     logger.warning("the model was trained on these images, so they hide its losses; give others to try token merging")
-    return Judges(images, are_too_easy=True)
+    return Judges(images, JudgedOn.LEARNT, skipped=checker.skipped)
 
 
 def _load(wish: Wish) -> LabelledData:
@@ -69,23 +89,30 @@ def _load(wish: Wish) -> LabelledData:
         return load_unlabelled_splits(Path(wish.data).expanduser())
 
 
-def _checked(images: Split) -> Split:
-    data = LabelledData({"train": images})
-    require_readable(data, audit(data), skip=False)
-    return data.splits["train"]
+@dataclass
+class _Checker:
+    may_skip: bool
+    skipped: list[str] = field(default_factory=list)
+
+    def readable(self, images: Split, with_sketches: bool = False) -> tuple[Split, Audit]:
+        data = LabelledData({"train": images})
+        found = audit(data, with_sketches)
+        require_readable(data, found, self.may_skip)
+        self.skipped += found.unreadable
+        return data.splits["train"], found
 
 
-def _lesson_images(data: LabelledData, known: TrainingSet | None) -> Split | None:
+def _lesson_images(data: LabelledData, known: TrainingSet | None, checker: _Checker) -> Split | None:
+    """If it reads the train split, it leaves only the readable images there."""
     train = data.splits.get("train")
     if known is None or known.lesson is None or train is None or train.labels[0] is None:
         return None
     if not len(known.digests) <= len(train) <= MOST_WHOLE_ROWS:
         return None
-    only_train = replace(data, splits={"train": train})
-    found = audit(only_train, with_sketches=True)
-    require_readable(only_train, found, skip=False)
-    digests = np.asarray(only_train.splits["train"].digests)
+    train, found = checker.readable(train, with_sketches=True)
+    data.splits["train"] = train
+    digests = np.asarray(train.digests)
     if not np.isin(known.digests, digests).all():
         return None
-    learnt = only_train.splits["train"].select(np.flatnonzero(np.isin(digests, known.digests)))
+    learnt = train.select(np.flatnonzero(np.isin(digests, known.digests)))
     return grouped(learnt, near_duplicates(learnt, found.sketches))

@@ -101,7 +101,7 @@ class Reshaper:
                     {"name": shape.name, "saving": saving, "log_loss": shape.log_loss, "fits": passes} | loss
                 )
                 verdict = "fits" if passes else "is less sure of the labels" if fits(loss, budget) else "is too lossy"
-                logger.info(f"{shape.name}: {loss['drop']:.1f} lost, at most {loss['most_drop']:.1f}; it {verdict}")
+                logger.info(f"{shape.name}: {loss['drop']:.1f} lost, bound {loss['most_drop']:.1f}; it {verdict}")
                 best = shape if passes and shape.work < best.work else best
                 log_losses.append(shape.log_loss)
                 if shape.log_loss > _HOPELESS_LOG_LOSS * allowed:

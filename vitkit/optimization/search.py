@@ -11,6 +11,7 @@ import torch
 
 from ..architecture import PRECISION_KEY
 from ..data.splits import dense
+from ..formats.destination import model_paths, require_apart
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import open_classifier
 from ..hub.card import write_optimized_card
@@ -25,7 +26,7 @@ from ..repository import read_json
 from ..task import Task
 from .candidates import Bench, Candidate, Course, pixels_of, torch_engine, variant_of
 from .comparison import Reference
-from .judges import Judges, Wish, choose_judges
+from .judges import JudgedOn, Judges, Wish, choose_judges
 from .reshaping import Reshaper, Shape
 from .schedules import merging_schedule, share_saved
 from .timing import Runner
@@ -39,25 +40,29 @@ def optimize(
 ) -> dict[str, Any]:
     """Save the winner, or else the exact model."""
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
-    with output_folder(output, overwrite, files) as folder:
-        bench, judges, reshaper = prepare(source, wish, budget, pick_device(device))
+    require_apart(output, [wish.data, *model_paths(source)])
+    with output_folder(output, overwrite, files, inputs=[source, wish.data]) as folder:
+        bench, judges, reshaper = prepare(source, wish, budget, pick_device(device), output)
         benches = [bench]
         if reshaper is not None:
             cheapest = reshaper.cheapest(bench.course.reference, budget)
-            benches += [Bench(cheapest, bench.course)] * bool(cheapest.name)
-        winner, tried = _search(benches, may_merge=not judges.are_too_easy)
-        result = _summary(winner, tried) | {"shapes": reshaper.tried if reshaper else []}
+            if cheapest.name:
+                benches.append(Bench(cheapest, bench.course))
+        winner, tried = _search(benches, may_merge=judges.kind is not JudgedOn.LEARNT)
+        result = _summary(winner, tried, judges) | {"shapes": reshaper.tried if reshaper else []}
         with folder.replacing() as draft:
             _save(winner, draft)
             (draft / SEARCH_RECORD).write_text(json.dumps(result, indent=2) + "\n")
             write_optimized_card(draft, output.resolve().name, source, result)
-    return result | {"output": str(output)}
+    return result | {"output": str(output), "skipped": judges.skipped}  # optimized.json is shared, so it has no paths.
 
 
-def prepare(source: str, wish: Wish, budget: float, device: torch.device) -> tuple[Bench, Judges, Reshaper | None]:
+def prepare(
+    source: str, wish: Wish, budget: float, device: torch.device, output: Path | None = None
+) -> tuple[Bench, Judges, Reshaper | None]:
     """Choose the images, and get the exact model's answers to them."""
     known = TrainingSet.if_any(source)
-    judges, model = choose_judges(wish, known), _open_exact(source)
+    judges, model = choose_judges(wish, known, output), _open_exact(source)
     images, config, exact = judges.images, model.config, torch_engine(model, device)
     targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
     reshaper = None
@@ -143,7 +148,7 @@ def _bisect(ladder: list[Candidate], to_beat: float) -> list[Candidate]:
     return measured
 
 
-def _summary(winner: Candidate, tried: list[Candidate]) -> dict[str, Any]:
+def _summary(winner: Candidate, tried: list[Candidate], judges: Judges) -> dict[str, Any]:
     course, config = winner.bench.course, winner.bench.shape.model.config
     improved, count = winner is not tried[0], len(course.images)
     loss = winner.overall if improved and winner.overall else {"drop": 0.0, "interval": [0.0, 0.0], "most_drop": 0.0}
@@ -156,13 +161,17 @@ def _summary(winner: Candidate, tried: list[Candidate]) -> dict[str, Any]:
         "blocks": config.num_hidden_layers,
         "image_size": list(winner.bench.shape.model.image_processor.output_size),
         "speedup": winner.speed["speedup"],
-        **{name: loss[name] for name in ("drop", "interval", "most_drop")},
+        "drop": loss["drop"],
+        "interval": loss["interval"],
+        "judged_on": judges.kind.value,
+        "most_drop": loss["most_drop"] if judges.kind is JudgedOn.NEW else None,  # on new images
         "max_drop": course.budget,
         # Some variant seems to lose little, and only the uncertainty rules it out.
         "too_few_images": any(each["expected_drop"] <= course.budget / 2 for each in rejected),
         "labelled": course.reference.targets is not None,
         "device": course.exact.engine.device.type,
         "images": count,
+        "skipped_images": len(judges.skipped),
         "search_images": count // 2,
         "confirmation_images": count - count // 2,
         "candidates": [candidate.record() for candidate in tried],

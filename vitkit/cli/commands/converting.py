@@ -33,7 +33,7 @@ def optimize(args: Namespace) -> Output:
     from ...optimization import search
     from ...optimization.judges import Wish
 
-    wish = Wish(args.data, read_options(args), args.split, args.max_images, args.seed)
+    wish = Wish(args.data, read_options(args), args.split, args.max_images, args.seed, args.skip_unreadable)
     result = search.optimize(args.model, wish, args.max_drop, args.output, args.device, args.overwrite)
     yield result, tables.optimization(result)
 
@@ -42,6 +42,6 @@ def export(args: Namespace) -> Output:
     start_libraries()
     from ...formats.exporting import export_model
 
-    difference = export_model(args.model, args.format, args.output, args.overwrite)
+    difference = export_model(args.model, args.format, args.output, args.overwrite, args.plain_head)
     result = {"format": args.format, "output": str(args.output), "max_logit_difference": difference}
     yield result, [f"Wrote {args.output}; in {args.format} its logits differ from ours by at most {difference:.1e}"]
