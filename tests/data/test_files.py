@@ -51,7 +51,7 @@ def test_any_split_folders(train, held, name, case, nested, decomposed):
 @given(
     LABELS,
     st.sampled_from(",;\t|"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(["file_name", "Image Path", "filename", "image", "path", "img", "whatever"]),
     st.sampled_from(["label", "class", "Category", "class_name", "target"]),
@@ -131,22 +131,85 @@ def test_other_manifest_forms(tmp_path, name, text):
         assert counts(tmp_path) == {"train": {"1": 1, "cat": 2}}
 
 
-ENCODED = {
-    "cp1251": ["кошка домашняя"],
-    "shift_jis": ["ねこのしゃしん"],
-    "big5": ["貓咪照片"],
-    "cp1252": ["Größe", "naïve", "año", "it\u2019s", "crème brûlée"],
-    "utf-8": ["猫", "é", "a+b-c"],
-    "utf-16-le": ["кошка", "cat"],
-}
+def encoded_manifest(root, label, encoding, rows=2):
+    lines = "".join(f"img/a.png,dog,{i}\n" for i in range(rows))
+    return manifest(root, f"file,label,id\n{lines}img/b.png,{label},0\n", encoding=encoding)
 
 
-@pytest.mark.parametrize("rows", [2, 400])
-@pytest.mark.parametrize(("encoding", "label"), [(name, label) for name in ENCODED for label in ENCODED[name]])
-def test_encodings(tmp_path, encoding, label, rows):
-    lines = "".join(f"img/{'ab'[i % 2]}.png,{label},{i}\n" for i in range(rows))
-    path = manifest(tmp_path, "file,label,id\n" + lines, encoding=encoding)
-    assert counts(path) == counts(path, encoding=encoding) == {"train": {label: rows}}
+@pytest.mark.parametrize(("encoding", "label"), [("utf-8", "猫"), ("utf-8", "a+b-c"), ("utf-16-le", "кошка")])
+def test_unicode_needs_no_flag(tmp_path, encoding, label):
+    assert counts(encoded_manifest(tmp_path, label, encoding)) == {"train": {"dog": 2, label: 1}}
+
+
+def test_an_accent_far_down_a_long_table(tmp_path):
+    path = manifest(tmp_path, "file,label,note\n" + f"img/a.png,dog,{'x' * 1000}\n" * 300 + "img/b.png,café,x\n")
+    assert counts(path) == {"train": {"café": 1, "dog": 300}}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [("cp1251", "кошка"), ("shift_jis", "猫"), ("big5", "貓咪照片"), ("cp1252", "café"), ("cp1250", "kočka")],
+)
+def test_names_in_a_guessed_encoding_are_never_trained_on(tmp_path, encoding, label):
+    path = encoded_manifest(tmp_path, label, encoding)
+    with pytest.raises(ValueError, match=r"list\.csv is not UTF-8.* gives the labels '.*pass --encoding"):
+        load_data(path)
+    assert counts(path, encoding=encoding) == {"train": {"dog": 2, label: 1}}
+
+
+def test_a_guess_serves_where_no_class_rests_on_it(tmp_path, caplog):
+    path = encoded_manifest(tmp_path, "café", "cp1252")
+    assert load_data(path, classes=["café", "dog"]).classes == ["café", "dog"]
+    assert load_data(path, shows_guesses=True).classes == ["café", "dog"] and "pass --encoding" in caplog.text
+    notes = manifest(tmp_path, "file,label,note\nimg/a.png,cat,très bien\n", encoding="cp1252")
+    assert counts(notes) == {"train": {"cat": 1}}
+
+
+def test_a_garbled_file_name_points_to_the_encoding(tmp_path):
+    path = manifest(put(tmp_path, "猫.png"), "file,label\n猫.png,cat\n", encoding="shift_jis")
+    with pytest.raises(ValueError, match=r"no file .* pass --encoding"):
+        load_data(path)
+
+
+@pytest.mark.parametrize("suffix", [".png", ""])
+@pytest.mark.parametrize(
+    "notes",
+    [
+        ("ok", '"blurred', "ok"),
+        ("ok", '"blurred', 'about 5"'),
+        ("ok", '"blurred', '"quoted" too'),
+        ("ok", '"blurred', '"fine"'),
+    ],
+)
+def test_a_stray_quote_swallows_no_rows(tmp_path, notes, suffix):
+    rows = "".join(f"{stem}{suffix},cat,{note}\n" for stem, note in zip("abc", notes, strict=True))
+    with pytest.raises(ValueError, match="line 3 opens a quote"):
+        load_data(manifest(tmp_path, f"file,label,note\n{rows}"))
+
+
+@pytest.mark.parametrize("suffix", [".png", ""])
+@pytest.mark.parametrize(
+    "note", ['"one\ntwo" ', '"like\nb.png, c.png, or so"', '"a ""big""\r\n\r\nred, old, wet"', '5" x']
+)
+def test_true_notes_may_run_over_lines(tmp_path, note, suffix):
+    path = manifest(tmp_path, f"file,label,note\na{suffix},cat,{note}\nb{suffix},dog,{note}")
+    assert counts(path) == {"train": {"cat": 1, "dog": 1}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,width,height,y,part\na.png,9,8,7,cat\nb.png,6,5,4,dog",
+        "file,x,y,w,h,part\na.png,1,9,8,7,cat\nb.png,2,6,5,4,dog",
+        "file,width,height,y\na.png,9,8,cat\nb.png,6,5,dog",
+        "file,type,disease\na.png,leaf,cat\nb.png,stem,dog",
+        "file,type,notes,date\na.png,cat,old,2024\nb.png,dog,new,2025",
+        "train,a.png,cat\n\uff54rain,b.png,dog",
+        "file,cat,dog\na.png,1,\nb.png,,1",
+    ],
+)
+def test_the_label_column_among_others(tmp_path, text):
+    assert counts(manifest(tmp_path, text)) == {"train": {"cat": 1, "dog": 1}}
 
 
 @pytest.mark.parametrize(
@@ -172,6 +235,10 @@ def test_multi_label_cells(tmp_path, column, cell):
         ("left,right,label\nimg/a.png,img/b.png,y\n", "pass --image-column"),
         ("file,label,split\nimg/a.png,x,holdout\n", "line 2 has 'holdout'"),
         ("file,label\n", "lists no images"),
+        ('file,label,note\nimg/a.png,x,ok\nimg/b.png,y,"open', "line 3 opens a quote"),
+        ("file,type,animal\nimg/a.png,x,y\n", "type, animal; pass --label-column"),
+        ("file,species,disease\nimg/a.png,x,y\n", "species, disease; pass --label-column"),
+        ("file,tags\na,sunny wood\nb,misty wood\nc,sunny wood river", "--label-separator ' ' to split"),
     ],
 )
 def test_manifest_faults(tmp_path, text, says):

@@ -38,6 +38,13 @@ def tree(root, images, **texts):
         ("archive/pets/cat/a.png archive/pets/cat/b.png archive/pets/dog/c.png", {}, "class-folders", {}),
         ("cat/images/a.png cat/images/b.png cat/masks/a.png dog/images/c.png", {}, "class-folders", {}),
         ("cat/a.png cat/b.png dog/c.png _unsure/d.png _unknown/e.png", {}, "class-folders", {}),
+        ("cat/a.png cat/b.png dog/c.png", {"state_json": "{}"}, "class-folders", {}),
+        (
+            "pets_train_aug/cat/a.png pets_train_aug/cat/b.png pets_train_aug/dog/c.png pets_test/cat/d.png",
+            {},
+            "split-folders",
+            {"test": {"cat": 1}},
+        ),
         ("cat.0.jpg cat.1.jpg dog.0.jpg dog.1.jpg", {}, "file-names", {"train": {"cat": 2, "dog": 2}}),
         (
             "Train_2023/cat/a.png Train_2023/cat/b.png Train_2023/dog/c.png Test_2024/cat/d.png",
@@ -70,6 +77,14 @@ def test_layouts(cli, tmp_path, images, texts, layout, expected):
     assert (found["layout"], found["splits"]) == (layout, {"train": PETS} | expected)
 
 
+@pytest.mark.parametrize("inner", [["a.png", "b.png"], ["2024/a.png", "2024/b.png"]])
+@pytest.mark.parametrize("classes", [["test tube", "train car"], ["beaker", "test tube", "train car"]])
+def test_classes_that_mention_splits(tmp_path, classes, inner):
+    put(tmp_path, *(f"train/{name}/{file}" for name in classes for file in inner), f"val/test tube/{inner[0]}")
+    assert counts(tmp_path / "train") == {"train": dict.fromkeys(classes, 2)}
+    assert counts(tmp_path)["validation"] == {"test tube": 1}
+
+
 def test_the_same_ids_in_two_splits_are_each_splits_own(tmp_path):
     tree(tmp_path, "train/1.png test/1.png", train_csv="id,label\n1,cat", test_csv="id,label\n1,dog")
     files = {name: list(split) for name, split in load_data(tmp_path).splits.items()}
@@ -95,8 +110,11 @@ def test_numbers_as_labels(tmp_path, text, expected, task):
         (FILES, {"labels_csv": "file,label\na.png,cat\nb.png,#N/A"}, "line 3 has a spreadsheet's error"),
         (FILES, {"labels_csv": "file,cat,dog\na.png,1,0\nb.png,?,1\nc.png,0,1"}, "line 3 has '?'"),
         (FILES, {"labels_csv": "file,kind,old,wet\na.png,cat,1,1\nb.png,dog,0,1"}, "or --label-column one-hot"),
-        (FILES, {"labels_csv": "file,label\nhttps://example.invalid/a.png,cat"}, "names a URL"),
+        (FILES, {"labels_csv": "file,label\nhttps://example.invalid/z.png,cat"}, "names a URL"),
         ("images/a.png masks/a.png", {}, "segmentation"),
+        ("cat/a.png dog/b.png test/c.png", {}, "named as a split"),
+        ("train_x/cat/a.png train_x/dog/a.png test_y/cat/a.png test_y/dog/a.png", {}, "could be splits or classes"),
+        ("train/cat/a.png train/dog/a.png test_y/a.png", {}, "could be splits or classes"),
         ("train/cat/a.png train/dog/b.png extra/cat/c.png", {}, "--layout split-folders"),
         ("images/a.png", {"labels__a_txt": "0 0.5 0.5 0.2 0.2"}, "detection set, in YOLO"),
         ("JPEGImages/a.png", {"Annotations__a_xml": "<object><bndbox></bndbox></object>"}, "detection set, in Pascal"),
@@ -110,7 +128,7 @@ def test_refusals_name_their_cause(cli, tmp_path, images, texts, says):
 @pytest.mark.parametrize(
     ("rows", "says"),
     [
-        ("a.png,1\nb.png,1.0\nc.png,2\nd.png,2", "are the same number"),
+        ("a.png,1\nb.png,1.0\nc.png,2\nd.png,2", "reading the label '1.0' as '1'"),
         ("a.png,red big\nb.png,red small\nc.png,blue big\nd.png,blue small", "--label-separator"),
     ],
 )
@@ -141,6 +159,17 @@ def test_a_workbook(tmp_path):
         book.active.append(row)
     book.save(tree(tmp_path, FILES) / "labels.xlsx")
     assert counts(tmp_path / "labels.xlsx") == counts(tmp_path) == {"train": {"1": 2, "007": 1}}
+
+
+def test_a_workbook_with_merged_and_stray_cells(tmp_path):
+    sheet = openpyxl.Workbook().active
+    for row in ("Survey",), ("File", "Label_x000D_"), ("a.png_x000D_", "cat_x000D_\n"), ("b.png",), ("c.png", "dog"):
+        sheet.append(row)
+    sheet.merge_cells("A1:B1")
+    sheet.merge_cells("B3:B4")
+    sheet["XFD1048576"].font = sheet["XFD4"].font = openpyxl.styles.Font(bold=True)
+    sheet.parent.save(tree(tmp_path, FILES) / "labels.xlsx")
+    assert counts(tmp_path / "labels.xlsx") == {"train": PETS}
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])

@@ -2,6 +2,7 @@
 
 import io
 import json
+from unittest.mock import Mock
 
 import datasets
 import numpy as np
@@ -62,6 +63,24 @@ def test_saved_folder_with_an_unlabelled_test_split(tmp_path):
     data = load_data(tmp_path)
     assert {name: split.counts() for name, split in data.splits.items()} == {"train": {"blue": 1, "red": 2}}
     assert list(data.ignored.values()) == ["a test split with no labels"]
+
+
+def test_the_class_id_minus_one_is_left_out(tmp_path):
+    rows = table(["red", "blue"], 5).map(lambda row, i: {"label": row["label"] if i else -1}, with_indices=True)
+    data = load_data(rows)
+    assert data.splits["train"].counts() == {"blue": 2, "red": 2} and list(data.ignored.values()) == ["no label"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_reading_a_local_file_is_reported_to_nobody(tmp_path, monkeypatch, stream):
+    table(["red", "blue"]).to_parquet(tmp_path / "all.parquet")
+    session = Mock()
+    monkeypatch.setattr(datasets.load, "get_session", lambda: session)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+    assert load_data(tmp_path, ReadOptions(stream=stream)).classes == ["blue", "red"] and not session.head.called
+    datasets.load_dataset("parquet", data_files=str(tmp_path / "all.parquet"), streaming=True)
+    assert session.head.called  # The user's own loads are as they were.
 
 
 def test_hub_dataset_streams_through_training(hub, tmp_path, base):

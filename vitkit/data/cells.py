@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..text import clean_label
-from .columns import Columns, as_flag, is_named
+from .columns import Columns, ReadOptions, as_flag, is_blank, is_named
 from .splits import Labels, split_named
 
 Where = Callable[[int], str]  # a row's place, for a message
@@ -20,26 +20,23 @@ logger = logging.getLogger("vitkit")
 
 
 def labels_in(
-    cells: Mapping[str, Sequence[Any]], columns: Columns, separator: str | None, where: Where
-) -> list[Labels]:
+    cells: Mapping[str, Sequence[Any]], columns: Columns, options: ReadOptions, where: Where, may_lack: bool = False
+) -> Sequence[Labels | None]:
     if columns.are_one_hot:
         return _read_one_hot({name: cells[name] for name in columns.labels}, where)
-    return read_labels(cells[columns.labels[0]], columns.labels[0], separator, where)
+    return read_labels(cells[columns.labels[0]], columns.labels[0], options, where, may_lack)
 
 
 def _read_one_hot(columns: Mapping[str, Sequence[Any]], where: Where) -> list[Labels]:
     labels: list[Labels] = [()] * len(next(iter(columns.values())))
     for column, cells in columns.items():
-        for row, cell in enumerate(cells):
-            flag = as_flag(cell)
-            if flag is None:
+        flags = [as_flag(cell) for cell in cells]
+        blank_means_no = False not in flags
+        for row, (cell, flag) in enumerate(zip(cells, flags, strict=True)):
+            if flag is None and not (blank_means_no and is_blank(cell)):
                 raise ValueError(f"{where(row)} has {cell!r} in the one-hot column {column!r}; write 0 or 1")
             if flag:
                 labels[row] += (clean_label(column),)
-    if max(map(len, labels)) == 1 and () in labels:
-        logger.warning(f"{where(labels.index(()))} has no 1, which makes the data multi-label; else fill it in")
-    if ("Unlabeled",) in labels:  # Roboflow's
-        logger.warning(f"{where(labels.index(('Unlabeled',)))} is marked Unlabeled, which becomes a class; label it")
     return labels
 
 
@@ -56,21 +53,27 @@ def _read_vectors(cells: Sequence[Any]) -> list[Labels] | None:
     return labels or None
 
 
-def read_labels(cells: Sequence[Any], column: str, separator: str | None, where: Where) -> list[Labels]:
-    """Each cell's labels as text. A cell is a name, a list of names, or names joined by a separator."""
+def read_labels(
+    cells: Sequence[Any], column: str, options: ReadOptions, where: Where, may_lack: bool = False
+) -> Sequence[Labels | None]:
+    """Each cell's labels as text. A cell is a name, a list of names, or names joined by a separator.
+
+    With `may_lack`, a blank cell is the format's way to say that nobody has labelled the image, and gives None.
+    """
+    separator = options.label_separator
     vectors = None if separator == "none" else _read_vectors(cells)
     if vectors:
         logger.warning(f"reading {column!r} as one-hot vectors, so the classes are named by their place: 0, 1, ...")
         return vectors
     if separator is None:
-        separator = _guess_separator({cell for cell in cells if isinstance(cell, str)}, column)
-    labels: list[Labels] = []
-    known: dict[str, Labels] = {}
+        separator = _guess_separator({cell for cell in cells if isinstance(cell, str)}, column, options)
+    labels: list[Labels | None] = []
+    known: dict[str, Labels | None] = {}
     for row, cell in enumerate(cells):
         key = repr(cell)
         if key not in known:
             names = names_in(cell, separator)
-            if names is None:
+            if names is None and not (may_lack and is_blank(cell)):
                 raise ValueError(f"{where(row)} has no label in the column {column!r}; fill it in or remove the row")
             if _SPREADSHEET_ERROR.fullmatch(str(cell).strip()):
                 raise ValueError(f"{where(row)} has a spreadsheet's error, {cell}, for its label; correct the formula")
@@ -118,7 +121,7 @@ def names_in(cell: Any, separator: str = "none") -> Labels | None:
     return tuple(dict.fromkeys(names)) if all(names) else None
 
 
-def _guess_separator(cells: set[str], column: str) -> str:
+def _guess_separator(cells: set[str], column: str, options: ReadOptions) -> str:
     """Names hold commas and spaces too ("tench, Tinca tinca"), so those split only on good evidence."""
     plural = is_named(column, "labels|tags|classes|categories")
     cells = {cell.strip() for cell in cells if not cell.lstrip().startswith("[")}
@@ -135,6 +138,11 @@ def _guess_separator(cells: set[str], column: str) -> str:
         ):
             logger.info(f"reading {joined[0]!r} as several labels; pass --label-separator none to keep cells whole")
             return separator
+        if plural and recurring >= 0.5 and not options.exact_labels:
+            raise ValueError(
+                f"{joined[0]!r} in the column {column!r} could be one label or several; "
+                f"pass --label-separator '{separator}' to split it, or --label-separator none"
+            )
         if plural or recurring >= {",": 0.5, " ": 0.8}.get(separator, 0):
             logger.warning(f"reading {joined[0]!r} as one label; pass --label-separator '{separator}' to split it")
     return "\0"  # Splits nothing, but lists are still read.

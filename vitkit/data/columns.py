@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..text import first_few
+from .spellings import as_number
 from .splits import split_named
 
 logger = logging.getLogger("vitkit")
@@ -16,13 +17,22 @@ IMAGE_NAMES = (
     r"(image|img|photo|picture)s?(file)?(name|path)?|(file|rel|relative|full)?path|(file|f)names?|files?|jpg|png|webp",
     r"(image|img|file)?id|name|url|src",
 )
+IMAGE_FOLDERS = r"(jpeg)?images?|imgs?|photos|data"
+_FINDINGS = r"diagnosis|disease"
 _LABEL_NAMES = (
-    r"(fine|coarse)?label(s|name|text)?|class(es|name|label)?|categor(y|ies|yname)|target|tags?|species|breed",
-    r"(label|class|category)(id|idx|index)|cls|y|type|diagnosis|annotation|groundtruth",
+    r"(fine|coarse)?label(s|name|text)?|class(es|name|label)?|categor(y|ies|yname)|target|tags?|species|breed|choices?",
+    rf"(label|class|category)(id|idx|index)|cls|groundtruth|{_FINDINGS}",
 )
-_SPLIT_NAMES = r"(data)?(split|set)|subset|partition|usage", r"phase|stage"
-_NO_LABELS = r"|id|index|unnamed\d*|" + IMAGE_NAMES[0]
-_COORDINATES = r"[xy](\d|min|max|center)?|width|height"
+_WEAK_LABEL_NAMES = r"y|type|annotation"  # These as often name something else.
+_SPLIT_NAMES = r"(data)?(split|set)|subset|partition|usage|mluse", r"phase|stage"
+_ANNOTATORS = r"(annotator|label+er|rater|reviewer|grader|reader|worker|user)(id|name)?|(completed|label+ed)by"
+_NO_LABELS = r"|id|index|unnamed\d*|annotator|" + IMAGE_NAMES[0]
+_BOOKKEEPING = (
+    rf"{_ANNOTATORS}|notes?|comments?|remarks?|\w*(date|time|timestamp|url)|(created|updated|modified)(at|on|by)?"
+    r"|(image|img|photo|file|row|patient|sample|annotation|uu)id|source|licen[cs]e|author|photographer|confidence"
+    r"|fold|md5|sha\d*|hash|filesize|lat(itude)?|lon(gitude)?"
+)
+_COORDINATES = r"c?[xy](\d|min|max|center|pos)?|(image|img|box)?(width|height|w|h)(px)?|left|top"
 _BOX_CORNERS = r"bbox\w*|[xy](min|max)"
 _FLAG = re.compile(r"(?:(1)|0)(?:\.0*)?(?:e[+-]0+)?|(true)|false", re.IGNORECASE)
 DETECTION_CURE = "vitkit gives a whole image its labels, so cut the objects out into one folder per class"
@@ -92,8 +102,8 @@ def find_columns(source: str, cells: Cells, holding_images: list[str], options: 
     split = None
     headless = [
         name
-        for name in rest[1:]
-        if name.isdecimal() and cells[name] and all(split_named(str(cell)) for cell in cells[name])
+        for name in rest
+        if name.isdecimal() and len(rest) > 1 and cells[name] and all(split_named(str(cell)) for cell in cells[name])
     ]
     likely = _usually_named(rest, _SPLIT_NAMES) or headless
     likely = [name for name in likely if not _holds_flags(cells[name])]  # A class may be called "set".
@@ -101,6 +111,10 @@ def find_columns(source: str, cells: Cells, holding_images: list[str], options: 
         split = _only(source, "split", options.split_column, likely, columns)
     rest = [column for column in rest if column != split and column not in holding_images]
     return Columns(image, _label_columns(source, cells, rest, options.label_column), split, group)
+
+
+def names_annotators(cells: Cells, columns: Columns) -> bool:
+    return any(is_named(name, _ANNOTATORS) for name in cells if name not in columns.labels)
 
 
 def _label_columns(source: str, cells: Cells, free: list[str], given: str | None) -> list[str]:
@@ -119,9 +133,11 @@ def _label_columns(source: str, cells: Cells, free: list[str], given: str | None
             f"{source} lists boxes, as a detection set does; {DETECTION_CURE}, "
             "or pass --label-column to use it as it is"
         )
-    if any(is_named(column, "x") for column in free):  # Then y is no label either.
-        unexplained = [column for column in unexplained if not is_named(column, _COORDINATES)]
+    coordinates = _coordinates(cells, unexplained, flags)
+    unexplained = [column for column in unexplained if column not in coordinates]
+    flags = [column for column in flags if column not in coordinates]
     named = _usually_named(unexplained, _LABEL_NAMES)
+    weak = [column for column in unexplained if is_named(column, _WEAK_LABEL_NAMES)]
     if len(flags) > 1 and set(named) <= set(flags):
         is_exclusive = all(
             sum(map(bool, map(as_flag, row))) == 1 for row in zip(*(cells[name] for name in flags), strict=True)
@@ -129,21 +145,50 @@ def _label_columns(source: str, cells: Cells, free: list[str], given: str | None
         if is_exclusive and len(unexplained) == len(flags):
             return flags
         if not any(is_named(column, "label|target|class") for column in named):
-            others = named or [column for column in unexplained if column not in flags]
+            others = named or weak or [name for name in unexplained if name not in flags or _is_sparse(cells[name])]
             if others:
                 raise ValueError(
                     f"{source} could have its label in {first_few(others)}, or in the one-hot columns "
                     f"{first_few(flags)}; pass --label-column {others[0]}, or --label-column one-hot"
                 )
             return flags
+    if any(is_named(column, "species|breed|category") for column in named):  # of something that may be ill
+        named += [column for column in unexplained if is_named(column, _FINDINGS)]
+    if weak and not named:
+        named = [column for column in unexplained if not is_named(column, _BOOKKEEPING)]
     return [_only(source, "label", None, named or unexplained, columns)]
+
+
+def _coordinates(cells: Cells, columns: list[str], flags: list[str]) -> list[str]:
+    """The columns that give a place or a size."""
+    numeric = [name for name in columns if all(is_blank(cell) or _is_number(cell) for cell in cells[name])]
+    if len(columns) == 5 and all(map(str.isdecimal, columns)) and numeric == columns[1:]:
+        return numeric  # A list with no header: the class, and then a box.
+    found = [name for name in numeric if is_named(name, _COORDINATES)]
+    if len(found) < 2 or set(found) <= set(flags):  # Classes may be called x and y, or left and top.
+        return []
+    is_y_the_label = found == columns and not any(is_named(name, "x") for name in found)
+    return [name for name in found if not (is_y_the_label and is_named(name, "y"))]
+
+
+def _is_number(cell: Any) -> bool:
+    return as_number(str(cell)) is not None
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell)
+
+
+def _is_sparse(cells: Sequence[Any]) -> bool:
+    return 2 * sum(map(is_blank, cells)) >= len(cells)
 
 
 def _holds_flags(cells: Sequence[Any]) -> bool:
     """Mostly, so that a stray cell is then named, and does not drop its class."""
-    others = [cell for cell in cells if as_flag(cell) is None]
+    filled = [cell for cell in cells if not is_blank(cell)]
+    others = [cell for cell in filled if as_flag(cell) is None]
     counts_higher = any(re.fullmatch(r"\d+(\.0)?", str(cell)) for cell in others)
-    return 2 * len(others) < len(cells) and not counts_higher
+    return 2 * len(others) < len(filled) and not counts_higher
 
 
 def find_image_column(source: str, columns: list[str], holding_images: list[str], options: ReadOptions) -> str:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .columns import IMAGE_NAMES, is_named
+from .columns import IMAGE_NAMES, ReadOptions, is_named
 from .files import has_image_suffix
+from .spellings import EXCEL_RETURN
 
 MOST_BYTES, MOST_CELLS = 2**28, 50_000_000
 Row = tuple[int, list[str]]  # its number in the file, and its cells
@@ -16,6 +17,10 @@ Row = tuple[int, list[str]]  # its number in the file, and its cells
 class Table:
     columns: dict[str, list[Any]]
     lines: list[int]  # where each row is in the file
+    unit: str = "line"  # what `lines` counts
+    label_column: str | None = None  # if the format tells
+    may_lack_labels: bool = False  # as a labelling tool's export does, for the images that nobody has labelled
+    guessed_encoding: str | None = None
 
 
 def require_small(path: Path, size: int) -> None:
@@ -30,6 +35,16 @@ def require_few_cells(path: Path, rows: int, columns: int) -> None:
 
 def names_images(cell: str, image_column: str | None) -> bool:
     return cell.casefold() == image_column.casefold() if image_column else is_named(cell, "|".join(IMAGE_NAMES))
+
+
+def table_of_records(path: Path, records: list[dict[str, Any]], lines: list[int]) -> Table:
+    names = dict.fromkeys(key for record in records for key in record)
+    require_few_cells(path, len(records), len(names))
+    return Table({name: [record.get(name) for record in records] for name in names}, lines)
+
+
+def without_excel_returns(text: str, options: ReadOptions) -> str:
+    return text if options.exact_labels else text.replace(EXCEL_RETURN, "")
 
 
 def table_of(path: Path, rows: list[Row], image_column: str | None) -> Table:

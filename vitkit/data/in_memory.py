@@ -3,13 +3,14 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .cells import read_labels
 from .columns import ReadOptions
-from .manifests import add_columns
+from .grids import Table
+from .manifests import add_table
 from .splits import LabelledData, Split
 
 
@@ -24,7 +25,7 @@ def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
     data = LabelledData()
     if _is_instance(source, "pandas", "DataFrame"):
         if len(source):
-            add_columns(data, _columns_of(source), name, Path(), where, options)
+            add_table(data, Table(_columns_of(source), list(range(len(source)))), name, Path(), where, options)
         return data
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise TypeError(f"{name} is not data; give a path, a DataFrame, a Dataset or a list of (image, label) pairs")
@@ -32,7 +33,9 @@ def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
     classes = getattr(source, "classes", None)  # torchvision's datasets number these names.
     if classes:
         cells = [classes[cell] if isinstance(cell, int) else cell for cell in cells]
-    data.add("train", images.with_labels(read_labels(cells, "label", options.label_separator or "none", where)))
+    options = replace(options, label_separator=options.label_separator or "none")
+    data.add("train", images.with_labels(read_labels(cells, "label", options, where)))
+    data.columns[name] = {"label": ["label"]}
     return data
 
 

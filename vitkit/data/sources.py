@@ -4,12 +4,12 @@ import glob
 import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ..text import clean_label, first_few
+from . import labels
 from .archives import ARCHIVE_SUFFIXES, unpacked
 from .columns import ReadOptions
 from .files import has_image_suffix, is_litter, natural_order, walk_images
@@ -29,12 +29,23 @@ def describe(source: Any) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"{IN_MEMORY} {type(source).__name__}"
 
 
-def load_data(source: Any, options: ReadOptions | None = None, classes: Collection[str] = ()) -> LabelledData:
+def load_data(
+    source: Any,
+    options: ReadOptions | None = None,
+    classes: Collection[str] = (),
+    *,
+    multi_label: bool = False,
+    shows_guesses: bool = False,
+) -> LabelledData:
     """From a path or Hub id, or from a DataFrame, a `datasets` object or (image, label) pairs.
 
-    A model's `classes` tell a lone class folder from a folder that only wraps the data.
+    A model's `classes` are always classes, and as it spells them. They also tell a lone class folder from a folder
+    that only wraps the data. For a `multi_label` model, a row with no label is an answer.
+    Names that rest on a guessed encoding are an error, or a warning for a caller that only `shows_guesses`.
     """
-    options, name = options or ReadOptions(), describe(source)
+    options, name, classes = options or ReadOptions(), describe(source), dict.fromkeys(map(clean_label, classes))
+    if options.image_folder and not Path(options.image_folder).expanduser().is_dir():
+        raise FileNotFoundError(f"--image-folder {options.image_folder} is not a folder; give the one with the images")
     if options.layout not in (None, *LAYOUTS):
         raise ValueError(f"there is no layout {options.layout!r}; pass --layout with one of: {', '.join(LAYOUTS)}")
     if not isinstance(source, str | os.PathLike):
@@ -43,14 +54,42 @@ def load_data(source: Any, options: ReadOptions | None = None, classes: Collecti
         raise ValueError(f"that run's data was {name}, which is not saved; give the data again")
     else:
         data = _read(name, options, classes)
+    _question_guesses(data, classes, shows_guesses)
+    if not options.exact_labels:
+        _settle_labels(data, options, classes, multi_label)
+    labels.leave_out_unlabelled_images(data)
     if not data.splits:
         raise ValueError(f"found no images with labels in {name}; see `vitkit inspect --help` for the forms it takes")
     if options.group_column and next(iter(data.splits.values())).groups is None:
         raise ValueError(f"--group-column needs a table, and {name} has none; list the images in a manifest")
+    if options.image_folder and not data.claims:
+        raise ValueError(f"--image-folder needs a table of files, and {name} has none; give the manifest as the data")
     for line in describe_reading(data):
         logger.info(line)
-    _warn_of_two_spellings(data.classes)
     return data
+
+
+def _question_guesses(data: LabelledData, classes: Collection[str], shows_guesses: bool) -> None:
+    for guess, names in data.guessed_names.items():
+        if not all(name in classes for name in names):
+            doubt = (
+                f"{guess}, which gives the labels {first_few(map(repr, names))}; to use them, pass --encoding with "
+                "the file's encoding (such as cp1252, cp1250 or shift_jis), or save it as UTF-8"
+            )
+            if not shows_guesses:
+                raise ValueError(doubt)
+            logger.warning(doubt)
+
+
+def _settle_labels(data: LabelledData, options: ReadOptions, classes: Collection[str], multi_label: bool) -> None:
+    labels.refuse_measurements(data, classes)
+    labels.merge_spellings(data, classes)
+    if options.layout != "class-folders":
+        labels.clear_placeholders(data, classes)
+    if data.claims:
+        labels.join_repeated_files(data, multi_label)
+    if not multi_label:
+        labels.clear_empty_rows(data)
 
 
 def describe_reading(data: LabelledData) -> list[str]:
@@ -59,21 +98,8 @@ def describe_reading(data: LabelledData) -> list[str]:
         "; ".join(f"{role} from {first_few(map(repr, names))}" for role, names in roles.items()): source
         for source, roles in reversed(data.columns.items())
     }
-    return [f"layout: {data.layout}"] * bool(data.layout) + [f"{source}: {use}" for use, source in uses.items()]
-
-
-def _warn_of_two_spellings(classes: list[str]) -> None:
-    spellings = defaultdict(list)
-    for name in classes:
-        number = re.fullmatch(r"0*(\d+)([.,]0*)?", name)
-        spellings[number[1] if number else name.casefold()].append(name)
-    for meaning, names in spellings.items():
-        if len(names) > 1:
-            how = "are the same number" if meaning.isdecimal() else "differ only in case"
-            logger.warning(
-                f"the labels {first_few(map(repr, names))} {how}, and are kept as separate classes; "
-                "if they are one, spell them alike"
-            )
+    lines = [f"{source}: {use}" for use, source in uses.items()]
+    return [f"layout: {data.layout}", *lines] if data.layout else lines
 
 
 def load_unlabelled(folder: str | Path) -> Split:
@@ -117,7 +143,7 @@ def _read(source: str, options: ReadOptions, classes: Collection[str]) -> Labell
     if path.is_dir():
         return _read_folder(path, options, classes)
     if path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES):
-        return _read_folder(unpacked(path), options, classes)
+        return _read_folder(unpacked(path, options.encoding), options, classes)
     if path.is_file() and has_image_suffix(path.name):
         raise ValueError(f"{path} is a single image; give a folder of class folders, or a manifest")
     if path.is_file() and path.suffix.lower() not in (".parquet", ".pq"):

@@ -1,13 +1,14 @@
 """Labelled images by split. Only references are held, never pixels."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,10 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _FILLERS = "set", "data", "dataset", "images", "split", "seg", "v"
+_QUALIFIERS = re.compile(
+    r"aug(mented)?|orig(inal)?|final|clean(ed)?|raw|resized|cropped|balanced|new|full|small|mini|public|private"
+    r"|(un)?label+ed|(folder|photo|image|img|file|sample|set)s?"
+)
 _OPEN_SHARDS, _SHUFFLE_BUFFER = 8, 2048
 
 Labels = tuple[str, ...]
@@ -40,8 +45,15 @@ def split_mentioned(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def subject_of(name: str) -> str:
+    """What a name says besides a split: "pets" for pets_train_aug, and "tube" for "test tube"."""
+    words = (word for word in _words(name) if word not in _SPLIT_WORDS and word not in _FILLERS)
+    return " ".join(word for word in words if not _QUALIFIERS.fullmatch(word))
+
+
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())
+    spaced = re.sub("([a-z])([A-Z])", r"\1 \2", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\W\d_]+", spaced.lower())
 
 
 def dense(targets: Any) -> np.ndarray:
@@ -208,6 +220,13 @@ class Split:
         return f"row {row + 1} of {getattr(source, 'name', 'the dataset')}"
 
 
+class Claim(NamedTuple):
+    """What a table wrote for a file."""
+
+    address: str
+    is_partial: bool  # Only its end is the file's path.
+
+
 @dataclass
 class LabelledData:
     splits: dict[str, Split] = field(default_factory=dict)
@@ -218,12 +237,19 @@ class LabelledData:
     published_names: dict[str, str] = field(default_factory=dict)  # a split's name in a dataset, such as "dev"
     layout: str = ""  # its name in the table of layouts
     columns: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # table -> role -> the columns used
+    claims: dict[str, Claim] = field(default_factory=dict)  # by file
+    guessed_names: dict[str, list[str]] = field(default_factory=dict)  # a guess at an encoding -> labels read by it
+    has_annotators: bool = False  # A table says who gave each label.
+
+    @property
+    def learned_splits(self) -> list[Split]:
+        """Those that decide the classes. A test split has no say, since training never reads it, unless it is alone."""
+        return [split for name, split in self.splits.items() if name != "test"] or list(self.splits.values())
 
     @property
     def task(self) -> Task:
-        """A test split has no say, since training never reads it, unless it is all there is."""
-        deciding = [split for name, split in self.splits.items() if name != "test"] or self.splits.values()
-        return Task.MULTI_LABEL if any(split.task is Task.MULTI_LABEL for split in deciding) else Task.SINGLE_LABEL
+        several = any(split.task is Task.MULTI_LABEL for split in self.learned_splits)
+        return Task.MULTI_LABEL if several else Task.SINGLE_LABEL
 
     def files(self) -> Iterator[str | Path]:
         yield from self.tables

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,10 @@ import datasets
 import pyarrow as pa
 
 from ..text import first_few
+from .addresses import FileFinder, finder_for, holds_paths
 from .cells import labels_in, read_groups, read_splits
-from .columns import DETECTION_CURE, ColumnError, ReadOptions, find_columns, find_image_column
-from .manifests import FileFinder, holds_paths, leave_out_unlabelled
+from .columns import DETECTION_CURE, ColumnError, ReadOptions, find_columns, find_image_column, names_annotators
+from .manifests import leave_out_unlabelled
 from .splits import LabelledData, Split, split_mentioned, split_named
 
 logger = logging.getLogger("vitkit")
@@ -37,6 +40,18 @@ class _Images(_StreamedImages):
         return self.rows[row][self.column]
 
 
+@contextmanager
+def _unreported() -> Iterator[None]:
+    """`datasets` tells its makers of each load, even of a local file. It reads the variable for that only on import."""
+    before = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        yield
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = before
+
+
+@_unreported()
 def read_parquet(files: list[Path], root: Path | None, options: ReadOptions) -> LabelledData:
     """Under a `root` folder, file and folder names tell the splits. Files may number their classes differently."""
     data = LabelledData(tables=files)
@@ -64,6 +79,7 @@ def read_saved(folder: Path, options: ReadOptions) -> LabelledData:
     return read_dataset(datasets.load_from_disk(str(folder)), str(folder), options, folder)
 
 
+@_unreported()
 def read_hub(repo: str, options: ReadOptions) -> LabelledData:
     """`repo` is owner/name, or owner/name:configuration."""
     try:
@@ -99,6 +115,11 @@ def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options
         raise ValueError(f"{name} is a detection set; {DETECTION_CURE}")
     columns = find_columns(name, _first_rows(dataset), _image_columns(dataset), options)
     data.columns[name] = columns.by_role()
+    data.has_annotators |= names_annotators(dataset.features, columns)
+    finder = finder_for(folder, options, data.claims)
+    are_named = bool(_class_names(dataset.features[columns.labels[0]]))  # Then the id -1 means unlabelled.
+    if are_named:
+        options = replace(options, label_separator="none")
 
     def where(row: int) -> str:
         return f"row {row + 1} of {name}"
@@ -108,11 +129,10 @@ def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options
         if split == "test" and all(cell is None for cell in cells[columns.labels[0]]):
             leave_out_unlabelled(data, name)
             continue
-        are_named = _class_names(dataset.features[columns.labels[0]])
-        labels = labels_in(cells, columns, "none" if are_named else options.label_separator, where)
+        labels = labels_in(cells, columns, options, where, may_lack=are_named)
         splits = read_splits(cells[columns.split], columns.split, where) if columns.split else [split] * len(labels)
         groups = read_groups(cells[columns.group], columns.group, where) if columns.group else None
-        data.add_rows(Split.of(images_of(shard, columns.image, name, folder, split), labels, groups), splits)
+        data.add_rows(Split.of(images_of(shard, columns.image, name, finder, split), labels, groups), splits)
 
 
 def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
@@ -129,7 +149,7 @@ def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
             raise ValueError(f"{error.fault}; rename the right one to {error.role!r}") from None
     parts = []
     for shard in shards_of(dataset):
-        images = images_of(shard, image, name, Path())
+        images = images_of(shard, image, name, FileFinder(Path(), {}))
         parts.append(Split.of(images, read_columns(shard, [label])[label]) if label else Split.unlabelled(images))
     whole = sum(parts[1:], parts[0])
     return (
@@ -205,8 +225,8 @@ def _class_name(cell: Any, classes: list[str]) -> Any:
     return None if cell is None or cell < 0 else classes[cell]
 
 
-def images_of(dataset: Any, column: str, name: str, folder: Path, split: str = "train") -> Any:
+def images_of(dataset: Any, column: str, name: str, finder: FileFinder, split: str = "train") -> Any:
     if "string" in str(getattr(dataset.features[column], "dtype", "")):
         cells = read_columns(dataset, [column])[column]
-        return FileFinder(folder).find_all(cells, lambda row: f"row {row + 1} of {name}", [split] * len(cells))
+        return finder.find_all(cells, lambda row: f"row {row + 1} of {name}", [split] * len(cells))
     return (_StreamedImages if isinstance(dataset, datasets.IterableDataset) else _Images)(dataset, column, name)

@@ -3,68 +3,78 @@
 import csv
 import io
 import json
-import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import chardet
 
 from ..nesting import DEEPEST, require_shallow
+from . import tools
 from .columns import DETECTION_CURE, ReadOptions
 from .files import IMAGE_SUFFIXES, has_image_suffix
-from .grids import Row, Table, names_images, require_few_cells, require_small, table_of
+from .grids import (
+    MOST_BYTES,
+    Row,
+    Table,
+    names_images,
+    require_small,
+    table_of,
+    table_of_records,
+    without_excel_returns,
+)
 
-logger = logging.getLogger("vitkit")
-_LEADING_CELLS = 8
-_RARER_LATIN = "cp1250", "cp1254", "cp1257", "cp1258"  # A few accents cannot tell these from Western European.
 _SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.+)", re.IGNORECASE)
 MOST_LINE_LENGTH = 2**20
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
     require_small(path, path.stat().st_size)
-    text = _decode(path, options.encoding).lstrip("\ufeff")
+    if path.suffix.lower() == ".xml":
+        return tools.read_cvat(path)
+    text, guess = _decode(path, options.encoding)
+    text = without_excel_returns(text, options)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return _read_json(path, text)
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if len(line) > MOST_LINE_LENGTH:
-            raise ValueError(
-                f"{path} line {number} is past the limit of {MOST_LINE_LENGTH:,} characters; give each image a line"
-            )
-    return table_of(path, list(_read_delimited(path, text, options.image_column)), options.image_column)
+        return replace(_read_json(path, text, options), guessed_encoding=guess)
+    rows = _read_delimited(path, text, options.image_column)
+    table, synsets = tools.vertex_rows(path, rows), path.with_name("synsets.txt")
+    if table is None and synsets.is_file() and not options.exact_labels:
+        require_small(synsets, synsets.stat().st_size)
+        names, its_guess = _decode(synsets, options.encoding)
+        table, guess = tools.numbered_list(path, rows, names.rstrip().splitlines()), guess or its_guess
+    table = table or tools.label_studio_table(path, table_of(path, rows, options.image_column))
+    return replace(table, guessed_encoding=guess)
 
 
-def _decode(path: Path, encoding: str | None) -> str:
+def _decode(path: Path, encoding: str | None) -> tuple[str, str | None]:
+    """The text, and its encoding if that is a guess. Unicode proves itself, but a few words cannot tell the others."""
     raw = path.read_bytes()
     if encoding is None and raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08")):
         raise ValueError(
             f"{path} is a spreadsheet or an archive of a kind that vitkit does not read; "
             "unpack it, or save it as CSV or .xlsx"
         )
-    if encoding is None:
-        encoding = _detect_encoding(raw)
-        if encoding is None:
-            raise ValueError(f"{path} is not text in any known encoding; save it as UTF-8, or pass --encoding")
-        if not encoding.lower().startswith("utf") and not raw.isascii():
-            logger.warning(f"{path} is not UTF-8; reading it as {encoding} (pass --encoding if the labels look wrong)")
+    era = chardet.EncodingEra.MODERN_WEB
+    used = encoding or chardet.detect(raw, encoding_era=era, prefer_superset=True, max_bytes=MOST_BYTES)["encoding"]
+    if used is None:
+        raise ValueError(f"{path} is not text in any known encoding; save it as UTF-8, or pass --encoding")
     try:
-        return raw.decode(encoding)
+        text = raw.decode(used).lstrip("\ufeff")
     except (UnicodeDecodeError, LookupError) as error:
         raise ValueError(f"{path} is not readable text ({error}); save it as UTF-8, or pass --encoding") from None
+    return text, None if encoding or used.lower().startswith("utf") or text.isascii() else used
 
 
-def _detect_encoding(raw: bytes) -> str | None:
-    """The detector is made for prose, and a manifest is a few words repeated among file names. It gets those once."""
-    cells = list(dict.fromkeys(re.split(rb"[,;\t\r\n]", raw)))
-    words = b" ".join(cells[:_LEADING_CELLS] + [cell for cell in cells[_LEADING_CELLS:] if not cell.isascii()])
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(words, encoding_era=era, prefer_superset=True, exclude_encodings=_RARER_LATIN)
-    return found["encoding"]
+def _read_json(path: Path, text: str, options: ReadOptions) -> Table:
+    records, lines = _json_records(path, text)
+    exported = tools.read_json_export(path, records, options) if records else None
+    return exported or tools.label_studio_table(path, table_of_records(path, records, lines))
 
 
-def _read_json(path: Path, text: str) -> Table:
+def _json_records(path: Path, text: str) -> tuple[list[dict[str, Any]], list[int]]:
     """One object per line, or one array of them. Numbers stay as they were written."""
     decoder, space = json.JSONDecoder(parse_int=str, parse_float=str), re.compile(r"[\s,\[\]]*|")
     records, lines, line, end = [], [], 1, 0
@@ -84,14 +94,19 @@ def _read_json(path: Path, text: str) -> Table:
         records.append({key.strip(): value for key, value in record.items()})
         lines.append(line)
         line += text.count("\n", start, end)
-    names = dict.fromkeys(key for record in records for key in record)
-    require_few_cells(path, len(records), len(names))
-    return Table({name: [record.get(name) for record in records] for name in names}, lines)
+    return records, lines
 
 
-def _read_delimited(path: Path, text: str, image_column: str | None) -> Iterator[Row]:
-    def rows_by(delimiter: str) -> Iterator[Row]:
-        return _spaced_rows(text) if delimiter == " " else _rows(path, text, delimiter)
+def _read_delimited(path: Path, text: str, image_column: str | None) -> list[Row]:
+    lines = io.StringIO(text + "\n", newline=None).readlines()
+    for number, line in enumerate(lines, 1):
+        if len(line) > MOST_LINE_LENGTH:
+            raise ValueError(
+                f"{path} line {number} is past the limit of {MOST_LINE_LENGTH:,} characters; give each image a line"
+            )
+
+    def rows_by(delimiter: str, checks_quotes: bool = False) -> Iterator[Row]:
+        return _spaced_rows(lines) if delimiter == " " else _rows(path, lines, delimiter, checks_quotes)
 
     def evidence(delimiter: str) -> tuple[bool, bool, int, int]:
         rows = [cells for _, cells in islice(rows_by(delimiter), 100) if sum(map(bool, cells)) > 1]
@@ -100,13 +115,13 @@ def _read_delimited(path: Path, text: str, image_column: str | None) -> Iterator
         is_clear = delimiter != " " and (header or whole > 0)  # Names hold spaces too, so those come last.
         return is_clear, header, whole, len(rows)
 
-    return rows_by(max("\t,;| ", key=evidence))
+    return list(rows_by(max("\t,;| ", key=evidence), checks_quotes=True))
 
 
-def _spaced_rows(text: str) -> Iterator[Row]:
+def _spaced_rows(lines: list[str]) -> Iterator[Row]:
     """A path ends at its extension, and with no header the label is the rest. So both may hold spaces."""
     has_header = False
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(lines, 1):
         match = _SPACED.match(line.strip())
         if match:
             file, words = match[1], match[2].split()
@@ -117,14 +132,39 @@ def _spaced_rows(text: str) -> Iterator[Row]:
             yield number, line.split()
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _rows(path: Path, lines: list[str], delimiter: str, checks_quotes: bool) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
+            runs_on = checks_quotes and "\n" in "".join(cells)
+            if runs_on and _has_stray_quote(lines[line - 1 : reader.line_num], cells, delimiter):
+                raise ValueError(f"{path} line {line} opens a quote that takes in what follows it; close its quotes")
             cells = [cell.strip() for cell in cells]
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path} line {line} cannot be read ({error}); check its quotes") from None
+        raise ValueError(f"{path} line {line} cannot be read ({error}); close its quotes") from None
+
+
+def _has_stray_quote(lines: list[str], cells: list[str], delimiter: str) -> bool:
+    """Of one row on several lines: its quote never ends, or ends within a cell, or the lines are rows themselves."""
+    unpadded = [re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) for line in lines]
+    try:
+        next(csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    at = next((i for i, cell in enumerate(cells) if has_image_suffix(cell.strip()) and "\n" not in cell), None)
+    is_padded = f"{delimiter} " in lines[0].partition('"')[0]
+
+    def is_row(line: str) -> bool:
+        parts = line.split(delimiter)
+        if len(parts) < max(2, len(cells)):
+            return False
+        is_prose = not is_padded and parts[1].startswith(" ")
+        if at is None:
+            return len(parts) == len(cells) and not is_prose
+        return has_image_suffix(parts[at].strip().strip('"')) and not is_prose
+
+    return sum(map(is_row, lines)) > 1

@@ -2,12 +2,14 @@
 
 import warnings
 import zipfile
+from bisect import bisect_right
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .columns import ReadOptions
 from .files import has_image_suffix
-from .grids import Row, Table, names_images, require_few_cells, require_small, table_of
+from .grids import Row, Table, names_images, require_few_cells, require_small, table_of, without_excel_returns
 
 
 def is_workbook(path: Path) -> bool:
@@ -22,39 +24,58 @@ def read_workbook(path: Path, options: ReadOptions) -> dict[str, Table]:
         return any(has_image_suffix(cell) or names_images(cell, options.image_column) for cell in cells)
 
     try:
-        sheets = _read_sheets(path)
+        sheets = _read_sheets(path, options)
     except Exception as error:  # The zip, XML and workbook layers each have errors of their own.
         if isinstance(error, ValueError) and str(error).startswith(str(path)):
             raise
         raise ValueError(f"{path} is damaged, locked or no workbook ({error}); save it again as .xlsx or CSV") from None
     names = [name for name, rows in sheets.items() if lists_images(rows)] or list(sheets)[:1]
-    return {name: table_of(path, sheets[name], options.image_column) for name in names}
+    return {name: replace(table_of(path, sheets[name], options.image_column), unit="row") for name in names}
 
 
-def _read_sheets(path: Path) -> dict[str, list[Row]]:
+def _read_sheets(path: Path, options: ReadOptions) -> dict[str, list[Row]]:
     import openpyxl  # Slow to import.
 
     with zipfile.ZipFile(path) as archive:
         require_small(path, sum(part.file_size for part in archive.infolist() if "/media/" not in part.filename))
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        return {sheet.title: _rows(path, sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        return {sheet.title: _rows(path, sheet, options) for sheet in visible}
 
 
-def _rows(path: Path, sheet: Any) -> list[Row]:
-    sheet.reset_dimensions()  # Programs often state them wrongly.
-    rows, width = [], 1
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        width = max(width, len(values))
-        require_few_cells(path, number, width)
-        cells = [_text(value) for value in values]
-        if any(cells):
-            rows.append((number, cells))
-    return rows
+def _rows(path: Path, sheet: Any, options: ReadOptions) -> list[Row]:
+    """A sheet's own iterator makes up every blank cell before a formatted one, and hides the merged ranges."""
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book, filled = sheet.parent, dict[int, dict[int, str]]()  # row -> column -> text
+    with sheet._get_source() as source:
+        parser = WorkSheetParser(source, sheet._shared_strings, True, book.epoch, book._date_formats)
+        for number, cells in parser.parse():
+            texts = {cell["column"]: without_excel_returns(_text(cell["value"]), options).strip() for cell in cells}
+            if any(texts.values()):
+                filled[number] = {column: text for column, text in texts.items() if text}
+    _fill_down(path, filled, parser.merged_cells.mergeCell if parser.merged_cells else [])
+    width = max(map(max, filled.values()), default=0)
+    require_few_cells(path, len(filled), width)
+    return [(number, [texts.get(i + 1, "") for i in range(width)]) for number, texts in filled.items()]
+
+
+def _fill_down(path: Path, filled: dict[int, dict[int, str]], merged: list[Any]) -> None:
+    """A merged cell's text belongs to each of its rows. Spread sideways too, a title would look like a header."""
+    numbers, count = sorted(filled), 0
+    for area in merged:
+        text = filled.get(area.min_row, {}).get(area.min_col)
+        if text:
+            below = numbers[bisect_right(numbers, area.min_row) : bisect_right(numbers, area.max_row)]
+            count += len(below)
+            require_few_cells(path, count, 1)
+            for number in below:
+                filled[number][area.min_col] = text
 
 
 def _text(value: Any) -> str:
     """As the sheet shows it, where 1 is stored as 1.0."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return "" if value is None else str(value).strip()
+    return "" if value is None else str(value)

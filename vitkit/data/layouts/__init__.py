@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..columns import ReadOptions
 from ..splits import LabelledData
-from . import detection, file_names, folders, listed, stored
+from . import detection, exports, file_names, folders, listed, stored
 from .survey import Survey
 
 
@@ -18,6 +18,8 @@ LAYOUTS = {
     "saved-dataset": Layout(stored.is_saved_dataset, stored.read_saved_dataset),
     "parquet": Layout(stored.is_parquet, stored.read_parquet),
     "manifests": Layout(listed.has_usual_manifest, listed.read),
+    "teachable-machine": Layout(exports.is_teachable_machine, exports.read_teachable_machine),
+    "webdataset": Layout(exports.is_webdataset, exports.read_webdataset),
     "detection": Layout(detection.recognises, detection.refuse),
     "other-manifests": Layout(listed.needs_manifest, listed.read),
     "file-names": Layout(file_names.recognises, file_names.read),

@@ -2,17 +2,19 @@
 
 import logging
 import re
+from collections import Counter
+from collections.abc import Iterable
 
 from ...text import clean_label, first_few
-from ..columns import ReadOptions, is_named
+from ..columns import IMAGE_FOLDERS, ReadOptions, is_named
 from ..files import is_litter
-from ..splits import LabelledData, Split, split_mentioned, split_named
+from ..splits import LabelledData, Split, split_mentioned, split_named, subject_of
 from .survey import Survey
 
 UNDECIDED = "_unsure", "_unknown"  # as `predict --sort-into` leaves them
-_IMAGES = r"(jpeg)?images?|imgs?|photos|data"
 _MASKS = r"(seg)?masks?|labels|annotations?|segmentations?(class|object)?|groundtruth|trimaps"
-_TO_PREDICT = re.compile(r"pred|unlabel|submi", re.IGNORECASE)
+_HELD_OUT = r"(test(ing)?|val(idation)?)(set|data|images)?"
+_TO_PREDICT = re.compile(r"pred(?!at)|unlabel|submi", re.IGNORECASE)
 logger = logging.getLogger("vitkit")
 
 
@@ -22,7 +24,7 @@ class NoLabels(ValueError):
 
 def is_plumbing(name: str) -> bool:
     """Whether a folder's name tells what kind of file is in it, not what the pictures show."""
-    return is_named(name, rf"({_IMAGES}|{_MASKS})\d*")
+    return is_named(name, rf"({IMAGE_FOLDERS}|{_MASKS})\d*")
 
 
 def leave_out(data: LabelledData, images: list[str], why: str) -> None:
@@ -36,6 +38,16 @@ def has_split_folders(survey: Survey) -> bool:
     others = [name for name in survey.subfolders if name not in named and not _TO_PREDICT.search(name)]
     with_classes = [name for name, folder in named.items() if folder.only_folders]
     several_splits = len({split_mentioned(name) for name in named}) > 1
+    subjects = set(map(subject_of, named))  # pets_train and pets_test have one; "train car" and "test tube" have two.
+    if len(subjects - {""}) > 1 or (len(subjects) > 1 and not _share_classes(named.values())):
+        if _share_classes(named.values()) or any(
+            len(named[name].subfolders) > 1 for name in filter(split_named, named)
+        ):
+            raise ValueError(
+                f"in {survey.root}, {first_few(named)} could be splits or classes; "
+                "pass --layout split-folders or --layout class-folders"
+            )
+        return False
     if not others:
         return bool(named) and (all(map(split_named, named)) or (several_splits and bool(with_classes)))
     if any(len(named[name].subfolders) > 1 and (split_named(name) or several_splits) for name in with_classes):
@@ -44,6 +56,12 @@ def has_split_folders(survey: Survey) -> bool:
             f"--layout split-folders to leave {first_few(others)} out, or --layout class-folders if all are classes"
         )
     return False
+
+
+def _share_classes(folders: Iterable[Survey]) -> bool:
+    """Whether two subfolders' names recur, as those of the classes do in each split."""
+    counts = Counter(name for folder in folders for name in class_level(folder).subfolders)
+    return sum(count > 1 for count in counts.values()) > 1
 
 
 def read_split_folders(survey: Survey, options: ReadOptions) -> LabelledData:
@@ -71,7 +89,10 @@ def class_level(split: Survey) -> Survey:
     """Inside seg_train/seg_train/ or train/images/."""
     if len(split.subfolders) == 1 and not split.loose:
         ((name, inner),) = split.subfolders.items()
-        if inner.only_folders and (is_plumbing(name) or split_mentioned(name)):
+        repeats_split = split_mentioned(name) and (
+            len(inner.subfolders) > 1 or subject_of(name) in ("", subject_of(split.root.name))
+        )
+        if inner.only_folders and (is_plumbing(name) or repeats_split):
             return class_level(inner)
     return split
 
@@ -103,8 +124,20 @@ def read_class_folders(survey: Survey, options: ReadOptions) -> LabelledData:
             f"found no images in {survey.root}; put them in one subfolder per class, such as cat/ and dog/, "
             "and unpack any archives inside it"
         )
+    if not (options.layout or options.exact_labels):
+        _require_no_stray_split(survey)
     data.add("train", read_classes(survey, data, options))
     return data
+
+
+def _require_no_stray_split(survey: Survey) -> None:
+    """cat/, dog/ and test/ are not three classes, though control/ and test/ are two."""
+    held_out = [name for name in survey.subfolders if is_named(name, _HELD_OUT)]
+    if held_out and len(survey.subfolders) - len(held_out) > 1 and "train" not in survey.subfolders:
+        raise ValueError(
+            f"in {survey.root}, {first_few(held_out)} lies among the classes but is named as a split; "
+            "move it away, or pass --layout class-folders if it is a class"
+        )
 
 
 def read_classes(folder: Survey, data: LabelledData, options: ReadOptions) -> Split:
@@ -136,12 +169,12 @@ def _masks_in(folder: Survey) -> list[str]:
 
 def _question_names(folder: Survey) -> None:
     names = list(folder.subfolders)
-    if any(is_named(name, _IMAGES) for name in names) and any(is_named(name, _MASKS) for name in names):
+    if any(is_named(name, IMAGE_FOLDERS) for name in names) and any(is_named(name, _MASKS) for name in names):
         raise ValueError(
             f"{folder.root} holds {first_few(names)}, as a segmentation set with masks does; sort the images into "
             "one folder per class, or pass --layout class-folders if these are the classes"
         )
-    doubtful = [name for name in names if split_named(name) or is_named(name, f"{_IMAGES}|masks")]
+    doubtful = [name for name in names if split_named(name) or is_named(name, f"{IMAGE_FOLDERS}|masks")]
     if doubtful:
         logger.warning(f"taking {first_few(doubtful)} in {folder.root} for a class; if it is none, move it away")
 

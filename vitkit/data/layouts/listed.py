@@ -12,8 +12,9 @@ from .folders import class_level, has_classes, is_plumbing, leave_out, read_clas
 from .survey import Survey
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson"
-_OTHER_SUFFIXES = ".xlsx", ".txt", ".json"  # These are more often notes, so they serve only where there is need.
+_OTHER_SUFFIXES = ".xlsx", ".txt", ".json", ".xml"  # More often notes, so they serve only where there is need.
 _AN_IMAGE = re.compile("|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.IGNORECASE)
+_BYTES_TO_TRY = 2**16
 
 
 def has_usual_manifest(survey: Survey) -> bool:
@@ -76,7 +77,11 @@ def _lists_images(file: Path) -> bool:
     if file.suffix.lower() == ".xlsx":
         return not file.name.startswith("~$")  # Excel's lock
     with file.open("rb") as content:
-        return bool(_AN_IMAGE.search(content.read(4096).replace(b"\0", b""))) and not is_named(file.stem, "readme.*")
+        start = content.read(_BYTES_TO_TRY).replace(b"\0", b"")
+    if file.suffix.lower() == ".xml":
+        return b"<annotations>" in start  # CVAT's
+    is_fiftyone = file.name == "labels.json" and b'"labels"' in start
+    return is_fiftyone or (bool(_AN_IMAGE.search(start)) and not is_named(file.stem, "readme.*"))
 
 
 def _is_usual(table: Path) -> bool:

@@ -19,10 +19,15 @@ def read_saved_dataset(survey: Survey, options: ReadOptions) -> LabelledData:
 
 def _saved_root(survey: Survey) -> Path | None:
     """With no image files to follow, wrappers are still in place."""
-    marks = [file for file in survey.other_files if file.name in ("dataset_dict.json", "state.json")]
+    marks = list(filter(_marks_saved_dataset, survey.other_files))
     roots = sorted({file.parent for file in marks}, key=lambda root: len(root.parts))
     is_whole = roots and all(root.is_relative_to(roots[0]) for root in roots)
     return roots[0] if is_whole and (roots[0] == survey.root or not survey.images) else None
+
+
+def _marks_saved_dataset(file: Path) -> bool:
+    is_its_state = file.name == "state.json" and file.with_name("dataset_info.json").is_file()
+    return is_its_state or file.name == "dataset_dict.json"
 
 
 def is_parquet(survey: Survey) -> bool:

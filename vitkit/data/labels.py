@@ -1,0 +1,150 @@
+"""From labels as they are written to classes: merge what is plainly one, leave out what is unlabelled, or stop."""
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from ..text import first_few
+from .spellings import as_number, placeholders, preferred_spellings
+from .splits import LabelledData, Labels, Split
+
+_STRAY_SHARE = 0.05  # Up to this share of the rows, an oddity is a slip; past it, it may be meant.
+_MOST_GRADES, _FEWEST_SERIALS = 20, 10
+_MEASUREMENT = re.compile(r"[$€£]?[+-]?\d*[.,]\d*[1-9]0*(e[+-]?\d+| ?\D{0,3})", re.IGNORECASE)
+logger = logging.getLogger("vitkit")
+
+
+def merge_spellings(data: LabelledData, classes: Collection[str]) -> None:
+    learned = _counts(data.learned_splits)
+    chosen = preferred_spellings({name: learned[name] for name in data.classes}, classes)
+    changes = [f"{name!r} as {spelling!r}" for name, spelling in chosen.items() if name != spelling]
+    if changes:
+        logger.warning(f"reading the label {first_few(changes)}; --exact-labels keeps each as it is written")
+        _rename(data, chosen)
+
+
+def clear_placeholders(data: LabelledData, classes: Collection[str]) -> None:
+    """An image whose only label is such as "unlabelled" then has None."""
+    learned = _counts(data.learned_splits).keys()
+    found = placeholders(data.classes, learned, classes)
+    if not found:
+        return
+    listed = first_few(map(repr, sorted(found)))
+    if len({*learned, *classes} - found) < 2 and learned & found:
+        raise ValueError(
+            f"without {listed}, which is taken to mean unlabelled, there are fewer than two classes; "
+            "label more images, or pass --exact-labels to keep it as a class"
+        )
+    logger.warning(f"taking {listed} to mean unlabelled; --exact-labels makes a class of it")
+    _rename(data, {name: name for name in data.classes if name not in found})
+
+
+def _rename(data: LabelledData, new_names: Mapping[str, str]) -> None:
+    """A name that has no new one is dropped."""
+
+    def renamed(names: Labels | None) -> Labels | None:
+        if not names:
+            return names
+        return tuple(dict.fromkeys(new_names[name] for name in names if name in new_names)) or None
+
+    for name, split in data.splits.items():
+        new = {names: renamed(names) for names in set(split.labels)}
+        data.splits[name] = replace(split, labels=[new[names] for names in split.labels])
+
+
+def join_repeated_files(data: LabelledData, multi_label: bool) -> None:
+    """Some tables give a file a row for each of its labels, or for each person who labelled it."""
+    rows = {name: _rows_by_file(split) for name, split in data.splits.items()}
+    disputed = {
+        file: labels
+        for name, by_file in rows.items()
+        for file, indices in by_file.items()
+        if len(indices) > 1 and len(labels := _label_sets(data.splits[name], indices)) > 1
+    }
+    if disputed:
+        file, labels = next(iter(disputed.items()))
+        is_common = len(disputed) >= max(2, _STRAY_SHARE * sum(map(len, rows.values())))
+        if data.has_annotators or not (is_common or multi_label):
+            names = first_few(repr(";".join(sorted(each))) for each in sorted(labels, key=sorted))
+            raise ValueError(
+                f"{first_few(disputed, 1)}: one file is on several rows with different labels ({names}); "
+                "keep one row for it, with the right label, or with all of them joined by ;"
+            )
+        logger.warning(f"{len(disputed)} files, such as {file}, have a row for each label, so the data is multi-label")
+    if disputed or data.has_annotators:
+        for name, by_file in rows.items():
+            data.splits[name] = _joined(data.splits[name], by_file.values())
+
+
+def _rows_by_file(split: Split) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for index, (part, row) in enumerate(split.places.tolist()):
+        images = split.parts[part]
+        if isinstance(images, list) and isinstance(images[row], str) and split.labels[index] is not None:
+            rows[images[row]].append(index)
+    return rows
+
+
+def _label_sets(split: Split, indices: list[int]) -> set[frozenset[str]]:
+    return {frozenset(split.labels[index] or ()) for index in indices}
+
+
+def _joined(split: Split, repeats: Iterable[list[int]]) -> Split:
+    labels, kept = list(split.labels), set(range(len(split)))
+    for first, *others in repeats:
+        labels[first] = tuple(dict.fromkeys(name for index in (first, *others) for name in labels[index] or ()))
+        kept.difference_update(others)
+    return replace(split, labels=labels).select(kept)
+
+
+def clear_empty_rows(data: LabelledData) -> None:
+    """Among rows of one label each, a few with none were overlooked. They must not make the model multi-label."""
+    sizes = Counter(len(names) for split in data.learned_splits for names in split.labels if names is not None)
+    if max(sizes, default=0) > 1:
+        return
+    if sizes[0] > max(1, _STRAY_SHARE * sizes.total()):
+        first = next(split.describe(split.labels.index(())) for split in data.learned_splits if () in split.labels)
+        raise ValueError(
+            f"{sizes[0]} of {sizes.total()} images, such as {first}, have no label, and none has several; remove "
+            "them or give them a class, or pass --exact-labels for a multi-label model that may answer with no class"
+        )
+    for name, split in data.splits.items():
+        data.splits[name] = replace(split, labels=[names or None for names in split.labels])
+
+
+def leave_out_unlabelled_images(data: LabelledData) -> None:
+    left_out = []
+    for name, split in list(data.splits.items()):
+        if None in split.labels:
+            left_out += [split.describe(index) for index, names in enumerate(split.labels) if names is None]
+            data.splits[name] = split.select(index for index, names in enumerate(split.labels) if names is not None)
+    data.splits = {name: split for name, split in data.splits.items() if len(split)}
+    if left_out:
+        logger.warning(f"images with no label are left out ({len(left_out)}): {first_few(left_out, 2)}")
+        data.ignored |= dict.fromkeys(left_out, "no label")
+
+
+def refuse_measurements(data: LabelledData, classes: Collection[str]) -> None:
+    """Weights, prices and serial numbers would each become a class of an image or two."""
+    counts = _counts(data.learned_splits)
+    new = [name for name in counts if name not in classes]
+    numbers = [name for name in new if as_number(name) is not None or _MEASUREMENT.fullmatch(name)]
+    if not data.columns or len(numbers) < 0.8 * len(counts):
+        return
+    is_sparse = 2 * len(counts) > counts.total()
+    fractions = list(filter(_MEASUREMENT.fullmatch, numbers))
+    is_continuous = len(fractions) > 1 and (len(numbers) > _MOST_GRADES or (is_sparse and len(numbers) > 2))
+    if is_continuous or (is_sparse and len(numbers) >= _FEWEST_SERIALS):
+        source, roles = next(iter(data.columns.items()))
+        if len(roles["label"]) == 1:
+            raise ValueError(
+                f"the column {roles['label'][0]!r} of {source} holds numbers, not classes ({len(counts)} different "
+                f"ones in {counts.total()} rows, such as {first_few(fractions or numbers, 2)}); sort them into a few "
+                "named ranges, pass --label-column for another column, or --exact-labels to make a class of each"
+            )
+
+
+def _counts(splits: Iterable[Split]) -> Counter[str]:
+    return Counter(name for split in splits for names in split.labels for name in names or ())
