@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from helpers import assert_same_weights, tiny_model, weights
 from safetensors.torch import load_file, save_file
 
-from vitkit import ViTForImageClassification, VitkitImageProcessor, ViTModel
+from vitkit import Classifier, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
+from vitkit.formats.plain_loading import open_plain
 
 load = ViTForImageClassification.from_pretrained
 X = torch.randn(2, 3, 16, 16)
@@ -113,6 +114,34 @@ def test_a_processor_saved_on_purpose_is_kept_and_a_stale_one_is_not(tmp_path):
     VitkitImageProcessor(24, image_mean=[0.1] * 3).save_pretrained(tmp_path)
     tiny_model(image_size=24).save_pretrained(tmp_path)
     assert VitkitImageProcessor.from_pretrained(tmp_path).image_mean == [0.1] * 3
+
+
+def test_missing_preprocessing_is_never_guessed(saved, cli, photos, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    tiny_model().save_pretrained(other)
+    (saved / "preprocessor_config.json").unlink()
+    for command in ("predict", saved, photos), ("train", photos, "--model", saved, "--output", other / "out"):
+        assert "has no preprocessor_config.json" in cli(*command, fails=True)
+    model = load(saved)
+    model.save_pretrained(other)
+    assert not (other / "preprocessor_config.json").exists()
+    model.image_processor = VitkitImageProcessor(16, image_mean=[0.1] * 3)
+    model.save_pretrained(other)
+    assert load(other).image_processor.image_mean == [0.1] * 3
+
+
+def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch, photos):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    (model := tiny_model()).save_pretrained("~/model")
+    assert_same_weights(weights(tmp_path / "model"), model.state_dict())
+    for opened in load("~/model"), open_plain(Path("~/model")):
+        assert_same_weights(opened.state_dict(), model.state_dict())
+    assert ViTConfig.from_pretrained("~/model").hidden_size == 32
+    assert VitkitImageProcessor.from_pretrained("~/model").output_size == (16, 16)
+    assert Classifier("~/model").predict(photos / "red/0.png") == Classifier(tmp_path / "model").predict(
+        photos / "red/0.png"
+    )
 
 
 def test_a_folder_in_format_1_still_gives_its_logits(tmp_path):

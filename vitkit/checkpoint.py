@@ -1,6 +1,5 @@
 """A saved model, of ours or of another library: its config, weights and preprocessing, and any adapter."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,6 @@ from .repository import (
     read_weights,
 )
 from .vit import pair
-
-logger = logging.getLogger("vitkit")
 
 
 @dataclass(frozen=True)
@@ -86,14 +83,12 @@ class Checkpoint:
         return VitkitImageProcessor.of_checkpoint(source, **hub)
 
     def processor_for(self, wanted: ViTConfig, saved: ViTConfig) -> VitkitImageProcessor | None:
-        """The preprocessing, following any change of size or channels."""
+        """The preprocessing, following any change of size or channels, if there is one that this code can read."""
         try:
             processor = self.processor()
         except NeedsVitkit:
-            logger.warning(f"{self.source} has another library's image processor; save it again with the model")
             return None
         if processor is None:
-            logger.warning(f"{self.source} has no {PROCESSOR_FILE}; assuming a plain resize and pixels in -1 to 1")
             return None
         resized = pair(wanted.image_size) != pair(saved.image_size)
         return processor.fitted(wanted.image_size if resized else None, wanted.num_channels)

@@ -8,7 +8,7 @@ from transformers.activations import ACT2FN
 
 from .architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
 from .compatibility import BaseConfig
-from .repository import converters_for, hub_options, read_config
+from .repository import converters_for, expanded, hub_options, read_config, require_room
 
 _MOST_LABELS = 1_000_000
 # All through one file: transformers imports a folder's code anew for each file that it enters by.
@@ -124,8 +124,15 @@ class ViTConfig(Architecture, BaseConfig):
                 "it must be one of transformers' activations, such as 'gelu'"
             )
 
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        """transformers copies the code too, if the config came from a saved model's own."""
+        folder = expanded(save_directory)
+        require_room(Path(folder))
+        super().save_pretrained(folder, *args, **kwargs)
+
     @classmethod
     def get_config_dict(cls, source: str | Path, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        source = expanded(source)
         settings = read_config(source, **hub_options(kwargs))
         if settings.get("model_type") != cls.model_type:
             settings = converters_for(source).convert_config(settings, source)

@@ -15,10 +15,19 @@ from transformers import PreTrainedModel
 from .checkpoint import Checkpoint
 from .compatibility import for_state_dict
 from .configuration import ViTConfig
+from .framing import PROCESSOR_FILE
 from .image_processing import VitkitImageProcessor
 from .loading import fit_state
 from .pooling import AttentionPool, SummaryHead
-from .repository import ADAPTER_CONFIG, ship_code
+from .repository import (
+    ADAPTER_CONFIG,
+    expanded,
+    files_in_the_way,
+    keep_records_local,
+    read_json,
+    require_room,
+    ship_code,
+)
 from .vit import initialise, pair
 
 _LUMA = 0.299, 0.587, 0.114  # Pillow's weights for grey
@@ -37,16 +46,22 @@ class ViTPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _no_split_modules: ClassVar[list[str]] = ["Embeddings", "Block", "AttentionPool"]
     _image_processor: VitkitImageProcessor | None = None
+    _lacks_processor = False  # The checkpoint did not say how its images are prepared.
     was_given_new_head = False  # by `from_pretrained`, and so answers at random until it is trained
 
     @property
     def image_processor(self) -> VitkitImageProcessor:
-        """The preprocessing that came with the weights, or a default for the config. It is saved with the model."""
+        """The preprocessing that came with the weights, or a default for new ones. It is saved with the model."""
+        if self._lacks_processor:
+            raise OSError(
+                f"{self.name_or_path} has no {PROCESSOR_FILE} that this code can read, so the size and normalisation "
+                "of its images are unknown; save its image processor there, or set `model.image_processor`"
+            )
         return self._image_processor or VitkitImageProcessor().fitted(self.config.image_size, self.config.num_channels)
 
     @image_processor.setter
     def image_processor(self, processor: VitkitImageProcessor) -> None:
-        self._image_processor = processor
+        self._image_processor, self._lacks_processor = processor, False
 
     def get_input_embeddings(self) -> nn.Module:
         return self.base_model.encoder.embeddings
@@ -64,7 +79,7 @@ class ViTPreTrainedModel(PreTrainedModel):
         difference between checkpoint and config is an error. Pickled weights need `use_safetensors=False`.
         A PEFT adapter is applied, and with `merge_adapter=True` folded into the weights.
         """
-        source = pretrained_model_name_or_path
+        source = None if pretrained_model_name_or_path is None else expanded(pretrained_model_name_or_path)
         with_info = kwargs.pop("output_loading_info", False)
         merge_adapter = kwargs.pop("merge_adapter", False)
         allow_pickle = kwargs.pop("use_safetensors", None) is False
@@ -92,6 +107,7 @@ class ViTPreTrainedModel(PreTrainedModel):
         untrained = set(new_head)
         if checkpoint is not None:
             model._image_processor = checkpoint.processor_for(config, saved)
+            model._lacks_processor = model._image_processor is None
             if checkpoint.adapter is not None:
                 untrained -= checkpoint.adapter.apply(model, merge_adapter, allow_pickle, config.labels != saved.labels)
 
@@ -104,26 +120,35 @@ class ViTPreTrainedModel(PreTrainedModel):
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
         """Save safetensors, config, preprocessing and code: all that the Auto classes need without vitkit."""
-        folder = Path(save_directory)
+        folder = Path(expanded(save_directory))
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; give a folder to save the model in")
+        require_room(folder)
         push = kwargs.pop("push_to_hub", False)
         super().save_pretrained(folder, is_main_process=is_main_process, **kwargs)
         if not is_main_process:
             return
         if (folder / ADAPTER_CONFIG).exists() and not hasattr(self, "peft_config"):
             logger.warning(f"{folder} holds an adapter, which loading will apply; remove it if it is merged already")
-        ship_code(folder)
+        self._complete(folder)
         for weights in folder.glob("*model*.safetensors"):  # safetensors lets only the owner read them.
             shutil.copymode(folder / "modeling.py", weights)
-        self.image_processor.save_with_model(folder)
-        if re.fullmatch(r"checkpoint-\d+", folder.name):
+        if re.fullmatch(r"checkpoint-\d+", folder.name) and not files_in_the_way(folder.parent):
             # Mid-training, Trainer uploads the parent folder with only the checkpoint's weights and config added.
-            ship_code(folder.parent, overwrite=False)
-            self.image_processor.save_with_model(folder.parent)
+            self._complete(folder.parent, overwrite=False)
         if push:
             names = kwargs.keys() & {"private", "token", "commit_message", "create_pr"}
             self.push_to_hub(kwargs.get("repo_id", folder.name), **{name: kwargs[name] for name in names})
+
+    def _complete(self, folder: Path, overwrite: bool = True) -> None:
+        """Add what goes with the weights and the config."""
+        ship_code(folder, overwrite)
+        keep_records_local(folder)
+        processor = folder / PROCESSOR_FILE
+        if not self._lacks_processor:
+            self.image_processor.save_with_model(folder)
+        elif overwrite and processor.exists() and read_json(processor).get("saved_with_model"):
+            processor.unlink()  # It was that of the weights that these have replaced.
 
     def _asked(self, name: str, value: bool | None) -> bool:
         return bool(getattr(self.config, name) if value is None else value)
@@ -140,7 +165,8 @@ class ViTPreTrainedModel(PreTrainedModel):
         height, width = pixels.shape[2:]
         patch_h, patch_w = pair(self.config.patch_size)
         has_strip = height % patch_h or width % patch_w
-        if has_strip and (any_size or (height, width) == self.image_processor.resized_size):
+        before_crop = self.image_processor.resized_size if has_strip and not self._lacks_processor else None
+        if has_strip and (any_size or (height, width) == before_crop):
             return pixels[:, :, : height - height % patch_h, : width - width % patch_w]
         return pixels
 

@@ -2,14 +2,15 @@
 
 import inspect
 import json
+import os
 import shutil
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Protocol
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -36,6 +37,14 @@ SHIPPED = (
     "repository.py",
     "task.py",
     "vit.py",
+)
+# A shipped file is known by its first line. When one changes, its old one goes here.
+_EARLIER_TITLES = {"losses.py": (b"The loss that a classifier's labels call for.",)}
+TRAINING_SET = "training_set.safetensors"
+GIT_IGNORE = ".gitignore"
+# Trainer uploads its whole output folder, except what this file lists.
+NOT_FOR_THE_HUB = (
+    f"# Written by vitkit: records of single photos, and local paths.\n/{TRAINING_SET}\n/run.json\n".encode()
 )
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -77,20 +86,56 @@ def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: kwargs[name] for name in HUB_OPTIONS if kwargs.get(name) is not None}
 
 
+def expanded(source: str | Path) -> str:
+    """A Hub id as it is, and a path with its `~` spelled out."""
+    return os.path.expanduser(source)  # noqa: PTH111  (never raises, and keeps a leading ./)
+
+
 def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
     """A file of a folder or Hub repository, or None if it has none of that name."""
+    source = expanded(source)
     if Path(source).is_dir():
         path = Path(source, hub.get("subfolder", ""), name)
         return path if path.is_file() else None
     try:
-        return Path(hf_hub_download(str(source), name, **hub))
-    except EntryNotFoundError:  # Offline, that is any file that the cache lacks.
+        return Path(hf_hub_download(source, name, **hub))
+    except LocalEntryNotFoundError as error:  # The Hub was not asked, or gave no answer.
+        is_offline = hub.get("local_files_only") or constants.HF_HUB_OFFLINE  # Then the cache is all that there is.
+        if is_offline or _was_absent(source, name, hub):
+            return None
+        raise OSError(_download_fault(source, name, error.__cause__ or error)) from error
+    except EntryNotFoundError:
         return None
-    except (OSError, ValueError) as error:
-        raise OSError(
-            f"{source} is not a folder, nor a Hub model within reach; check the name, the connection "
-            f"and `hf auth login` ({str(error).strip().splitlines()[0]})"
-        ) from error
+    except Exception as error:
+        if not (isinstance(error, OSError | ValueError) or is_lost_connection(error)):
+            raise
+        raise OSError(_download_fault(source, name, error)) from error
+
+
+def _was_absent(repo: str, name: str, hub: dict[str, Any]) -> bool:
+    """Whether the cache remembers a 404 for the file, in the revision that it holds."""
+    path = Path(hub.get("subfolder", ""), name).as_posix()
+    cached = try_to_load_from_cache(repo, path, hub.get("cache_dir"), hub.get("revision"))
+    return cached is not None and not isinstance(cached, str)
+
+
+def _download_fault(source: str, name: str, error: BaseException) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    said = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
+    if isinstance(error, GatedRepoError):
+        return f"{source} is gated ({said}); ask for access at {constants.ENDPOINT}/{source}, and run `hf auth login`"
+    if status not in (None, 401, 404):
+        cure = "try again later, or set HF_HUB_OFFLINE=1 if the model is in the cache"
+        return f"the Hub answered {status} for {name} of {source} ({said}); {cure}"
+    return (
+        f"{source} is not a folder, nor a Hub model within reach ({said}); check the name, the connection "
+        "and `hf auth login`, or set HF_HUB_OFFLINE=1 if the model is in the cache"
+    )
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """The Hub client's HTTP library differs between its versions, so its errors are known by name."""
+    return any(kind.__name__ in ("TransportError", "ConnectionError") for kind in type(error).__mro__)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -109,6 +154,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(source: str | Path, **hub: Any) -> dict[str, Any]:
+    source = expanded(source)
     path = Path(source) if Path(source).is_file() else find_file(source, "config.json", **hub)
     if path is None and not Path(source).is_dir():
         raise OSError(f"{source} is not a folder, nor a Hub model within reach; check the name and the connection")
@@ -167,9 +213,50 @@ def _read_safetensors(path: Path) -> State:
     return load_file(path)
 
 
+def is_our_code(file: Path) -> bool:
+    """Whether a file with a shipped name is that file, of this release or an earlier one."""
+    titles = _title(Path(__file__).with_name(file.name)), *_EARLIER_TITLES.get(file.name, ())
+    return file.is_file() and _title(file) in titles
+
+
+def _title(file: Path) -> bytes:
+    with file.open("rb") as code:
+        return code.readline(1000).strip().strip(b'"')
+
+
+def files_in_the_way(folder: Path) -> list[str]:
+    """The user's own files that saving a model here would replace. An empty one is what a killed save leaves."""
+    present = [
+        name for name in (*SHIPPED, "config.json") if (folder / name).exists() and (folder / name).stat().st_size
+    ]
+    return [name for name in present if not (is_our_code if name in SHIPPED else _is_model_config)(folder / name)]
+
+
+def _is_model_config(file: Path) -> bool:
+    try:
+        return bool(read_json(file).keys() & {"model_type", "architecture"})
+    except ValueError:
+        return False
+
+
+def require_room(folder: Path) -> None:
+    if names := files_in_the_way(folder):
+        raise FileExistsError(
+            f"{folder.resolve()} holds {', '.join(names)}, which vitkit did not write, and a saved model has "
+            "files of the same names; save into a folder of its own"
+        )
+
+
 def ship_code(folder: Path, overwrite: bool = True) -> None:
     """Copy the code that `trust_remote_code` runs next to the weights."""
+    require_room(folder)
     for name in SHIPPED:
         ours, theirs = Path(__file__).with_name(name), folder / name
         if not theirs.exists() or (overwrite and not ours.samefile(theirs)):
             shutil.copyfile(ours, theirs)
+
+
+def keep_records_local(folder: Path) -> None:
+    """In a folder that `vitkit train` wrote, and that a stock Trainer may be about to upload."""
+    if (folder / TRAINING_SET).exists() and not (folder / GIT_IGNORE).exists():
+        (folder / GIT_IGNORE).write_bytes(NOT_FOR_THE_HUB)

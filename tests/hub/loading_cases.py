@@ -97,6 +97,11 @@ def saved_again(source):
     return classify("saved-again")
 
 
+def saved_in(source, part, folder):
+    kind = {"model": AutoModel, "config": AutoConfig, "processor": AutoImageProcessor}[part]
+    kind.from_pretrained(source, **TRUST).save_pretrained(folder)
+
+
 def in_own_process(name, arguments, options):
     reader, writer = os.pipe()
     if os.fork() == 0:

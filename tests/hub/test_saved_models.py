@@ -14,6 +14,9 @@ from safetensors.torch import save_file
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor, ViTModel
 
 OLDER_LIBRARIES = os.environ.get("OLDER_LIBRARIES")  # a folder to put ahead of the installed ones
+FIRST_MODELING = (
+    "The transformers classes: ViTModel, ViTForImageClassification and ViTBackbone, all on the blocks of vit.py."
+)
 NAMES = {0: "cat", 1: "dog", 2: "fox"}
 
 
@@ -133,6 +136,15 @@ def test_an_adapter_is_applied(stranger, hub, tmp_path):
     stranger.expect([(case(way, source), "merged") for source in sources for way in ("classify", "adapted")])
 
 
+def test_a_models_own_code_does_not_save_over_a_project(stranger, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/configuration.py").write_text("mine")
+    parts = "model", "config", "processor"
+    for outcome in stranger([case("saved_in", "first", part, "project") for part in parts]):
+        assert "holds configuration.py, which vitkit did not write" in outcome["error"]
+    assert {file.name: file.read_text() for file in (tmp_path / "project").iterdir()} == {"configuration.py": "mine"}
+
+
 def test_too_old_a_transformers_gets_one_line(stranger, tmp_path):
     code = "import transformers as hf; hf.AutoConfig; hf.__version__ = '4.56.2'\n"
     code += "hf.AutoConfig.from_pretrained('first', trust_remote_code=True)"
@@ -143,7 +155,7 @@ def test_too_old_a_transformers_gets_one_line(stranger, tmp_path):
 def test_refresh_mends_a_folder_of_the_first_release(stranger, cli, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "format_1", tmp_path / "old")
     edit_config(folder, optimized_precision="fp32")
-    (folder / "modeling.py").write_text("raise ImportError('the old code')")
+    (folder / "modeling.py").write_text(f'"""{FIRST_MODELING}"""\nraise ImportError("the old code")')
     (folder / "notes.py").write_text("mine")
     shutil.copytree(folder, tmp_path / "before")
     shutil.copytree(tmp_path / "before", folder / "checkpoint-3")
@@ -153,7 +165,7 @@ def test_refresh_mends_a_folder_of_the_first_release(stranger, cli, tmp_path):
         assert (folder / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
     assert json.loads((folder / "config.json").read_text())["optimized_precision"] == "fp32"
 
-    (tmp_path / "before/task.py").write_text("mine")  # The first release shipped no file of this name.
+    (tmp_path / "before/task.py").write_text("mine")
     assert "task.py, which vitkit did not write" in cli("refresh", tmp_path / "before", fails=True)
     edit_config(folder, format_version=99)
     assert "upgrade vitkit" in cli("refresh", folder, fails=True)

@@ -15,7 +15,7 @@ from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
 from ..framing import PROCESSOR_FILE, Framing
 from ..network import Heads, Trunk
 from ..ownership import INT8_GRAPH
-from ..repository import ADAPTER_CONFIG, find_file, read_config, read_json, read_tensors
+from ..repository import ADAPTER_CONFIG, expanded, find_file, read_config, read_json, read_tensors
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -44,7 +44,7 @@ class PlainClassifier(Heads):
 
 
 def read_plain(source: str | Path) -> tuple[Architecture, Framing] | None:
-    folder = Path(source)
+    folder = Path(expanded(source))
     has_files = all((folder / name).is_file() for name in ("config.json", PROCESSOR_FILE, "model.safetensors"))
     if not has_files or (folder / ADAPTER_CONFIG).exists():
         return None
@@ -65,7 +65,7 @@ def open_plain(source: str | Path) -> PlainClassifier | None:
         return None
     with torch.device("meta"):
         model = PlainClassifier(*described)
-    state = read_tensors(Path(source, "model.safetensors"))
+    state = read_tensors(Path(expanded(source), "model.safetensors"))
     if _kinds(state) != _kinds(model.state_dict()):
         return None
     model.load_state_dict(state, assign=True)

@@ -7,9 +7,9 @@ from typing import Any
 from ..configuration import ViTConfig, loading_entries
 from ..framing import PROCESSOR_FILE
 from ..image_processing import PROCESSOR_AUTO_MAP, VitkitImageProcessor
-from ..outputs import output_folder
+from ..outputs import OutputFolder, output_folder
 from ..ownership import CHECKPOINT, owned_in_folder
-from ..repository import read_config, read_json, ship_code
+from ..repository import SHIPPED, read_config, read_json, ship_code
 
 
 def refresh(folder: Path) -> list[Path]:
@@ -20,6 +20,8 @@ def refresh(folder: Path) -> list[Path]:
         raise ValueError(f"{folder} was not saved by vitkit, so it has no code to refresh; give a vitkit model")
     checkpoints = [each for each in sorted(folder.iterdir()) if CHECKPOINT.fullmatch(each.name)]
     models = [folder, *(each for each in checkpoints if (each / "config.json").exists() and is_vitkit_model(each))]
+    for model in models:
+        OutputFolder(model).refuse_clashes(SHIPPED)
     for model in models:
         with output_folder(model, overwrite=True) as output, output.replacing(keep=owned_in_folder(model)) as draft:
             write_fresh_files(model, draft)
