@@ -1,55 +1,43 @@
-"""Which files of a folder or Hub repository vitkit wrote. It replaces and deletes no others."""
+"""Which files of a folder vitkit wrote. It replaces and deletes no others."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHIPPED
+from .repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, SHIPPED, expanded, is_our_code
+from .repository import TRAINING_SET as TRAINING_SET
 
 RECEIPT = ".vitkit.json"  # {"files": {name: SHA-256}}, left with whatever vitkit writes
 CARD = "README.md"
 LICENCE = "LICENSE"
 CONFUSION_CHART, CURVES_CHART = "confusion_matrix.png", "learning_curves.png"
 SEARCH_RECORD, INT8_GRAPH = "optimized.json", "model.onnx"
-TRAINING_SET = "training_set.safetensors"
 RUN_FILE = "run.json"
 NEXT_RUN_FILE = "next-run.json"  # a run's record, while the folder still holds the model of an earlier one
 MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors", *SHIPPED
 WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 CHECKPOINT = re.compile(r"checkpoint-\d+")
 _CARD_SIGNS = b"It was trained with vitkit", b"`vitkit optimize` chose"
-_NOT_IN_SECOND_RELEASE = {"architecture.py", "framing.py", "nesting.py", "network.py"}
-_NOT_IN_FIRST_RELEASE = {"adapters.py", "checkpoint.py", "compatibility.py", "pooling.py", "pretrained.py", "task.py"}
-
-Reader = Callable[[str], bytes]
 
 
 def owned_in_folder(folder: Path) -> set[str]:
     """A file that was changed after vitkit wrote it, such as an edited card, is the user's."""
     names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     files = {name for name in names if (folder / name).is_file()}
-
-    def read(name: str) -> bytes:
-        return (folder / name).read_bytes()
-
-    owned = _recognised(files, read)
-    receipt = _receipt(files, read)
-    owned |= {name for name in receipt.keys() - owned if receipt[name] == digest(folder / name)}
+    owned = _recognised(folder, files)
+    receipt = read_receipt(folder / RECEIPT)
+    owned |= {name for name in (receipt.keys() & files) - owned if receipt[name] == digest(folder / name)}
     if owned & {RUN_FILE, NEXT_RUN_FILE}:
         owned |= set(filter(CHECKPOINT.fullmatch, names))
     return owned
 
 
-def owned_in_repository(names: Collection[str], read: Reader) -> set[str]:
-    return _recognised(names, read) | _receipt(names, read).keys()
-
-
 def model_files(source: str | Path) -> Iterator[Path]:
     """The files that make up the model, if it is a local one."""
-    folder = Path(source)
+    folder = Path(expanded(source))
     if folder.is_dir():
         names = {
             *MODEL_FILES,
@@ -67,8 +55,17 @@ def model_files(source: str | Path) -> Iterator[Path]:
 
 
 def receipt_for(files: Iterable[Path]) -> bytes:
-    listed = {file.name: digest(file) for file in sorted(files) if file.is_file() and file.name != RECEIPT}
+    return receipt_for_names({file.name: file for file in files if file.is_file() and file.name != RECEIPT})
+
+
+def receipt_for_names(files: dict[str, Path]) -> bytes:
+    listed = {name: digest(files[name]) for name in sorted(files)}
     return (json.dumps({"files": listed}, indent=2) + "\n").encode()
+
+
+def read_receipt(file: Path) -> dict[str, str]:
+    listed = _json(file).get("files")
+    return listed if isinstance(listed, dict) else {}
 
 
 def digest(file: Path) -> str:
@@ -80,37 +77,30 @@ def is_our_card(content: bytes) -> bool:
     return any(sign in content for sign in _CARD_SIGNS)
 
 
-def _receipt(names: Collection[str], read: Reader) -> dict[str, str]:
-    listed = _json(RECEIPT, names, read).get("files")
-    return {name: listed[name] for name in names if name in listed} if isinstance(listed, dict) else {}
-
-
-def _recognised(names: Collection[str], read: Reader) -> set[str]:
+def _recognised(folder: Path, names: set[str]) -> set[str]:
     """By content, since `save_pretrained` leaves no receipt, and nor did the first release."""
     owned = {RECEIPT}
-    config = _json("config.json", names, read)
-    if config.get("model_type") == "vitkit":
+    if _json(folder / "config.json").get("model_type") == "vitkit":
         owned |= {*MODEL_FILES, TRAINING_SET, *filter(WEIGHTS.fullmatch, names)}
-        if "configuration.ViTConfig" in str(config.get("auto_map")):
-            owned -= _NOT_IN_FIRST_RELEASE
-        if "modeling.py" in names and b"from .network import" not in read("modeling.py"):
-            owned -= _NOT_IN_SECOND_RELEASE
+        owned -= {name for name in SHIPPED if not is_our_code(folder / name)}
     for record in RUN_FILE, NEXT_RUN_FILE:
-        if _json(record, names, read).keys() >= {"format_version", "settings", "data"}:
+        if _json(folder / record).keys() >= {"format_version", "settings", "data"}:
             owned.add(record)
+    if GIT_IGNORE in names and (folder / GIT_IGNORE).read_bytes() == NOT_FOR_THE_HUB:
+        owned.add(GIT_IGNORE)
     if RECEIPT not in names:
-        if CARD in names and is_our_card(read(CARD)):
+        if CARD in names and is_our_card((folder / CARD).read_bytes()):
             owned |= {CARD, CONFUSION_CHART, CURVES_CHART}
-        search = _json(SEARCH_RECORD, names, read)
+        search = _json(folder / SEARCH_RECORD)
         if "candidates" in search:
             owned |= {SEARCH_RECORD, INT8_GRAPH} if search.get("precision") == "int8" else {SEARCH_RECORD}
-    return owned.intersection(names)
+    return owned & names
 
 
-def _json(name: str, names: Collection[str], read: Reader) -> dict[str, Any]:
+def _json(file: Path) -> dict[str, Any]:
     """Empty unless the file is there and holds an object; anything else is not ours."""
     try:
-        content = json.loads(read(name)) if name in names else None
+        content = json.loads(file.read_bytes()) if file.is_file() else None
     except (ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}

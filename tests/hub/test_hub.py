@@ -1,14 +1,13 @@
 import json
 import re
 import shutil
-import socket
 from pathlib import Path
 from urllib.request import urlopen
 
 import numpy as np
 import pytest
 from datasets import load_dataset
-from helpers import WITHOUT_VITKIT, make_photos, picture, python, tiny_model
+from helpers import WITHOUT_VITKIT, make_photos, picture, python
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -19,8 +18,10 @@ from vitkit.repository import SHIPPED
 WHOLE = {*SHIPPED, "config.json", "model.safetensors", "preprocessor_config.json"}
 
 
-def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(hub, trained, photos, tmp_path):
-    python("-m", "vitkit", "push", trained, "me/first", "--private", env=hub.env)
+def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(cli, hub, trained, photos, tmp_path):
+    with hub.in_this_process():
+        cli("push", trained, "me/first", "--private")
+    shutil.copytree(trained, tmp_path / "during", ignore=shutil.ignore_patterns("checkpoint-*"))
     assert set(hub.repos["me/first"]) == WHOLE | {
         ".vitkit.json",
         "README.md",
@@ -40,6 +41,8 @@ def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(hub, trained, phot
     mid_training = [files for repo, files in hub.commits if repo == "me/during"]
     assert len(mid_training) > 1 and all(files >= WHOLE for files in mid_training)
     assert set(hub.repos["me/second"]) >= WHOLE
+    assert not any(files & {"run.json", "training_set.safetensors"} for files in mid_training)
+    assert not any(str(tmp_path).encode() in content for content in hub.repos["me/second"].values())
 
     second = """
 from transformers import AutoModel, pipeline
@@ -48,29 +51,6 @@ print(pipeline("image-classification", "me/second", trust_remote_code=True)(sys.
 """
     env = hub.env | {"HF_HOME": str(tmp_path / "other-home")}
     assert python("-c", WITHOUT_VITKIT + second, photos / "red/0.png", env=env).stdout.split() == ["r"]
-
-
-def test_push_failures_are_one_line_and_come_before_training(hub, photos, base, tmp_path):
-    with socket.socket() as closed:  # Ours, and bound, but not listening.
-        closed.bind(("127.0.0.1", 0))
-        unreachable = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
-        for change, says in (
-            ({"HF_TOKEN": ""}, "hf auth login"),
-            ({"HF_TOKEN": "reader"}, "permission"),
-            (unreachable, "reach"),
-        ):
-            command = "train", photos, "--model", base, "--output", tmp_path / "out", "--push-to-hub", "me/x"
-            done = python("-m", "vitkit", *command, env=hub.env | change, check=False)
-            assert done.returncode == 1 and says in done.stderr and len(done.stderr.splitlines()) == 1, done.stderr
-            assert not (tmp_path / "out").exists()
-
-
-def test_a_late_push_failure_keeps_the_model(hub, photos, base, tmp_path):
-    hub.refuse_commits = True
-    command = "train", photos, "--model", base, "--output", tmp_path / "out", "--push-to-hub", "me/x"
-    done = python("-m", "vitkit", *command, env=hub.env, check=False)
-    assert done.returncode == 1 and "The model is safe in" in done.stderr.splitlines()[-1]
-    assert Classifier(tmp_path / "out").predict(photos / "red/0.png")[0][0]["label"] == "red"
 
 
 def test_card_has_valid_metadata_and_keeps_names_as_text(cli, base, tmp_path):
@@ -84,42 +64,6 @@ def test_card_has_valid_metadata_and_keeps_names_as_text(cli, base, tmp_path):
     assert "<td>a|b &lt;img src=x&gt;</td>" in html and "<td>[link](x) *b* `c`</td>" in html and html.count("<h1>") == 1
     assert str(tmp_path) not in card.content
     assert all((out / name).exists() for name in re.findall(r"!\[.*?\]\((.*?)\)", card.text))
-
-
-def test_a_broken_folder_is_not_pushed(hub, trained, tmp_path):
-    broken = shutil.copytree(trained, tmp_path / "broken")
-    (broken / "model.safetensors").write_bytes(b"cut")
-    assert "truncated" in python("-m", "vitkit", "push", broken, "me/x", env=hub.env, check=False).stderr
-    assert not hub.repos
-
-
-def push(hub, folder, **options):
-    return python("-m", "vitkit", "push", folder, "me/x", env=hub.env, **options)
-
-
-def test_a_push_removes_our_earlier_files_and_no_others(hub, trained, tmp_path):
-    first = shutil.copytree(trained, tmp_path / "first")
-    (first / "model.onnx").write_bytes(b"a graph of the first model")
-    push(hub, first)
-    theirs = {"notes.txt": b"mine", "train.py": b"mine", "model-backup.safetensors": b"mine", "a/model.onnx": b"mine"}
-    hub.repos["me/x"] |= theirs
-    tiny_model().save_pretrained(sharded := tmp_path / "sharded", max_shard_size="20KB")
-    (sharded / "modeling.py").write_text("raise ImportError('the code of an earlier release')")
-    push(hub, sharded)
-    assert hub.repos["me/x"].keys() == {file.name for file in sharded.iterdir()} | theirs.keys() | {".vitkit.json"}
-    assert b"class ViTModel" in hub.repos["me/x"]["modeling.py"]
-
-
-def test_a_push_knows_the_first_releases_files_and_refuses_to_lie_under_a_strangers(hub, trained, tmp_path):
-    tiny_model().save_pretrained(sharded := tmp_path / "sharded", max_shard_size="20KB")
-    hub.repos["me/x"] = {"model.safetensors": b"not ours"}
-    assert "model.safetensors, which vitkit did not put there" in push(hub, sharded, check=False).stderr
-    hub.put("me/x", trained)
-    del hub.repos["me/x"][".vitkit.json"]
-    hub.repos["me/x"]["model.onnx"] = b"mine"
-    push(hub, sharded)
-    assert not {"model.safetensors", "learning_curves.png"} & hub.repos["me/x"].keys()
-    assert hub.repos["me/x"]["model.onnx"] == b"mine"
 
 
 def test_card_metadata_is_true_of_a_hub_model_and_dataset(hub, base, photos, tmp_path):

@@ -45,7 +45,8 @@ def test_a_higher_target_answers_less(base, tmp_path):
 
 
 def test_a_model_without_thresholds_says_what_it_lacks(cli, base, headed, photos, tmp_path):
-    assert "lacks training_set.safetensors" in cli("predict", base, photos, "--abstain", fails=True)
+    error = cli("predict", base, photos, "--abstain", fails=True)
+    assert "lacks training_set.safetensors" in error and "vitkit calibrate MODEL DATA" in error
     model = ViTForImageClassification.from_pretrained(shutil.copytree(headed, tmp_path / "m"))
     model.classifier.bias.data += 1
     model.save_pretrained(tmp_path / "m")

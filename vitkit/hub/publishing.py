@@ -1,102 +1,148 @@
 """Share a model folder on the Hugging Face Hub."""
 
+import logging
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-
-from .. import ownership
 from ..modeling import ViTModel
-from ..ownership import CARD, RECEIPT
-from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, MODEL_FILES, TRAINING_SET, WEIGHTS
+from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, expanded
 from ..text import first_few
-from .card import for_repository
-from .refresh import is_vitkit_model, write_fresh_files
+from .bases import Restriction, card_metadata, restrictions
+from .remote import Remote, Visibility, explained
+from .staging import WriteSummary, require_portable, stage, with_receipt
 
-# Never checkpoints, logs or run.json (which holds local paths), nor whatever else the user keeps there.
-_PUBLIC = (
-    *("config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"),
-    *(CARD, ownership.LICENCE, ownership.CURVES_CHART, ownership.CONFUSION_CHART),
-    *(ownership.SEARCH_RECORD, ownership.INT8_GRAPH, ownership.TRAINING_SET, ADAPTER_CONFIG, ADAPTER_WEIGHTS),
-)
-_LOADED_FIRST = {"model.safetensors", ADAPTER_CONFIG}  # Left in a repository, these would change a new model's answers.
-
-
-def prepare_repo(repo: str, private: bool, kind: str = "model") -> str:
-    """Create the model or "space" if need be and prove that we may write to it; return its full id."""
-    with explained(repo):
-        if get_token() is None:
-            raise PermissionError(f"cannot push to {repo} without a Hub token; run `hf auth login` or set HF_TOKEN")
-        api, sdk = HfApi(), "gradio" if kind == "space" else None
-        repo = api.create_repo(repo, private=private or None, exist_ok=True, repo_type=kind, space_sdk=sdk).repo_id
-        api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")], repo_type=kind)  # Asks, but uploads nothing.
-        if private and api.repo_info(repo, repo_type=kind).private is False:
-            raise PermissionError(f"{repo} exists and is public; make it private in its settings, or drop --private")
-        return repo
+# Left in a repository, these would be taken for a part of the new model.
+_MODEL_PARTS = re.compile("|".join([WEIGHTS.pattern, *map(re.escape, (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINING_SET))]))
+_AUDIENCES = {
+    Visibility.PRIVATE: "only you, or your organisation, can see it",
+    Visibility.GATED: "anyone can see it, and those who are granted access can download it",
+    Visibility.PUBLIC: "anyone can see and download it",
+}
+logger = logging.getLogger("vitkit")
 
 
-def push(folder: Path, repo: str, private: bool = False) -> str:
-    """Upload the model with this release's code, in one commit that also removes our earlier files."""
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder; give the one that `vitkit train` wrote")
-    ViTModel.from_pretrained(folder)  # A model that does not load must not replace one that does.
-    repo = prepare_repo(repo, private)
-    with tempfile.TemporaryDirectory() as scratch, explained(repo):
-        files = files_to_upload(folder, repo, Path(scratch, "upload"))
-        stale = _stale_files(repo, set(files), Path(scratch, "download"))
-        additions = [CommitOperationAdd(name, file) for name, file in sorted(files.items())]
-        deletions = [CommitOperationDelete(name) for name in sorted(stale)]
-        HfApi().create_commit(repo, [*additions, *deletions], commit_message="Upload model")
-    return f"{constants.ENDPOINT}/{repo}"
+@dataclass(frozen=True)
+class Upload:
+    """One commit, which nothing stands in the way of."""
 
+    remote: Remote
+    files: dict[str, Path]
+    deletions: set[str]
 
-def files_to_upload(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
-    scratch.mkdir()
-    if (folder / "config.json").exists() and is_vitkit_model(folder):
-        write_fresh_files(folder, scratch)
-    if (folder / CARD).exists():
-        (scratch / CARD).write_text(for_repository((folder / CARD).read_text("utf-8"), repo), "utf-8")
-    files = {file.name: file for pattern in _PUBLIC for file in folder.glob(pattern)}
-    files |= {file.name: file for file in scratch.iterdir()}
-    (scratch / RECEIPT).write_bytes(ownership.receipt_for(files.values()))
-    return files | {RECEIPT: scratch / RECEIPT}
+    def send(self) -> None:
+        self.remote.commit(self.files, self.deletions)
 
+    def record(self) -> dict[str, Any]:
+        return {
+            "url": self.remote.url,
+            "visibility": self.remote.visibility.value,
+            "files": sorted(self.files),
+            "deleted": sorted(self.deletions),
+        }
 
-def _stale_files(repo: str, uploading: set[str], cache: Path) -> set[str]:
-    api = HfApi()
-    present = set(api.list_repo_files(repo))
-
-    def read(name: str) -> bytes:
-        return Path(api.hf_hub_download(repo, name, cache_dir=cache)).read_bytes()
-
-    ours = ownership.owned_in_repository(present, read)
-    in_the_way = (present & _LOADED_FIRST) - uploading - ours
-    if in_the_way:
-        raise FileExistsError(
-            f"{repo} holds {first_few(sorted(in_the_way))}, which vitkit did not put there, and which would be "
-            "loaded in place of this model; delete that, or push to another repository"
-        )
-    return ours - uploading
+    def lines(self) -> list[str]:
+        visibility = self.remote.visibility
+        code = [name for name in self.files if name.startswith("vitkit/")]
+        names = sorted(self.files.keys() - code)
+        if code:
+            names.append(f"and the {len(code)} files of vitkit/")
+        lines = [f"Pushed to {self.remote.url}, which is {visibility}: {_AUDIENCES[visibility]}"]
+        lines.append(f"  Files: {', '.join(names)}")
+        if self.deletions:
+            lines.append(f"  Deleted: {', '.join(sorted(self.deletions))}")
+        return lines
 
 
 @contextmanager
-def explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except HFValidationError:
-        raise ValueError(f"{repo!r} is not a valid repository name; use the form your-name/model-name") from None
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        cause = {
-            401: "the Hub rejected your token; run `hf auth login` again",
-            403: "your token has no permission to write there; use a write token and a namespace of yours",
-        }.get(status, f"the Hub answered {status} {error.server_message or ''}; try `vitkit push` again later")
-        raise OSError(f"cannot push to {repo}: {cause}") from error
-    except Exception as error:
-        # The client's HTTP library differs between its versions, so its errors are known by name.
-        if not {"TransportError", "ConnectionError"} & {kind.__name__ for kind in type(error).__mro__}:
-            raise
-        raise OSError(f"cannot push to {repo}: could not reach {constants.ENDPOINT}; check the network") from error
+def prepared(
+    folder: Path, repo: str, private: bool | None, write_summary: WriteSummary, overwrite: bool = False
+) -> Iterator[Upload]:
+    """The upload of the model with this release's code. It also removes our earlier files."""
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder; give the one that `vitkit train` wrote")
+    ViTModel.from_pretrained(folder).image_processor  # noqa: B018  (a broken model must not replace one that works)
+    require_portable(folder)
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        remote = _open(repo, private, [str(folder.resolve())], scratch)
+        files = stage(folder, remote.repo, scratch / "model", write_summary)
+        ours = remote.written(files)
+        if GIT_IGNORE in remote.files and remote.read(GIT_IGNORE) == NOT_FOR_THE_HUB:
+            # Trainer uploaded it, and by it the Hub would drop the class means.
+            ours.add(GIT_IGNORE)
+            files[GIT_IGNORE] = scratch / GIT_IGNORE
+            files[GIT_IGNORE].write_bytes(b"\n")
+        yield plan_upload(remote, with_receipt(files, scratch), ours, overwrite)
+
+
+def prepare_for_training(repo: str, private: bool | None, sources: list[str], output: Path) -> None:
+    """Create the repository, and refuse whatever the push of a model made from `sources` would."""
+    names = [*MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART]
+    licence_link = card_metadata(Path(expanded(sources[0]))).get("license_link")
+    if (output / LICENCE).exists() or (licence_link and "://" not in str(licence_link)):
+        names.append(LICENCE)
+    with tempfile.TemporaryDirectory() as scratch:
+        remote = _open(repo, private, sources, Path(scratch))
+        _refuse(remote, _displaced(remote, names) - remote.written({}))
+
+
+def plan_upload(
+    remote: Remote, files: dict[str, Path], ours: set[str], overwrite: bool, model_folder: str = ""
+) -> Upload:
+    """`ours` are the repository's files that we wrote. Of the others, only those in the way go, and only if asked."""
+    displaced = _displaced(remote, files, model_folder)
+    if not overwrite:
+        _refuse(remote, displaced - ours)
+    return Upload(remote, files, (ours | displaced) - files.keys())
+
+
+def _displaced(remote: Remote, names: Collection[str], model_folder: str = "") -> set[str]:
+    beside_model = (name for name in remote.files if name.startswith(model_folder))
+    parts = {name for name in beside_model if _MODEL_PARTS.fullmatch(name.removeprefix(model_folder))}
+    return parts | remote.files.keys() & names
+
+
+def _refuse(remote: Remote, clashes: set[str]) -> None:
+    if clashes:
+        most_telling = sorted(clashes, key=lambda name: (name.endswith(".py"), name))
+        raise FileExistsError(
+            f"{remote.title} holds {first_few(most_telling, 8)}, which vitkit did not write or someone has changed, "
+            "and which would be replaced; choose another repository, or use `vitkit push --overwrite`"
+        )
+
+
+def _open(repo: str, private: bool | None, sources: list[str], scratch: Path) -> Remote:
+    """As visible as the user asked, or else as the model's sources allow. An existing one is never changed."""
+    with explained(repo):
+        limits = restrictions(sources) if private is None else []
+    remote = Remote.create(repo, True if limits else private, scratch)
+    is_private = remote.visibility is Visibility.PRIVATE
+    if private and not is_private:
+        raise PermissionError(f"{remote.repo} exists and is public; make it private in its settings, or drop --private")
+    if private is False and is_private:
+        raise PermissionError(f"{remote.repo} exists and is private; make it public in its settings, or drop --public")
+    for limit in limits:
+        if is_private:
+            logger.info(f"{remote.repo} is private, since {limit}")
+            break
+        if not _is_settled(limit, remote):
+            raise PermissionError(
+                f"{remote.repo} is {remote.visibility}, but {limit}; make the repository private in its settings, "
+                "or pass --public if you may share it"
+            )
+    return remote
+
+
+def _is_settled(limit: Restriction, remote: Remote) -> bool:
+    """A source that is merely out of sight does not stop the update of a model that is published with it already."""
+    if limit.source == remote.repo:
+        return True
+    if limit.visibility is not None or "config.json" not in remote.files:
+        return False
+    return not limit.is_of_hub_model or (CARD in remote.files and limit.source.encode() in remote.read(CARD))

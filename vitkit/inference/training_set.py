@@ -14,9 +14,11 @@ from torch import Tensor
 from ..ownership import TRAINING_SET, digest
 from ..repository import ADAPTER_CONFIG, find_file, read_tensors
 from ..task import Task
+from .class_means import class_means
 
 if TYPE_CHECKING:
     from ..data.splits import Split
+    from ..network import Heads
 
 SURE, UNSURE, UNKNOWN = "sure", "unsure", "unknown"
 MOST_VECTORS = 4000
@@ -32,11 +34,18 @@ class NoTrainingSet(ValueError):
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """That of a pushed model has no digests and no lesson, and its vectors are the means of whole classes."""
+
     digests: np.ndarray  # of every training image
     vectors: Tensor  # (some of the images, width): pooled, at unit length
     farthest: float  # An image at a greater cosine distance from all of those is unknown.
     least_confidence: float  # Below this an answer is unsure.
     lesson: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
+
+    @property
+    def knows_images(self) -> bool:
+        """If not, nobody can tell whether the model was trained on an image."""
+        return len(self.digests) > 0
 
     def distances(self, pooled: Tensor) -> Tensor:
         return 1 - (F.normalize(pooled) @ self.vectors.T).amax(1)
@@ -48,23 +57,35 @@ class TrainingSet:
 
     def save(self, folder: Path) -> None:
         """Beside the weights that it belongs to."""
+        self._write(folder / TRAINING_SET, folder / "model.safetensors")
+
+    def _write(self, file: Path, weights: Path) -> None:
         notes: dict[str, Any] = {
             "farthest": self.farthest,
             "least_confidence": self.least_confidence,
             "lesson": self.lesson,
         }
-        notes["weights"] = digest(folder / "model.safetensors")
+        notes["weights"] = digest(weights)
         tensors = {
             "digests": torch.from_numpy(np.unique(self.digests).view(np.int64)),
             "vectors": self.vectors.half().contiguous(),
             "notes": torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8),
         }
-        save_file(tensors, folder / TRAINING_SET)
+        save_file(tensors, file)
+
+    def summarised(self, model: "Heads") -> "TrainingSet | None":
+        """With no record of any one image, or None if there are too few to hide each among the others."""
+        found = class_means(self.vectors, model)
+        if found is None:
+            return None
+        means, distances = found
+        farthest = max(farthest_known(distances), self.farthest)  # The old one allows for held-out images too.
+        return TrainingSet(self.digests[:0], means, farthest, self.least_confidence, None)
 
     @classmethod
     def of_model(cls, source: str | Path) -> "TrainingSet":
         file, weights = find_file(source, TRAINING_SET), find_file(source, "model.safetensors")
-        cure = "train it on labelled images with this release, or drop --abstain"
+        cure = "run `vitkit calibrate MODEL DATA`, or drop --abstain"
         if file is None or weights is None:
             raise NoTrainingSet(f"{source} lacks {TRAINING_SET}, which holds the thresholds for abstaining; {cure}")
         try:
@@ -84,6 +105,17 @@ class TrainingSet:
             return cls.of_model(source)
         except NoTrainingSet:
             return None
+
+
+def write_summary(folder: Path, file: Path, weights: Path) -> None:
+    """What a push sends in place of the folder's training set, if anything. `weights` are those that it sends."""
+    from ..formats.opening import open_classifier
+
+    known = TrainingSet.if_any(folder)
+    if known is not None and known.knows_images:
+        known = known.summarised(open_classifier(folder))
+    if known is not None:
+        known._write(file, weights)
 
 
 def confidence(logits: Tensor, task: Task) -> Tensor:

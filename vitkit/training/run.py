@@ -12,6 +12,7 @@ from accelerate import PartialState
 from transformers import set_seed
 
 from ..hub import publishing
+from ..inference.training_set import write_summary
 from ..machine import pick_device
 from ..outputs import OutputFolder, output_folder, remove, staged_file
 from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
@@ -23,7 +24,7 @@ from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
 from .names import ClassNames
-from .plan import plan, require_open_to_search
+from .plan import DEFAULT_MODEL, TEXT_PAIRED_MODEL, plan, require_open_to_search
 from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed, write_record
 from .saving import save_run
 from .search import Search
@@ -42,13 +43,13 @@ def train(source: Any, settings: Settings, output: Path, options: Options, chang
     processes, device = _start_processes(options)
     with _claim(output, settings, options) if processes.is_main_process else nullcontext():
         earlier = _earlier_run(output, options)
-        if options.push_to_hub and processes.is_main_process:
-            publishing.prepare_repo(options.push_to_hub, options.private)
         asked = settings
         if options.time_limit:
             require_open_to_search(settings, changes)
         if earlier:
             settings = resumed(settings, earlier)
+        if processes.is_main_process:
+            _prepare_push(settings, output, options, is_finished=bool(earlier and "results" in earlier))
         inputs = read_inputs(source, settings)
         settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
         record = new_record(settings, inputs.facts, inputs.skipped)
@@ -157,10 +158,23 @@ def _begin(output: Path, record: Record, writes_checkpoints: bool) -> None:
         write_record(draft, record)
 
 
-def _push(output: Path, options: Options) -> dict[str, str]:
+def _prepare_push(settings: Settings, output: Path, options: Options, is_finished: bool) -> None:
+    """Whatever would refuse the push does so before the training."""
+    if not options.push_to_hub or is_finished:
+        return
+    model = settings.model or (TEXT_PAIRED_MODEL if settings.classes else DEFAULT_MODEL)
+    sources = [model, settings.teacher] if settings.teacher else [model]
+    publishing.prepare_for_training(options.push_to_hub, options.private, sources, output)
+
+
+def _push(output: Path, options: Options) -> dict[str, Any]:
     if not options.push_to_hub:
         return {}
     try:
-        return {"url": publishing.push(output, options.push_to_hub, options.private)}
+        with publishing.prepared(output, options.push_to_hub, options.private, write_summary) as upload:
+            upload.send()
     except OSError as error:
         raise OSError(f"{error}. The model is safe in {output}") from error
+    for line in upload.lines():
+        logger.info(line)
+    return upload.record()

@@ -9,13 +9,20 @@ def push(args: Namespace) -> Output:
     start_libraries()
     from ...formats import registration  # noqa: F401  (so that an export loads too)
     from ...hub import publishing
-    from ...serving.space import prepare_space, push_space
+    from ...inference.training_set import write_summary
+    from ...serving.space import require_servable, space_upload
 
-    space = prepare_space(args.folder, args.repo, args.private) if args.space else None  # before any upload
-    urls = {"url": publishing.push(args.folder, args.repo, args.private)}
-    if space:
-        urls["space_url"] = push_space(args.folder, space)
-    yield urls, [f"Pushed to {url}" for url in urls.values()]
+    if args.space:
+        require_servable(args.folder)
+    with publishing.prepared(args.folder, args.repo, args.private, write_summary, args.overwrite) as model:
+        space = space_upload(model, args.overwrite) if args.space else None  # It may refuse, so before any upload.
+        model.send()
+        record, lines = model.record(), model.lines()
+        if space:
+            space.send()
+            record |= {f"space_{name}": value for name, value in space.record().items()}
+            lines += space.lines()
+    yield record, lines
 
 
 def refresh(args: Namespace) -> Output:

@@ -1,0 +1,97 @@
+"""Whether the models that a model was made from, its base and its teacher, are open to everyone."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import HfApi, metadata_load
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+
+from ..ownership import CARD, RUN_FILE
+from ..presets import PRESETS
+from ..repository import ADAPTER_CONFIG, expanded, read_json
+from .remote import Visibility
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/")
+_DOWNLOAD_NOTES = ".cache/huggingface"  # `hf download --local-dir` leaves these, and they do not name the repository.
+
+
+@dataclass(frozen=True)
+class Restriction:
+    source: str
+    visibility: Visibility | None  # None if it cannot be looked up
+
+    @property
+    def is_of_hub_model(self) -> bool:
+        return bool(_HUB_ID.fullmatch(self.source))
+
+    def __str__(self) -> str:
+        state = f"is {self.visibility}" if self.visibility else "cannot be looked up on the Hub, and may be private"
+        return f"the model comes from {self.source}, which {state}"
+
+
+def restrictions(sources: Iterable[str]) -> list[Restriction]:
+    """Of these folders, Hub ids and presets, and of all that they come from in turn."""
+    seen: set[str] = set()
+    return [each for source in sources for each in _restrictions(expanded(source), seen)]
+
+
+def _restrictions(source: str, seen: set[str]) -> Iterator[Restriction]:
+    if source in PRESETS or source in seen:
+        return
+    seen.add(source)
+    if Path(source).is_dir():
+        folder = Path(source).resolve()
+        if any(str(key).startswith("extra_gated") for key in card_metadata(folder)):
+            yield Restriction(str(folder), Visibility.GATED)
+        elif (folder / _DOWNLOAD_NOTES).is_dir():
+            yield Restriction(str(folder), None)
+        for origin in _origins(folder):
+            yield from _restrictions(expanded(origin), seen)
+    elif (on_hub := _restrictions_on_hub(source, seen)) is not None:
+        yield from on_hub
+    else:
+        yield Restriction(source, None)
+
+
+def _restrictions_on_hub(repo: str, seen: set[str]) -> list[Restriction] | None:
+    """None if the Hub shows us no such model. That is no doubt about the bases of one that is public already."""
+    try:
+        info = HfApi().model_info(repo) if _HUB_ID.fullmatch(repo) else None
+    except (RepositoryNotFoundError, HFValidationError):
+        return None
+    if info is None:
+        return None
+    if Visibility.of(info) is not Visibility.PUBLIC:
+        return [Restriction(repo, Visibility.of(info))]
+    bases = set(_names(info.card_data and info.card_data.get("base_model"))) - seen
+    seen |= bases
+    return [each for base in sorted(bases) for each in _restrictions_on_hub(base, seen) or ()]
+
+
+def _origins(folder: Path) -> Iterator[str]:
+    """Every model that a folder names as its base, its teacher or its original."""
+    yield from _names(card_metadata(folder).get("base_model"))
+    if cached := _IN_HUB_CACHE.search(folder.as_posix()):
+        yield "/".join(cached.groups())
+    if (folder / ADAPTER_CONFIG).is_file():
+        yield from _names(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
+    if (folder / RUN_FILE).is_file():
+        settings = read_json(folder / RUN_FILE).get("settings", {})
+        yield from _names([settings.get("model"), settings.get("teacher")])
+
+
+def _names(stated: Any) -> list[str]:
+    return [name for name in (stated if isinstance(stated, list) else [stated]) if name and isinstance(name, str)]
+
+
+def card_metadata(folder: Path) -> dict[str, Any]:
+    try:
+        return (metadata_load(folder / CARD) if (folder / CARD).is_file() else None) or {}
+    except (ValueError, yaml.YAMLError) as error:
+        said = str(error).partition("\n")[0]
+        raise ValueError(f"cannot read the base model from the header of {folder / CARD} ({said}); mend it") from error
