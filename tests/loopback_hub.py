@@ -40,7 +40,7 @@ class LoopbackHub(ThreadingHTTPServer):
     @contextmanager
     def in_this_process(self):
         """The client has read the environment already, so its constants change too."""
-        from huggingface_hub import constants
+        from huggingface_hub import constants, file_download
         from huggingface_hub.hf_api import api
         from huggingface_hub.utils import _http
         from transformers.utils.hub import hf_api
@@ -61,7 +61,8 @@ class LoopbackHub(ThreadingHTTPServer):
                 patch.setattr(constants, name, value)
             for client in clients:
                 patch.setattr(client, "endpoint", self.url)
-            patch.setattr(_http, "time", SimpleNamespace(**vars(_http.time) | {"sleep": lambda _: None}))
+            for module in _http, file_download:  # They wait before they try again.
+                patch.setattr(module, "time", SimpleNamespace(**vars(module.time) | {"sleep": lambda _: None}))
             yield self
 
     def sha(self, repo):

@@ -99,9 +99,9 @@ def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
         return path if path.is_file() else None
     try:
         return Path(hf_hub_download(source, name, **hub))
-    except LocalEntryNotFoundError as error:  # The Hub was not asked, or gave no answer.
+    except LocalEntryNotFoundError as error:  # Raised for an outage too, and for a mirror's bare 404.
         is_offline = hub.get("local_files_only") or constants.HF_HUB_OFFLINE  # Then the cache is all that there is.
-        if is_offline or _was_absent(source, name, hub):
+        if is_offline or status_of(error.__cause__) == 404 or _was_absent(source, name, hub):
             return None
         raise OSError(_download_fault(source, name, error.__cause__ or error)) from error
     except EntryNotFoundError:
@@ -120,7 +120,7 @@ def _was_absent(repo: str, name: str, hub: dict[str, Any]) -> bool:
 
 
 def _download_fault(source: str, name: str, error: BaseException) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = status_of(error)
     said = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
     if isinstance(error, GatedRepoError):
         return f"{source} is gated ({said}); ask for access at {constants.ENDPOINT}/{source}, and run `hf auth login`"
@@ -131,6 +131,10 @@ def _download_fault(source: str, name: str, error: BaseException) -> str:
         f"{source} is not a folder, nor a Hub model within reach ({said}); check the name, the connection "
         "and `hf auth login`, or set HF_HUB_OFFLINE=1 if the model is in the cache"
     )
+
+
+def status_of(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def is_lost_connection(error: BaseException) -> bool:

@@ -29,6 +29,11 @@ def test_an_outage_is_no_missing_file(cli, hub, photos, tmp_path, file, status, 
     assert not (tmp_path / "out").exists()
 
 
+def test_a_mirrors_bare_404_is_a_missing_file(hub):
+    hub.faults["adapter_config.json"] = 404, "", ""
+    assert load("me/base").image_processor.image_mean == [0.3] * 3
+
+
 def test_a_download_that_breaks_off_is_one_line(cli, hub, photos):
     hub.faults["GET .*safetensors"] = None, "", ""
     assert "connection" in cli("predict", "me/base", photos, fails=True)

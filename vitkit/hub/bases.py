@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 from huggingface_hub import HfApi, metadata_load
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from ..ownership import CARD, RUN_FILE
 from ..presets import PRESETS
-from ..repository import ADAPTER_CONFIG, expanded, read_json
+from ..repository import ADAPTER_CONFIG, expanded, read_json, status_of
 from .remote import Visibility
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -59,12 +59,14 @@ def _restrictions(source: str, seen: set[str]) -> Iterator[Restriction]:
 
 
 def _restrictions_on_hub(repo: str, seen: set[str]) -> list[Restriction] | None:
-    """None if the Hub shows us no such model. That is no doubt about the bases of one that is public already."""
-    try:
-        info = HfApi().model_info(repo) if _HUB_ID.fullmatch(repo) else None
-    except (RepositoryNotFoundError, HFValidationError):
+    """None if the Hub shows us no such model. A public model's own base counts only if it can be looked up."""
+    if not _HUB_ID.fullmatch(repo):
         return None
-    if info is None:
+    try:
+        info = HfApi().model_info(repo)
+    except (HfHubHTTPError, HFValidationError) as error:
+        if status_of(error) not in (None, 401, 403, 404):
+            raise
         return None
     if Visibility.of(info) is not Visibility.PUBLIC:
         return [Restriction(repo, Visibility.of(info))]
