@@ -58,7 +58,7 @@ def sources(hub, tmp_path, monkeypatch):
     for name, header in cards.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "README.md").write_text(f"---\n{header}\n---\n")
-    for name in "download/.cache/huggingface", "models--org--private/snapshots/abc":
+    for name in "download/.cache/huggingface", "tuned/checkpoint-3", "models--org--private/snapshots/abc":
         (tmp_path / name).mkdir(parents=True)
 
 
@@ -74,6 +74,7 @@ def sources(hub, tmp_path, monkeypatch):
         ({"base": "org/deleted"}, "private"),
         ({"base": "org/open", "teacher": "org/gated"}, "private"),
         ({"teacher": "tuned"}, "private"),
+        ({"model": "tuned/checkpoint-3"}, "private"),
         ({"model": "copy"}, "private"),
         ({"model": "download"}, "private"),
         ({"model": "models--org--private/snapshots/abc"}, "private"),
@@ -155,6 +156,27 @@ def test_no_local_name_or_stray_file_is_sent(cli, hub, tmp_path):
     assert Image.open(io.BytesIO(hub.repos["me/x"]["confusion_matrix.png"])).size == (24, 20)
     image = picture(COLOURS["red"], 1)
     assert Classifier("me/x").predict(image) == Classifier(folder).predict(image)
+
+
+def test_a_trained_model_names_neither_its_data_nor_its_base_nor_its_folder(cli, hub, base, headed, photos, tmp_path):
+    data, start = (shutil.copytree(each, tmp_path / f"{MARK}{each.name}") for each in (photos, base))
+    teacher, output = shutil.copytree(headed, tmp_path / f"{MARK}teacher"), tmp_path / MARK
+    cli(
+        "train",
+        data,
+        "--model",
+        start,
+        "--teacher",
+        teacher,
+        "--epochs",
+        1,
+        "--output",
+        output,
+        "--push-to-hub",
+        "me/x",
+    )
+    assert [name for name, content in hub.repos["me/x"].items() if MARK.encode() in content] == []
+    assert {"README.md", KNOWN} <= hub.repos["me/x"].keys()
 
 
 def test_a_pushed_model_abstains_by_the_means_of_its_classes(cli, hub, model, tmp_path):

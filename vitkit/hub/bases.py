@@ -10,7 +10,7 @@ import yaml
 from huggingface_hub import HfApi, metadata_load
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from ..ownership import CARD, RUN_FILE
+from ..ownership import CARD, CHECKPOINT, RUN_FILE
 from ..presets import PRESETS
 from ..repository import ADAPTER_CONFIG, expanded, read_json, status_of
 from .remote import Visibility
@@ -80,6 +80,8 @@ def _origins(folder: Path) -> Iterator[str]:
     yield from _names(card_metadata(folder).get("base_model"))
     if cached := _IN_HUB_CACHE.search(folder.as_posix()):
         yield "/".join(cached.groups())
+    if CHECKPOINT.fullmatch(folder.name):
+        yield str(folder.parent)
     if (folder / ADAPTER_CONFIG).is_file():
         yield from _names(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
     if (folder / RUN_FILE).is_file():

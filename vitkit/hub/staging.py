@@ -39,7 +39,7 @@ def stage(folder: Path, repo: str, scratch: Path, write_summary: WriteSummary) -
         write_fresh_files(folder, scratch)
     _write_settings(folder, repo, scratch)
     if (folder / CARD).exists():
-        (scratch / CARD).write_text(for_repository((folder / CARD).read_text("utf-8"), repo), "utf-8")
+        (scratch / CARD).write_text(for_repository((folder / CARD).read_text("utf-8"), repo, folder), "utf-8")
     for name in CONFUSION_CHART, CURVES_CHART:
         if (folder / name).exists():
             with Image.open(folder / name) as chart:
