@@ -178,6 +178,13 @@ def test_commands_take_an_adapter(adapted, cli, photos, tmp_path):
     torch.testing.assert_close(trained(X)[0], model.vit(X)[0], atol=1e-4, rtol=0)
 
 
+def test_a_merged_adapter_is_not_applied_twice(adapted):
+    model, folder = adapted
+    with pytest.raises(FileExistsError, match=r"adapter_config\.json"):
+        model.merge_and_unload().save_pretrained(folder)
+    assert not (folder / "model.safetensors").exists()
+
+
 def test_an_adapter_is_never_passed_over(adapted, monkeypatch):
     _, folder = adapted
     state = load_file(folder / "adapter_model.safetensors")

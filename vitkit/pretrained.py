@@ -124,12 +124,15 @@ class ViTPreTrainedModel(PreTrainedModel):
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; give a folder to save the model in")
         require_room(folder)
+        if (folder / ADAPTER_CONFIG).exists() and not hasattr(self, "peft_config"):
+            raise FileExistsError(
+                f"{folder} holds {ADAPTER_CONFIG}, and loading would apply that adapter to these weights even if it is "
+                "merged into them; save into another folder, or save the model first and the adapter after it"
+            )
         push = kwargs.pop("push_to_hub", False)
         super().save_pretrained(folder, is_main_process=is_main_process, **kwargs)
         if not is_main_process:
             return
-        if (folder / ADAPTER_CONFIG).exists() and not hasattr(self, "peft_config"):
-            logger.warning(f"{folder} holds an adapter, which loading will apply; remove it if it is merged already")
         self._complete(folder)
         for weights in folder.glob("*model*.safetensors"):  # safetensors lets only the owner read them.
             shutil.copymode(folder / "modeling.py", weights)

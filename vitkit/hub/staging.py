@@ -63,7 +63,7 @@ def require_portable(folder: Path) -> None:
     if Path(expanded(base)).exists():
         raise ValueError(
             f"{folder / ADAPTER_CONFIG} names the local model {base}, which nobody else could load; push that, and "
-            "give its Hub id as base_model_name_or_path, or save it beside the adapter"
+            "give its Hub id as base_model_name_or_path, or copy its files beside the adapter"
         )
 
 
