@@ -10,6 +10,7 @@ from ..data.splits import LabelledData, Split
 from ..modeling import ViTForImageClassification
 from ..ownership import CARD, CURVES_CHART
 from ..presets import PRESETS
+from ..repository import read_config
 from ..task import Task
 from ..text import printable
 from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, literal, render, use_section
@@ -47,7 +48,7 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         "card.md.jinja",
         metadata=metadata.to_yaml(line_break="\n"),
         name=name,
-        use=use_section("vitkit", name),
+        use=use_section("vitkit", name, data.task is Task.MULTI_LABEL),
         lineage=lineage,
         base=_public_name(settings["model"]),
         teacher=settings["teacher"] and _public_name(settings["teacher"]),
@@ -77,7 +78,8 @@ def write_optimized_card(folder: Path, name: str, source: str, result: dict[str,
         tags=["vitkit"],
         **lineage.metadata(),
     )
-    values = {"name": name, "source": _public_name(source), "result": result, "use": use_section("vitkit", name)}
+    use = use_section("vitkit", name, read_config(source).get("problem_type") == Task.MULTI_LABEL.value)
+    values = {"name": name, "source": _public_name(source), "result": result, "use": use}
     card = render("optimized.md.jinja", metadata=metadata.to_yaml(line_break="\n"), **values)
     (folder / CARD).write_text(card, "utf-8")
 

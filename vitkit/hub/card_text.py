@@ -28,8 +28,9 @@ def render(template: str, **values: Any) -> str:
     return templates.get_template(template).render(**values)
 
 
-def use_section(library: str, name: str) -> str:
-    return render("use.md.jinja", library=library, repo=literal(f"local-dir:{name}" if library == "timm" else name))
+def use_section(library: str, name: str, multi_label: bool = False) -> str:
+    repo = literal(f"local-dir:{name}" if library == "timm" else name)
+    return render("use.md.jinja", library=library, repo=repo, multi_label=multi_label)
 
 
 def literal(text: str) -> str:

@@ -71,5 +71,6 @@ def _replace_example(card: Card) -> None:
     for block in re.findall(r"(?ms)^```python\n.*?^```\n", card.text):
         code = re.sub(r"(?m)^repo = .*\n", "", block)
         if hashlib.sha256(code.encode()).hexdigest() == _EXAMPLE_DIGEST and card.location:
-            _, _, fine_tuning = use_section("vitkit", card.location).partition("```\n\n")  # after the first example
+            use = use_section("vitkit", card.location, " images any of " in card.text)
+            _, _, fine_tuning = use.partition("```\n\n")  # after the first example
             card.text = card.text.replace(_EXAMPLE_INTRODUCTION, "").replace(block, fine_tuning)
