@@ -27,6 +27,7 @@ from common import hardware, measure, synchronize
 
 from vitkit.costs import model_costs
 from vitkit.data.sources import load_data
+from vitkit.formats.runtime import import_onnxruntime
 from vitkit.machine import cores, keep_freed_memory, pick_device
 
 VIT_BASE = "google/vit-base-patch16-224"
@@ -84,6 +85,7 @@ def prepare(work, names):
 
 def prepare_onnx(work, with_int8):
     """The model for ONNX Runtime: as it is, with its default quantisation, and per channel in 7 bits."""
+    import_onnxruntime()
     from onnx import load
     from onnxruntime.quantization import quantize_dynamic
 
@@ -105,11 +107,10 @@ def prepare_onnx(work, with_int8):
 
 
 def build_onnx(path, image_per_core, offset, gain):
-    from onnxruntime import InferenceSession, SessionOptions
-
-    options, pool = SessionOptions(), ThreadPoolExecutor(cores())
+    runtime = import_onnxruntime()
+    options, pool = runtime.SessionOptions(), ThreadPoolExecutor(cores())
     options.intra_op_num_threads = 1 if image_per_core else cores()
-    session = InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def run(x):
         return torch.from_numpy(session.run(None, {"pixel_values": x.numpy() * gain + offset})[0])

@@ -16,7 +16,10 @@ from vitkit.cli.parser import build_parser
 def test_every_flag_is_a_keyword(command):
     actions = build_parser()._subparsers._group_actions[0].choices[command]._actions
     flags = {flag[2:].replace("-", "_") for action in actions for flag in action.option_strings if flag[1] == "-"}
-    assert flags - {"help", "json", "no_compile"} <= inspect.signature(getattr(vitkit, command)).parameters.keys()
+    assert (
+        flags - {"help", "json", "no_compile", "public"}
+        <= inspect.signature(getattr(vitkit, command)).parameters.keys()
+    )
 
 
 def test_train_gives_the_commands_model(trained, photos, base, tmp_path):

@@ -51,6 +51,10 @@ def desk(trained, photos, base, hub, tmp_path):
     shutil.copytree(trained, folder / "my-model")
     for name in "photos", "new-photos", "test-photos":
         shutil.copytree(photos, folder / name)
+    for name, colour in COLOURS.items():
+        (folder / "other-photos" / name).mkdir(parents=True)
+        for i in range(5):
+            picture(colour, 500 + i).save(folder / f"other-photos/{name}/{i}.png")
     shutil.copy(photos / "red/0.png", folder / "image.jpg")
     published = folder / "lara2018/classification/dataset"
     (published / "leaf").mkdir(parents=True)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from .global_state import global_state_kept
 from .results import Result, Review
+from .task import Task
 from .text import clean_label
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def train(
     unlabelled: str | Path | None = None,
     image_size: int | Sequence[int] | None = None,
     channels: int | None = None,
+    bit_depth: int | None = None,
     skip_unreadable: bool = False,
     # How to train
     recipe: str | Path | dict[str, Any] | None = None,
@@ -95,7 +97,7 @@ def train(
         from .training.records import read_settings
         from .training.settings import Options, Settings
 
-        saved = read_settings(Path(settings)) if settings else Settings(None)
+        saved = read_settings(Path(settings).expanduser()) if settings else Settings(None)
         reading = _given(
             image_column=image_column,
             label_column=label_column,
@@ -104,7 +106,7 @@ def train(
             group_column=group_column,
             layout=layout,
             encoding=encoding,
-            image_folder=image_folder,
+            image_folder=_at_home(image_folder),
             exact_labels=exact_labels or None,
             stream=stream or None,
         )
@@ -112,12 +114,13 @@ def train(
             data=None if data is None else describe(data),
             reading=replace(saved.reading, **reading),
             skip_unreadable=skip_unreadable or None,
-            unlabelled=unlabelled or unlabeled,
-            model=model,
-            teacher=teacher,
+            unlabelled=_at_home(unlabelled or unlabeled),
+            model=_at_home(model),
+            teacher=_at_home(teacher),
             method=method,
             image_size=_sides(image_size),
             channels=channels,
+            bit_depth=bit_depth,
             seed=seed,
             target_accuracy=target_accuracy,
             centre_crop=crop,
@@ -200,14 +203,16 @@ def evaluate(
             group_column=group_column,
             layout=layout,
             encoding=encoding,
-            image_folder=os.fspath(image_folder) if image_folder else None,
+            image_folder=_at_home(image_folder),
             exact_labels=exact_labels,
             stream=stream,
         )
+        model = str(_at_home(model))
         classifier = Classifier(
             model, device=device, batch_size=batch_size, precision=precision, compile=compile, gpu_decode=gpu_decode
         )
-        images, source = load_data(data, reading, classifier.labels), describe(data)
+        images = load_data(data, reading, classifier.labels, multi_label=classifier.task is Task.MULTI_LABEL)
+        source = describe(data)
         name = pick_split(images, split, source)
         scope = f"{source} ({name})" if len(images.splits) > 1 else source
         page = Path(report).expanduser() if report else None
@@ -263,14 +268,14 @@ def review(
             group_column=group_column,
             layout=layout,
             encoding=encoding,
-            image_folder=os.fspath(image_folder) if image_folder else None,
+            image_folder=_at_home(image_folder),
             exact_labels=exact_labels,
             stream=stream,
         )
         images, source = load_data(data, reading), describe(data)
         page = Path(report).expanduser() if report else None
         with output_file(page, overwrite, images.files()) if page else nullcontext() as draft:
-            findings = examine(images, source, split, str(model) if model else None, device, skip_unreadable)
+            findings = examine(images, source, split, _at_home(model), device, skip_unreadable)
             if draft:
                 write_page(draft, findings, source, group_column)
     return Review(findings.record(), page)
@@ -290,6 +295,13 @@ def _given(**values: Any) -> dict[str, Any]:
     """Those that are not None, with paths as text."""
     given = {name: value for name, value in values.items() if value is not None}
     return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+
+
+def _at_home(path: str | Path | None) -> str | None:
+    """With ~ expanded. A Hub id stays as it is."""
+    from .repository import expanded
+
+    return expanded(path) if path else None
 
 
 def _names(classes: str | Sequence[str] | None) -> list[str] | None:

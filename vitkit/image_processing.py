@@ -16,7 +16,7 @@ from .image_reading import (
     each_image,
     is_array,
 )
-from .repository import converters_for, find_file, hub_options, read_json, ship_code
+from .repository import converters_for, expanded, find_file, hub_options, read_json, ship_code
 from .vit import Size, pair
 
 PROCESSOR_AUTO_MAP = {"AutoImageProcessor": "modeling.VitkitImageProcessor"}
@@ -98,6 +98,7 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
 
     def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> Any:
         """With the code that loads it."""
+        save_directory = expanded(save_directory)
         Path(save_directory).mkdir(parents=True, exist_ok=True)
         ship_code(Path(save_directory))
         files = super().save_pretrained(save_directory)

@@ -372,7 +372,8 @@ def _own_depth(image: Image.Image, is_deep_colour: bool) -> int | None:
 def _depth_holding(high_bytes: Iterable[np.ndarray], count: int) -> int:
     """The fewest bits that hold `count` values, but for a sensor's few hot pixels."""
     hot = min(24, count // 64) + count // 10_000
-    past = np.sum([[np.count_nonzero(part >= 2 ** (depth - 8)) for depth in BIT_DEPTHS] for part in high_bytes], 0)
+    # In NumPy 2.0 to 2.2, comparing uint8 with 256 can crash.
+    past = np.sum([[np.count_nonzero(part > 2 ** (depth - 8) - 1) for depth in BIT_DEPTHS] for part in high_bytes], 0)
     return next((depth for depth, number in zip(BIT_DEPTHS, past, strict=True) if number <= hot), 16)
 
 

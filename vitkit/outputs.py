@@ -22,7 +22,6 @@ from .text import first_few
 
 # Begins the name of everything that is still being written. What has such a name is deleted, so it is no common word.
 UNFINISHED = "_unfinished-vitkit"
-STAGING = "_unfinished"  # the folder in which a checkpoint is written
 _SWITCH = f"{UNFINISHED}-model"
 _DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES
 _TORCH_DISK_FAULTS = "write", "unexpected pos", "iostream"

@@ -3,6 +3,7 @@ import json
 import pytest
 from helpers import python
 
+import vitkit
 from vitkit.cli import main
 
 
@@ -42,3 +43,15 @@ def test_demo_reaches_95_percent_offline(tmp_path):
     done = python("-m", "vitkit", "demo", "--json", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
     result = json.loads(done.stdout)
     assert result["accuracy"] >= 0.95 and result["count"] == 360 and (tmp_path / result["example"]).exists()
+
+
+def test_a_tilde_is_the_home_folder(cli, headed, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").symlink_to(headed)
+    (tmp_path / "photos").symlink_to(photos)
+    cli("train", "~/photos", "--model=~/model", "--output=~/again")
+    assert cli("predict", "~/again", "~/photos/red/0.png")[0]["predictions"][0]["label"] == "red"
+    assert vitkit.evaluate("~/again", "~/photos").accuracy == 1
+    assert vitkit.train("~/photos", "~/third", model="~/model").accuracy == 1
+    assert vitkit.Classifier("~/third").labels == ["blue", "green", "red"] and not (tmp_path / "~").exists()

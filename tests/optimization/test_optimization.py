@@ -211,7 +211,12 @@ def test_only_new_images_give_a_promise(cli, speeds, trained, headed, photos, un
 
 def test_a_model_without_hashes_cannot_tell_new_images(headed, photos):
     known = TrainingSet.of_model(headed)
-    assert choose_judges(Wish(str(photos), ReadOptions()), replace(known, digests=known.digests[:0])).kind == "unknown"
+    assert (
+        choose_judges(
+            Wish(str(photos), ReadOptions()), tiny_model().config, replace(known, digests=known.digests[:0])
+        ).kind
+        == "unknown"
+    )
 
 
 def test_unreadable_images_are_skipped_only_when_asked(
@@ -257,7 +262,7 @@ def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, speeds, with
 @pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
 @torch.no_grad()
 def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling):
-    images = choose_judges(Wish(str(photos), ReadOptions()), None).images
+    images = choose_judges(Wish(str(photos), ReadOptions()), tiny_model().config, None).images
     whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling) for _ in range(2))
     del cut.vit.encoder.blocks[2:]
     cut.config.num_hidden_layers = 2
@@ -295,8 +300,8 @@ def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):
     for split, count in ("train", 21), ("test", 1):
         make_photos(tmp_path / "labelled" / split, count)
         shutil.copytree(make_photos(tmp_path / split, count) / "red", tmp_path / "flat" / split)
-    assert len(choose_judges(Wish(str(tmp_path / "flat"), ReadOptions()), None).images) == 21
+    assert len(choose_judges(Wish(str(tmp_path / "flat"), ReadOptions()), tiny_model().config, None).images) == 21
     for folder in tmp_path / "labelled", tmp_path / "train":
         shutil.copy(tmp_path / "test/red/0.png", folder / "stray.png")
         with pytest.raises(ValueError, match=r"no label for .*stray\.png"):
-            choose_judges(Wish(str(folder), ReadOptions()), None)
+            choose_judges(Wish(str(folder), ReadOptions()), tiny_model().config, None)

@@ -87,7 +87,7 @@ def test_a_summary_head_travels_and_an_export_says_what_it_loses(summarising, cl
     )
     cli("export", summarising.output, "--format", "onnx", "--output", tmp_path / "m.onnx")
     for library in "transformers", "timm":
-        cli("export", summarising.output, "--format", library, "--output", tmp_path / library)
+        cli("export", summarising.output, "--format", library, "--plain-head", "--output", tmp_path / library)
         assert f"scored {summarising.metrics['plain_head_accuracy']:.1%} where" in cli.err
         assert "has only the plain head" in (tmp_path / library / "README.md").read_text()
 
@@ -184,6 +184,15 @@ def test_names_alone_rank_the_classes_as_transformers_does(cli, towers, tmp_path
     theirs = hf.AutoModel.from_pretrained(towers)(ids.input_ids, pixels).logits_per_image
     centred = theirs - theirs.mean(1, keepdim=True)
     assert torch.cosine_similarity(ours(pixels).logits, centred).min() > 0.9999
+
+
+def test_a_model_made_from_names_is_calibrated(cli, towers, photos, tmp_path):
+    cli("train", "--classes", "red,green,blue", "--model", towers, "--output", tmp_path / "m")
+    before = cli("predict", tmp_path / "m", photos)
+    cli("calibrate", tmp_path / "m", photos)
+    after = cli("predict", tmp_path / "m", photos, "--abstain")
+    assert [each["predictions"][0]["label"] for each in after] == [each["predictions"][0]["label"] for each in before]
+    assert after[0]["predictions"] != before[0]["predictions"] and after[0]["status"] != "unknown"
 
 
 def test_images_refine_the_names(cli, towers, photos, tmp_path):

@@ -160,7 +160,7 @@ def test_kills_an_interrupt_and_a_full_disk_end_in_the_weights_of_an_unbroken_ru
         return process.wait()
 
     stop(signal.SIGKILL, (out / "run.json").exists)
-    stop(signal.SIGKILL, lambda: newest() >= 10 and any(out.glob("_unfinished/checkpoint-*/config.json")))
+    stop(signal.SIGKILL, lambda: newest() >= 10 and any(out.glob("_unfinished-vitkit/checkpoint-*/config.json")))
     assert stop(signal.SIGINT, lambda: newest() >= 35) == 130
     reached = newest()
     small_disk = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (150_000,) * 2)  # noqa: E731

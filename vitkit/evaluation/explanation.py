@@ -101,7 +101,7 @@ def write_explanation(
     if label is not None and method == "rollout":
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
     with output_file(output, overwrite, inputs=[file, *model_files(source)]) as draft:
-        image = read_image(file, min_side=_SIDES[1])
+        image = read_image(file, min_side=_SIDES[1], bit_depth=None)
         model = open_classifier(source).to(pick_device(device))
         labels = model.config.labels
         target = None if label is None else _find_label(clean_label(label), labels)

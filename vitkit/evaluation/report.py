@@ -59,7 +59,7 @@ def _chart(figure: Figure) -> str:
 
 def thumbnail(source: Any, side: int = 200) -> str:
     """As a URL that holds the picture."""
-    image = read_image(source, min_side=2 * side)
+    image = read_image(source, min_side=2 * side, bit_depth=None)
     image.thumbnail((side, side))
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=85)

@@ -36,7 +36,7 @@ class Scored:
     mistakes: list[Mistake] = field(default_factory=list)  # the most confident first
     skipped: dict[str, str] = field(default_factory=dict)
     statuses: list[str] = field(default_factory=list)  # if the model can abstain
-    trained_on: int = 0  # how many of the images
+    trained_on: int | None = None  # how many of the images, if the model can tell
 
     def summary(self) -> dict[str, Any]:
         scores = self.scorecard.summary()
@@ -51,12 +51,12 @@ class Scored:
 
 
 def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -> Scored:
-    task, known = classifier._architecture.task, TrainingSet.if_any(classifier._source)
+    task, known = classifier.task, TrainingSet.if_any(classifier._source)
     seen = set(known.digests.tolist()) if known else set()
     if task is Task.REGRESSION:
         raise ValueError("this is a regression model, and evaluate scores classes; use `vitkit predict`")
     targets = split.targets(classifier.labels, task)
-    scored = Scored(Scorecard(classifier.labels, task))
+    scored = Scored(Scorecard(classifier.labels, task), trained_on=0 if seen else None)
     answers = tqdm(classifier._outputs(split), "evaluating", len(split), unit="img", leave=False, delay=2)
     for batch in batched(enumerate(answers), 64):
         read = []
@@ -69,6 +69,7 @@ def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -
                 read.append((index, image, logits))
                 if known:
                     scored.statuses.append(known.status(logits, pooled, task))
+                if scored.trained_on is not None:
                     scored.trained_on += digest_of(image) in seen
         if read:
             indices, images, rows = zip(*read, strict=True)

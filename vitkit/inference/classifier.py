@@ -15,13 +15,15 @@ from ..formats.plain_loading import int8_graph, open_plain, optimized_precision,
 from ..framing import Framing
 from ..image_reading import ImageError, each_image
 from ..machine import fast_half_precision, pick_device
+from ..repository import expanded
 from .engines import Engine
 from .engines.onnx_runtime import OnnxEngine
 from .engines.pytorch import TorchEngine, logits_then_pooled
-from .streaming import stream_outputs
+from .streaming import outputs_for, stream_outputs
 from .training_set import TrainingSet
 
 if TYPE_CHECKING:
+    from ..data.splits import Split
     from ..formats.registration import ViTConfig, VitkitImageProcessor
 
 logger = logging.getLogger("vitkit")
@@ -47,6 +49,7 @@ class Classifier:
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        name_or_folder = expanded(name_or_folder)
         self._source, self._gpu_decode = name_or_folder, gpu_decode
         self._engine: Engine
         self._architecture: Architecture
@@ -59,6 +62,7 @@ class Classifier:
         if gpu_decode and self._engine.device.type != "cuda":
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
         self.labels: list[str] = self._architecture.labels
+        self.task = self._architecture.task
 
     def _open_graph(self, device: Any, batch_size: int | None, compile: bool) -> None:
         source, graph = self._source, int8_graph(self._source)
@@ -135,6 +139,9 @@ class Classifier:
                 yield image, predictions
             else:
                 yield image, {"predictions": predictions, "status": known.status(logits, pooled, architecture.task)}
+
+    def logits_and_pooled(self, split: "Split", title: str) -> tuple[Tensor, ...]:
+        return outputs_for(split, self._engine, self._framing, title).tensor_split([len(self.labels)], dim=1)
 
     def _outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, tuple[Tensor, ...] | ImageError]]:
         """Each image's logits and pooled vector."""

@@ -141,7 +141,8 @@ class _Finder:
         """Parts from one production line can agree in a sketch. At twice its size they no longer do."""
         needed = sorted({index for pair in pairs for index in pair})
         decoded = map_ahead(
-            lambda image: grey_middle(read_image(image, min_side=4 * SIDE), 2 * SIDE), self.images.select(needed)
+            lambda image: grey_middle(read_image(image, min_side=4 * SIDE, bit_depth=None), 2 * SIDE),
+            self.images.select(needed),
         )
         greys = dict(zip(needed, decoded, strict=True))
         for part in batched(pairs, 32):

@@ -33,7 +33,7 @@ class MemoryGuard:
                 if self.pieces >= batch_size or not self.may_retry:
                     raise MemoryError(
                         f"out of memory at a batch of {math.ceil(batch_size / self.pieces)}; "
-                        "choose a smaller model, image size or --device-batch-size, or another --device"
+                        "choose a smaller model, image size or batch, or another --device"
                     ) from error
             self.pieces *= 2
             smaller = math.ceil(batch_size / self.pieces)

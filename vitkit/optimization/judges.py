@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..architecture import Architecture
 from ..data.audit import Audit, audit, require_readable
 from ..data.columns import ReadOptions
 from ..data.layouts.folders import NoLabels
@@ -15,6 +16,7 @@ from ..data.splits import LabelledData, Split
 from ..formats.destination import require_apart
 from ..inference.duplicates import grouped, near_duplicates
 from ..inference.training_set import TrainingSet
+from ..task import Task
 from ..training.probing import MOST_WHOLE_ROWS
 
 _FEWEST_IMAGES = 20
@@ -50,9 +52,9 @@ class Judges:
     skipped: list[str] = field(default_factory=list)
 
 
-def choose_judges(wish: Wish, known: TrainingSet | None, output: Path | None = None) -> Judges:
+def choose_judges(wish: Wish, config: Architecture, known: TrainingSet | None, output: Path | None = None) -> Judges:
     """A test split is used only if it is asked for, or is all there is, since this is a kind of tuning."""
-    data = _load(wish)
+    data = _load(wish, config)
     if output is not None:
         require_apart(output, data.files())
     name = wish.split or next((name for name in ("validation", "train") if name in data.splits), None)
@@ -81,9 +83,9 @@ def choose_judges(wish: Wish, known: TrainingSet | None, output: Path | None = N
     return Judges(images, JudgedOn.LEARNT, skipped=checker.skipped)
 
 
-def _load(wish: Wish) -> LabelledData:
+def _load(wish: Wish, config: Architecture) -> LabelledData:
     try:
-        return load_data(wish.data, wish.reading)
+        return load_data(wish.data, wish.reading, config.labels, multi_label=config.task is Task.MULTI_LABEL)
     except NoLabels:
         logger.info("the images have no labels, so the budget is on the share of answers that change")
         return load_unlabelled_splits(Path(wish.data).expanduser())

@@ -62,7 +62,8 @@ def prepare(
 ) -> tuple[Bench, Judges, Reshaper | None]:
     """Choose the images, and get the exact model's answers to them."""
     known = TrainingSet.if_any(source)
-    judges, model = choose_judges(wish, known, output), _open_exact(source)
+    model = _open_exact(source)
+    judges = choose_judges(wish, model.config, known, output)
     images, config, exact = judges.images, model.config, torch_engine(model, device)
     targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
     reshaper = None

@@ -98,7 +98,7 @@ def examine(
     assert alike is not None
     images = grouped(images, alike)
 
-    reader = feature_reader(model or DEFAULT_MODEL, reviewed, device)
+    reader = feature_reader(model or DEFAULT_MODEL, reviewed, device, found.bit_depth)
     lesson = Lesson(images, scores_all=True)
     pooled, features, _ = read_features(reader, lesson, len(images))
     verdicts = judge_labels(features, lesson.problem(reviewed.classes, reviewed.task))
@@ -121,10 +121,11 @@ def _splits_to_review(data: LabelledData, asked: str | None, source: str) -> lis
     return list(data.splits) if asked == "all" else [pick_split(data, asked, source)]
 
 
-def feature_reader(model: str, data: LabelledData, device: str | None) -> FeatureReader:
+def feature_reader(model: str, data: LabelledData, device: str | None, bit_depth: int | None = None) -> FeatureReader:
     """Built as `train` builds it, so that the cache serves both. A trained model keeps its own framing."""
     if model in PRESETS:
         raise ValueError(f"review needs pretrained weights, and {model} has none; drop --model")
     was_trained = find_file(model, TRAINING_SET) is not None
     settings = Settings(None, model=model, method="head", centre_crop=was_trained)
-    return FeatureReader(build_model(settings, data, allow_pickle=False).eval(), pick_device(device))
+    built = build_model(settings, data, allow_pickle=False, found_depth=bit_depth)
+    return FeatureReader(built.eval(), pick_device(device))

@@ -42,7 +42,7 @@ class Answerer:
         if "error" in record:
             return record
         try:
-            image = read_image(file, min_side=_PICTURE_SIDE)
+            image = read_image(file, min_side=_PICTURE_SIDE, bit_depth=None)
         except ImageError as error:
             return as_record(file, error) | {"path": record["path"]}
         image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))

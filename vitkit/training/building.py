@@ -19,7 +19,10 @@ from .settings import Settings
 logger = logging.getLogger("vitkit")
 
 
-def build_model(settings: Settings, data: LabelledData, allow_pickle: bool) -> ViTForImageClassification:
+def build_model(
+    settings: Settings, data: LabelledData, allow_pickle: bool, found_depth: int | None = None
+) -> ViTForImageClassification:
+    """`found_depth` is how many bits the data's 16-bit images use."""
     options: dict[str, Any] = {"id2label": dict(enumerate(data.classes)), "problem_type": data.task.value}
     if settings.image_size:
         options["image_size"] = settings.image_size
@@ -34,7 +37,16 @@ def build_model(settings: Settings, data: LabelledData, allow_pickle: bool) -> V
     processor = model.image_processor
     if processor.do_center_crop and not (settings.centre_crop and _is_worth_cropping(data, processor)):
         model.image_processor = processor.changed(size=processor.output_size, crop_size=None, do_center_crop=None)
+    bit_depth = settings.bit_depth or _bit_depth(found_depth, processor.bit_depth)
+    model.image_processor = model.image_processor.changed(bit_depth=bit_depth)
     return model
+
+
+def _bit_depth(found: int | None, known: int) -> int:
+    """A model that has learnt from 12-bit images keeps that depth for darker ones."""
+    if found is None:
+        return known
+    return found if known == 16 else max(found, known)
 
 
 def _is_worth_cropping(data: LabelledData, processor: VitkitImageProcessor) -> bool:

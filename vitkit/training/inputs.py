@@ -25,6 +25,7 @@ class Inputs:
     skipped: dict[str, str]  # file -> why
     has_test_split: bool = False
     near_duplicates: int = 0  # training images that have one
+    bit_depth: int | None = None  # what their 16-bit files use, if there are any
 
     def images_to_tune_on(self, seed: int) -> int:
         """The training images, less any that a method with checkpoints would hold out."""
@@ -39,7 +40,7 @@ class Inputs:
 def read_inputs(source: Any, settings: Settings) -> Inputs:
     if source is None:
         return Inputs(LabelledData(named_classes=settings.classes), None, {}, {})
-    data = load_data(source, settings.reading)
+    data = load_data(source, settings.reading, settings.classes or ())
     data.named_classes = settings.classes
     if "train" not in data.splits:
         raise ValueError(f"{settings.data} has only a {first_few(data.splits)} split; add a train split")
@@ -64,7 +65,7 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())
     logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
     alike = _group(data, found, bool(settings.reading.group_column))
-    return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike)
+    return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth)
 
 
 def may_compare(data: LabelledData) -> bool:

@@ -39,7 +39,7 @@ def read_record(path: Path) -> Record:
 
 def migrated(record: Record) -> Record:
     """With every setting of this release. A new one whose default is not what older runs did is set here."""
-    saved = {"centre_crop": True, "groups_near_duplicates": False} | record["settings"]
+    saved = {"centre_crop": True, "groups_near_duplicates": False, "bit_depth": 16} | record["settings"]
     settings = Settings.from_dict(saved | {"reading": {"exact_labels": True} | saved.get("reading", {})})
     return record | {"settings": _as_saved(asdict(settings))}
 
@@ -51,7 +51,8 @@ def read_settings(path: Path) -> Settings:
 def resumed(asked: Settings, earlier: Record) -> Settings:
     """What is left open was settled when the run began, perhaps by a search, or by a release with other defaults."""
     saved = Settings.from_dict(earlier["settings"])
-    left_open = [name for name in ("model", "image_size", "recipe", "centre_crop") if getattr(asked, name) is None]
+    may_be_open = "model", "image_size", "recipe", "centre_crop", "bit_depth"
+    left_open = [name for name in may_be_open if getattr(asked, name) is None]
     if asked.method == "auto":
         left_open.append("method")
     if asked.recipe and saved.recipe and asked.recipe.flip == "auto":

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import psutil
 
 from ..data.splits import Split
 from ..evaluation.metrics import is_right, with_interval
 from ..inference.engines.layers import copy_with_own_heads
 from ..inference.features import FeatureReader
+from ..machine import available_memory
 from ..ownership import CARD, MODEL_FILES
 from ..repository import find_file
 from . import mirroring
@@ -146,7 +146,7 @@ class Search:
         return next(filter(self._fits, [usual, *smaller]), None)
 
     def _may_go_large(self) -> bool:
-        has_room = psutil.virtual_memory().available >= _LARGE_NEEDS_BYTES
+        has_room = available_memory() >= _LARGE_NEEDS_BYTES
         has_time = self.budget.minutes >= _LARGE_FROM_MINUTES
         its_family_leads = self.best.job.settings.model == TEXT_PAIRED_MODEL
         return has_room and has_time and its_family_leads and self._is_at_hand(LARGE_MODEL, weights=False)

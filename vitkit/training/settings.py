@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.columns import ReadOptions
+from ..image_reading import require_bit_depth
 from ..inference.features import VIEWS
 from ..text import first_few
 from .recipe import Recipe, get_recipe
@@ -28,6 +29,7 @@ class Settings:
     method: str = "auto"
     image_size: int | list[int] | None = None
     channels: int | None = None
+    bit_depth: int | None = None  # of 16-bit files; None finds it from the images
     seed: int = 0
     recipe: Recipe | None = None
     centre_crop: bool | None = None  # the backbone's own framing, in place of the whole image
@@ -44,6 +46,8 @@ class Settings:
             raise ValueError(f"the seed is {self.seed!r}; it must be a whole number from 0 up")
         if self.channels not in (None, 1, 3):
             raise ValueError(f"channels is {self.channels!r}; it must be 1 or 3")
+        if self.bit_depth is not None:
+            require_bit_depth(self.bit_depth)
         if self.views[:1] != ["whole"] or not set(self.views) <= set(VIEWS):
             raise ValueError(f"views is {self.views!r}; it must start with 'whole', and choose among {VIEWS}")
         if not 0 < self.target_accuracy < 1:

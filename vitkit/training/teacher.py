@@ -61,7 +61,7 @@ class Teacher:
         """From a Hub id or folder. The repository's own code is never run."""
         checkpoint = Checkpoint.find(source)
         settings, processor = checkpoint.settings(), checkpoint.processor()
-        if processor is None and settings.get("model_type") != "vitkit":
+        if processor is None:
             raise ValueError(f"the teacher {source} has no preprocessor_config.json; save its image processor there")
         safe = has_weights(checkpoint.source)
         if not (safe or allow_pickle):
@@ -90,7 +90,9 @@ class Teacher:
         task: Task = Task.SINGLE_LABEL,
     ) -> None:
         """Match classes by name, or else fit a head to the data; then report the accuracy."""
-        self.student, self.own = student, self.processor or student
+        self.student, self.own = student, (self.processor or student).changed(bit_depth=student.bit_depth)
+        if isinstance(self.network, ViTForImageClassification):
+            self.network.image_processor = self.network.image_processor.changed(bit_depth=student.bit_depth)
         self.device = device
         self.network.to(device).eval()
         self.dtype = next((p.dtype for p in self.network.parameters() if p.is_floating_point()), torch.float32)
@@ -196,8 +198,8 @@ def _own_processor(network: Any) -> VitkitImageProcessor | None:
     if not isinstance(network, PreTrainedModel):
         return None
     processor = VitkitImageProcessor.of_checkpoint(network.name_or_path) if network.name_or_path else None
-    if processor is not None:
-        return processor
-    logger.warning("the teacher states no preprocessing; assuming pixels in -1 to 1 (wrap it in a Teacher to say)")
-    config = network.config
-    return VitkitImageProcessor().fitted(getattr(config, "image_size", None), getattr(config, "num_channels", None))
+    if processor is None:
+        raise ValueError(
+            "the teacher states no preprocessing; pass Teacher(module, VitkitImageProcessor(...)) to say it"
+        )
+    return processor

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from ... import api
@@ -91,6 +92,25 @@ def evaluate(args: Namespace) -> Output:
     yield scores, lines
 
 
+def calibrate(args: Namespace) -> Output:
+    start_libraries()
+    from ...training.calibration import Calibration
+
+    if args.output is None and not Path(args.model).is_dir():
+        raise ValueError(f"{args.model} is not a folder; for a model on the Hub, pass --output for a calibrated copy")
+    options = args.split, args.target_accuracy, args.skip_unreadable, args.device
+    calibration = Calibration(args.model, args.data, read_options(args), *options)
+    result = calibration.run(args.output or Path(args.model), args.overwrite)
+    errors = f"{result['calibration_error_before']:.1%} to {result['calibration_error']:.1%}"
+    lines = [
+        f"Answers as before: {tables.accuracy(result)}",
+        f"Temperature {result['temperature']:.2f}, which takes the calibration error from {errors}",
+        *tables.abstention(result),
+        f"Saved in {result['output']}",
+    ]
+    yield result, lines
+
+
 def review(args: Namespace) -> Output:
     start_libraries()
     result = api.review(**keywords(args))
@@ -103,7 +123,7 @@ def inspect(args: Namespace) -> Output:
     from ...data.sources import load_data
 
     with _warnings_noted() as warnings:
-        data = load_data(args.data, read_options(args))
+        data = load_data(args.data, read_options(args), shows_guesses=True)
         found = audit(data)
         for warning in found.warnings:
             logger.warning(warning)

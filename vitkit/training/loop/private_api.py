@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from ...image_processing import PROCESSOR_FILE
-from ...outputs import STAGING, OutputFolder, move, remove, writing
+from ...outputs import UNFINISHED, OutputFolder, move, remove, writing
 from ...ownership import owned_in_folder
 from ...repository import ship_code
 from .checkpoints import list_checkpoints
@@ -101,7 +101,7 @@ class AtomicTrainer(Trainer):
 
     @contextmanager
     def _empty_staging(self, run: Path) -> Iterator[Path]:
-        staging = run / STAGING
+        staging = run / UNFINISHED
         if self.args.should_save:
             shutil.rmtree(staging, ignore_errors=True)
         self.accelerator.wait_for_everyone()

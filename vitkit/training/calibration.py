@@ -1,0 +1,199 @@
+"""`vitkit calibrate`: fit a finished model's temperature, and its thresholds for abstaining. No answer changes."""
+
+import json
+import logging
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..architecture import PRECISION_KEY
+from ..data.audit import Audit, audit, require_readable
+from ..data.columns import ReadOptions
+from ..data.sources import describe, load_data, pick_split
+from ..data.splits import LabelledData, Split, dense
+from ..evaluation.metrics import Scorecard, is_right
+from ..formats.onnx_format import require_onnx
+from ..formats.opening import open_classifier
+from ..formats.plain_loading import int8_graph, optimized_precision
+from ..hub.refresh import is_vitkit_model
+from ..inference.classifier import Classifier
+from ..inference.duplicates import grouped, near_duplicates
+from ..inference.training_set import MOST_VECTORS, TrainingSet, farthest_known, known_region, least_confidence
+from ..outputs import output_folder
+from ..ownership import (
+    CARD,
+    CONFUSION_CHART,
+    CURVES_CHART,
+    INT8_GRAPH,
+    LICENCE,
+    MODEL_FILES,
+    RUN_FILE,
+    TRAINING_SET,
+    owned_in_folder,
+)
+from ..repository import ADAPTER_CONFIG, find_file, read_json
+from ..task import Task
+from ..text import first_few
+from .heads import calibrate
+from .inputs import may_compare
+from .methods.tuning import divide_logits
+from .objective import label_rows
+
+_FEWEST_IMAGES = 10
+logger = logging.getLogger("vitkit")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A model, and what to calibrate it on."""
+
+    model: str
+    data: Any
+    reading: ReadOptions
+    split: str | None
+    target_accuracy: float
+    skip_unreadable: bool
+    device: str | None
+
+    def run(self, output: Path, overwrite: bool) -> dict[str, Any]:
+        """`output` may be the model's own folder."""
+        if not 0 < self.target_accuracy < 1:
+            raise ValueError(f"--target-accuracy is {self.target_accuracy}; give a share below 1, such as 0.99")
+        in_place = output.exists() and Path(self.model).exists() and output.samefile(self.model)
+        if in_place and (not is_vitkit_model(output) or (output / ADAPTER_CONFIG).exists()):
+            raise ValueError(
+                f"{output} holds an adapter or another library's model; pass --output for a calibrated copy"
+            )
+        with output_folder(output, overwrite or in_place, [*MODEL_FILES, TRAINING_SET]) as folder:
+            results, known = self._fit()
+            with folder.replacing(keep=owned_in_folder(output) if in_place else ()) as draft:
+                _save_divided(self.model, results["temperature"], draft)
+                known.save(draft)
+                if not in_place:
+                    _copy_card(self.model, draft)
+        return results | {"output": str(output)}
+
+    def _fit(self) -> tuple[dict[str, Any], TrainingSet]:
+        classifier = Classifier(self.model, device=self.device)
+        classes, task = classifier.labels, classifier.task
+        if task is Task.REGRESSION:
+            raise ValueError(f"{self.model} is a regression model, and has no scores to calibrate; give a classifier")
+        data = load_data(self.data, self.reading, classes, multi_label=task is Task.MULTI_LABEL)
+        found = audit(data, with_sketches=may_compare(data))
+        require_readable(data, found, self.skip_unreadable)
+        earlier = TrainingSet.if_any(self.model)
+        learnt = _learnt_digests(self.model, earlier)
+        name, judges = self._unseen_images(data, learnt)
+        targets = torch.from_numpy(dense(judges.targets(classes, task)))
+        logits, pooled = classifier.logits_and_pooled(judges, "calibrating")
+        temperature = _temperature(logits, targets, task, may_be_learnt=learnt is None)
+
+        before, after = Scorecard(classes, task), Scorecard(classes, task)
+        before.add(logits, targets)
+        after.add(logits / temperature, targets)
+        threshold = least_confidence(after["confidence"], after["right"], self.target_accuracy)
+        if earlier is not None and earlier.knows_images:
+            lesson = earlier.lesson and earlier.lesson | {"target_accuracy": self.target_accuracy}
+            farthest = max(earlier.farthest, farthest_known(earlier.distances(pooled)))
+            known = replace(earlier, farthest=farthest, least_confidence=threshold, lesson=lesson)
+        else:
+            train = None if name == "train" else data.splits.get("train")
+            region = _region(classifier, judges, pooled, train, found)
+            known = TrainingSet(np.empty(0, np.uint64), *region, threshold, lesson=None)
+
+        abstention = after.abstention(after["confidence"] >= threshold)
+        results = after.summary(judges.groups) | {
+            "abstention": abstention | {"target_accuracy": self.target_accuracy},
+            "temperature": temperature,
+            "calibration_error_before": before.summary()["calibration_error"],
+            "split": name,
+            "skipped": list(found.unreadable),
+        }
+        return results, known
+
+    def _unseen_images(self, data: LabelledData, learnt: np.ndarray | None) -> tuple[str, Split]:
+        """A model is too sure of the images that it has learnt from. Where those are not known, train comes last."""
+        source = describe(self.data)
+        usual = ("validation", "test", "train") if learnt is None else ("validation", "train", "test")
+        names = (
+            [pick_split(data, self.split, source)] if self.split else [name for name in usual if name in data.splits]
+        )
+        for name in names:
+            split = data.splits[name]
+            unseen = split.select(np.flatnonzero(~np.isin(np.asarray(split.digests), [] if learnt is None else learnt)))
+            if len(unseen) >= _FEWEST_IMAGES:
+                logger.info(f"calibrating on {len(unseen)} of the {len(split)} {name} images")
+                return name, unseen
+        raise ValueError(
+            f"{source} has fewer than {_FEWEST_IMAGES} images that {self.model} was not trained on; give more of those"
+        )
+
+
+def _learnt_digests(model: str, known: TrainingSet | None) -> np.ndarray | None:
+    """Of the images that the model has learnt from, if that can be told."""
+    if known is not None and known.knows_images:
+        return known.digests
+    record = Path(model, RUN_FILE)
+    is_from_names = record.is_file() and read_json(record).get("settings", {}).get("method") == "zero-shot"
+    return np.empty(0, np.uint64) if is_from_names else None
+
+
+def _temperature(logits: Tensor, targets: Tensor, task: Task, may_be_learnt: bool) -> float:
+    rows, _ = label_rows(targets, logits.shape[1], task)
+    temperature, _ = calibrate(logits, rows, task, may_shift=False)  # A shift would change answers.
+    if may_be_learnt and temperature < 1 and is_right(logits, targets, task).all():
+        logger.warning("no answer is wrong, as on a model's own training images, so the scores are not made any surer")
+        return 1.0
+    return temperature
+
+
+def _region(
+    classifier: Classifier, examples: Split, pooled: Tensor, train: Split | None, found: Audit
+) -> tuple[Tensor, float]:
+    """Where known images lie. Training images show that as well as any."""
+    if train is not None:
+        train = train.even_sample(MOST_VECTORS, seed=0)
+        examples, pooled = examples + train, torch.cat([pooled, classifier.logits_and_pooled(train, "encoding")[1]])
+    counts = examples.counts()
+    missing = [name for name in classifier.labels if name not in counts]
+    if missing:
+        logger.warning(f"there are no images of {first_few(missing)}, so --abstain may call those unknown; add some")
+    alike = near_duplicates(examples, found.sketches) if found.sketches else None
+    return known_region(grouped(examples, alike), pooled)
+
+
+def _save_divided(source: str, temperature: float, folder: Path) -> None:
+    model = open_classifier(source)
+    divide_logits(model, temperature)
+    model.save_pretrained(folder)
+    precision = optimized_precision(source)
+    if precision != "fp32":
+        config = read_json(folder / "config.json") | {PRECISION_KEY: precision}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if precision == "int8":
+        (folder / INT8_GRAPH).write_bytes(_divided_graph(int8_graph(source), temperature))
+
+
+def _divided_graph(file: Path, temperature: float) -> bytes:
+    require_onnx()
+    import onnx
+
+    model = onnx.load_model_from_string(file.read_bytes())
+    graph = model.graph
+    raw, divisor = (f"{name}_{len(graph.node)}" for name in ("logits", "temperature"))
+    for node in graph.node:
+        node.output[:] = [raw if name == "logits" else name for name in node.output]
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array(temperature, np.float32), divisor))
+    graph.node.append(onnx.helper.make_node("Div", [raw, divisor], ["logits"]))
+    return bytes(model.SerializeToString())
+
+
+def _copy_card(source: str, folder: Path) -> None:
+    """With what it links to."""
+    for file in filter(None, (find_file(source, name) for name in (CARD, CONFUSION_CHART, CURVES_CHART, LICENCE))):
+        shutil.copyfile(file, folder / file.name)
