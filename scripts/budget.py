@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 from common import hardware
 
-from vitkit.data.columns import ReadOptions
+from vitkit.architecture import Task
+from vitkit.data.tables.columns import ReadOptions
+from vitkit.features.ridge import log_losses
 from vitkit.optimization import search
 from vitkit.optimization.comparison import Reference, fits
 from vitkit.optimization.judges import Wish
 from vitkit.optimization.reshaping import SIDES, most_log_loss
-from vitkit.task import Task
-from vitkit.training.heads import log_losses
 
 DRAWS = 1000
 

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from vitkit.machine import cores, pick_device
+from vitkit.support.machine import cores, pick_device
 
 
 def hardware() -> str:
@@ -100,9 +100,9 @@ def cached_answers(model: Path, source: Path):
     """A frozen-backbone model's answers for the last split of the data, from the feature cache, and that split."""
     from vitkit.data.audit import audit, require_readable
     from vitkit.data.sources import load_data
+    from vitkit.features.probing import answers_for
+    from vitkit.features.reader import FeatureReader
     from vitkit.formats.opening import open_classifier
-    from vitkit.inference.features import FeatureReader
-    from vitkit.training.probing import answers_for
 
     data = load_data(source)
     name = list(data.splits)[-1]

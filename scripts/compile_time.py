@@ -18,8 +18,8 @@ from common import hardware, measure
 def first_prediction(how):
     from vitkit import ViTConfig, ViTForImageClassification
     from vitkit.inference.engines.pytorch import TorchEngine
-    from vitkit.machine import pick_device
     from vitkit.optimization.schedules import merging_schedule
+    from vitkit.support.machine import pick_device
 
     model = ViTForImageClassification(ViTConfig(token_merging=merging_schedule(ViTConfig(), 0.33)))
     precision = "bf16" if torch.cuda.is_available() else "fp32"

@@ -25,7 +25,7 @@ print(json.dumps({"read_seconds": time.perf_counter() - start, "extra_mb": peak(
 FIT_HEAD = """
 import json, sys, time, numpy as np, torch
 from vitkit.data.splits import Split
-from vitkit.training.heads import Problem, solve
+from vitkit.features.ridge import Problem, solve
 classes, labels_each, rng = int(sys.argv[1]), int(sys.argv[2]), np.random.default_rng(0)
 ids = np.stack([np.arange(10 * classes) % classes, *rng.integers(classes, size=(labels_each - 1, 10 * classes))], 1)
 features = (torch.randn(classes, 768)[ids].sum(1) + 4 * torch.randn(len(ids), 768)) / (768 * (16 + labels_each)) ** 0.5

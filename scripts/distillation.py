@@ -19,8 +19,8 @@ from torch import nn
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
 from vitkit import ViTConfig, ViTForImageClassification, VitkitTrainer
-from vitkit.machine import keep_freed_memory, pick_device
-from vitkit.presets import PRESETS
+from vitkit.support.machine import keep_freed_memory, pick_device
+from vitkit.support.presets import PRESETS
 from vitkit.training.loop.augment import DRAWS, augment
 from vitkit.training.recipe import RECIPES
 

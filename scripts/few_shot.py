@@ -34,7 +34,7 @@ def stock_recipe(data, output):
     from datasets import load_dataset
     from transformers import AutoImageProcessor, AutoModelForImageClassification, Trainer, TrainingArguments
 
-    from vitkit.machine import cores
+    from vitkit.support.machine import cores
 
     dataset, cuda = load_dataset("imagefolder", data_dir=str(data), split="train"), torch.cuda.is_available()
     processor = AutoImageProcessor.from_pretrained(STOCK_MODEL)

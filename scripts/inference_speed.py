@@ -25,10 +25,10 @@ import numpy as np
 import torch
 from common import hardware, measure, synchronize
 
-from vitkit.costs import model_costs
 from vitkit.data.sources import load_data
 from vitkit.formats.runtime import import_onnxruntime
-from vitkit.machine import cores, keep_freed_memory, pick_device
+from vitkit.support.costs import model_costs
+from vitkit.support.machine import cores, keep_freed_memory, pick_device
 
 VIT_BASE = "google/vit-base-patch16-224"
 CUDA = torch.cuda.is_available()

@@ -21,15 +21,15 @@ from common import cached_answers, hardware, set_names
 from PIL import Image
 
 import vitkit
+from vitkit.architecture import Task
 from vitkit.data.audit import audit, require_readable
+from vitkit.data.duplicates.finding import members, near_duplicates
 from vitkit.data.sources import load_data
-from vitkit.inference.duplicates import members, near_duplicates
+from vitkit.features.probing import Lesson, read_features
 from vitkit.inference.training_set import SURE, UNKNOWN, TrainingSet
 from vitkit.reviewing.findings import feature_reader
-from vitkit.task import Task
 from vitkit.training import run
 from vitkit.training.plan import DEFAULT_MODEL
-from vitkit.training.probing import Lesson, read_features
 from vitkit.training.settings import Options, Settings
 
 SEEDS, CHANGED_SHARE, COPIES = 3, 0.1, 40

@@ -25,8 +25,8 @@ from common import hardware, measure, read_parquet, synchronize
 from PIL import Image
 
 from vitkit import ViTConfig, ViTForImageClassification, VitkitTrainer
-from vitkit.machine import cores, keep_freed_memory, pick_device
-from vitkit.presets import PRESETS
+from vitkit.support.machine import cores, keep_freed_memory, pick_device
+from vitkit.support.presets import PRESETS
 from vitkit.training.recipe import RECIPES
 
 CUDA = torch.cuda.is_available()

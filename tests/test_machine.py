@@ -8,10 +8,10 @@ import pytest
 import torch
 from helpers import tiny_model
 
-from vitkit import machine
-from vitkit.global_state import global_state_kept
 from vitkit.inference.engines import packing
 from vitkit.inference.engines.pytorch import TorchEngine
+from vitkit.support import machine
+from vitkit.support.global_state import global_state_kept
 
 
 @pytest.mark.parametrize(

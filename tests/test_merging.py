@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from helpers import tiny_model
 from transformers import AutoModel
 
-from vitkit.merging import merge_tokens
+from vitkit.network import merge_tokens
 
 
 @pytest.mark.parametrize(("length", "prefix", "count"), [(17, 1, 5), (12, 2, 3), (8, 1, 99), (9, 0, 2)])

@@ -13,8 +13,8 @@ from helpers import tiny_model, weights
 from safetensors.torch import save_file
 
 from vitkit.cli.demo import run_demo
-from vitkit.outputs import output_file, output_folder
-from vitkit.ownership import owned_in_folder
+from vitkit.support.outputs import output_file, output_folder
+from vitkit.support.ownership import owned_in_folder
 
 OLD = {"config.json": "old", "model.safetensors": "old", "only-old.png": "old"}
 NEW = {"config.json": "new", "model.safetensors": "new", "only-new.png": "new"}

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vitkit.vit
 from vitkit import ViT, ViTConfig, ViTForImageClassification, patch_embedding_stats
-from vitkit.costs import model_costs
-from vitkit.presets import PRESETS
+from vitkit.support.costs import model_costs
+from vitkit.support.presets import PRESETS
 
 
 def count(module):

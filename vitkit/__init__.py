@@ -11,10 +11,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from .api import evaluate, metric, review, train
-    from .costs import patch_embedding_stats
     from .formats.registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
     from .image_reading import read_image
     from .inference.classifier import Classifier
+    from .support.costs import patch_embedding_stats
     from .training.loop.trainer import VitkitTrainer
     from .vit import ViT
 
@@ -41,7 +41,7 @@ _HOMES = {
     "VitkitTrainer": "training.loop.trainer",
     "evaluate": "api",
     "metric": "api",
-    "patch_embedding_stats": "costs",
+    "patch_embedding_stats": "support.costs",
     "read_image": "image_reading",
     "review": "api",
     "train": "api",

@@ -1,11 +1,18 @@
-"""A model's options, what follows from them, and their limits. This file needs no transformers."""
+"""A model's options, what follows from them, and their limits. This file needs neither torch nor transformers."""
 
 import math
+from enum import Enum
 from numbers import Real
 from typing import Any
 
-from .task import Task
-from .vit import patch_grid
+
+class Task(Enum):
+    """The values are those of transformers' `problem_type`."""
+
+    SINGLE_LABEL = "single_label_classification"
+    MULTI_LABEL = "multi_label_classification"
+    REGRESSION = "regression"
+
 
 FORMAT_VERSION = 2
 PRECISION_KEY = "optimized_precision"
@@ -80,6 +87,8 @@ class Architecture:
 
     @property
     def patch_count(self) -> int:
+        from .vit import patch_grid
+
         return math.prod(patch_grid(self.image_size, self.patch_size))
 
     @property
@@ -142,7 +151,7 @@ class Architecture:
         ids = sorted(map(str, self.id2label or ()))
         require("id2label", ids == sorted(map(str, range(len(ids)))), "numbered from 0 with no gaps")
         try:
-            patch_grid(self.image_size, self.patch_size)
+            _ = self.patch_count
         except ValueError as error:
             raise ValueError(f"config options image_size and patch_size do not fit: {error}") from None
         require("image_size", self.patch_count <= MOST_PATCHES, f"small enough for at most {MOST_PATCHES:,} patches")

@@ -10,12 +10,7 @@ from PIL import Image
 from transformers import BaseImageProcessor, BatchFeature
 
 from .framing import PROCESSOR_FILE, SETTINGS, Framing, stack_planes
-from .image_reading import (
-    MOST_UNIT_FLOAT,
-    channels_last,
-    each_image,
-    is_array,
-)
+from .image_reading import MOST_UNIT_FLOAT, channels_last, each_image, is_array
 from .repository import converters_for, expanded, find_file, hub_options, read_json, ship_code
 from .vit import Size, pair
 

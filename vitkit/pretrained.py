@@ -12,13 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .checkpoint import Checkpoint
 from .compatibility import for_state_dict
 from .configuration import ViTConfig
 from .framing import PROCESSOR_FILE
 from .image_processing import VitkitImageProcessor
-from .loading import fit_state
-from .pooling import AttentionPool, SummaryHead
+from .network import AttentionPool, SummaryHead
 from .repository import (
     ADAPTER_CONFIG,
     expanded,
@@ -29,6 +27,7 @@ from .repository import (
     ship_code,
 )
 from .vit import initialise, pair
+from .weights import Checkpoint, fit_state
 
 _LUMA = 0.299, 0.587, 0.114  # Pillow's weights for grey
 logger = logging.getLogger("vitkit")

@@ -17,26 +17,20 @@ from safetensors.torch import load_file
 from .nesting import DEEPEST, require_shallow
 
 SHIPPED = (
-    "adapters.py",
     "architecture.py",
-    "checkpoint.py",
     "compatibility.py",
     "configuration.py",
     "framing.py",
     "image_processing.py",
     "image_reading.py",
-    "loading.py",
-    "losses.py",
-    "merging.py",
     "modeling.py",
     "nesting.py",
     "network.py",
     "pipelines.py",
-    "pooling.py",
     "pretrained.py",
     "repository.py",
-    "task.py",
     "vit.py",
+    "weights.py",
 )
 # A shipped file is known by its first line. When one changes, its old one goes here.
 _EARLIER_TITLES = {"losses.py": (b"The loss that a classifier's labels call for.",)}

@@ -13,9 +13,9 @@ from helpers import counts, put
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vitkit.data.columns import ReadOptions
+from vitkit.architecture import Task
 from vitkit.data.sources import load_data
-from vitkit.task import Task
+from vitkit.data.tables.columns import ReadOptions
 
 
 def manifest(root, text, name="list.csv", encoding="utf-8"):

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 from helpers import counts, put
 
-from vitkit.data.columns import ReadOptions
+from vitkit.architecture import Task
 from vitkit.data.sources import load_data
-from vitkit.task import Task
+from vitkit.data.tables.columns import ReadOptions
 
 
 def listed(root, rows, header=("file", "label")):

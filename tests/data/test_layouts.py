@@ -10,9 +10,9 @@ import openpyxl
 import pytest
 from helpers import counts, put
 
+from vitkit.architecture import Task
 from vitkit.data import archives
 from vitkit.data.sources import load_data
-from vitkit.task import Task
 
 PETS = {"cat": 2, "dog": 1}
 FILES = "a.png b.png c.png"

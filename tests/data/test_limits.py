@@ -12,8 +12,8 @@ from helpers import counts, put
 from PIL import Image
 
 from vitkit import image_reading, read_image
+from vitkit.architecture import Task
 from vitkit.data.splits import Split
-from vitkit.task import Task
 
 DEEP = "[" * 100_000 + "]" * 100_000
 

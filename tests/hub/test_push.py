@@ -18,7 +18,7 @@ import vitkit
 from vitkit import Classifier, ViTForImageClassification
 from vitkit.inference.class_means import class_means
 from vitkit.inference.training_set import TrainingSet
-from vitkit.ownership import RECEIPT, receipt_for
+from vitkit.support.ownership import RECEIPT, receipt_for
 
 MARK = "zzsecretzz"
 KNOWN = "training_set.safetensors"

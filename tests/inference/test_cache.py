@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from vitkit.inference.cache import FeatureCache
+from vitkit.features.cache import FeatureCache
 
 KEY, DIGEST = "ab" * 12, "cd" * 8
 THEIRS = (

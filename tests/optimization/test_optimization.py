@@ -15,10 +15,11 @@ from transformers import pipeline
 
 import vitkit
 from vitkit import Classifier, ViTConfig, ViTForImageClassification
-from vitkit.data.columns import ReadOptions
+from vitkit.architecture import Task
+from vitkit.data.tables.columns import ReadOptions
+from vitkit.features.reader import FeatureReader
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
-from vitkit.inference.features import FeatureReader
 from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import candidates, reshaping
 from vitkit.optimization import search as optimization
@@ -26,7 +27,6 @@ from vitkit.optimization.comparison import Reference, fits
 from vitkit.optimization.int8 import Int8Linear
 from vitkit.optimization.judges import Wish, choose_judges
 from vitkit.optimization.schedules import merging_schedule, share_saved
-from vitkit.task import Task
 
 
 def error(ours, exact):

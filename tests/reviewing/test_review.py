@@ -5,7 +5,7 @@ from helpers import AWKWARD_NAMES, COLOURS, make_photos, picture, scene
 
 import vitkit
 from vitkit.data.sources import load_data
-from vitkit.inference.features import FeatureReader
+from vitkit.features.reader import FeatureReader
 
 
 @pytest.fixture

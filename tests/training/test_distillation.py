@@ -11,7 +11,7 @@ from timm.models._hub import save_for_hf
 from torch import nn
 
 from vitkit import VitkitImageProcessor, VitkitTrainer
-from vitkit.task import Task
+from vitkit.architecture import Task
 from vitkit.training.objective import class_weights, training_loss
 from vitkit.training.recipe import Recipe
 from vitkit.training.teacher import Teacher

@@ -23,12 +23,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
+from vitkit.features import cache, probing
+from vitkit.features.reader import FeatureReader
 from vitkit.formats.onnx_format import to_onnx
-from vitkit.inference import cache
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
-from vitkit.inference.features import FeatureReader
 from vitkit.optimization.int8 import to_int8
-from vitkit.training import probing
 from vitkit.training.names import as_words
 
 

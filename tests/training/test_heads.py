@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from sklearn import linear_model
 
-from vitkit.task import Task
-from vitkit.training.heads import Problem, Ridge, calibrate, solve
-from vitkit.training.selection import Contender, cross_selected
+from vitkit.architecture import Task
+from vitkit.features.ridge import Problem, Ridge, calibrate, solve
+from vitkit.features.selection import Contender, cross_selected
 
 
 @pytest.mark.parametrize("width", [6, 90])

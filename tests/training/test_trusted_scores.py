@@ -7,9 +7,9 @@ from PIL import Image, ImageDraw
 
 import vitkit
 from vitkit.data.audit import audit, require_readable
+from vitkit.data.duplicates.finding import members, near_duplicates
 from vitkit.data.holdout import hold_out
 from vitkit.data.sources import load_data
-from vitkit.inference.duplicates import members, near_duplicates
 from vitkit.training.inputs import read_inputs
 from vitkit.training.settings import Settings
 

@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from ..text import printable
+from ..support.text import printable
 from .parser import build_parser
 
 _USER_ERRORS = ValueError, OSError, ImportError, FloatingPointError, MemoryError

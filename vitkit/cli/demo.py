@@ -14,8 +14,8 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from ..api import train
 from ..evaluation.metrics import wilson_interval
-from ..outputs import output_folder
-from ..ownership import CARD, MODEL_FILES, RUN_FILE, owned_in_folder
+from ..support.outputs import output_folder
+from ..support.ownership import CARD, MODEL_FILES, RUN_FILE, owned_in_folder
 from ..training.records import read_settings
 
 EXAMPLE = "example-digit.png"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..data.files import expand_folders
-from ..outputs import output_file, require_worth_keeping
-from ..ownership import model_files
-from ..text import csv_cell
+from ..support.outputs import output_file, require_worth_keeping
+from ..support.ownership import model_files
+from ..support.text import csv_cell
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..text import first_few, printable
+from ..support.text import first_few, printable
 
 _MOST_ROWS = 30
 _WHY_NO_PROMISE = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import chardet
 
-from ..text import first_few
+from ..support.text import first_few
 
 _STATES_UTF8, _MADE_ON_WINDOWS = 0x800, 0
 _WESTERN = "cp850"  # It has every accented letter of cp437, at the same place.

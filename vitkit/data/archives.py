@@ -20,8 +20,8 @@ from typing import IO, NamedTuple
 
 from filelock import FileLock
 
-from ..machine import cache_folder, cache_limit
-from ..ownership import digest
+from ..support.machine import cache_folder, cache_limit
+from ..support.ownership import digest
 from .archive_names import names_encoding
 
 _ZIP_SUFFIXES = ".zip", ".tm"  # The second is a project of Teachable Machine.

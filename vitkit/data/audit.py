@@ -12,10 +12,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..image_reading import OWN_DEPTH, ImageError, image_name, read_image
-from ..machine import batched, map_ahead
-from ..text import first_few
+from ..support.machine import batched, map_ahead
+from ..support.text import first_few
+from .duplicates.sketches import SIDE, Sketch
 from .files import natural_order
-from .sketches import SIDE, Sketch
 from .splits import LabelledData, Split
 
 logger = logging.getLogger("vitkit")

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .cells import read_labels
-from .columns import ReadOptions
-from .grids import Table
-from .manifests import add_table
 from .splits import LabelledData, Split
+from .tables.cells import read_labels
+from .tables.columns import ReadOptions
+from .tables.grids import Table
+from .tables.manifests import add_table
 
 
 def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
@@ -19,7 +19,7 @@ def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
         return f"row {row + 1} of {name}"
 
     if _is_instance(source, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
-        from . import tables
+        from .tables import hub_datasets as tables
 
         return tables.read_dataset(source, name, options, Path())
     data = LabelledData()
@@ -45,7 +45,7 @@ def images_and_cells(rows: Any) -> tuple[Split, list[Any], list[str] | None]:
     `rows` are a `datasets` dataset, or a sequence of (image, label) pairs, of dicts, or of images.
     """
     if _is_instance(rows, "datasets", "Dataset", "IterableDataset"):
-        from . import tables
+        from .tables import hub_datasets as tables
 
         return tables.images_and_cells(rows)
     if isinstance(rows, list | tuple):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from ..text import first_few
+from ..support.text import first_few
 from .spellings import as_number, placeholders, preferred_spellings
 from .splits import LabelledData, Labels, Split
 

@@ -8,17 +8,17 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..text import clean_label, first_few
+from ..support.text import clean_label, first_few
 from . import labels
 from .archives import ARCHIVE_SUFFIXES, unpacked
-from .columns import ReadOptions
 from .files import has_image_suffix, is_litter, natural_order, walk_images
 from .in_memory import read_object
 from .layouts import LAYOUTS
 from .layouts.listed import needs_manifest
 from .layouts.survey import Survey
-from .manifests import MANIFEST_SUFFIXES, read_manifest
 from .splits import LabelledData, Split, split_mentioned, split_named
+from .tables.columns import ReadOptions
+from .tables.manifests import MANIFEST_SUFFIXES, read_manifest
 
 IN_MEMORY = "an in-memory"
 logger = logging.getLogger("vitkit")
@@ -185,7 +185,7 @@ def _read_dataset(source: str, path: Path, options: ReadOptions) -> LabelledData
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", source)
     if not matches and (not is_hub_id or source.endswith((*MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES, ".parquet"))):
         raise FileNotFoundError(f"{source} does not exist; give a folder, a manifest, Parquet files or a Hub id")
-    from . import tables  # Slow to import, and not needed for files.
+    from .tables import hub_datasets as tables  # Slow to import, and not needed for files.
 
     files = [Path(name) for name in natural_order(matches) if not is_litter(Path(name).name)]
     data = tables.read_parquet(files, None, options) if matches else tables.read_hub(source, options)

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from ..text import first_few
+from ..support.text import first_few
 
 EXCEL_RETURN = "_x000D_"  # how a workbook stores a carriage return
 _LOOKALIKES = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''")

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..architecture import Task
 from ..image_reading import ImageError
-from ..task import Task
-from ..text import clean_label, first_few
+from ..support.text import clean_label, first_few
 from .files import natural_order
 
 SPLITS = "train", "validation", "test"

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, findSystemFonts, fontManager, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ..text import first_few, printable
+from ..support.text import first_few, printable
 from .metrics import Scorecard
 
 MOST_CLASSES = 30

@@ -10,15 +10,15 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from ..answers import to_scores
 from ..formats.opening import open_classifier
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
-from ..machine import pick_device
 from ..modeling import ViTForImageClassification
-from ..outputs import output_file
-from ..ownership import model_files
-from ..text import clean_label, first_few
+from ..support.answers import to_scores
+from ..support.machine import pick_device
+from ..support.outputs import output_file
+from ..support.ownership import model_files
+from ..support.text import clean_label, first_few
 from ..vit import patch_grid
 
 COLOURS = colormaps["inferno"]

@@ -9,22 +9,9 @@ import torch
 from scipy.sparse import csr_array, eye_array, vstack
 from torch import Tensor
 
-from ..data.splits import dense
+from ..architecture import Task
+from ..inference.decisions import as_tensor
 from ..inference.training_set import confidence
-from ..task import Task
-
-
-def decide(logits: Tensor, task: Task) -> Tensor:
-    return logits > 0 if task is Task.MULTI_LABEL else logits.argmax(1)
-
-
-def is_right(logits: Tensor, targets: Any, task: Task) -> Tensor:
-    """Per image; with several labels, every one must be right."""
-    return (decide(logits, task) == _as_tensor(targets)).reshape(len(logits), -1).all(1)
-
-
-def _as_tensor(targets: Any) -> Tensor:
-    return targets if isinstance(targets, Tensor) else torch.from_numpy(dense(targets))
 
 
 def bootstrap_f1(scores: "Scorecard", rounds: int = 300) -> tuple[float, float]:
@@ -72,7 +59,7 @@ class Scorecard:
         if not logits.isfinite().all():
             raise FloatingPointError("the model's outputs are not finite; its weights are damaged")
         self.count += len(logits)
-        targets = _as_tensor(targets)
+        targets = as_tensor(targets)
         if self.task is Task.MULTI_LABEL:
             batch = {"truth": targets > 0.5, "predicted": logits > 0}
         else:

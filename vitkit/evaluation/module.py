@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from datasets import Features, List, Value
 from torch import Tensor
 
-from ..task import Task
+from ..architecture import Task
 from .metrics import Scorecard
 
 _FROM_ANSWERS = "accuracy", "balanced_accuracy", "f1"

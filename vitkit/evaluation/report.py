@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from ..architecture import Task
 from ..image_reading import read_image
-from ..task import Task
-from ..text import printable
+from ..support.text import printable
 from . import charts
 from .metrics import bootstrap_f1, wilson_interval
 from .scoring import Scored

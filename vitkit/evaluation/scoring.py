@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ..architecture import Task
 from ..data.audit import digest_of
 from ..data.splits import Split
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
 from ..inference.training_set import SURE, UNKNOWN, TrainingSet
-from ..machine import batched
-from ..task import Task
-from ..text import first_few
+from ..support.machine import batched
+from ..support.text import first_few
 from .metrics import Scorecard
 
 _MISTAKES = 24

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..ownership import model_files
 from ..repository import ADAPTER_CONFIG, read_json
+from ..support.ownership import model_files
 
 
 def model_paths(source: str | Path) -> list[str | Path]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..hub.exported_card import HeadScores, copy_card, exported_card
 from ..modeling import ViTForImageClassification
-from ..outputs import count_with_folder, output_file, output_folder
-from ..ownership import CARD, INT8_GRAPH
+from ..support.outputs import count_with_folder, output_file, output_folder
+from ..support.ownership import CARD, INT8_GRAPH
 from . import onnx_format, standalone, timm_format, transformers_format
 from .destination import model_paths, require_apart
 from .opening import open_classifier

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..machine import cores
+from ..support.machine import cores
 from .runtime import import_onnxruntime
 
 if TYPE_CHECKING:  # Running a graph needs no transformers.

@@ -14,8 +14,8 @@ from torch import nn
 from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
 from ..framing import PROCESSOR_FILE, Framing
 from ..network import Heads, Trunk
-from ..ownership import INT8_GRAPH
 from ..repository import ADAPTER_CONFIG, expanded, find_file, read_config, read_json, read_tensors
+from ..support.ownership import INT8_GRAPH
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,

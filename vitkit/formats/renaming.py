@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from ..machine import release_freed_memory
 from ..repository import State
+from ..support.machine import release_freed_memory
 
 EMBEDDINGS = "encoder.embeddings."
 TOKENS, POSITIONS = EMBEDDINGS + "tokens", EMBEDDINGS + "positions"

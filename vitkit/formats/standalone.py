@@ -5,12 +5,12 @@ from pathlib import Path
 
 _SOURCES = {
     "predict.py": "formats/standalone_script.py",
-    "answers.py": "answers.py",
+    "answers.py": "support/answers.py",
     "files.py": "data/files.py",
     "framing.py": "framing.py",
     "image_reading.py": "image_reading.py",
     "runtime.py": "formats/runtime.py",
-    "task.py": "task.py",
+    "architecture.py": "architecture.py",
 }
 _REQUIREMENTS = "natsort>=8", "numpy>=2", "onnxruntime>=1.22", "pillow>=11.3", "pillow-heif>=1"
 FILES = *_SOURCES, "requirements.txt"

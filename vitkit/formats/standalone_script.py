@@ -5,10 +5,10 @@ import json
 import sys
 from pathlib import Path
 
-from ..answers import SOME_UNREADABLE, as_record, ranked
 from ..data.files import expand_folders
 from ..framing import Framing
 from ..image_reading import ImageError
+from ..support.answers import SOME_UNREADABLE, as_record, ranked
 from .runtime import import_onnxruntime
 
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from ..loading import HEADS
 from ..modeling import ViTForImageClassification
 from ..repository import State
+from ..weights import HEADS
 from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, fuse, rename, save_weights
 
 _SHARED_SETTINGS = (

@@ -10,9 +10,9 @@ import yaml
 from huggingface_hub import HfApi, metadata_load
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from ..ownership import CARD, CHECKPOINT, RUN_FILE
-from ..presets import PRESETS
 from ..repository import ADAPTER_CONFIG, expanded, read_json, status_of
+from ..support.ownership import CARD, CHECKPOINT, RUN_FILE
+from ..support.presets import PRESETS
 from .remote import Visibility
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")

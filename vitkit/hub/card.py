@@ -6,13 +6,13 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from ..architecture import Task
 from ..data.splits import LabelledData, Split
 from ..modeling import ViTForImageClassification
-from ..ownership import CARD, CURVES_CHART
-from ..presets import PRESETS
 from ..repository import read_config
-from ..task import Task
-from ..text import printable
+from ..support.ownership import CARD, CURVES_CHART
+from ..support.presets import PRESETS
+from ..support.text import printable
 from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, literal, render, use_section
 from .earlier_cards import bring_up_to_date
 from .lineage import is_on_hub, lineage_of

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import yaml
 
-from ..text import markdown, printable
+from ..support.text import markdown, printable
 
 LOCAL_MODEL, LOCAL_DATA = "a local model", "Local images"  # in place of their names
 TRAINING_SET_NOTE = (

@@ -7,8 +7,8 @@ import hashlib
 import re
 from pathlib import Path
 
-from ..ownership import is_our_card
-from ..text import markdown
+from ..support.ownership import is_our_card
+from ..support.text import markdown
 from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, use_section
 from .lineage import hub_bases, one_or_many
 

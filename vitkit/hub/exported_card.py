@@ -5,9 +5,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, RUN_FILE, is_our_card
 from ..repository import find_file, read_json
-from ..text import markdown
+from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, RUN_FILE, is_our_card
+from ..support.text import markdown
 from .card_text import TRAINING_SET_NOTE, Card, use_section
 from .earlier_cards import bring_up_to_date
 

@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 from huggingface_hub import hf_hub_url, metadata_load
 
-from ..ownership import CARD, CHECKPOINT, LICENCE
-from ..presets import PRESETS
 from ..repository import find_file
+from ..support.ownership import CARD, CHECKPOINT, LICENCE
+from ..support.presets import PRESETS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CACHED = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/")  # a download in the Hub client's cache

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..modeling import ViTModel
-from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, MODEL_FILES, TRAINING_SET, WEIGHTS
 from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, expanded
-from ..text import first_few
+from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, MODEL_FILES, TRAINING_SET, WEIGHTS
+from ..support.text import first_few
 from .bases import Restriction, card_metadata, restrictions
 from .remote import Remote, Visibility, explained
 from .staging import WriteSummary, require_portable, stage, with_receipt

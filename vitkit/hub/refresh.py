@@ -7,9 +7,9 @@ from typing import Any
 from ..configuration import ViTConfig, loading_entries
 from ..framing import PROCESSOR_FILE
 from ..image_processing import PROCESSOR_AUTO_MAP, VitkitImageProcessor
-from ..outputs import OutputFolder, output_folder
-from ..ownership import CHECKPOINT, owned_in_folder
 from ..repository import SHIPPED, read_config, read_json, ship_code
+from ..support.outputs import OutputFolder, output_folder
+from ..support.ownership import CHECKPOINT, owned_in_folder
 
 
 def refresh(folder: Path) -> list[Path]:

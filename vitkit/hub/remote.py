@@ -11,8 +11,8 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from ..ownership import CARD, RECEIPT, digest, read_receipt
 from ..repository import is_lost_connection
+from ..support.ownership import CARD, RECEIPT, digest, read_receipt
 
 _CURES = {
     401: "your token was rejected; run `hf auth login` again",

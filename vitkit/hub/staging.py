@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 from ..architecture import PRECISION_KEY
 from ..framing import PROCESSOR_FILE
-from ..ownership import (
+from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, expanded, has_weights, read_json, read_tensors
+from ..support.ownership import (
     CARD,
     CONFUSION_CHART,
     CURVES_CHART,
@@ -22,7 +23,6 @@ from ..ownership import (
     TRAINING_SET,
     receipt_for_names,
 )
-from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, expanded, has_weights, read_json, read_tensors
 from .card import for_repository
 from .refresh import is_vitkit_model, write_fresh_files
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..architecture import Task
 from ..network import Heads
-from ..task import Task
 from ..vit import pair
 
 FEWEST_IMAGES = 5  # in any mean

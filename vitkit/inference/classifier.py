@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..answers import ranked
 from ..architecture import Architecture
 from ..formats.plain_loading import int8_graph, open_plain, optimized_precision, read_plain
 from ..framing import Framing
 from ..image_reading import ImageError, each_image
-from ..machine import fast_half_precision, pick_device
 from ..repository import expanded
+from ..support.answers import ranked
+from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine
 from .engines.onnx_runtime import OnnxEngine
 from .engines.pytorch import TorchEngine, logits_then_pooled

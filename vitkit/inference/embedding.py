@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 from ..data.files import expand_folders
 from ..formats.opening import open_encoder
 from ..image_reading import ImageError
-from ..machine import batched, pick_device
 from ..modeling import ViTModel
-from ..outputs import output_file, require_worth_keeping
-from ..ownership import model_files
+from ..support.machine import batched, pick_device
+from ..support.outputs import output_file, require_worth_keeping
+from ..support.ownership import model_files
 from .engines.pytorch import TorchEngine
 from .streaming import stream_outputs
 

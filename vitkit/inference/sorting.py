@@ -9,10 +9,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ..architecture import Task
 from ..data.files import is_litter, walk_images
-from ..outputs import UNFINISHED, writing
-from ..ownership import digest
-from ..task import Task
+from ..support.outputs import UNFINISHED, writing
+from ..support.ownership import digest
 from .classifier import Classifier
 from .training_set import SURE, UNKNOWN, UNSURE
 

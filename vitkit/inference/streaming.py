@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ..framing import Framing
 from ..image_reading import ImageError
-from ..machine import batched, map_ahead
+from ..support.machine import batched, map_ahead
 from .engines import Engine
 from .gpu_decoding import DeviceDecoder
 

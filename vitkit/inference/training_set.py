@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..ownership import TRAINING_SET, digest
+from ..architecture import Task
 from ..repository import ADAPTER_CONFIG, find_file, read_tensors
-from ..task import Task
+from ..support.ownership import TRAINING_SET, digest
 from .class_means import class_means
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from ..inference.engines import Engine
 from ..inference.engines.layers import light_copy
 from ..inference.engines.onnx_runtime import OnnxEngine
 from ..inference.engines.pytorch import TorchEngine, logits_then_pooled
-from ..machine import map_ahead
 from ..modeling import ViTForImageClassification
+from ..support.machine import map_ahead
 from .comparison import Reference, fits, is_clearly_out
 from .int8 import to_int8
 from .reshaping import Shape

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..evaluation.metrics import decide, is_right, wilson_interval
-from ..task import Task
+from ..architecture import Task
+from ..evaluation.metrics import wilson_interval
+from ..inference.decisions import decide, is_right
 
 _SOFTNESS = 0.5  # in logits: an answer this near to changing counts as partly changed
 _STANDARD_ERRORS = 1.5  # A one-sided 93%, since the search has more than one try at 90%.

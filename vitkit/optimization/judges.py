@@ -7,17 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..architecture import Architecture
+from ..architecture import Architecture, Task
 from ..data.audit import Audit, audit, require_readable
-from ..data.columns import ReadOptions
+from ..data.duplicates.finding import grouped, near_duplicates
 from ..data.layouts.folders import NoLabels
 from ..data.sources import load_data, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
+from ..data.tables.columns import ReadOptions
+from ..features.probing import MOST_WHOLE_ROWS
 from ..formats.destination import require_apart
-from ..inference.duplicates import grouped, near_duplicates
 from ..inference.training_set import TrainingSet
-from ..task import Task
-from ..training.probing import MOST_WHOLE_ROWS
 
 _FEWEST_IMAGES = 20
 logger = logging.getLogger("vitkit")

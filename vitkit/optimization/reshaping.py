@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..costs import BlockCosts
 from ..data.splits import Split
-from ..evaluation.metrics import is_right
+from ..features.probing import Lesson, Probe, answers_for, fit_heads
+from ..features.reader import FeatureReader
+from ..inference.decisions import is_right
 from ..inference.engines.layers import copy_with_own_heads
-from ..inference.features import FeatureReader
 from ..inference.training_set import TrainingSet, confidence, known_region, least_confidence
 from ..modeling import ViTForImageClassification
-from ..training.probing import Lesson, Probe, answers_for, fit_heads
+from ..support.costs import BlockCosts
 from ..vit import pair
 from .comparison import Reference, fits
 

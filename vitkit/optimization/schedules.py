@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 from ..configuration import ViTConfig
-from ..costs import BlockCosts
+from ..support.costs import BlockCosts
 
 _RATES = [1.02**step / 1000 for step in range(600)]  # from merging nothing to halving in every block
 _FEWEST_LEFT = 1 / 12  # of the patches; merging the last few saves little and costs much

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..architecture import PRECISION_KEY
+from ..architecture import PRECISION_KEY, Task
 from ..data.splits import dense
 from ..formats.destination import model_paths, require_apart
 from ..formats.onnx_format import require_onnx
@@ -18,12 +18,11 @@ from ..hub.card import write_optimized_card
 from ..inference.engines.fp8 import has_fp8
 from ..inference.streaming import outputs_for
 from ..inference.training_set import TrainingSet
-from ..machine import fast_half_precision, pick_device
 from ..modeling import ViTForImageClassification
-from ..outputs import output_folder
-from ..ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from ..repository import read_json
-from ..task import Task
+from ..support.machine import fast_half_precision, pick_device
+from ..support.outputs import output_folder
+from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from .candidates import Bench, Candidate, Course, pixels_of, torch_engine, variant_of
 from .comparison import Reference
 from .judges import JudgedOn, Judges, Wish, choose_judges

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
+from ..architecture import Task
 from ..data.audit import audit, require_readable
+from ..data.duplicates.finding import grouped, members, near_duplicates
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
-from ..inference.duplicates import grouped, members, near_duplicates
-from ..inference.features import FeatureReader
-from ..machine import pick_device
-from ..ownership import TRAINING_SET
-from ..presets import PRESETS
+from ..features.probing import Lesson, read_features
+from ..features.reader import FeatureReader
 from ..repository import find_file
-from ..task import Task
-from ..text import first_few
+from ..support.machine import pick_device
+from ..support.ownership import TRAINING_SET
+from ..support.presets import PRESETS
+from ..support.text import first_few
 from ..training.building import build_model
 from ..training.doubts import DOUBTFUL
 from ..training.inputs import may_compare
 from ..training.plan import DEFAULT_MODEL
-from ..training.probing import Lesson, read_features
 from ..training.settings import Settings
 from .labels import confused_classes, judge_labels, suggestions
 from .outliers import find_outliers

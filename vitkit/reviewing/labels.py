@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..task import Task
+from ..architecture import Task
+from ..features.ridge import Problem, solve
 from ..training.doubts import chance_wrong
-from ..training.heads import Problem, solve
 
 _ROUNDS, _LEAST_TRUST = 3, 0.05
 _LEAST_CONFUSED_SHARE, _FEWEST_CONFUSED = 0.2, 3

@@ -8,11 +8,11 @@ from typing import Any
 import jinja2
 from tqdm.auto import tqdm
 
+from ..architecture import Task
 from ..data.splits import Split
 from ..evaluation.report import thumbnail
-from ..machine import map_ahead
-from ..task import Task
-from ..text import printable
+from ..support.machine import map_ahead
+from ..support.text import printable
 from .findings import Findings
 
 MOST_PICTURES = 20_000

@@ -9,14 +9,14 @@ import jinja2
 import numpy as np
 from matplotlib.colors import to_hex
 
-from ..answers import as_record
 from ..evaluation.explanation import COLOURS, explained
 from ..formats.opening import open_classifier
 from ..image_reading import ImageError, read_image
 from ..inference.classifier import Classifier
 from ..inference.training_set import TrainingSet
-from ..machine import pick_device
-from ..text import printable
+from ..support.answers import as_record
+from ..support.machine import pick_device
+from ..support.text import printable
 
 _PICTURE_SIDE = 448
 

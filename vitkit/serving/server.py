@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..text import printable
+from ..support.text import printable
 from .answering import Answerer
 from .uploads import upload_folder
 

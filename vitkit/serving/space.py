@@ -10,7 +10,7 @@ from ..hub.publishing import Upload, plan_upload
 from ..hub.refresh import is_vitkit_model
 from ..hub.remote import Remote, Visibility
 from ..hub.staging import with_receipt
-from ..ownership import CARD, RECEIPT
+from ..support.ownership import CARD, RECEIPT
 
 _SIGN = "# Written by `vitkit push --space`."
 _APP = (

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint
 from ..data.splits import LabelledData, Split
 from ..formats.registration import ViTConfig, ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import read_image
-from ..presets import PRESETS
-from ..text import first_few
+from ..support.presets import PRESETS
+from ..support.text import first_few
+from ..weights import Checkpoint
 from .methods import get_method
 from .settings import Settings
 

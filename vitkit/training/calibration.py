@@ -11,21 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..architecture import PRECISION_KEY
+from ..architecture import PRECISION_KEY, Task
 from ..data.audit import Audit, audit, require_readable
-from ..data.columns import ReadOptions
+from ..data.duplicates.finding import grouped, near_duplicates
 from ..data.sources import describe, load_data, pick_split
 from ..data.splits import LabelledData, Split, dense
-from ..evaluation.metrics import Scorecard, is_right
+from ..data.tables.columns import ReadOptions
+from ..evaluation.metrics import Scorecard
+from ..features.ridge import calibrate
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import open_classifier
 from ..formats.plain_loading import int8_graph, optimized_precision
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
-from ..inference.duplicates import grouped, near_duplicates
+from ..inference.decisions import is_right
 from ..inference.training_set import MOST_VECTORS, TrainingSet, farthest_known, known_region, least_confidence
-from ..outputs import output_folder
-from ..ownership import (
+from ..repository import ADAPTER_CONFIG, find_file, read_json
+from ..support.outputs import output_folder
+from ..support.ownership import (
     CARD,
     CONFUSION_CHART,
     CURVES_CHART,
@@ -36,10 +39,7 @@ from ..ownership import (
     TRAINING_SET,
     owned_in_folder,
 )
-from ..repository import ADAPTER_CONFIG, find_file, read_json
-from ..task import Task
-from ..text import first_few
-from .heads import calibrate
+from ..support.text import first_few
 from .inputs import may_compare
 from .methods.tuning import divide_logits
 from .objective import label_rows

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..task import Task
+from ..architecture import Task
 
 DOUBTFUL = 0.5
 _SCALES = torch.linspace(-1, 2, 16).exp().tolist()

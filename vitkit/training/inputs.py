@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..data.audit import Audit, audit, fingerprint, require_readable
+from ..data.duplicates.finding import MOST_IMAGES, grouped, members, near_duplicates
 from ..data.holdout import held_out_indices
 from ..data.sources import load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
-from ..inference.duplicates import MOST_IMAGES, grouped, members, near_duplicates
-from ..text import first_few
+from ..support.text import first_few
 from .settings import Settings
 
 logger = logging.getLogger("vitkit")

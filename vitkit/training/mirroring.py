@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..architecture import Task
 from ..data.splits import Split, has_label
+from ..features.reader import FeatureReader
+from ..features.ridge import Problem, solve, unit_gain
 from ..inference.engines.network import NetworkEngine
-from ..inference.features import FeatureReader
 from ..inference.streaming import outputs_for, stack_rows
 from ..modeling import ViTForImageClassification
-from ..task import Task
-from .heads import Problem, solve, unit_gain
 
 _MOST_IMAGES = 2000
 _ABOVE_CHANCE, _CLEARLY_WORSE = 2.5, 2.0  # standard errors

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..architecture import Task
 from ..data.splits import has_label
-from ..task import Task
 from .recipe import Recipe
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..presets import PRESETS
-from ..text import first_few
+from ..support.presets import PRESETS
+from ..support.text import first_few
 from .methods import get_method
 from .methods.base import Method
 from .names import require_text_tower

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..text import first_few
+from ..support.text import first_few
 
 _CHOICES = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft"), "flip": (True, False, "auto")}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..ownership import NEXT_RUN_FILE, RUN_FILE
 from ..repository import read_json
+from ..support.ownership import NEXT_RUN_FILE, RUN_FILE
 from .settings import Settings
 
 RUN_FORMAT = 2

@@ -13,11 +13,10 @@ from transformers import set_seed
 
 from ..hub import publishing
 from ..inference.training_set import write_summary
-from ..machine import pick_device
-from ..outputs import OutputFolder, output_folder, remove, staged_file
-from ..ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
 from ..repository import has_weights
-from .budget import Budget
+from ..support.machine import pick_device
+from ..support.outputs import OutputFolder, output_folder, remove, staged_file
+from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
 from .building import build_model
 from .inputs import Inputs, read_inputs
 from .loop.checkpoints import list_checkpoints
@@ -27,9 +26,10 @@ from .names import ClassNames
 from .plan import DEFAULT_MODEL, TEXT_PAIRED_MODEL, plan, require_open_to_search
 from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed, write_record
 from .saving import save_run
-from .search import Search
 from .settings import Options, Settings
 from .teacher import Teacher
+from .time_limit.budget import Budget
+from .time_limit.search import Search
 
 _WRITTEN = *MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART, RUN_FILE, NEXT_RUN_FILE, TRAINING_SET
 logger = logging.getLogger("vitkit")

@@ -8,11 +8,12 @@ import torch
 
 from ..data.splits import dense
 from ..evaluation import charts
-from ..evaluation.metrics import Scorecard, is_right
+from ..evaluation.metrics import Scorecard
 from ..hub.card import Training, write_card
+from ..inference.decisions import is_right
 from ..inference.training_set import TrainingSet, known_region, least_confidence
-from ..outputs import OutputFolder
-from ..ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
+from ..support.outputs import OutputFolder
+from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
 from .doubts import DOUBTFUL, chance_wrong
 from .inputs import Inputs
 from .methods import get_method

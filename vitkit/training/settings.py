@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..data.columns import ReadOptions
+from ..data.tables.columns import ReadOptions
+from ..features.reader import VIEWS
 from ..image_reading import require_bit_depth
-from ..inference.features import VIEWS
-from ..text import first_few
+from ..support.text import first_few
 from .recipe import Recipe, get_recipe
 
 

@@ -12,20 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForImageClassification, PreTrainedModel
 
-from ..checkpoint import Checkpoint
+from ..architecture import Task
 from ..data.splits import Split, has_label
-from ..evaluation.metrics import is_right, with_interval
+from ..evaluation.metrics import with_interval
+from ..features.probing import answers_for
+from ..features.reader import FeatureReader
+from ..features.ridge import Problem, solve, unit_gain
 from ..formats import importing, timm_format
 from ..formats.registration import ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
+from ..inference.decisions import is_right
 from ..inference.engines.network import NetworkEngine
-from ..inference.features import FeatureReader
 from ..inference.streaming import outputs_for
 from ..repository import has_weights
-from ..task import Task
-from ..text import clean_label
-from .heads import Problem, solve, unit_gain
-from .probing import answers_for
+from ..support.text import clean_label
+from ..weights import Checkpoint
 
 _MOST_IMAGES = 20_000  # for fitting a head
 logger = logging.getLogger("vitkit")

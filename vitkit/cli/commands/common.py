@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ...data.columns import ReadOptions
+    from ...data.tables.columns import ReadOptions
 
 Output = Iterator[tuple[dict[str, Any], list[str]]]
 
@@ -21,7 +21,7 @@ def keywords(args: Namespace) -> dict[str, Any]:
 
 
 def read_options(args: Namespace) -> "ReadOptions":
-    from ...data.columns import ReadOptions
+    from ...data.tables.columns import ReadOptions
 
     return ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
 
@@ -40,7 +40,7 @@ def start_libraries() -> None:
 
 def start_torch() -> None:
     """This process is ours, so we may tune its allocator and its threads."""
-    from ...machine import keep_freed_memory, keep_threads_to_cores
+    from ...support.machine import keep_freed_memory, keep_threads_to_cores
 
     keep_freed_memory()
     keep_threads_to_cores()

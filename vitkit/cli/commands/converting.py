@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from ...costs import model_costs
-from ...presets import PRESETS
-from ...text import first_few
+from ...support.costs import model_costs
+from ...support.presets import PRESETS
+from ...support.text import first_few
 from .. import tables
 from .common import Output, read_options, start_libraries
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import api
-from ...task import Task
+from ...architecture import Task
 from .. import tables
 from .common import Output, keywords, read_options, start_libraries
 

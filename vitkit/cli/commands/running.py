@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterable
 
-from ...text import first_few
+from ...support.text import first_few
 from .. import tables
 from .common import Output, speed_options, start_libraries, start_torch
 
@@ -12,11 +12,11 @@ logger = logging.getLogger("vitkit")
 
 
 def predict(args: Namespace) -> Output:
-    from ...answers import SOME_UNREADABLE, as_record
     from ...data.files import expand_folders
     from ...formats.plain_loading import read_plain
     from ...inference.classifier import Classifier
     from ...inference.sorting import Sorter
+    from ...support.answers import SOME_UNREADABLE, as_record
     from ..prediction_table import prediction_table
 
     if args.link and not args.sort_into:
@@ -81,8 +81,8 @@ def embed(args: Namespace) -> Output:
 
 def cache(args: Namespace) -> Output:
     from ...data import archives
-    from ...inference import cache as features
-    from ...machine import CACHE_LIMIT_VARIABLE, cache_limit
+    from ...features import cache as features
+    from ...support.machine import CACHE_LIMIT_VARIABLE, cache_limit
 
     if args.clear:
         features.clear()

@@ -4,8 +4,8 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from ..columns import DETECTION_CURE, ReadOptions
 from ..splits import LabelledData, split_named
+from ..tables.columns import DETECTION_CURE, ReadOptions
 from .folders import is_plumbing
 from .survey import Survey
 

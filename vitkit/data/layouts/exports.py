@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from ...text import clean_label
+from ...support.text import clean_label
 from ..archives import unpacked
-from ..columns import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned, split_named
+from ..tables.columns import ReadOptions
 from .survey import Survey
 
 _SAMPLE = re.compile(r"(.+)-!-\d+")

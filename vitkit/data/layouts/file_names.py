@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ...text import clean_label, first_few
-from ..columns import ReadOptions
+from ...support.text import clean_label, first_few
 from ..splits import LabelledData, Split, split_named
+from ..tables.columns import ReadOptions
 from .folders import is_plumbing, leave_out
 from .survey import Survey
 

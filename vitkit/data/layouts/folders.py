@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from ...text import clean_label, first_few
-from ..columns import IMAGE_FOLDERS, ReadOptions, is_named
+from ...support.text import clean_label, first_few
 from ..files import is_litter
 from ..splits import LabelledData, Split, split_mentioned, split_named, subject_of
+from ..tables.columns import IMAGE_FOLDERS, ReadOptions, is_named
 from .survey import Survey
 
 UNDECIDED = "_unsure", "_unknown"  # as `predict --sort-into` leaves them

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..columns import ReadOptions
 from ..splits import LabelledData
+from ..tables.columns import ReadOptions
 from .survey import Survey
 
 
@@ -12,7 +12,7 @@ def is_saved_dataset(survey: Survey) -> bool:
 
 
 def read_saved_dataset(survey: Survey, options: ReadOptions) -> LabelledData:
-    from .. import tables
+    from ..tables import hub_datasets as tables
 
     return tables.read_saved(_saved_root(survey) or survey.root, options)
 
@@ -36,7 +36,7 @@ def is_parquet(survey: Survey) -> bool:
 
 
 def read_parquet(survey: Survey, options: ReadOptions) -> LabelledData:
-    from .. import tables
+    from ..tables import hub_datasets as tables
 
     return tables.read_parquet(_parquet_files(survey), survey.root, options)
 

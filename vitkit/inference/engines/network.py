@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...image_processing import VitkitImageProcessor
-from ...machine import send
+from ...support.machine import send
 from ..memory import MemoryGuard
 from . import usual_batch_size
 

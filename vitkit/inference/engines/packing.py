@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...machine import fast_half_precision, is_amd, release_freed_memory
+from ...support.machine import fast_half_precision, is_amd, release_freed_memory
 
 _NARROWEST = 192  # Below this width, oneDNN's cost per call outweighs its gain.
 _FEWEST_QUERIES = 128  # The same, for attention.

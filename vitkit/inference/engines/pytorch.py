@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...machine import cache_folder, cache_limit, can_compile, send
+from ...support.machine import cache_folder, cache_limit, can_compile, send
 from ...vit import patch_grid
 from ..memory import MemoryGuard
 from . import usual_batch_size

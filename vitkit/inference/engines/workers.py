@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 
-from ...machine import cores
+from ...support.machine import cores
 
 
 def worker_count() -> int:

@@ -12,7 +12,7 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from ...machine import send
+from ...support.machine import send
 from ..recipe import Recipe
 from . import pixel_ops as ops
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ...architecture import Task
 from ...configuration import ViTConfig
 from ...image_processing import VitkitImageProcessor
-from ...machine import batched, map_ahead, send
-from ...task import Task
+from ...support.machine import batched, map_ahead, send
 from ..objective import label_rows
 from ..recipe import Recipe
 from .augment import DRAWS, Mix, augment, erase, to_device

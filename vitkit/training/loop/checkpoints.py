@@ -7,8 +7,8 @@ from zipfile import BadZipFile, ZipFile
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ...ownership import CHECKPOINT
 from ...repository import read_json
+from ...support.ownership import CHECKPOINT
 
 logger = logging.getLogger("vitkit")
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...architecture import Task
 from ...evaluation.metrics import Scorecard
-from ...losses import task_loss
-from ...machine import batched, map_ahead
-from ...task import Task
+from ...modeling import task_loss
+from ...support.machine import batched, map_ahead
 from .examples import Examples, Item, Loaded
 
 

@@ -16,7 +16,7 @@ from ...data.splits import Split, dense
 from ...framing import DRAFT_MARGIN, stack_planes
 from ...image_processing import VitkitImageProcessor
 from ...image_reading import ImageError
-from ...machine import batched
+from ...support.machine import batched
 
 CACHE_BYTES = 2**30
 Item = tuple[int, Any]  # from Split.visit

@@ -15,9 +15,9 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from ...image_processing import PROCESSOR_FILE
-from ...outputs import UNFINISHED, OutputFolder, move, remove, writing
-from ...ownership import owned_in_folder
 from ...repository import ship_code
+from ...support.outputs import UNFINISHED, OutputFolder, move, remove, writing
+from ...support.ownership import owned_in_folder
 from .checkpoints import list_checkpoints
 
 

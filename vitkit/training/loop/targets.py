@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse, vstack
 
+from ...architecture import Task
 from ...configuration import ViTConfig
-from ...data.cells import names_in
 from ...data.in_memory import images_and_cells
 from ...data.sources import load_unlabelled
 from ...data.splits import Split
-from ...task import Task
-from ...text import clean_label
+from ...data.tables.cells import names_in
+from ...support.text import clean_label
 
 
 def labelled_images(dataset: Any, config: ViTConfig) -> tuple[Split, np.ndarray | None]:

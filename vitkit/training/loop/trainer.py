@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
+from ...architecture import Task
 from ...data.splits import has_label
 from ...formats.importing import convert_preprocessing
 from ...formats.registration import ViTForImageClassification
 from ...image_processing import VitkitImageProcessor
 from ...inference.engines.network import NetworkEngine
 from ...inference.memory import MemoryGuard
-from ...losses import task_loss
-from ...task import Task
+from ...modeling import task_loss
 from .. import mirroring
 from ..objective import class_weights, label_rows, training_loss
 from ..recipe import Recipe, get_recipe

@@ -21,16 +21,16 @@ from transformers import get_cosine_schedule_with_warmup
 
 from ...data.holdout import assign_folds
 from ...data.splits import Split, dense
-from ...inference.features import FeatureReader
-from ...machine import fast_half_precision
+from ...features.probing import Lesson, answers_for, fit_starting_head, refit_tuned_heads
+from ...features.reader import FeatureReader
+from ...features.ridge import calibrate, log_losses
+from ...features.selection import Contender
 from ...modeling import ViTForImageClassification
-from ...pooling import summarise
-from ..heads import calibrate, log_losses
+from ...network import summarise
+from ...support.machine import fast_half_precision
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
-from ..probing import Lesson, answers_for, fit_starting_head, refit_tuned_heads
 from ..recipe import Recipe
-from ..selection import Contender
 from .base import Fitted, Job, Method, Scored
 from .tuning import divide_logits
 

@@ -9,9 +9,9 @@ from accelerate import PartialState
 from transformers import PrinterCallback, TrainingArguments
 
 from ...configuration import ViTConfig
-from ...costs import BlockCosts
-from ...machine import can_compile, fast_half_precision
 from ...modeling import ViTForImageClassification
+from ...support.costs import BlockCosts
+from ...support.machine import can_compile, fast_half_precision
 from ..loop.callbacks import PreferLastEpoch
 from ..loop.checkpoints import last_whole_checkpoint
 from ..loop.private_api import use_one_gpu

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...data.splits import Split
-from ...inference.features import FeatureReader
-from ..probing import Lesson, Probe, answers_for, fit_heads
-from ..selection import Contender, cross_selected
+from ...features.probing import Lesson, Probe, answers_for, fit_heads
+from ...features.reader import FeatureReader
+from ...features.selection import Contender, cross_selected
 from ..teacher import Labelled
 from .base import Fitted, Job, Method, Scored
 

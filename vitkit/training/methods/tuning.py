@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split, dense
+from ...features.probing import Lesson, fit_starting_head
+from ...features.reader import FeatureReader
+from ...features.ridge import calibrate
 from ...inference.engines.layers import light_copy
 from ...inference.engines.pytorch import TorchEngine
-from ...inference.features import FeatureReader
 from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
-from ..heads import calibrate
 from ..objective import label_rows
-from ..probing import Lesson, fit_starting_head
 from .base import Fitted, Job, Scored
 
 _MOST_STARTING_IMAGES, _MOST_EXAMPLES = 4000, 2000

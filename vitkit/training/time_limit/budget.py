@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..configuration import ViTConfig
-from ..costs import BlockCosts
-from ..machine import fast_half_precision
-from ..vit import pair, patch_grid
-from .methods.blocks import KEPT_PATCHES, TUNED_BLOCKS
-from .probing import MOST_WHOLE_ROWS
-from .settings import Settings
+from ...configuration import ViTConfig
+from ...features.probing import MOST_WHOLE_ROWS
+from ...support.costs import BlockCosts
+from ...support.machine import fast_half_precision
+from ...vit import pair, patch_grid
+from ...weights import Checkpoint
+from ..methods.blocks import KEPT_PATCHES, TUNED_BLOCKS
+from ..settings import Settings
 
 _SAFETY = 1.1  # times every estimate
 _SECONDS_TO_LOAD, _SECONDS_TO_SAVE = 3.0, 6.0

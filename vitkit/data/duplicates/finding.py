@@ -17,12 +17,12 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.sketches import SIDE, Sketch, grey_middle
-from ..data.splits import Split
-from ..image_reading import read_image
-from ..machine import batched, map_ahead
-from ..text import first_few
+from ...image_reading import read_image
+from ...support.machine import batched, map_ahead
+from ...support.text import first_few
+from ..splits import Split
 from .alignment import likeness
+from .sketches import SIDE, Sketch, grey_middle
 
 MOST_IMAGES = 200_000  # Each takes 5 kB for the while.
 _FEWEST_PIXELS = 24  # a side; a smaller picture has no detail to tell by

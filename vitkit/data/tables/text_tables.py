@@ -12,10 +12,10 @@ from typing import Any
 
 import chardet
 
-from ..nesting import DEEPEST, require_shallow
+from ...nesting import DEEPEST, require_shallow
+from ..files import IMAGE_SUFFIXES, has_image_suffix
 from . import tools
 from .columns import DETECTION_CURE, ReadOptions
-from .files import IMAGE_SUFFIXES, has_image_suffix
 from .grids import (
     MOST_BYTES,
     Row,

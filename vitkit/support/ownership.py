@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, SHIPPED, expanded, is_our_code
-from .repository import TRAINING_SET as TRAINING_SET
+from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, SHIPPED, expanded, is_our_code
+from ..repository import TRAINING_SET as TRAINING_SET
 
 RECEIPT = ".vitkit.json"  # {"files": {name: SHA-256}}, left with whatever vitkit writes
 CARD = "README.md"

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..machine import cache_folder, cache_limit
+from ..support.machine import cache_folder, cache_limit
 
 _NAME = re.compile(r"[0-9a-f]{24}/([0-9a-f]{16}|[0-9a-f]{32})")  # an encoder's key, then an image's digest or a draft
 _LARGEST_BYTES = 2**24

@@ -14,10 +14,10 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .global_state import global_state_kept
+from ..architecture import Task
+from ..support.global_state import global_state_kept
+from ..support.text import clean_label
 from .results import Result, Review
-from .task import Task
-from .text import clean_label
 
 if TYPE_CHECKING:
     from evaluate import Metric
@@ -90,12 +90,12 @@ def train(
     if data is None and settings is None and classes is None:
         raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
     with global_state_kept(), _flags_as_keywords():
-        from .data.sources import describe
-        from .training import run
-        from .training.plan import carried_over
-        from .training.recipe import get_recipe
-        from .training.records import read_settings
-        from .training.settings import Options, Settings
+        from ..data.sources import describe
+        from ..training import run
+        from ..training.plan import carried_over
+        from ..training.recipe import get_recipe
+        from ..training.records import read_settings
+        from ..training.settings import Options, Settings
 
         saved = read_settings(Path(settings).expanduser()) if settings else Settings(None)
         reading = _given(
@@ -188,12 +188,12 @@ def evaluate(
     print(vitkit.evaluate("my-model", "test-photos").accuracy)
     """
     with global_state_kept(), _flags_as_keywords():
-        from .data.columns import ReadOptions
-        from .data.sources import describe, load_data, pick_split
-        from .evaluation.scoring import score
-        from .inference.classifier import Classifier
-        from .outputs import output_file
-        from .ownership import model_files
+        from ..data.sources import describe, load_data, pick_split
+        from ..data.tables.columns import ReadOptions
+        from ..evaluation.scoring import score
+        from ..inference.classifier import Classifier
+        from ..support.outputs import output_file
+        from ..support.ownership import model_files
 
         reading = ReadOptions(
             image_column=image_column,
@@ -220,7 +220,7 @@ def evaluate(
         with output_file(page, overwrite, inputs) if page else nullcontext() as draft:
             scored = score(classifier, images.splits[name], skip_unreadable)
             if draft:
-                from .evaluation.report import write_report
+                from ..evaluation.report import write_report
 
                 write_report(draft, scored, str(model), scope)
         metrics = scored.summary() | {"split": name, "data": scope, "skipped": list(scored.skipped)}
@@ -254,11 +254,11 @@ def review(
         print(issue["path"], issue["label"], issue["suggested"])
     """
     with global_state_kept(), _flags_as_keywords():
-        from .data.columns import ReadOptions
-        from .data.sources import describe, load_data
-        from .outputs import output_file
-        from .reviewing.findings import examine
-        from .reviewing.page import write_page
+        from ..data.sources import describe, load_data
+        from ..data.tables.columns import ReadOptions
+        from ..reviewing.findings import examine
+        from ..reviewing.page import write_page
+        from ..support.outputs import output_file
 
         reading = ReadOptions(
             image_column=image_column,
@@ -286,7 +286,7 @@ def metric(**options: Any) -> "Metric":
 
     print(vitkit.metric().compute(predictions=logits, references=labels))
     """
-    from .evaluation.module import Vitkit
+    from ..evaluation.module import Vitkit
 
     return Vitkit(**options)
 
@@ -299,7 +299,7 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def _at_home(path: str | Path | None) -> str | None:
     """With ~ expanded. A Hub id stays as it is."""
-    from .repository import expanded
+    from ..repository import expanded
 
     return expanded(path) if path else None
 

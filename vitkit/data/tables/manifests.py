@@ -8,13 +8,13 @@ from typing import Any
 
 from PIL import Image
 
-from ..image_reading import is_array
-from ..text import first_few
+from ...image_reading import is_array
+from ...support.text import first_few
+from ..splits import LabelledData, Split, split_mentioned
 from .addresses import finder_for, holds_paths
 from .cells import labels_in, read_groups, read_splits
 from .columns import ColumnError, ReadOptions, find_columns, is_blank, names_annotators
 from .grids import Table
-from .splits import LabelledData, Split, split_mentioned
 from .text_tables import read_table
 from .workbooks import is_workbook, read_workbook
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..text import clean_label
+from ...support.text import clean_label
+from ..splits import Labels, split_named
 from .columns import Columns, ReadOptions, as_flag, is_blank, is_named
-from .splits import Labels, split_named
 
 Where = Callable[[int], str]  # a row's place, for a message
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|CALC!|ERROR!)")

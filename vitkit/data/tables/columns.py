@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..text import first_few
-from .spellings import as_number
-from .splits import split_named
+from ...support.text import first_few
+from ..spellings import as_number
+from ..splits import split_named
 
 logger = logging.getLogger("vitkit")
 

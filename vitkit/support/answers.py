@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .task import Task
+from ..architecture import Task
 
 SOME_UNREADABLE = "{} of the files could not be read; each is reported on its own line"
 Predictions = list[dict[str, Any]]

@@ -10,13 +10,13 @@ import torch
 from scipy.sparse import csr_array, vstack
 from torch import Tensor, nn
 
+from ..architecture import Task
 from ..data.splits import Split
-from ..evaluation.metrics import is_right
-from ..inference.features import FeatureReader
+from ..inference.decisions import is_right
 from ..inference.streaming import stack_rows
 from ..modeling import ViTForImageClassification
-from ..task import Task
-from .heads import Problem, Solution, solve, unit_gain
+from .reader import FeatureReader
+from .ridge import Problem, Solution, solve, unit_gain
 from .selection import Contender
 
 MOST_WHOLE_ROWS = 4000  # Past this the cost would grow with its square, so vectors are projected as they come.

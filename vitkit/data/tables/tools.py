@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from ..splits import split_named
 from .columns import DETECTION_CURE, ColumnError, ReadOptions
 from .grids import Row, Table, table_of_records
-from .splits import split_named
 
 Record = dict[str, Any]
 _LABEL_STUDIO_LOG = "annotation_id", "created_at", "updated_at", "lead_time", "agreement"

@@ -12,8 +12,8 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.sparse import csr_array, eye_array
 from torch import Tensor
 
+from ..architecture import Task
 from ..data.splits import dense
-from ..task import Task
 
 PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for features whose mean squared length is 1
 _PRIOR_SHARES = 0.25, 0.5, 1.0

@@ -14,13 +14,13 @@ from tqdm.auto import tqdm
 
 from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
+from ..inference.engines.layers import light_copy
+from ..inference.engines.packing import packing_pays
+from ..inference.engines.pytorch import TorchEngine
+from ..inference.streaming import rows_for
 from ..modeling import ViTForImageClassification
-from ..pooling import summary_count
+from ..network import summary_count
 from . import cache
-from .engines.layers import light_copy
-from .engines.packing import packing_pays
-from .engines.pytorch import TorchEngine
-from .streaming import rows_for
 
 VIEWS = "whole", "zoomed", "mirrored"
 _ZOOM = 0.8  # of each side

@@ -10,12 +10,12 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from ..text import first_few
+from ...support.text import first_few
+from ..splits import LabelledData, Split, split_mentioned, split_named
 from .addresses import FileFinder, finder_for, holds_paths
 from .cells import labels_in, read_groups, read_splits
 from .columns import DETECTION_CURE, ColumnError, ReadOptions, find_columns, find_image_column, names_annotators
 from .manifests import leave_out_unlabelled
-from .splits import LabelledData, Split, split_mentioned, split_named
 
 logger = logging.getLogger("vitkit")
 

@@ -9,24 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from ..data.splits import Split
-from ..evaluation.metrics import is_right, with_interval
-from ..inference.engines.layers import copy_with_own_heads
-from ..inference.features import FeatureReader
-from ..machine import available_memory
-from ..ownership import CARD, MODEL_FILES
-from ..repository import find_file
-from . import mirroring
+from ...data.splits import Split
+from ...evaluation.metrics import with_interval
+from ...features.probing import Probe
+from ...features.reader import FeatureReader
+from ...features.selection import Contender, cross_selected
+from ...inference.decisions import is_right
+from ...inference.engines.layers import copy_with_own_heads
+from ...repository import find_file
+from ...support.machine import available_memory
+from ...support.ownership import CARD, MODEL_FILES
+from .. import mirroring
+from ..methods.base import Fitted, Job
+from ..methods.blocks import FOLDS, Tuner, useful_folds
+from ..methods.blocks import method as blocks
+from ..methods.head import method as head
+from ..methods.head import taught, training_images
+from ..plan import LARGE_MODEL, TEXT_PAIRED_MODEL, WIDE_MODEL
+from ..settings import Settings
 from .budget import Budget, OutOfTime
-from .methods.base import Fitted, Job
-from .methods.blocks import FOLDS, Tuner, useful_folds
-from .methods.blocks import method as blocks
-from .methods.head import method as head
-from .methods.head import taught, training_images
-from .plan import LARGE_MODEL, TEXT_PAIRED_MODEL, WIDE_MODEL
-from .probing import Probe
-from .selection import Contender, cross_selected
-from .settings import Settings
 
 # A near tie is noise, so the loser's log loss is multiplied by these. On draws from the benchmark's train/ folders,
 # SigLIP 2 and more views seldom lose; and tuning is scored with a quarter fewer images than it ends up with.

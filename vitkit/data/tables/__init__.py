@@ -1,0 +1,1 @@
+"""Manifests, workbooks, datasets and the exports of labelling tools."""

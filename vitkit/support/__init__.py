@@ -1,0 +1,1 @@
+"""Small tools that need nothing of the package but the model."""
