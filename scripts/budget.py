@@ -16,7 +16,7 @@ import torch
 from common import hardware
 
 from vitkit.architecture import Task
-from vitkit.data.tables.columns import ReadOptions
+from vitkit.data.options import ReadOptions
 from vitkit.features.ridge import log_losses
 from vitkit.optimization import search
 from vitkit.optimization.comparison import Reference, fits

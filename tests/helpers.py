@@ -9,8 +9,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from vitkit import ViTConfig, ViTForImageClassification
+from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
-from vitkit.data.tables.columns import ReadOptions
 
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 SHAPE = {"image_size": 16, "patch_size": 4, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vitkit.architecture import Task
+from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
-from vitkit.data.tables.columns import ReadOptions
 
 
 def manifest(root, text, name="list.csv", encoding="utf-8"):

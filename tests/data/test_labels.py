@@ -7,8 +7,8 @@ import pytest
 from helpers import counts, put
 
 from vitkit.architecture import Task
+from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
-from vitkit.data.tables.columns import ReadOptions
 
 
 def listed(root, rows, header=("file", "label")):

@@ -12,8 +12,8 @@ import pytest
 from helpers import COLOURS, picture, python
 
 from vitkit import read_image
+from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
-from vitkit.data.tables.columns import ReadOptions
 
 
 def encoded(name, seed):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import counts, put
 
+from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
-from vitkit.data.tables.columns import ReadOptions
 
 MARKED = {"a": ["cat"], "b": ["dog"], "c": ["cat", "dog"], "d": []}
 EXPECTED = {"a.png": ("cat",), "b.png": ("dog",), "c.png": ("cat", "dog")}

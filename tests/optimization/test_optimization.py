@@ -16,7 +16,7 @@ from transformers import pipeline
 import vitkit
 from vitkit import Classifier, ViTConfig, ViTForImageClassification
 from vitkit.architecture import Task
-from vitkit.data.tables.columns import ReadOptions
+from vitkit.data.options import ReadOptions
 from vitkit.features.reader import FeatureReader
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine

@@ -188,8 +188,8 @@ def evaluate(
     print(vitkit.evaluate("my-model", "test-photos").accuracy)
     """
     with global_state_kept(), _flags_as_keywords():
+        from ..data.options import ReadOptions
         from ..data.sources import describe, load_data, pick_split
-        from ..data.tables.columns import ReadOptions
         from ..evaluation.scoring import score
         from ..inference.classifier import Classifier
         from ..support.outputs import output_file
@@ -254,8 +254,8 @@ def review(
         print(issue["path"], issue["label"], issue["suggested"])
     """
     with global_state_kept(), _flags_as_keywords():
+        from ..data.options import ReadOptions
         from ..data.sources import describe, load_data
-        from ..data.tables.columns import ReadOptions
         from ..reviewing.findings import examine
         from ..reviewing.page import write_page
         from ..support.outputs import output_file

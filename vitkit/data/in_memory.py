@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .options import ReadOptions
 from .splits import LabelledData, Split
 from .tables.cells import read_labels
-from .tables.columns import ReadOptions
 from .tables.grids import Table
 from .tables.manifests import add_table
 

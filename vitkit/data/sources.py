@@ -16,8 +16,8 @@ from .in_memory import read_object
 from .layouts import LAYOUTS
 from .layouts.listed import needs_manifest
 from .layouts.survey import Survey
+from .options import ReadOptions
 from .splits import LabelledData, Split, split_mentioned, split_named
-from .tables.columns import ReadOptions
 from .tables.manifests import MANIFEST_SUFFIXES, read_manifest
 
 IN_MEMORY = "an in-memory"

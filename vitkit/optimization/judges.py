@@ -11,9 +11,9 @@ from ..architecture import Architecture, Task
 from ..data.audit import Audit, audit, require_readable
 from ..data.duplicates.finding import grouped, near_duplicates
 from ..data.layouts.folders import NoLabels
+from ..data.options import ReadOptions
 from ..data.sources import load_data, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
-from ..data.tables.columns import ReadOptions
 from ..features.probing import MOST_WHOLE_ROWS
 from ..formats.destination import require_apart
 from ..inference.training_set import TrainingSet

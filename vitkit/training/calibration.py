@@ -14,9 +14,9 @@ from torch import Tensor
 from ..architecture import PRECISION_KEY, Task
 from ..data.audit import Audit, audit, require_readable
 from ..data.duplicates.finding import grouped, near_duplicates
+from ..data.options import ReadOptions
 from ..data.sources import describe, load_data, pick_split
 from ..data.splits import LabelledData, Split, dense
-from ..data.tables.columns import ReadOptions
 from ..evaluation.metrics import Scorecard
 from ..features.ridge import calibrate
 from ..formats.onnx_format import require_onnx

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..data.tables.columns import ReadOptions
+from ..data.options import ReadOptions
 from ..features.reader import VIEWS
 from ..image_reading import require_bit_depth
 from ..support.text import first_few

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ...data.tables.columns import ReadOptions
+    from ...data.options import ReadOptions
 
 Output = Iterator[tuple[dict[str, Any], list[str]]]
 
@@ -21,7 +21,7 @@ def keywords(args: Namespace) -> dict[str, Any]:
 
 
 def read_options(args: Namespace) -> "ReadOptions":
-    from ...data.tables.columns import ReadOptions
+    from ...data.options import ReadOptions
 
     return ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
 

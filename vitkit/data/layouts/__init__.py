@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..options import ReadOptions
 from ..splits import LabelledData
-from ..tables.columns import ReadOptions
 from . import detection, exports, file_names, folders, listed, stored
 from .survey import Survey
 

@@ -4,8 +4,9 @@ import re
 from itertools import islice
 from pathlib import Path
 
+from ..options import ReadOptions
 from ..splits import LabelledData, split_named
-from ..tables.columns import DETECTION_CURE, ReadOptions
+from ..tables.columns import DETECTION_CURE
 from .folders import is_plumbing
 from .survey import Survey
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ...support.text import clean_label
 from ..archives import unpacked
+from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned, split_named
-from ..tables.columns import ReadOptions
 from .survey import Survey
 
 _SAMPLE = re.compile(r"(.+)-!-\d+")

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from ...support.text import clean_label, first_few
+from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_named
-from ..tables.columns import ReadOptions
 from .folders import is_plumbing, leave_out
 from .survey import Survey
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 from ...support.text import clean_label, first_few
 from ..files import is_litter
+from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned, split_named, subject_of
-from ..tables.columns import IMAGE_FOLDERS, ReadOptions, is_named
+from ..tables.columns import IMAGE_FOLDERS, is_named
 from .survey import Survey
 
 UNDECIDED = "_unsure", "_unknown"  # as `predict --sort-into` leaves them

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ...support.text import first_few
 from ..files import IMAGE_SUFFIXES
+from ..options import ReadOptions
 from ..splits import LabelledData, split_mentioned, split_named
-from ..tables.columns import ReadOptions, is_named
+from ..tables.columns import is_named
 from ..tables.manifests import read_manifest
 from .folders import class_level, has_classes, is_plumbing, leave_out, read_classes
 from .survey import Survey

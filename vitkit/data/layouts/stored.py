@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ..options import ReadOptions
 from ..splits import LabelledData
-from ..tables.columns import ReadOptions
 from .survey import Survey
 
 

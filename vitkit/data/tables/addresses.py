@@ -12,8 +12,9 @@ from urllib.parse import unquote
 
 from ...support.text import clean_label, first_few
 from ..files import has_image_suffix, walk_images
+from ..options import ReadOptions
 from ..splits import Claim, split_mentioned, split_named
-from .columns import IMAGE_FOLDERS, ReadOptions, is_named
+from .columns import IMAGE_FOLDERS, is_named
 
 _MOST_NAMESAKES = 10
 _URL = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...support.text import clean_label
+from ..options import ReadOptions
 from ..splits import Labels, split_named
-from .columns import Columns, ReadOptions, as_flag, is_blank, is_named
+from .columns import Columns, as_flag, is_blank, is_named
 
 Where = Callable[[int], str]  # a row's place, for a message
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|CALC!|ERROR!)")

@@ -3,10 +3,10 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...support.text import first_few
+from ..options import ReadOptions
 from ..spellings import as_number
 from ..splits import split_named
 
@@ -37,22 +37,6 @@ _BOX_CORNERS = r"bbox\w*|[xy](min|max)"
 _FLAG = re.compile(r"(?:(1)|0)(?:\.0*)?(?:e[+-]0+)?|(true)|false", re.IGNORECASE)
 DETECTION_CURE = "vitkit gives a whole image its labels, so cut the objects out into one folder per class"
 Cells = Mapping[str, Sequence[Any]]  # by column; the first rows will do
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """For when a dataset does not speak for itself."""
-
-    image_column: str | None = None
-    label_column: str | None = None  # or several, joined by commas, or "one-hot" for all that hold 0 and 1
-    split_column: str | None = None  # "none" for no split column
-    label_separator: str | None = None  # "none" keeps each cell whole
-    encoding: str | None = None
-    stream: bool = False
-    group_column: str | None = None
-    layout: str | None = None
-    image_folder: str | None = None  # where a manifest's images are now
-    exact_labels: bool = False  # Every label is a class, exactly as it is written.
 
 
 def is_named(column: str, pattern: str) -> bool:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..files import has_image_suffix
+from ..options import ReadOptions
 from ..spellings import EXCEL_RETURN
-from .columns import IMAGE_NAMES, ReadOptions, is_named
+from .columns import IMAGE_NAMES, is_named
 
 MOST_BYTES, MOST_CELLS = 2**28, 50_000_000
 Row = tuple[int, list[str]]  # its number in the file, and its cells

@@ -11,10 +11,11 @@ import datasets
 import pyarrow as pa
 
 from ...support.text import first_few
+from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned, split_named
 from .addresses import FileFinder, finder_for, holds_paths
 from .cells import labels_in, read_groups, read_splits
-from .columns import DETECTION_CURE, ColumnError, ReadOptions, find_columns, find_image_column, names_annotators
+from .columns import DETECTION_CURE, ColumnError, find_columns, find_image_column, names_annotators
 from .manifests import leave_out_unlabelled
 
 logger = logging.getLogger("vitkit")

@@ -10,10 +10,11 @@ from PIL import Image
 
 from ...image_reading import is_array
 from ...support.text import first_few
+from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned
 from .addresses import finder_for, holds_paths
 from .cells import labels_in, read_groups, read_splits
-from .columns import ColumnError, ReadOptions, find_columns, is_blank, names_annotators
+from .columns import ColumnError, find_columns, is_blank, names_annotators
 from .grids import Table
 from .text_tables import read_table
 from .workbooks import is_workbook, read_workbook

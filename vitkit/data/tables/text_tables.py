@@ -14,8 +14,9 @@ import chardet
 
 from ...nesting import DEEPEST, require_shallow
 from ..files import IMAGE_SUFFIXES, has_image_suffix
+from ..options import ReadOptions
 from . import tools
-from .columns import DETECTION_CURE, ReadOptions
+from .columns import DETECTION_CURE
 from .grids import (
     MOST_BYTES,
     Row,

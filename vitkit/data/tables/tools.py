@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from ..options import ReadOptions
 from ..splits import split_named
-from .columns import DETECTION_CURE, ColumnError, ReadOptions
+from .columns import DETECTION_CURE, ColumnError
 from .grids import Row, Table, table_of_records
 
 Record = dict[str, Any]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import has_image_suffix
-from .columns import ReadOptions
+from ..options import ReadOptions
 from .grids import Row, Table, names_images, require_few_cells, require_small, table_of, without_excel_returns
 
 
