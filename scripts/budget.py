@@ -1,6 +1,6 @@
 """How often `vitkit optimize` keeps its budget, by resampling stored predictions.
 
-    python scripts/budget.py MODEL DATA --store FILE.pt
+    python scripts/max_drop.py MODEL DATA --store FILE.pt
 
 Each variant answers all the images once. Those images then stand for the world: the search sees a sample of them, drawn
 with replacement, and its choice is scored on all. A default model's variants are its shapes; any other's are int8 with
@@ -20,7 +20,7 @@ from vitkit.data.options import ReadOptions
 from vitkit.features.ridge import log_losses
 from vitkit.optimization import search
 from vitkit.optimization.comparison import Reference, fits
-from vitkit.optimization.judges import Wish
+from vitkit.optimization.judges import ValidationOptions
 from vitkit.optimization.reshaping import SIDES, most_log_loss
 
 DRAWS = 1000
@@ -29,36 +29,39 @@ DRAWS = 1000
 @torch.no_grad()
 def predictions(model, data, rungs):
     """The exact logits, the targets, whether the variants form a ladder, and their logits by the work they save."""
-    bench, _, reshaper = search.prepare(model, Wish(data, ReadOptions()), 1, torch.device("cpu"))
+    evaluator, _, reshaper = search.prepare(model, ValidationOptions(data, ReadOptions()), 1, torch.device("cpu"))
     if reshaper is None:
-        reference, ladder = bench.course.reference[bench.course.order], search.ladder_for(bench, "int8")[:rungs]
-        variants = {rung.saving: bench.answers(bench.engine(rung), math.inf)[0] for rung in ladder}
+        reference, ladder = (
+            evaluator.baseline.reference[evaluator.baseline.order],
+            search.ladder_for(evaluator, "int8")[:rungs],
+        )
+        variants = {rung.saving: evaluator.answers(evaluator.engine(rung), math.inf)[0] for rung in ladder}
     else:
-        reference, shapes = bench.course.reference, (shape for side in SIDES for shape in reshaper.shapes(side))
+        reference, shapes = evaluator.baseline.reference, (shape for side in SIDES for shape in reshaper.shapes(side))
         variants = {1 - shape.work / reshaper.original.work: shape.logits for shape in shapes}
     return reference.logits, reference.targets, reshaper is None, variants
 
 
-def by_bisection(sample, variants, budget):
+def by_bisection(sample, variants, max_drop):
     ladder, chosen = list(variants), None
     while ladder:
         middle = (len(ladder) - 1) // 2
-        if fits(sample.judge(variants[ladder[middle]]), budget):
+        if fits(sample.judge(variants[ladder[middle]]), max_drop):
             chosen, ladder = ladder[middle], ladder[middle + 1 :]
         else:
             ladder = ladder[:middle]
     return chosen
 
 
-def cheapest_shape(sample, variants, budget):
+def cheapest_shape(sample, variants, max_drop):
     truth = torch.eye(sample.logits.shape[1])[sample.targets]
 
     def log_loss(logits):
         return float(log_losses(logits, truth, Task.SINGLE_LABEL).mean())
 
-    allowed = most_log_loss(log_loss(sample.logits), budget)
+    allowed = most_log_loss(log_loss(sample.logits), max_drop)
     sure_enough = {saving: logits for saving, logits in variants.items() if log_loss(logits) <= allowed}
-    return max((saving for saving, logits in sure_enough.items() if fits(sample.judge(logits), budget)), default=None)
+    return max((saving for saving, logits in sure_enough.items() if fits(sample.judge(logits), max_drop)), default=None)
 
 
 def main():
@@ -77,12 +80,16 @@ def main():
     print("arithmetic saved, and points lost:", ", ".join(f"{saving:.0%} {drop:.1f}" for saving, drop in drops.items()))
     torch.manual_seed(0)
     for count in len(world) // 4, len(world):
-        for budget in 1, 2:
+        for max_drop in 1, 2:
             samples = torch.randint(len(world), (DRAWS, count))
-            chosen = [choose(world[rows], {s: each[rows] for s, each in variants.items()}, budget) for rows in samples]
-            held = statistics.mean(saving is None or drops[saving] <= budget for saving in chosen)
+            chosen = [
+                choose(world[rows], {s: each[rows] for s, each in variants.items()}, max_drop) for rows in samples
+            ]
+            held = statistics.mean(saving is None or drops[saving] <= max_drop for saving in chosen)
             exact_share, saved = chosen.count(None) / DRAWS, statistics.mean(saving or 0 for saving in chosen)
-            print(f"{count} images, budget {budget}: held {held:.1%}; none chosen {exact_share:.0%}; saved {saved:.0%}")
+            print(
+                f"{count} images, budget {max_drop}: held {held:.1%}; none chosen {exact_share:.0%}; saved {saved:.0%}"
+            )
 
 
 if __name__ == "__main__":

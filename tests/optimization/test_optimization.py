@@ -25,7 +25,7 @@ from vitkit.optimization import candidates, reshaping
 from vitkit.optimization import search as optimization
 from vitkit.optimization.comparison import Reference, fits
 from vitkit.optimization.int8 import Int8Linear
-from vitkit.optimization.judges import Wish, choose_judges
+from vitkit.optimization.judges import ValidationOptions, choose_validation_set
 from vitkit.optimization.schedules import merging_schedule, share_saved
 
 
@@ -64,8 +64,8 @@ def test_loss_counts_paired_answers():
     assert Reference(exact, None, Task.SINGLE_LABEL).judge(variant)["drop"] == 8
 
 
-@pytest.mark.parametrize(("count", "budget"), [(100, 2), (500, 1), (500, 2)])
-def test_the_budget_holds_nine_times_in_ten(count, budget):
+@pytest.mark.parametrize(("count", "max_drop"), [(100, 2), (500, 1), (500, 2)])
+def test_the_budget_holds_nine_times_in_ten(count, max_drop):
     """A calibrated model, and ever noisier variants. The last that passes on a sample is judged on all."""
     torch.manual_seed(0)
     exact = 3 * torch.randn(40_000, 5)
@@ -75,11 +75,11 @@ def test_the_budget_holds_nine_times_in_ten(count, budget):
     true_drops, chosen = [everything.judge(rung)["drop"] for rung in ladder], []
     for rows in torch.randint(len(exact), (200, count)):
         passing = itertools.takewhile(
-            lambda rung, rows=rows: fits(everything[rows].judge(rung[rows]), budget), ladder[1:]
+            lambda rung, rows=rows: fits(everything[rows].judge(rung[rows]), max_drop), ladder[1:]
         )
         chosen.append(len(list(passing)))
-    assert np.mean([true_drops[rung] <= budget for rung in chosen]) >= 0.9
-    assert np.mean(chosen) > 0.4 and true_drops[-1] > budget
+    assert np.mean([true_drops[rung] <= max_drop for rung in chosen]) >= 0.9
+    assert np.mean(chosen) > 0.4 and true_drops[-1] > max_drop
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean"])
@@ -98,13 +98,13 @@ def test_a_schedule_saves_the_arithmetic_that_torch_counts(pooling, saving):
     assert 1 - flops(schedule) / flops(0) == pytest.approx(share_saved(model.config, schedule), abs=0.01)
 
 
-class PretendBench:
+class PretendEvaluator:
     """int8 is `gain` times as fast as fp32, and merging past `limit` loses too much."""
 
     def __init__(self, gain, limit):
         self.gain, self.limit = gain, limit
         self.shape = SimpleNamespace(name="", model=SimpleNamespace(config=ViTConfig()))
-        self.course = SimpleNamespace(exact=SimpleNamespace(engine=SimpleNamespace(device=None)))
+        self.baseline = SimpleNamespace(exact=SimpleNamespace(engine=SimpleNamespace(device=None)))
 
     def measure(self, candidate, to_beat):
         candidate.speed = {"speedup": (self.gain if candidate.precision == "int8" else 1) / (1 - candidate.saving)}
@@ -116,9 +116,11 @@ class PretendBench:
 @pytest.mark.parametrize("limit", [0, 0.15, 0.25, 0.3, 0.35, 0.42, 1])
 def test_bisection_finds_what_trying_everything_would(monkeypatch, gain, limit):
     monkeypatch.setattr(optimization, "_precisions", lambda _: ["int8", "fp32"])
-    bench = PretendBench(gain, limit)
-    best = [each for each in optimization.ladder_for(bench, "int8" if gain > 1 else "fp32") if each.saving <= limit][-1]
-    winner, tried = optimization._search([bench], may_merge=True)
+    evaluator = PretendEvaluator(gain, limit)
+    best = [
+        each for each in optimization.ladder_for(evaluator, "int8" if gain > 1 else "fp32") if each.saving <= limit
+    ][-1]
+    winner, tried = optimization._search([evaluator], may_merge=True)
     assert winner.name == best.name and (gain < 2 or len(tried) == 4)
 
 
@@ -212,8 +214,10 @@ def test_only_new_images_give_a_promise(cli, speeds, trained, headed, photos, un
 def test_a_model_without_hashes_cannot_tell_new_images(headed, photos):
     known = TrainingSet.of_model(headed)
     assert (
-        choose_judges(
-            Wish(str(photos), ReadOptions()), tiny_model().config, replace(known, digests=known.digests[:0])
+        choose_validation_set(
+            ValidationOptions(str(photos), ReadOptions()),
+            tiny_model().config,
+            replace(known, digests=known.digests[:0]),
         ).kind
         == "unknown"
     )
@@ -262,7 +266,7 @@ def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, speeds, with
 @pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
 @torch.no_grad()
 def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling):
-    images = choose_judges(Wish(str(photos), ReadOptions()), tiny_model().config, None).images
+    images = choose_validation_set(ValidationOptions(str(photos), ReadOptions()), tiny_model().config, None).images
     whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling) for _ in range(2))
     del cut.vit.encoder.blocks[2:]
     cut.config.num_hidden_layers = 2
@@ -276,10 +280,10 @@ def test_images_that_the_head_learnt_from_are_judged_as_new_ones(base, tmp_path)
         (tmp_path / f"photos/{i % 2}").mkdir(parents=True, exist_ok=True)
         picture((99, 99, 99), i).save(tmp_path / f"photos/{i % 2}/{i}.png")
     model = vitkit.train(tmp_path / "photos", tmp_path / "model", model=base).output
-    wish = Wish(str(tmp_path / "photos"), ReadOptions())
-    bench, _, _ = optimization.prepare(str(model), wish, 1, torch.device("cpu"))
-    answers = bench.shape.logits, bench.shape.fitted_logits
-    left_out, fitted = (bench.course.reference.judge(logits)["accuracy"] for logits in answers)
+    options = ValidationOptions(str(tmp_path / "photos"), ReadOptions())
+    evaluator, _, _ = optimization.prepare(str(model), options, 1, torch.device("cpu"))
+    answers = evaluator.shape.logits, evaluator.shape.fitted_logits
+    left_out, fitted = (evaluator.baseline.reference.judge(logits)["accuracy"] for logits in answers)
     assert left_out < min(0.65, fitted - 0.05)
 
 
@@ -300,8 +304,15 @@ def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):
     for split, count in ("train", 21), ("test", 1):
         make_photos(tmp_path / "labelled" / split, count)
         shutil.copytree(make_photos(tmp_path / split, count) / "red", tmp_path / "flat" / split)
-    assert len(choose_judges(Wish(str(tmp_path / "flat"), ReadOptions()), tiny_model().config, None).images) == 21
+    assert (
+        len(
+            choose_validation_set(
+                ValidationOptions(str(tmp_path / "flat"), ReadOptions()), tiny_model().config, None
+            ).images
+        )
+        == 21
+    )
     for folder in tmp_path / "labelled", tmp_path / "train":
         shutil.copy(tmp_path / "test/red/0.png", folder / "stray.png")
         with pytest.raises(ValueError, match=r"no label for .*stray\.png"):
-            choose_judges(Wish(str(folder), ReadOptions()), tiny_model().config, None)
+            choose_validation_set(ValidationOptions(str(folder), ReadOptions()), tiny_model().config, None)

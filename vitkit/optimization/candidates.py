@@ -30,7 +30,7 @@ logger = logging.getLogger("vitkit")
 
 @dataclass
 class Candidate:
-    bench: "Bench"
+    evaluator: "Evaluator"
     precision: str
     token_merging: int | list[int] = 0
     saving: float = 0.0  # the share of the arithmetic that merging removes
@@ -45,7 +45,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        parts = self.bench.shape.name, self.precision, self.saving and f"merging {self.saving:.0%}"
+        parts = self.evaluator.shape.name, self.precision, self.saving and f"merging {self.saving:.0%}"
         name = ", ".join(str(part) for part in parts if part)
         return "exact" if name == "fp32" else name
 
@@ -64,14 +64,14 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Course:
+class Baseline:
     """What all candidates are measured by."""
 
     images: Split
     order: np.ndarray  # in which to run them: shuffled, so that any first few are a fair sample
     reference: Reference
     exact: Runner
-    budget: float
+    max_drop: float
 
 
 def variant_of(model: ViTForImageClassification, candidate: Candidate) -> ViTForImageClassification:
@@ -97,13 +97,13 @@ def pixels_of(images: Split, model: ViTForImageClassification) -> Tensor:
 
 
 @dataclass
-class Bench:
+class Evaluator:
     shape: Shape
-    course: Course
+    baseline: Baseline
 
     @cached_property
     def pixels(self) -> Tensor:
-        return pixels_of(self.course.images, self.shape.model)[self.course.order]
+        return pixels_of(self.baseline.images, self.shape.model)[self.baseline.order]
 
     @cached_property
     def _int8(self) -> ViTForImageClassification:
@@ -115,16 +115,16 @@ class Bench:
 
     def engine(self, candidate: Candidate) -> Engine:
         if candidate.name == "exact":
-            return self.course.exact.engine
+            return self.baseline.exact.engine
         if candidate.precision == "int8":
             return OnnxEngine(self.graph(candidate), self.shape.model.image_processor)
         variant = variant_of(self.shape.model, candidate)
-        return torch_engine(variant, self.course.exact.engine.device, candidate.precision)
+        return torch_engine(variant, self.baseline.exact.engine.device, candidate.precision)
 
     def measure(self, candidate: Candidate, to_beat: float) -> None:
         """Its speed, and unless that rules it out, its loss."""
         engine = self.engine(candidate)
-        candidate.speed = race(Runner(engine, self.pixels), self.course.exact)
+        candidate.speed = race(Runner(engine, self.pixels), self.baseline.exact)
         said = f"{candidate.name}: {candidate.speed['speedup']:.2f}x"
         if candidate.name == "exact" or (candidate.speed["faster"] and candidate.speed["speedup"] > to_beat):
             loss = self._judge(candidate, engine)
@@ -132,12 +132,12 @@ class Bench:
             said += f", {loss['drop']:.1f} lost on {loss['count']} images; it {verdict}"
         logger.info(said)
 
-    def answers(self, engine: Engine, budget: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits and pooled vectors in the course's order, until the variant is clearly past the budget; and its bias.
+    def answers(self, engine: Engine, max_drop: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits and pooled vectors in the baseline's order, until the variant is clearly past the budget; and its bias.
 
         On an image that the head has learnt from, the variant's effect is added to the answer that left it out.
         """
-        order, shape = self.course.order, self.shape
+        order, shape = self.baseline.order, self.shape
         step = engine.batch_size * math.ceil(_IMAGES_BETWEEN_LOOKS / engine.batch_size)
         outputs = []
         for part in self.pixels.split(step):
@@ -147,22 +147,22 @@ class Bench:
             effects = logits - shape.fitted_logits[done]
             bias = effects.mean(0)
             logits = shape.logits[done] + effects - bias
-            if is_clearly_out(self.course.reference[done].losses(logits), len(order), budget):
+            if is_clearly_out(self.baseline.reference[done].losses(logits), len(order), max_drop):
                 break
         return logits, pooled, bias
 
     def _judge(self, candidate: Candidate, engine: Engine) -> dict[str, Any]:
-        order, budget = self.course.order, self.course.budget
+        order, max_drop = self.baseline.order, self.baseline.max_drop
         logits, own_pooled = self.shape.logits[order], self.shape.pooled[order]
         if not candidate.is_plain:
-            logits, pooled, candidate.bias = self.answers(engine, budget)
+            logits, pooled, candidate.bias = self.answers(engine, max_drop)
             candidate.drift = float((1 - F.cosine_similarity(pooled, own_pooled[: len(pooled)])).quantile(0.95))
-        reference, half = self.course.reference[order[: len(logits)]], len(order) // 2
+        reference, half = self.baseline.reference[order[: len(logits)]], len(order) // 2
         candidate.overall = reference.judge(logits)
         candidate.search = reference[:half].judge(logits[:half])
         if len(logits) == len(order):
             candidate.confirmation = reference[half:].judge(logits[half:])
-            candidate.fits = fits(candidate.overall, budget)
+            candidate.fits = fits(candidate.overall, max_drop)
         if candidate.name == "exact":
             candidate.overall["most_drop"], candidate.fits = 0.0, True
         return candidate.overall

@@ -44,7 +44,7 @@ class Reference:
     def judge(self, logits: Tensor) -> dict[str, Any]:
         """In points of accuracy, or without labels in percent of the answers.
 
-        `drop` is what these images show, with its 95% `interval`. `most_drop` is what the budget is held against.
+        `drop` is what these images show, with its 95% `interval`. `most_drop` is what the max_drop is held against.
         """
         count, changed, losses = len(self), int(self._changed(logits).sum()), self.losses(logits).nan_to_num(1)
         result = {
@@ -73,8 +73,8 @@ class Reference:
         return (decide(logits, self.task) != decide(self.logits, self.task)).reshape(len(self), -1).any(1)
 
 
-def fits(loss: dict[str, Any], budget: float) -> bool:
-    return bool(loss["finite"]) and loss["most_drop"] <= budget
+def fits(loss: dict[str, Any], max_drop: float) -> bool:
+    return bool(loss["finite"]) and loss["most_drop"] <= max_drop
 
 
 def most_drop(losses: Tensor) -> float:
@@ -82,12 +82,12 @@ def most_drop(losses: Tensor) -> float:
     return 100 * (float(losses.mean()) + _STANDARD_ERRORS * _standard_error(losses))
 
 
-def is_clearly_out(losses: Tensor, total: int, budget: float) -> bool:
+def is_clearly_out(losses: Tensor, total: int, max_drop: float) -> bool:
     """Whether the bound would pass the budget even if the rest of the `total` images went a good deal better."""
     error = _standard_error(losses)
     hopeful_mean = float(losses.mean()) - error * math.sqrt(1 - len(losses) / total)
     final_error = float(losses.std(correction=0)) / math.sqrt(total)
-    return not 100 * (hopeful_mean + _STANDARD_ERRORS * final_error) <= budget
+    return not 100 * (hopeful_mean + _STANDARD_ERRORS * final_error) <= max_drop
 
 
 def _standard_error(losses: Tensor) -> float:

@@ -23,7 +23,7 @@ logger = logging.getLogger("vitkit")
 
 
 @dataclass(frozen=True)
-class Wish:
+class ValidationOptions:
     """What the user asked to judge by."""
 
     data: str
@@ -44,50 +44,52 @@ class JudgedOn(StrEnum):
 
 
 @dataclass(frozen=True)
-class Judges:
+class ValidationSet:
     images: Split  # all different
     kind: JudgedOn
-    lesson_images: Split | None = None  # all that the head was fitted to, if it can be fitted again without each
+    train_images: Split | None = None  # all that the head was fitted to, if it can be fitted again without each
     skipped: list[str] = field(default_factory=list)
 
 
-def choose_judges(wish: Wish, config: Architecture, known: TrainingSet | None, output: Path | None = None) -> Judges:
+def choose_validation_set(
+    options: ValidationOptions, config: Architecture, known: TrainingSet | None, output: Path | None = None
+) -> ValidationSet:
     """A test split is used only if it is asked for, or is all there is, since this is a kind of tuning."""
-    data = _load(wish, config)
+    data = _load(options, config)
     if output is not None:
         require_apart(output, data.files())
-    name = wish.split or next((name for name in ("validation", "train") if name in data.splits), None)
-    name = pick_split(data, name, wish.data)
-    checker = _Checker(wish.skip_unreadable)
+    name = options.split or next((name for name in ("validation", "train") if name in data.splits), None)
+    name = pick_split(data, name, options.data)
+    checker = _Checker(options.skip_unreadable)
     known = known if known is not None and len(known.digests) else None
-    lesson_images = _lesson_images(data, known, checker)
-    images, _ = checker.readable(data.splits[name].sample(wish.most_images))
-    if lesson_images is not None and name == "validation" and wish.split is None:
-        images += lesson_images.sample(wish.most_images - len(images))
+    train_images = _train_images(data, known, checker)
+    images, _ = checker.readable(data.splits[name].sample(options.most_images))
+    if train_images is not None and name == "validation" and options.split is None:
+        images += train_images.sample(options.most_images - len(images))
     images = images.select(np.unique(np.asarray(images.digests), return_index=True)[1])
     if len(images) < _FEWEST_IMAGES:
         raise ValueError(f"{len(images)} different images are too few to measure on; give at least {_FEWEST_IMAGES}")
     if known is None:
-        return Judges(images, JudgedOn.UNKNOWN, skipped=checker.skipped)
+        return ValidationSet(images, JudgedOn.UNKNOWN, skipped=checker.skipped)
 
     unseen = np.flatnonzero(~np.isin(np.asarray(images.digests), known.digests))
     if len(unseen) == len(images):
-        return Judges(images, JudgedOn.NEW, lesson_images, checker.skipped)
-    if lesson_images is not None:
-        return Judges(images, JudgedOn.LEFT_OUT, lesson_images, checker.skipped)
+        return ValidationSet(images, JudgedOn.NEW, train_images, checker.skipped)
+    if train_images is not None:
+        return ValidationSet(images, JudgedOn.LEFT_OUT, train_images, checker.skipped)
     if len(unseen) >= _FEWEST_IMAGES:
         logger.info(f"judging by the {len(unseen)} images that the model was not trained on")
-        return Judges(images.select(unseen), JudgedOn.NEW, skipped=checker.skipped)
+        return ValidationSet(images.select(unseen), JudgedOn.NEW, skipped=checker.skipped)
     logger.warning("the model was trained on these images, so they hide its losses; give others to try token merging")
-    return Judges(images, JudgedOn.LEARNT, skipped=checker.skipped)
+    return ValidationSet(images, JudgedOn.LEARNT, skipped=checker.skipped)
 
 
-def _load(wish: Wish, config: Architecture) -> LabelledData:
+def _load(options: ValidationOptions, config: Architecture) -> LabelledData:
     try:
-        return load_data(wish.data, wish.reading, config.labels, multi_label=config.task is Task.MULTI_LABEL)
+        return load_data(options.data, options.reading, config.labels, multi_label=config.task is Task.MULTI_LABEL)
     except NoLabels:
         logger.info("the images have no labels, so the budget is on the share of answers that change")
-        return load_unlabelled_splits(Path(wish.data).expanduser())
+        return load_unlabelled_splits(Path(options.data).expanduser())
 
 
 @dataclass
@@ -103,10 +105,10 @@ class _Checker:
         return data.splits["train"], found
 
 
-def _lesson_images(data: LabelledData, known: TrainingSet | None, checker: _Checker) -> Split | None:
+def _train_images(data: LabelledData, known: TrainingSet | None, checker: _Checker) -> Split | None:
     """If it reads the train split, it leaves only the readable images there."""
     train = data.splits.get("train")
-    if known is None or known.lesson is None or train is None or train.labels[0] is None:
+    if known is None or known.head_settings is None or train is None or train.labels[0] is None:
         return None
     if not len(known.digests) <= len(train) <= MOST_WHOLE_ROWS:
         return None

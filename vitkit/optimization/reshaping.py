@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.splits import Split
-from ..features.probing import Lesson, Probe, answers_for, fit_heads
+from ..features.probing import Probe, ProbeData, answers_for, fit_heads
 from ..features.reader import FeatureReader
 from ..inference.decisions import is_right
 from ..inference.engines.layers import copy_with_own_heads
@@ -63,8 +63,8 @@ class _FirstBlocks(FeatureReader):
             yield torch.cat([(leading * norm.weight + norm.bias).flatten(), summaries])
 
 
-def most_log_loss(original: float, budget: float) -> float:
-    return original * (1 + _LOG_LOSS_PER_POINT * budget)
+def most_log_loss(original: float, max_drop: float) -> float:
+    return original * (1 + _LOG_LOSS_PER_POINT * max_drop)
 
 
 def _can_cut_short(model: ViTForImageClassification) -> bool:
@@ -77,30 +77,35 @@ class Reshaper:
 
     @torch.no_grad()
     def __init__(
-        self, model: ViTForImageClassification, known: TrainingSet, learnt: Split, judges: Split, device: torch.device
+        self,
+        model: ViTForImageClassification,
+        known: TrainingSet,
+        learnt: Split,
+        validation: Split,
+        device: torch.device,
     ) -> None:
-        assert known.lesson is not None
-        self._model, self._known, self._judges, self._device = model, known, judges, device
-        self._lesson = Lesson(learnt, known.lesson["views"], known.lesson["balance"], scores_all=True)
-        self._target_accuracy = known.lesson["target_accuracy"]
+        assert known.head_settings is not None
+        self._model, self._known, self._validation, self._device = model, known, validation, device
+        self._data = ProbeData(learnt, known.head_settings["views"], known.head_settings["balance"], scores_all=True)
+        self._target_accuracy = known.head_settings["target_accuracy"]
         self.tried: list[dict[str, Any]] = []
-        probe = fit_heads(FeatureReader(copy_with_own_heads(model), device), self._lesson)
+        probe = fit_heads(FeatureReader(copy_with_own_heads(model), device), self._data)
         self.original = self._shape(FeatureReader(model, device), probe, "", known)
 
     @torch.no_grad()
-    def cheapest(self, reference: Reference, budget: float) -> Shape:
+    def cheapest(self, reference: Reference, max_drop: float) -> Shape:
         """Of those that fit the budget."""
-        best, allowed = self.original, most_log_loss(self.original.log_loss, budget)
+        best, allowed = self.original, most_log_loss(self.original.log_loss, max_drop)
         for side in SIDES:
             log_losses = []
             for shape in self.shapes(side):
                 loss = reference.judge(shape.logits)
-                passes = fits(loss, budget) and shape.log_loss <= allowed
+                passes = fits(loss, max_drop) and shape.log_loss <= allowed
                 saving = 1 - shape.work / self.original.work
                 self.tried.append(
                     {"name": shape.name, "saving": saving, "log_loss": shape.log_loss, "fits": passes} | loss
                 )
-                verdict = "fits" if passes else "is less sure of the labels" if fits(loss, budget) else "is too lossy"
+                verdict = "fits" if passes else "is less sure of the labels" if fits(loss, max_drop) else "is too lossy"
                 logger.info(f"{shape.name}: {loss['drop']:.1f} lost, bound {loss['most_drop']:.1f}; it {verdict}")
                 best = shape if passes and shape.work < best.work else best
                 log_losses.append(shape.log_loss)
@@ -122,7 +127,7 @@ class Reshaper:
             del model.vit.encoder.blocks[depth:]
             model.config.num_hidden_layers = depth
             reader = _FirstBlocks(model, whole) if depth < layers else FeatureReader(model, self._device)
-            probe = fit_heads(reader, self._lesson)
+            probe = fit_heads(reader, self._data)
             yield self._shape(reader, probe, f"{depth} blocks at {size[0]}x{size[1]}", self._known_by(probe))
 
     def _resized(self, side: float) -> ViTForImageClassification:
@@ -134,16 +139,16 @@ class Reshaper:
         return model
 
     def _shape(self, reader: FeatureReader, probe: Probe, name: str, known: TrainingSet) -> Shape:
-        answers = answers_for(reader, self._judges, "encoding")
-        row_of = {digest: row for row, digest in enumerate(np.asarray(self._lesson.train.digests).tolist())}
-        rows = torch.tensor([row_of.get(digest, -1) for digest in np.asarray(self._judges.digests).tolist()])
+        answers = answers_for(reader, self._validation, "encoding")
+        row_of = {digest: row for row, digest in enumerate(np.asarray(self._data.train.digests).tolist())}
+        rows = torch.tensor([row_of.get(digest, -1) for digest in np.asarray(self._validation.digests).tolist()])
         logits = torch.where(rows[:, None] >= 0, probe.best.logits[rows], answers.logits)
         log_loss = probe.best.loss / len(probe.scored)
         return Shape(reader.model, name, known, logits, answers.logits, answers.pooled, log_loss)
 
     def _known_by(self, probe: Probe) -> TrainingSet:
         """With thresholds for abstaining that suit the new features."""
-        config, train, logits = self._model.config, self._lesson.train, probe.best.logits
+        config, train, logits = self._model.config, self._data.train, probe.best.logits
         right = is_right(logits, train.targets(config.labels, config.task), config.task)
         threshold = least_confidence(confidence(logits, config.task).numpy(), right.numpy(), self._target_accuracy)
         vectors, farthest = known_region(train, probe.pooled)

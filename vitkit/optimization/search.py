@@ -23,9 +23,9 @@ from ..repository import read_json
 from ..support.machine import fast_half_precision, pick_device
 from ..support.outputs import output_folder
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
-from .candidates import Bench, Candidate, Course, pixels_of, torch_engine, variant_of
+from .candidates import Baseline, Candidate, Evaluator, pixels_of, torch_engine, variant_of
 from .comparison import Reference
-from .judges import JudgedOn, Judges, Wish, choose_judges
+from .judges import JudgedOn, ValidationOptions, ValidationSet, choose_validation_set
 from .reshaping import Reshaper, Shape
 from .schedules import merging_schedule, share_saved
 from .timing import Runner
@@ -35,48 +35,51 @@ logger = logging.getLogger("vitkit")
 
 
 def optimize(
-    source: str, wish: Wish, budget: float, output: Path, device: str | None, overwrite: bool = False
+    source: str, options: ValidationOptions, max_drop: float, output: Path, device: str | None, overwrite: bool = False
 ) -> dict[str, Any]:
     """Save the winner, or else the exact model."""
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
-    require_apart(output, [wish.data, *model_paths(source)])
-    with output_folder(output, overwrite, files, inputs=[source, wish.data]) as folder:
-        bench, judges, reshaper = prepare(source, wish, budget, pick_device(device), output)
-        benches = [bench]
+    require_apart(output, [options.data, *model_paths(source)])
+    with output_folder(output, overwrite, files, inputs=[source, options.data]) as folder:
+        evaluator, validation, reshaper = prepare(source, options, max_drop, pick_device(device), output)
+        evaluators = [evaluator]
         if reshaper is not None:
-            cheapest = reshaper.cheapest(bench.course.reference, budget)
+            cheapest = reshaper.cheapest(evaluator.baseline.reference, max_drop)
             if cheapest.name:
-                benches.append(Bench(cheapest, bench.course))
-        winner, tried = _search(benches, may_merge=judges.kind is not JudgedOn.LEARNT)
-        result = _summary(winner, tried, judges) | {"shapes": reshaper.tried if reshaper else []}
+                evaluators.append(Evaluator(cheapest, evaluator.baseline))
+        winner, tried = _search(evaluators, may_merge=validation.kind is not JudgedOn.LEARNT)
+        result = _summary(winner, tried, validation) | {"shapes": reshaper.tried if reshaper else []}
         with folder.replacing() as draft:
             _save(winner, draft)
             (draft / SEARCH_RECORD).write_text(json.dumps(result, indent=2) + "\n")
             write_optimized_card(draft, output.resolve().name, source, result)
-    return result | {"output": str(output), "skipped": judges.skipped}  # optimized.json is shared, so it has no paths.
+    return result | {
+        "output": str(output),
+        "skipped": validation.skipped,
+    }  # optimized.json is shared, so it has no paths.
 
 
 def prepare(
-    source: str, wish: Wish, budget: float, device: torch.device, output: Path | None = None
-) -> tuple[Bench, Judges, Reshaper | None]:
+    source: str, options: ValidationOptions, max_drop: float, device: torch.device, output: Path | None = None
+) -> tuple[Evaluator, ValidationSet, Reshaper | None]:
     """Choose the images, and get the exact model's answers to them."""
     known = TrainingSet.if_any(source)
     model = _open_exact(source)
-    judges = choose_judges(wish, model.config, known, output)
-    images, config, exact = judges.images, model.config, torch_engine(model, device)
+    validation = choose_validation_set(options, model.config, known, output)
+    images, config, exact = validation.images, model.config, torch_engine(model, device)
     targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
     reshaper = None
-    if known is not None and judges.lesson_images is not None:
-        reshaper = Reshaper(model, known, judges.lesson_images, images, device)
+    if known is not None and validation.train_images is not None:
+        reshaper = Reshaper(model, known, validation.train_images, images, device)
         shape = reshaper.original
     else:
         outputs = outputs_for(images, exact, model.image_processor, "the exact model")
         logits, pooled = outputs.tensor_split([config.num_labels], dim=1)
         shape = Shape(model, "", known, logits, logits, pooled)
-    order = np.random.default_rng(wish.seed).permutation(len(images))
+    order = np.random.default_rng(options.seed).permutation(len(images))
     runner = Runner(exact, pixels_of(images.peek(exact.batch_size), model))
-    course = Course(images, order, Reference(shape.logits, targets, config.task), runner, budget)
-    return Bench(shape, course), judges, reshaper
+    baseline = Baseline(images, order, Reference(shape.logits, targets, config.task), runner, max_drop)
+    return Evaluator(shape, baseline), validation, reshaper
 
 
 def _open_exact(source: str) -> ViTForImageClassification:
@@ -100,24 +103,24 @@ def _precisions(device: torch.device) -> list[str]:
     return ["int8", *["bf16"] * has_bf16, "fp32"]
 
 
-def ladder_for(bench: Bench, precision: str) -> list[Candidate]:
+def ladder_for(evaluator: Evaluator, precision: str) -> list[Candidate]:
     """No merging, then ever more. A small model has fewer different rungs."""
-    config = bench.shape.model.config
+    config = evaluator.shape.model.config
     if config.rotary_base is not None:  # A merged token would have no position.
-        return [Candidate(bench, precision)]
+        return [Candidate(evaluator, precision)]
     schedules = {share_saved(config, each): each for each in (merging_schedule(config, s) for s in _SAVINGS)}
-    merging = [Candidate(bench, precision, schedule, saving) for saving, schedule in schedules.items() if saving]
-    return [Candidate(bench, precision), *merging]
+    merging = [Candidate(evaluator, precision, schedule, saving) for saving, schedule in schedules.items() if saving]
+    return [Candidate(evaluator, precision), *merging]
 
 
-def _search(benches: list[Bench], may_merge: bool) -> tuple[Candidate, list[Candidate]]:
-    """The winner, and all that were measured. The first bench has the model as it came, and the last the cheapest."""
-    tried = [Candidate(bench, "fp32") for bench in benches]
+def _search(evaluators: list[Evaluator], may_merge: bool) -> tuple[Candidate, list[Candidate]]:
+    """The winner, and all that were measured. The first evaluator has the model as it came, and the last the cheapest."""
+    tried = [Candidate(evaluator, "fp32") for evaluator in evaluators]
     for plain in tried:
-        plain.bench.measure(plain, to_beat=1)
-    for bench, plain in reversed(list(zip(benches, tried, strict=True))):
-        for precision in _precisions(bench.course.exact.engine.device):
-            ladder = ladder_for(bench, precision)[: None if may_merge else 1]
+        plain.evaluator.measure(plain, to_beat=1)
+    for evaluator, plain in reversed(list(zip(evaluators, tried, strict=True))):
+        for precision in _precisions(evaluator.baseline.exact.engine.device):
+            ladder = ladder_for(evaluator, precision)[: None if may_merge else 1]
             best = _fastest(tried)
             if precision == "fp32":  # Here the gain is at most the arithmetic that is saved.
                 needed = 1 - plain.speed["speedup"] / best.speed["speedup"]
@@ -141,16 +144,16 @@ def _bisect(ladder: list[Candidate], to_beat: float) -> list[Candidate]:
     while ladder:
         middle = (len(ladder) - 1) // 2
         rung = ladder[middle]
-        rung.bench.measure(rung, to_beat)
+        rung.evaluator.measure(rung, to_beat)
         measured.append(rung)
         ladder = ladder[:middle] if rung.is_too_lossy else ladder[middle + 1 :]
         to_beat = rung.speed["speedup"] if rung.fits else to_beat
     return measured
 
 
-def _summary(winner: Candidate, tried: list[Candidate], judges: Judges) -> dict[str, Any]:
-    course, config = winner.bench.course, winner.bench.shape.model.config
-    improved, count = winner is not tried[0], len(course.images)
+def _summary(winner: Candidate, tried: list[Candidate], validation: ValidationSet) -> dict[str, Any]:
+    baseline, config = winner.evaluator.baseline, winner.evaluator.shape.model.config
+    improved, count = winner is not tried[0], len(baseline.images)
     loss = winner.overall if improved and winner.overall else {"drop": 0.0, "interval": [0.0, 0.0], "most_drop": 0.0}
     rejected = [each.overall for each in tried if each.overall and each.is_too_lossy and not each.saving]
     return {
@@ -159,19 +162,19 @@ def _summary(winner: Candidate, tried: list[Candidate], judges: Judges) -> dict[
         "precision": winner.precision,
         "token_merging": winner.token_merging,
         "blocks": config.num_hidden_layers,
-        "image_size": list(winner.bench.shape.model.image_processor.output_size),
+        "image_size": list(winner.evaluator.shape.model.image_processor.output_size),
         "speedup": winner.speed["speedup"],
         "drop": loss["drop"],
         "interval": loss["interval"],
-        "judged_on": judges.kind.value,
-        "most_drop": loss["most_drop"] if judges.kind is JudgedOn.NEW else None,  # on new images
-        "max_drop": course.budget,
+        "judged_on": validation.kind.value,
+        "most_drop": loss["most_drop"] if validation.kind is JudgedOn.NEW else None,  # on new images
+        "max_drop": baseline.max_drop,
         # Some variant seems to lose little, and only the uncertainty rules it out.
-        "too_few_images": any(each["expected_drop"] <= course.budget / 2 for each in rejected),
-        "labelled": course.reference.targets is not None,
-        "device": course.exact.engine.device.type,
+        "too_few_images": any(each["expected_drop"] <= baseline.max_drop / 2 for each in rejected),
+        "labelled": baseline.reference.targets is not None,
+        "device": baseline.exact.engine.device.type,
         "images": count,
-        "skipped_images": len(judges.skipped),
+        "skipped_images": len(validation.skipped),
         "search_images": count // 2,
         "confirmation_images": count - count // 2,
         "candidates": [candidate.record() for candidate in tried],
@@ -179,9 +182,9 @@ def _summary(winner: Candidate, tried: list[Candidate], judges: Judges) -> dict[
 
 
 def _save(winner: Candidate, folder: Path) -> None:
-    shape = winner.bench.shape
+    shape = winner.evaluator.shape
     if winner.precision == "int8":
-        (folder / INT8_GRAPH).write_bytes(winner.bench.graph(winner))
+        (folder / INT8_GRAPH).write_bytes(winner.evaluator.graph(winner))
     # Without merging, the bias is the graph's alone, and these weights run in fp32.
     is_exact_in_fp32 = winner.precision == "int8" and not winner.saving
     (shape.model if is_exact_in_fp32 else variant_of(shape.model, winner)).save_pretrained(folder)

@@ -31,10 +31,12 @@ def tokens(args: Namespace) -> Output:
 def optimize(args: Namespace) -> Output:
     start_libraries()
     from ...optimization import search
-    from ...optimization.judges import Wish
+    from ...optimization.judges import ValidationOptions
 
-    wish = Wish(args.data, read_options(args), args.split, args.max_images, args.seed, args.skip_unreadable)
-    result = search.optimize(args.model, wish, args.max_drop, args.output, args.device, args.overwrite)
+    options = ValidationOptions(
+        args.data, read_options(args), args.split, args.max_images, args.seed, args.skip_unreadable
+    )
+    result = search.optimize(args.model, options, args.max_drop, args.output, args.device, args.overwrite)
     yield result, tables.optimization(result)
 
 
