@@ -25,7 +25,7 @@ from vitkit.architecture import Task
 from vitkit.data.audit import audit, require_readable
 from vitkit.data.duplicates.finding import members, near_duplicates
 from vitkit.data.sources import load_data
-from vitkit.features.probing import Lesson, read_features
+from vitkit.features.probing import ProbeData, read_features
 from vitkit.inference.training_set import SURE, UNKNOWN, TrainingSet
 from vitkit.reviewing.findings import feature_reader
 from vitkit.training import run
@@ -54,7 +54,7 @@ def cleanlab_ranking(pairs):
 
     data, _ = checked(pairs)
     split = data.splits["train"]
-    _, features, _ = read_features(feature_reader(DEFAULT_MODEL, data, None), Lesson(split), len(split))
+    _, features, _ = read_features(feature_reader(DEFAULT_MODEL, data, None), ProbeData(split), len(split))
     values, vectors = torch.linalg.eigh((features @ features.T).double())  # The same inner products in fewer columns.
     features, labels = (vectors * values.clamp(min=0).sqrt()).numpy(), split.targets(data.classes, data.task)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)

@@ -10,7 +10,7 @@ from sklearn import linear_model
 
 from vitkit.architecture import Task
 from vitkit.features.ridge import Problem, Ridge, calibrate, solve
-from vitkit.features.selection import Contender, cross_selected
+from vitkit.features.selection import OutOfFold, cross_selected
 
 
 @pytest.mark.parametrize("width", [6, 90])
@@ -65,7 +65,7 @@ def test_a_search_among_guessers_is_scored_as_a_guess():
     winners, honest = [], []
     for _ in range(20):
         guesses = [torch.randn(100, 2) for _ in range(30)]  # The first class is always the true one.
-        contenders = [Contender(logits, -logits.log_softmax(1)[:, 0]) for logits in guesses]
-        winners.append(min(contenders, key=lambda each: each.loss).logits.argmin(1).float().mean())
-        honest.append(cross_selected(contenders, np.arange(100)).argmin(1).float().mean())
+        candidates = [OutOfFold(logits, -logits.log_softmax(1)[:, 0]) for logits in guesses]
+        winners.append(min(candidates, key=lambda each: each.loss).logits.argmin(1).float().mean())
+        honest.append(cross_selected(candidates, np.arange(100)).argmin(1).float().mean())
     assert np.mean(winners) > 0.57 and np.mean(honest) == pytest.approx(0.5, abs=0.04)

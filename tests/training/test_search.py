@@ -30,7 +30,7 @@ def clock(monkeypatch, tmp_path, base):
     monkeypatch.setattr(TorchEngine, "__call__", encode)
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
     monkeypatch.setattr("time.monotonic", lambda: Clock.now)
-    monkeypatch.setattr("vitkit.training.time_limit.budget.Budget.solving", lambda *_: 0)
+    monkeypatch.setattr("vitkit.training.time_limit.clock.Clock.solving", lambda *_: 0)
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("vitkit.training.plan.DEFAULT_MODEL", str(tmp_path / "weak"))
     monkeypatch.setattr(search, "TEXT_PAIRED_MODEL", str(base))

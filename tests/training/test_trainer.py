@@ -127,12 +127,12 @@ def test_mixup_works_on_one_image_at_a_time_and_leaves_the_config(tmp_path):
     assert trainer.model.config.problem_type is None
 
 
-@pytest.mark.parametrize(("budget", "decodes"), [(10**6, 21), (1000, 48)])
-def test_images_are_decoded_once_if_they_fit_the_budget(tmp_path, monkeypatch, budget, decodes):
+@pytest.mark.parametrize(("cache_bytes", "decodes"), [(10**6, 21), (1000, 48)])
+def test_images_are_decoded_once_if_they_fit_the_budget(tmp_path, monkeypatch, cache_bytes, decodes):
     calls, pixels = [], VitkitImageProcessor.pixels
     monkeypatch.setattr(VitkitImageProcessor, "pixels", lambda *args: calls.append(1) or pixels(*args))
     args = hf.TrainingArguments(tmp_path, num_train_epochs=2, save_strategy="no")
-    VitkitTrainer(tiny_model(), args, None, pairs(21), recipe=Recipe(), cache_bytes=budget).train()
+    VitkitTrainer(tiny_model(), args, None, pairs(21), recipe=Recipe(), cache_bytes=cache_bytes).train()
     assert len(calls) == decodes
 
 

@@ -17,7 +17,7 @@ from ..inference.streaming import stack_rows
 from ..modeling import ViTForImageClassification
 from .reader import FeatureReader
 from .ridge import Problem, Solution, solve, unit_gain
-from .selection import Contender
+from .selection import OutOfFold
 
 MOST_WHOLE_ROWS = 4000  # Past this the cost would grow with its square, so vectors are projected as they come.
 _BASIS_IMAGES = 1024
@@ -26,7 +26,7 @@ _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw
 
 
 @dataclass(frozen=True)
-class Lesson:
+class ProbeData:
     """The images that a head learns from."""
 
     train: Split
@@ -52,14 +52,14 @@ class Lesson:
 class Probe:
     """How a model's heads did on images that they had not seen."""
 
-    contenders: list[Contender]  # the plain head, and the summary head if one was tried
+    candidates: list[OutOfFold]  # the plain head, and the summary head if one was tried
     temperature: float
     scored: np.ndarray  # which of the training images those answer for
     pooled: Tensor  # of every training image
 
     @property
-    def best(self) -> Contender:
-        return min(self.contenders, key=lambda contender: contender.loss)
+    def best(self) -> OutOfFold:
+        return min(self.candidates, key=lambda candidate: candidate.loss)
 
 
 class Answers(NamedTuple):
@@ -92,56 +92,56 @@ class _Space:
 
 
 @torch.no_grad()
-def fit_heads(reader: FeatureReader, lesson: Lesson) -> Probe:
+def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
     """Fit the plain head of the reader's model, and give it a summary head too if that does better."""
     model, config = reader.model, reader.model.config
-    problem = lesson.problem(config.labels, config.task)
-    pooled, placed, space = read_features(reader, lesson, len(problem.groups))
-    if lesson.prior is not None:
-        problem = replace(problem, prior=lesson.prior(pooled))
+    problem = data.problem(config.labels, config.task)
+    pooled, placed, space = read_features(reader, data, len(problem.groups))
+    if data.prior is not None:
+        problem = replace(problem, prior=data.prior(pooled))
     model.set_summary_head(False)
-    plain = _fit_plain(model, pooled, problem, lesson.prior)
-    plain_answers = Contender(plain.logits, plain.losses)
-    probe = Probe([plain_answers], plain.temperature, problem.scored, pooled[: len(lesson.train)])
-    targets = lesson.train.select(problem.scored).targets(config.labels, config.task)
-    if is_right(plain.logits, targets, config.task)[problem.judges].all():
+    plain = _fit_plain(model, pooled, problem, data.prior)
+    plain_answers = OutOfFold(plain.logits, plain.losses)
+    probe = Probe([plain_answers], plain.temperature, problem.scored, pooled[: len(data.train)])
+    targets = data.train.select(problem.scored).targets(config.labels, config.task)
+    if is_right(plain.logits, targets, config.task)[problem.informative].all():
         return probe
 
     summary = solve(placed, problem)
-    contenders = [plain_answers.with_handicap(_PLAIN_HANDICAP), Contender(summary.logits, summary.losses)]
-    probe = replace(probe, contenders=contenders)
-    if probe.best is contenders[0]:
+    candidates = [plain_answers.with_handicap(_PLAIN_HANDICAP), OutOfFold(summary.logits, summary.losses)]
+    probe = replace(probe, candidates=candidates)
+    if probe.best is candidates[0]:
         return probe
-    _set_summary_head(model, summary, space, lesson.prior)
+    _set_summary_head(model, summary, space, data.prior)
     return replace(probe, temperature=summary.temperature)
 
 
 @torch.no_grad()
-def fit_starting_head(reader: FeatureReader, lesson: Lesson) -> None:
+def fit_starting_head(reader: FeatureReader, data: ProbeData) -> None:
     """A plain head for tuning to start from. A random one's gradients would undo good features.
 
     It is held well short of fitting the images, so that they still have something to teach.
     """
     model = reader.model
-    problem = replace(lesson.problem(model.config.labels, model.config.task), penalty=_STARTING_PENALTY)
-    vectors = chain.from_iterable(reader.vectors(split, view) for split, view in lesson.parts())
+    problem = replace(data.problem(model.config.labels, model.config.task), penalty=_STARTING_PENALTY)
+    vectors = chain.from_iterable(reader.vectors(split, view) for split, view in data.parts())
     _fit_plain(
         model, stack_rows((vector[: reader.pooled_width] for vector in vectors), len(problem.groups)), problem, None
     )
 
 
 @torch.no_grad()
-def refit_tuned_heads(reader: FeatureReader, lesson: Lesson) -> Tensor:
+def refit_tuned_heads(reader: FeatureReader, data: ProbeData) -> Tensor:
     """Both heads, uncalibrated. The backbone has seen these images, so leaving one out would prove nothing.
 
     Returns their pooled vectors.
     """
     model = reader.model
-    problem = replace(lesson.problem(model.config.labels, model.config.task), penalty=_TUNED_PENALTY)
-    pooled, placed, space = read_features(reader, lesson, len(problem.groups))
+    problem = replace(data.problem(model.config.labels, model.config.task), penalty=_TUNED_PENALTY)
+    pooled, placed, space = read_features(reader, data, len(problem.groups))
     _fit_plain(model, pooled, problem, None)
     _set_summary_head(model, solve(placed, problem), space, None)
-    return pooled[: len(lesson.train)]
+    return pooled[: len(data.train)]
 
 
 @torch.no_grad()
@@ -156,14 +156,14 @@ def answers_for(reader: FeatureReader, split: Split, title: str) -> Answers:
     return Answers(*map(torch.stack, zip(*answers, strict=True)))
 
 
-def read_features(reader: FeatureReader, lesson: Lesson, count: int) -> tuple[Tensor, Tensor, _Space]:
+def read_features(reader: FeatureReader, data: ProbeData, count: int) -> tuple[Tensor, Tensor, _Space]:
     """Every row's pooled vector, and its whole vector in the space that is returned."""
-    vectors = chain.from_iterable(reader.vectors(split, view) for split, view in lesson.parts())
+    vectors = chain.from_iterable(reader.vectors(split, view) for split, view in data.parts())
     if count <= MOST_WHOLE_ROWS:
         whole = stack_rows(vectors, count)
         space = _Space.of(whole, reader, project=False)
         return whole[:, : reader.pooled_width].clone(), whole.sub_(space.centre).mul_(space.gain), space
-    sample = lesson.train.sample(_BASIS_IMAGES)
+    sample = data.train.sample(_BASIS_IMAGES)
     space = _Space.of(stack_rows(reader.vectors(sample), len(sample)), reader, project=True)
     both = stack_rows((torch.cat([vector[: reader.pooled_width], space.place(vector)]) for vector in vectors), count)
     pooled, placed = both.tensor_split([reader.pooled_width], dim=1)

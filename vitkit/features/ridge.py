@@ -50,7 +50,7 @@ class Problem:
         return torch.from_numpy(self.rows[self.scored].toarray())
 
     @property
-    def judges(self) -> Tensor:
+    def informative(self) -> Tensor:
         """The images whose left-out answer says something: without a prior, the only one of a class cannot be right."""
         if self.penalty is not None:
             return torch.zeros(len(self.scored), dtype=torch.bool)
@@ -143,7 +143,7 @@ def solve(features: Tensor, problem: Problem) -> Solution:
     if len(np.unique(problem.groups)) < 2:
         raise ValueError("all the images are copies of one, or in one group; add different images")
     ridge = Ridge(features, problem.groups, problem.weights, problem.scored)
-    truth, judges, task = problem.truth, problem.judges, problem.task
+    truth, informative, task = problem.truth, problem.informative, problem.task
     labels = _TARGET * ridge.condense(problem.rows)
     middle = _TARGET * (0.5 if task is Task.MULTI_LABEL else 1 / truth.shape[1])
     prior, own_prior = torch.zeros(()), torch.zeros(())
@@ -152,12 +152,17 @@ def solve(features: Tensor, problem: Problem) -> Solution:
 
     def trial(penalty: float, share: float) -> tuple[Tensor, Tensor, float, Tensor]:
         outputs = ridge.left_out(labels - share * prior, penalty) + share * own_prior - middle
-        temperature, shift = calibrate(outputs[judges], truth[judges], task)
+        temperature, shift = calibrate(outputs[informative], truth[informative], task)
         shifts = shift + _balancing_shift(problem)
         logits = outputs / temperature + shifts
-        return logits, log_losses(logits, truth, task) * judges * problem.weights[problem.scored], temperature, shifts
+        return (
+            logits,
+            log_losses(logits, truth, task) * informative * problem.weights[problem.scored],
+            temperature,
+            shifts,
+        )
 
-    penalties = PENALTIES if judges.any() else (problem.penalty or _UNINFORMED_PENALTY,)
+    penalties = PENALTIES if informative.any() else (problem.penalty or _UNINFORMED_PENALTY,)
     shares = (0.0,) if problem.prior is None else _PRIOR_SHARES
     choices = [(penalty, share) for penalty in penalties for share in shares]
     penalty, share = min(choices, key=lambda choice: float(trial(*choice)[1].sum()))

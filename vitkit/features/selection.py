@@ -11,31 +11,31 @@ _FOLDS = 10
 
 
 @dataclass(frozen=True)
-class Contender:
+class OutOfFold:
     logits: Tensor  # (images, classes), left out
     losses: Tensor  # (images,), times any handicap
 
-    def with_handicap(self, factor: float) -> "Contender":
+    def with_handicap(self, factor: float) -> "OutOfFold":
         """A hundred images are a noisy judge, so one that is usually worse must win by this factor."""
-        return Contender(self.logits, self.losses * factor)
+        return OutOfFold(self.logits, self.losses * factor)
 
-    def only(self, images: np.ndarray) -> "Contender":
-        return Contender(self.logits[images], self.losses[images])
+    def only(self, images: np.ndarray) -> "OutOfFold":
+        return OutOfFold(self.logits[images], self.losses[images])
 
     @property
     def loss(self) -> float:
         return float(self.losses.sum())
 
 
-def cross_selected(contenders: Sequence[Contender], groups: np.ndarray) -> Tensor:
-    """Each image's logits from the contender that the other images would choose.
+def cross_selected(candidates: Sequence[OutOfFold], groups: np.ndarray) -> Tensor:
+    """Each image's logits from the candidate that the other images would choose.
 
     The winner's own are too good, since it won partly by luck on these very images.
     """
     folds = torch.from_numpy(np.unique(groups, return_inverse=True)[1] % _FOLDS)
-    logits = torch.empty_like(contenders[0].logits)
+    logits = torch.empty_like(candidates[0].logits)
     for fold in folds.unique():
         inside = folds == fold
-        chosen = min(contenders, key=lambda contender: float(contender.losses[~inside].sum()))
+        chosen = min(candidates, key=lambda candidate: float(candidate.losses[~inside].sum()))
         logits[inside] = chosen.logits[inside]
     return logits

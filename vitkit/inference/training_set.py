@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 SURE, UNSURE, UNKNOWN = "sure", "unsure", "unknown"
 MOST_VECTORS = 4000
+_HEAD_SETTINGS_KEY = "lesson"  # in the stored notes
 _USUAL_SHARE = 0.95
 # Later photos are taken in other light, on other days, so they may lie well beyond the usual distance: three times as
 # far, or a quarter of the way to an unrelated picture, whichever is less.
@@ -34,13 +35,13 @@ class NoTrainingSet(ValueError):
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """That of a pushed model has no digests and no lesson, and its vectors are the means of whole classes."""
+    """That of a pushed model has no digests and no head settings, and its vectors are class means."""
 
     digests: np.ndarray  # of every training image
     vectors: Tensor  # (some of the images, width): pooled, at unit length
     farthest: float  # An image at a greater cosine distance from all of those is unknown.
     least_confidence: float  # Below this an answer is unsure.
-    lesson: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
+    head_settings: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
 
     @property
     def knows_images(self) -> bool:
@@ -63,7 +64,7 @@ class TrainingSet:
         notes: dict[str, Any] = {
             "farthest": self.farthest,
             "least_confidence": self.least_confidence,
-            "lesson": self.lesson,
+            _HEAD_SETTINGS_KEY: self.head_settings,
         }
         notes["weights"] = digest(weights)
         tensors = {
@@ -91,7 +92,7 @@ class TrainingSet:
         try:
             tensors = read_tensors(file)
             notes = json.loads(tensors["notes"].numpy().tobytes())
-            made_for = notes.pop("weights")
+            made_for, notes["head_settings"] = notes.pop("weights"), notes.pop(_HEAD_SETTINGS_KEY)
             found = cls(tensors["digests"].numpy().view(np.uint64), tensors["vectors"].float(), **notes)
         except (KeyError, ValueError, TypeError) as error:
             raise OSError(f"{file} is damaged ({error!r}); copy or download it again") from error

@@ -11,7 +11,7 @@ from ..data.audit import audit, require_readable
 from ..data.duplicates.finding import grouped, members, near_duplicates
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
-from ..features.probing import Lesson, read_features
+from ..features.probing import ProbeData, read_features
 from ..features.reader import FeatureReader
 from ..repository import find_file
 from ..support.machine import pick_device
@@ -99,9 +99,9 @@ def examine(
     images = grouped(images, alike)
 
     reader = feature_reader(model or DEFAULT_MODEL, reviewed, device, found.bit_depth)
-    lesson = Lesson(images, scores_all=True)
-    pooled, features, _ = read_features(reader, lesson, len(images))
-    verdicts = judge_labels(features, lesson.problem(reviewed.classes, reviewed.task))
+    probe_data = ProbeData(images, scores_all=True)
+    pooled, features, _ = read_features(reader, probe_data, len(images))
+    verdicts = judge_labels(features, probe_data.problem(reviewed.classes, reviewed.task))
     return Findings(
         reviewed,
         set_aside,

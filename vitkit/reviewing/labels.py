@@ -23,7 +23,7 @@ class Verdicts(NamedTuple):
 
 def judge_labels(features: Tensor, problem: Problem) -> Verdicts:
     """Wrong labels also mislead the head about other images, so each round gives the doubtful ones less weight."""
-    can_tell = problem.judges
+    can_tell = problem.informative
     doubt = torch.zeros(len(features))
     for _ in range(_ROUNDS):
         logits = solve(features, replace(problem, trust=(1 - doubt).clamp(min=_LEAST_TRUST))).logits

@@ -98,13 +98,13 @@ class Calibration:
         after.add(logits / temperature, targets)
         threshold = least_confidence(after["confidence"], after["right"], self.target_accuracy)
         if earlier is not None and earlier.knows_images:
-            lesson = earlier.lesson and earlier.lesson | {"target_accuracy": self.target_accuracy}
+            head_settings = earlier.head_settings and earlier.head_settings | {"target_accuracy": self.target_accuracy}
             farthest = max(earlier.farthest, farthest_known(earlier.distances(pooled)))
-            known = replace(earlier, farthest=farthest, least_confidence=threshold, lesson=lesson)
+            known = replace(earlier, farthest=farthest, least_confidence=threshold, head_settings=head_settings)
         else:
             train = None if name == "train" else data.splits.get("train")
             region = _region(classifier, judges, pooled, train, found)
-            known = TrainingSet(np.empty(0, np.uint64), *region, threshold, lesson=None)
+            known = TrainingSet(np.empty(0, np.uint64), *region, threshold, head_settings=None)
 
         abstention = after.abstention(after["confidence"] >= threshold)
         results = after.summary(judges.groups) | {

@@ -28,7 +28,7 @@ from .records import Record, latest_record_file, new_record, read_record, requir
 from .saving import save_run
 from .settings import Options, Settings
 from .teacher import Teacher
-from .time_limit.budget import Budget
+from .time_limit.clock import Clock
 from .time_limit.search import Search
 
 _WRITTEN = *MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART, RUN_FILE, NEXT_RUN_FILE, TRAINING_SET
@@ -124,12 +124,12 @@ def _first_job(
     """The job, and under a time limit the search that starts from it."""
     if not options.time_limit or settings.data is None:
         return job_for(settings), None
-    budget = Budget(options.time_limit, options.started, device)
-    with budget.paused():
+    clock = Clock(options.time_limit, options.started, device)
+    with clock.paused():
         has_weights(str(settings.model))  # Downloads them.
     job = job_for(settings)
     may_change_model = asked.model is None and not (settings.classes or settings.image_size)
-    return job, Search(job, budget, job_for, may_change_model, may_mirror=changes.get("flip", True))
+    return job, Search(job, clock, job_for, may_change_model, may_mirror=changes.get("flip", True))
 
 
 def _carry_out(

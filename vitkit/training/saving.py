@@ -17,7 +17,7 @@ from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
 from .doubts import DOUBTFUL, chance_wrong
 from .inputs import Inputs
 from .methods import get_method
-from .methods.base import Fitted, Job, Scored
+from .methods.base import Fitted, Job, Predictions
 from .objective import label_rows
 from .records import Record, write_record
 
@@ -69,7 +69,7 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
     return results
 
 
-def _scores(job: Job, fitted: Fitted, scored: Scored, scorecard: Scorecard) -> dict[str, Any]:
+def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard) -> dict[str, Any]:
     classes, task = job.data.classes, job.data.task
     targets = torch.from_numpy(dense(scored.split.targets(classes, task)))
     scores = scorecard.summary(scored.split.groups) | {"scored_by": scored.how}
@@ -83,9 +83,9 @@ def _training_set(job: Job, fitted: Fitted, threshold: float) -> TrainingSet:
     assert fitted.examples is not None
     assert fitted.scored is not None
     assert fitted.trained_on is not None
-    settings, lesson = job.settings, None
+    settings, head_settings = job.settings, None
     if settings.method == "head" and not (settings.teacher or settings.classes):
         balance = job.recipe.balance_classes
-        lesson = {"views": settings.views, "balance": balance, "target_accuracy": settings.target_accuracy}
+        head_settings = {"views": settings.views, "balance": balance, "target_accuracy": settings.target_accuracy}
     vectors, farthest = known_region(*fitted.examples, fitted.scored.pooled)
-    return TrainingSet(np.asarray(fitted.trained_on.digests), vectors, farthest, threshold, lesson)
+    return TrainingSet(np.asarray(fitted.trained_on.digests), vectors, farthest, threshold, head_settings)

@@ -29,20 +29,20 @@ class Loaded(NamedTuple):
 
 
 class Images:
-    """Images that we decode ourselves, at most once each if all of them fit in `budget` bytes.
+    """Images that we decode ourselves, at most once each if all of them fit in `cache_bytes` bytes.
 
     With `for_crops` the whole picture is kept, squeezed onto a canvas a little larger than the model's input.
     Otherwise each is preprocessed for evaluation.
     """
 
     def __init__(
-        self, split: Split, targets: Any, processor: VitkitImageProcessor, budget: int, for_crops: bool
+        self, split: Split, targets: Any, processor: VitkitImageProcessor, cache_bytes: int, for_crops: bool
     ) -> None:
         self.split, self.targets, self.processor = split, targets, processor
         self.size = processor.output_size
         self.canvas = self._choose_canvas() if for_crops else None
         shape = len(split), processor.num_channels, *(self.canvas or processor.output_size)
-        self.cache = np.empty(shape, np.uint8) if np.prod(shape) <= budget else None
+        self.cache = np.empty(shape, np.uint8) if np.prod(shape) <= cache_bytes else None
         self.cached = np.zeros(len(split), bool)
         self.aspects = np.ones(len(split))
 

@@ -163,8 +163,8 @@ class VitkitTrainer(AtomicTrainer):
         if targets is not None and not may_lack_labels and not has_label(targets).all():
             row = int(has_label(targets).argmin())
             raise ValueError(f"{split.describe(row)} has no label; label it, or in training pass a teacher who will")
-        budget = self._cache_bytes if training else self._cache_bytes // 4
-        return Images(split, targets, self.processing_class, budget, for_crops=training and self.recipe.crop < 1)
+        cache_bytes = self._cache_bytes if training else self._cache_bytes // 4
+        return Images(split, targets, self.processing_class, cache_bytes, for_crops=training and self.recipe.crop < 1)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         if self.train_dataset is None:

@@ -35,7 +35,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Scored:
+class Predictions:
     """Calibrated answers for images that the model, or a fit like it, had not seen."""
 
     how: str  # "validation", "held out" or "cross-validation"
@@ -49,7 +49,7 @@ class Scored:
 class Fitted:
     model: ViTForImageClassification  # calibrated
     trained_on: Split | None
-    scored: Scored | None
+    scored: Predictions | None
     temperature: float = 1.0
     history: list[dict[str, float]] = field(default_factory=list)
     best_checkpoint: str | None = None

@@ -21,17 +21,17 @@ from transformers import get_cosine_schedule_with_warmup
 
 from ...data.holdout import assign_folds
 from ...data.splits import Split, dense
-from ...features.probing import Lesson, answers_for, fit_starting_head, refit_tuned_heads
+from ...features.probing import ProbeData, answers_for, fit_starting_head, refit_tuned_heads
 from ...features.reader import FeatureReader
 from ...features.ridge import calibrate, log_losses
-from ...features.selection import Contender
+from ...features.selection import OutOfFold
 from ...modeling import ViTForImageClassification
 from ...network import summarise
 from ...support.machine import fast_half_precision
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
 from ..recipe import Recipe
-from .base import Fitted, Job, Method, Scored
+from .base import Fitted, Job, Method, Predictions
 from .tuning import divide_logits
 
 TUNED_BLOCKS, FOLDS = 3, 4
@@ -89,37 +89,37 @@ class Tuner:
             reader, _ = self._tuned(self.train.select(np.flatnonzero(~inside)), f"tuning, fold {self.folds_done}")
             self._outputs[inside] = answers_for(reader, self.train.select(np.flatnonzero(inside)), "scoring").logits
 
-    def contender(self) -> tuple[Contender, float, float]:
+    def out_of_fold(self) -> tuple[OutOfFold, float, float]:
         """The calibrated answers for the `scored` images; the temperature; and the shift."""
         data = self.job.data
         targets = torch.from_numpy(dense(self.train.select(self.scored).targets(data.classes, data.task)))
         rows, _ = label_rows(targets, len(data.classes), data.task)
         temperature, shift = calibrate(self._outputs[self.scored], rows, data.task)
         logits = self._outputs[self.scored] / temperature + shift
-        return Contender(logits, log_losses(logits, rows, data.task)), temperature, shift
+        return OutOfFold(logits, log_losses(logits, rows, data.task)), temperature, shift
 
     def finish(self) -> Fitted:
-        contender, temperature, shift = self.contender()
+        candidate, temperature, shift = self.out_of_fold()
         reader, pooled = self._tuned(self.train, "tuning on every image")
         model = reader.model.cpu()
         divide_logits(model, temperature, shift)
         validation = self.job.data.splits.get("validation")
         if validation is None:
-            scored = Scored("cross-validation", self.train.select(self.scored), contender.logits)
+            scored = Predictions("cross-validation", self.train.select(self.scored), candidate.logits)
         else:
             answers = answers_for(FeatureReader(model, self.job.device), validation, "encoding validation")
-            scored = Scored("validation", validation, *answers)
+            scored = Predictions("validation", validation, *answers)
         return Fitted(model, self.train, scored, temperature, examples=(self.train, pooled))
 
     def _tuned(self, train: Split, title: str) -> tuple["_Store", Tensor]:
         """A reader whose model is tuned on these images, with uncalibrated heads; and their pooled vectors."""
         job = self.job
         reader = self.store.for_copy()
-        lesson = Lesson(train, job.settings.views, job.recipe.balance_classes)
-        fit_starting_head(reader, lesson)
+        data = ProbeData(train, job.settings.views, job.recipe.balance_classes)
+        fit_starting_head(reader, data)
         _tune(reader, train, job, title, self.on_step)
         reader.is_tuned = True
-        return reader, refit_tuned_heads(reader, lesson)
+        return reader, refit_tuned_heads(reader, data)
 
 
 class _Store(FeatureReader):

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ...data.splits import Split
-from ...features.probing import Lesson, Probe, answers_for, fit_heads
+from ...features.probing import Probe, ProbeData, answers_for, fit_heads
 from ...features.reader import FeatureReader
-from ...features.selection import Contender, cross_selected
+from ...features.selection import OutOfFold, cross_selected
 from ..teacher import Labelled
-from .base import Fitted, Job, Method, Scored
+from .base import Fitted, Job, Method, Predictions
 
 logger = logging.getLogger("vitkit")
 
@@ -24,23 +24,23 @@ class Head(Method):
     def fit(self, job: Job) -> Fitted:
         reader = FeatureReader(job.model.eval(), job.device)
         probe = self.probe(job, reader)
-        return self.finish(job, reader, probe, probe.contenders)
+        return self.finish(job, reader, probe, probe.candidates)
 
     def probe(self, job: Job, reader: FeatureReader) -> Probe:
         """Fit the heads of the job's model."""
         train, settings = training_images(job), job.settings
-        lesson = Lesson(train, settings.views, job.recipe.balance_classes, taught(job), _prior(job, reader, train))
-        return fit_heads(reader, lesson)
+        data = ProbeData(train, settings.views, job.recipe.balance_classes, taught(job), _prior(job, reader, train))
+        return fit_heads(reader, data)
 
-    def finish(self, job: Job, reader: FeatureReader, probe: Probe, rivals: Sequence[Contender]) -> Fitted:
-        """Score the model. `rivals` are all that it was chosen among, itself included."""
+    def finish(self, job: Job, reader: FeatureReader, probe: Probe, candidates: Sequence[OutOfFold]) -> Fitted:
+        """Score the model. `candidates` are all that it was chosen among, itself included."""
         train, validation = training_images(job), job.data.splits.get("validation")
         if validation is not None:
-            scored = Scored("validation", validation, *answers_for(reader, validation, "encoding validation"))
+            scored = Predictions("validation", validation, *answers_for(reader, validation, "encoding validation"))
         else:
             split = train.select(probe.scored)
-            logits = cross_selected(rivals, np.asarray(split.groups))
-            scored = Scored("cross-validation", split, logits, probe.contenders[0].logits)
+            logits = cross_selected(candidates, np.asarray(split.groups))
+            scored = Predictions("cross-validation", split, logits, probe.candidates[0].logits)
             if job.teacher is not None:
                 logger.warning("if the teacher was trained on these images, the score is too high; test on others")
         return Fitted(job.model, train, scored, probe.temperature, examples=(train, probe.pooled))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split, dense
-from ...features.probing import Lesson, fit_starting_head
+from ...features.probing import ProbeData, fit_starting_head
 from ...features.reader import FeatureReader
 from ...features.ridge import calibrate
 from ...inference.engines.layers import light_copy
@@ -17,7 +17,7 @@ from ...inference.engines.pytorch import TorchEngine
 from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
 from ..objective import label_rows
-from .base import Fitted, Job, Scored
+from .base import Fitted, Job, Predictions
 
 _MOST_STARTING_IMAGES, _MOST_EXAMPLES = 4000, 2000
 logger = logging.getLogger("vitkit")
@@ -36,18 +36,22 @@ def train_and_validation(job: Job) -> tuple[Split, Split]:
 def start_from_fitted_head(job: Job, train: Split) -> None:
     model = job.model
     if model.was_given_new_head and model.config.head_hidden_size is None:
-        lesson = Lesson(train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed), balance=job.recipe.balance_classes)
-        fit_starting_head(FeatureReader(model.eval(), job.device), lesson)
+        data = ProbeData(
+            train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed), balance=job.recipe.balance_classes
+        )
+        fit_starting_head(FeatureReader(model.eval(), job.device), data)
 
 
-def calibrated(job: Job, model: ViTForImageClassification, validation: Split, logits: Tensor) -> tuple[Scored, float]:
+def calibrated(
+    job: Job, model: ViTForImageClassification, validation: Split, logits: Tensor
+) -> tuple[Predictions, float]:
     """Calibrate the model on its logits for the validation images. Also returns the temperature."""
     classes, task = job.data.classes, job.data.task
     rows, _ = label_rows(torch.from_numpy(dense(validation.targets(classes, task))), len(classes), task)
     temperature, _ = calibrate(logits, rows, task, may_shift=False)
     divide_logits(model, temperature)
     how = "validation" if "validation" in job.data.splits else "held out"
-    return Scored(how, validation, logits / temperature), temperature
+    return Predictions(how, validation, logits / temperature), temperature
 
 
 def with_examples(job: Job, fitted: Fitted) -> Fitted:

@@ -13,7 +13,7 @@ from ...data.splits import Split
 from ...evaluation.metrics import with_interval
 from ...features.probing import Probe
 from ...features.reader import FeatureReader
-from ...features.selection import Contender, cross_selected
+from ...features.selection import OutOfFold, cross_selected
 from ...inference.decisions import is_right
 from ...inference.engines.layers import copy_with_own_heads
 from ...repository import find_file
@@ -27,7 +27,7 @@ from ..methods.head import method as head
 from ..methods.head import taught, training_images
 from ..plan import LARGE_MODEL, TEXT_PAIRED_MODEL, WIDE_MODEL
 from ..settings import Settings
-from .budget import Budget, OutOfTime
+from .clock import Clock, OutOfTime
 
 # A near tie is noise, so the loser's log loss is multiplied by these. On draws from the benchmark's train/ folders,
 # SigLIP 2 and more views seldom lose; and tuning is scored with a quarter fewer images than it ends up with.
@@ -36,7 +36,7 @@ _LARGE_HANDICAP = 0.9  # It is as good or better on each of those draws.
 _LARGE_FROM_MINUTES, _LARGE_NEEDS_BYTES = 5, 8 * 2**30  # It is a download of 3.5 GB, and slow to predict with.
 _TUNING_PAYS_FROM = 40  # images a class; with fewer, another view is the better use of the time
 _MOST_GAIN_FROM_TUNING = 2.0  # It about halves the default backbone's log loss, at best.
-_FEWEST_JUDGES = 50  # images to score tuning on
+_FEWEST_SCORED = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
 _FEWER_PIXELS = 0.86, 0.71  # of each side. With fewer than half its pixels, SigLIP 2 falls behind the default.
 logger = logging.getLogger("vitkit")
@@ -60,12 +60,12 @@ class Search:
     """The winner's settings make the same model again, with no search."""
 
     first: Job
-    budget: Budget
+    clock: Clock
     job_for: Callable[[Settings], Job]
     may_change_model: bool
     may_mirror: bool
     tried: list[dict[str, Any]] = field(default_factory=list)
-    _rivals: list[Contender] = field(default_factory=list)
+    _candidates: list[OutOfFold] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
     _first_loss: float = math.inf
 
@@ -75,7 +75,7 @@ class Search:
 
     def run(self) -> tuple[Job, Fitted]:
         reader = FeatureReader(self.first.model.eval(), self.first.device)
-        self.budget.time_encoding(self.first.settings, reader.seconds_per_image(self._train))
+        self.clock.time_encoding(self.first.settings, reader.seconds_per_image(self._train))
         taught(self.first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
         for settings in self._frozen_candidates():
@@ -85,8 +85,8 @@ class Search:
             for settings in self._last_resorts():
                 self._try_frozen(settings)
         best = self.best
-        job, fitted = tuned or (best.job, head.finish(best.job, best.reader, best.probe, self._rivals))
-        logger.info(f"chose {self._describe(job.settings)}, after {self.budget.used / 60:.1f} minutes")
+        job, fitted = tuned or (best.job, head.finish(best.job, best.reader, best.probe, self._candidates))
+        logger.info(f"chose {self._describe(job.settings)}, after {self.clock.used / 60:.1f} minutes")
         return job, fitted
 
     @property
@@ -129,7 +129,7 @@ class Search:
             with_view = replace(leader, views=[*leader.views, view])
             will_tune = self._has_many_images and self._may_tune(replace(leader, views=["whole"]))
             tuning = self._tuning_seconds(with_view) if will_tune else 0
-            has_time = not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.budget.left
+            has_time = not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.clock.left
             if has_time and (view != "mirrored" or self._is_mirroring_harmless()):
                 yield with_view
 
@@ -143,12 +143,12 @@ class Search:
         if not self._is_at_hand(TEXT_PAIRED_MODEL):
             return None
         usual = replace(self.first.settings, model=TEXT_PAIRED_MODEL)
-        smaller = [replace(usual, image_size=self.budget.scaled_size(usual, factor)) for factor in _FEWER_PIXELS]
+        smaller = [replace(usual, image_size=self.clock.scaled_size(usual, factor)) for factor in _FEWER_PIXELS]
         return next(filter(self._fits, [usual, *smaller]), None)
 
     def _may_go_large(self) -> bool:
         has_room = available_memory() >= _LARGE_NEEDS_BYTES
-        has_time = self.budget.minutes >= _LARGE_FROM_MINUTES
+        has_time = self.clock.minutes >= _LARGE_FROM_MINUTES
         its_family_leads = self.best.job.settings.model == TEXT_PAIRED_MODEL
         return has_room and has_time and its_family_leads and self._is_at_hand(LARGE_MODEL, weights=False)
 
@@ -157,7 +157,7 @@ class Search:
         leader = self.best.job.settings
         if leader.most_images or leader.model == LARGE_MODEL:
             return
-        larger = replace(leader, image_size=self.budget.scaled_size(leader, _MORE_PIXELS), views=["whole"])
+        larger = replace(leader, image_size=self.clock.scaled_size(leader, _MORE_PIXELS), views=["whole"])
         if self.first.settings.image_size is None and self._fits(larger):
             yield larger
         wide = replace(self.first.settings, model=WIDE_MODEL)
@@ -170,13 +170,13 @@ class Search:
         reader = FeatureReader(job.model.eval(), job.device)
         probe = head.probe(job, reader)
         if reader.encoded >= 32:  # A longer timing than the first, and of this model.
-            self.budget.time_encoding(settings, reader.encoding_seconds / reader.encoded)
+            self.clock.time_encoding(settings, reader.encoding_seconds / reader.encoded)
         handicaps = {TEXT_PAIRED_MODEL: 1.0, LARGE_MODEL: _LARGE_HANDICAP}
         handicap = handicaps.get(str(settings.model), _OTHER_BACKBONE_HANDICAP)
         handicap /= _FEWER_VIEWS_HANDICAP ** len(settings.views)
         if settings == self.first.settings:
             self._first_loss = probe.best.loss
-        self._rivals += [contender.with_handicap(handicap) for contender in probe.contenders]
+        self._candidates += [candidate.with_handicap(handicap) for candidate in probe.candidates]
         trials = [*self._trials, Trial(job, reader, probe, handicap)]
         self._trials = [min(trials, key=lambda trial: trial.rank)]
         self._report(settings, training_images(job).select(probe.scored), probe.best, start)
@@ -187,22 +187,22 @@ class Search:
         new = len(self._train) * len(settings.views) + unlabelled
         if self._has_best_backbone(settings):
             new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.views)
-        encoding = self.budget.encoding(settings, new + len(self.first.data.splits.get("validation", ())))
-        return encoding + self.budget.solving(len(self._train) * len(settings.views) + unlabelled)
+        encoding = self.clock.encoding(settings, new + len(self.first.data.splits.get("validation", ())))
+        return encoding + self.clock.solving(len(self._train) * len(settings.views) + unlabelled)
 
     def _fits(self, *candidates: Settings) -> bool:
-        return sum(map(self._frozen_seconds, candidates)) <= self.budget.left
+        return sum(map(self._frozen_seconds, candidates)) <= self.clock.left
 
     def _on_fewer_images(self, settings: Settings) -> Settings:
         data, images = self.first.data, len(self._train)
         if not FeatureReader(self.first.model, self.first.device).missing(self._train):
             return settings
-        per_image = (self.budget.encoding(settings, images) - self.budget.encoding(settings, 0)) / images
-        affordable = int(0.8 * self.budget.left / per_image) - len(data.splits.get("validation", ()))
+        per_image = (self.clock.encoding(settings, images) - self.clock.encoding(settings, 0)) / images
+        affordable = int(0.8 * self.clock.left / per_image) - len(data.splits.get("validation", ()))
         count = max(affordable, 2 * len(data.classes))
         if count >= images:
             return settings
-        minutes = math.ceil((self.budget.used + self._frozen_seconds(settings)) / 60 + 0.2)
+        minutes = math.ceil((self.clock.used + self._frozen_seconds(settings)) / 60 + 0.2)
         logger.warning(
             f"there is time for only {count} of the {images} images, drawn evenly from the classes; "
             f"all of them need --time-limit {minutes}"
@@ -221,15 +221,15 @@ class Search:
         """With the fewest folds that can judge it."""
         settings, images = self._tuning_settings(frozen), len(self._train)
         passes = len(frozen.views) * images + len(self.first.data.splits.get("validation", ()))
-        folds = min(FOLDS, math.ceil(_FEWEST_JUDGES * FOLDS / images))
+        folds = min(FOLDS, math.ceil(_FEWEST_SCORED * FOLDS / images))
         tunings = 1 + folds * (FOLDS - 1) / FOLDS
-        return self.budget.encoding(settings, passes) + tunings * self.budget.tuning(settings, images)
+        return self.clock.encoding(settings, passes) + tunings * self.clock.tuning(settings, images)
 
     def _may_tune(self, frozen: Settings) -> bool:
         has_other_sources = frozen.classes or frozen.teacher or frozen.most_images
         all_are_scored = len(self.best.probe.scored) == len(self._train)
         has_enough = all_are_scored and min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
-        return not has_other_sources and has_enough and self._tuning_seconds(frozen) <= self.budget.left
+        return not has_other_sources and has_enough and self._tuning_seconds(frozen) <= self.clock.left
 
     def _worth_tuning(self) -> Settings:
         """From few images, tuning adds points to the default backbone and next to nothing to the stronger ones."""
@@ -247,7 +247,7 @@ class Search:
             return None
         job = self._job(self._tuning_settings(frozen))
         try:
-            with Tuner(job, on_step=self.budget.require_time) as tuner:
+            with Tuner(job, on_step=self.clock.require_time) as tuner:
                 return self._tune_if_better(job, tuner)
         except OutOfTime:
             logger.warning("tuning took longer than planned, so it was stopped")
@@ -258,15 +258,15 @@ class Search:
         for fold in range(1, useful_folds(len(self._train)) + 1):
             tuner.score_next_fold()
             per_fold = (time.monotonic() - start) / fold
-            validation = self.budget.encoding(job.settings, len(job.data.splits.get("validation", ())))
-            if 1.1 * per_fold * (1 + FOLDS / (FOLDS - 1)) + validation > self.budget.left:
+            validation = self.clock.encoding(job.settings, len(job.data.splits.get("validation", ())))
+            if 1.1 * per_fold * (1 + FOLDS / (FOLDS - 1)) + validation > self.clock.left:
                 break  # Another fold would leave no time to tune on every image.
-        tuned, _, _ = tuner.contender()
+        tuned, _, _ = tuner.out_of_fold()
         scored = self._train.select(tuner.scored)
         self._report(job.settings, scored, tuned, start)
         # The leader's handicap against tuning takes the place of the one that it had against the other frozen models.
         handicap = _FROZEN_HANDICAP / (1 if self._has_best_backbone(job.settings) else _OTHER_BACKBONE_HANDICAP)
-        frozen = [rival.only(tuner.scored).with_handicap(handicap / self.best.handicap) for rival in self._rivals]
+        frozen = [each.only(tuner.scored).with_handicap(handicap / self.best.handicap) for each in self._candidates]
         if tuned.loss >= self.best.probe.best.only(tuner.scored).loss * handicap:
             return None
         fitted = tuner.finish()
@@ -279,22 +279,22 @@ class Search:
 
     def _say_plan(self) -> None:
         first = self.first.settings
-        seconds = self.budget.encoding(first, len(self._train))
-        logger.info(f"{max(self.budget.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
+        seconds = self.clock.encoding(first, len(self._train))
+        logger.info(f"{max(self.clock.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
         backbones = "a stronger backbone, " * self.may_change_model
         logger.info(f"plan, as far as time allows: {backbones}more views of each image, tuning, more pixels")
         logger.info(f"the largest class is {max(self._train.counts().values()) / len(self._train):.1%} of the images")
 
     def _describe(self, settings: Settings) -> str:
-        height, width = self.budget.image_size(settings)
+        height, width = self.clock.image_size(settings)
         tuned = ", last blocks tuned" * (settings.method == "blocks")
         return f"{settings.model} at {height}x{width}, {' + '.join(settings.views)}{tuned}"
 
-    def _report(self, settings: Settings, split: Split, contender: Contender, start: float) -> None:
+    def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
         data, seconds = self.first.data, time.monotonic() - start
         targets = split.targets(data.classes, data.task)
-        accuracy = float(is_right(contender.logits, targets, data.task).float().mean())
-        name, loss = self._describe(settings), contender.loss / len(split)
+        accuracy = float(is_right(candidate.logits, targets, data.task).float().mean())
+        name, loss = self._describe(settings), candidate.loss / len(split)
         self.tried.append(
             {"name": name, "accuracy": accuracy, "count": len(split), "log_loss": loss, "seconds": seconds}
         )
@@ -305,7 +305,7 @@ class Search:
         if not self.may_change_model:
             return False
         try:
-            with self.budget.paused():
+            with self.clock.paused():
                 find_file(model, CARD)
                 names = [
                     name for name in MODEL_FILES if name.endswith((".json", ".safetensors") if weights else ".json")

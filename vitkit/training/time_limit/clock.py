@@ -29,7 +29,7 @@ class OutOfTime(Exception):
 
 
 @dataclass
-class Budget:
+class Clock:
     minutes: float
     started: float  # by `time.monotonic`
     device: torch.device
