@@ -25,11 +25,11 @@ from vitkit.architecture import Task
 from vitkit.data.audit import audit, require_readable
 from vitkit.data.duplicates.finding import members, near_duplicates
 from vitkit.data.sources import load_data
+from vitkit.features.backbones import default_backbone
 from vitkit.features.probing import ProbeData, read_features
 from vitkit.inference.training_set import SURE, UNKNOWN, TrainingSet
 from vitkit.reviewing.findings import feature_reader
 from vitkit.training import run
-from vitkit.training.plan import DEFAULT_MODEL
 from vitkit.training.settings import Options, Settings
 
 SEEDS, CHANGED_SHARE, COPIES = 3, 0.1, 40
@@ -54,7 +54,7 @@ def cleanlab_ranking(pairs):
 
     data, _ = checked(pairs)
     split = data.splits["train"]
-    _, features, _ = read_features(feature_reader(DEFAULT_MODEL, data, None), ProbeData(split), len(split))
+    _, features, _ = read_features(feature_reader(default_backbone(), data, None), ProbeData(split), len(split))
     values, vectors = torch.linalg.eigh((features @ features.T).double())  # The same inner products in fewer columns.
     features, labels = (vectors * values.clamp(min=0).sqrt()).numpy(), split.targets(data.classes, data.task)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)

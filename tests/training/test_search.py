@@ -1,12 +1,14 @@
 """`--time-limit`, on a clock that only work moves. scripts/transfer.py times it on a real one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from helpers import assert_same_weights, marked, tiny_model, weights
 
 import vitkit
+from vitkit.features import backbones
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.training.time_limit import search
 
@@ -32,10 +34,12 @@ def clock(monkeypatch, tmp_path, base):
     monkeypatch.setattr("time.monotonic", lambda: Clock.now)
     monkeypatch.setattr("vitkit.training.time_limit.clock.Clock.solving", lambda *_: 0)
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("vitkit.training.plan.DEFAULT_MODEL", str(tmp_path / "weak"))
-    monkeypatch.setattr(search, "TEXT_PAIRED_MODEL", str(base))
-    for name in "WIDE_MODEL", "LARGE_MODEL":
-        monkeypatch.setattr(search, name, str(tmp_path))  # No model is there.
+    # Only the first two have a model in their folder.
+    folders = [tmp_path / "weak", base, tmp_path / "large", tmp_path / "wide"]
+    for folder in folders[2:]:
+        folder.mkdir()
+    rows = zip(backbones.BACKBONES, folders, strict=True)
+    monkeypatch.setattr(backbones, "BACKBONES", [replace(row, id=str(folder), least_gib=0) for row, folder in rows])
     weak = tiny_model(0)
     weak.vit.encoder.embeddings.projection.weight.data.zero_()
     weak.save_pretrained(tmp_path / "weak")
@@ -95,10 +99,8 @@ def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("minutes", [2, 6])
-def test_the_large_backbone_waits_for_a_long_limit(clock, tmp_path, monkeypatch, minutes):
+def test_the_large_backbone_waits_for_a_long_limit(clock, tmp_path, minutes):
     tiny_model(0, num_hidden_layers=3).save_pretrained(tmp_path / "large")
-    monkeypatch.setattr(search, "LARGE_MODEL", str(tmp_path / "large"))
-    monkeypatch.setattr(search, "_LARGE_NEEDS_BYTES", 0)
     tried = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes).metrics["tried"]
     assert any(trial["name"].startswith(str(tmp_path / "large")) for trial in tried) == (minutes == 6)
 

@@ -133,7 +133,7 @@ class Evaluator:
         logger.info(said)
 
     def answers(self, engine: Engine, max_drop: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits and pooled vectors in the baseline's order, until the variant is clearly past the budget; and its bias.
+        """Logits and pooled vectors in the baseline's order, until the loss is clearly past the budget; and the bias.
 
         On an image that the head has learnt from, the variant's effect is added to the answer that left it out.
         """

@@ -44,7 +44,7 @@ class Reference:
     def judge(self, logits: Tensor) -> dict[str, Any]:
         """In points of accuracy, or without labels in percent of the answers.
 
-        `drop` is what these images show, with its 95% `interval`. `most_drop` is what the max_drop is held against.
+        `drop` is what these images show, with its 95% `interval`. `most_drop` is what the budget is held against.
         """
         count, changed, losses = len(self), int(self._changed(logits).sum()), self.losses(logits).nan_to_num(1)
         result = {

@@ -53,10 +53,8 @@ def optimize(
             _save(winner, draft)
             (draft / SEARCH_RECORD).write_text(json.dumps(result, indent=2) + "\n")
             write_optimized_card(draft, output.resolve().name, source, result)
-    return result | {
-        "output": str(output),
-        "skipped": validation.skipped,
-    }  # optimized.json is shared, so it has no paths.
+    # optimized.json is shared, so it has no paths.
+    return result | {"output": str(output), "skipped": validation.skipped}
 
 
 def prepare(
@@ -114,7 +112,7 @@ def ladder_for(evaluator: Evaluator, precision: str) -> list[Candidate]:
 
 
 def _search(evaluators: list[Evaluator], may_merge: bool) -> tuple[Candidate, list[Candidate]]:
-    """The winner, and all that were measured. The first evaluator has the model as it came, and the last the cheapest."""
+    """The winner, and all that were measured. The first shape is the model as it came, and the last the cheapest."""
     tried = [Candidate(evaluator, "fp32") for evaluator in evaluators]
     for plain in tried:
         plain.evaluator.measure(plain, to_beat=1)

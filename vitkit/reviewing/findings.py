@@ -11,6 +11,7 @@ from ..data.audit import audit, require_readable
 from ..data.duplicates.finding import grouped, members, near_duplicates
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
+from ..features.backbones import default_backbone
 from ..features.probing import ProbeData, read_features
 from ..features.reader import FeatureReader
 from ..repository import find_file
@@ -21,7 +22,6 @@ from ..support.text import first_few
 from ..training.building import build_model
 from ..training.doubts import DOUBTFUL
 from ..training.inputs import may_compare
-from ..training.plan import DEFAULT_MODEL
 from ..training.settings import Settings
 from .labels import confused_classes, judge_labels, suggestions
 from .outliers import find_outliers
@@ -98,7 +98,7 @@ def examine(
     assert alike is not None
     images = grouped(images, alike)
 
-    reader = feature_reader(model or DEFAULT_MODEL, reviewed, device, found.bit_depth)
+    reader = feature_reader(model or default_backbone(), reviewed, device, found.bit_depth)
     probe_data = ProbeData(images, scores_all=True)
     pooled, features, _ = read_features(reader, probe_data, len(images))
     verdicts = judge_labels(features, probe_data.problem(reviewed.classes, reviewed.task))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..features.backbones import default_backbone
 from ..support.presets import PRESETS
 from ..support.text import first_few
 from .methods import get_method
@@ -16,9 +17,6 @@ from .names import require_text_tower
 from .recipe import Recipe
 from .settings import Settings
 
-DEFAULT_MODEL = "facebook/dinov2-small"  # It takes a third of the arithmetic of a base-sized model.
-TEXT_PAIRED_MODEL, WIDE_MODEL = "google/siglip2-base-patch16-224", "facebook/dinov2-base"
-LARGE_MODEL = "google/siglip2-large-patch16-256"
 _FULL_FROM = 2000  # training images; with fewer, fine-tuning on a GPU is not worth its risk of overfitting
 _ABOUT_THE_DATA = {"balance_classes", "flip"}  # recipe settings that say nothing of a schedule
 logger = logging.getLogger("vitkit")
@@ -28,7 +26,7 @@ def plan(
     settings: Settings, changes: dict[str, Any], images: int, device: torch.device, searches: bool = False
 ) -> Settings:
     """Settings with nothing left open. `changes` are recipe settings that the user gave."""
-    model = settings.model or (TEXT_PAIRED_MODEL if settings.classes else DEFAULT_MODEL)
+    model = settings.model or default_backbone(with_text_tower=bool(settings.classes))
     from_scratch = model in PRESETS
     if not from_scratch and "/" not in model and not Path(model).exists():
         raise ValueError(f"the model {model!r} is not a folder, a Hub id or a preset ({first_few(PRESETS, 99)})")

@@ -11,6 +11,7 @@ import torch
 from accelerate import PartialState
 from transformers import set_seed
 
+from ..features.backbones import default_backbone
 from ..hub import publishing
 from ..inference.training_set import write_summary
 from ..repository import has_weights
@@ -23,7 +24,7 @@ from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
 from .names import ClassNames
-from .plan import DEFAULT_MODEL, TEXT_PAIRED_MODEL, plan, require_open_to_search
+from .plan import plan, require_open_to_search
 from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed, write_record
 from .saving import save_run
 from .settings import Options, Settings
@@ -162,7 +163,7 @@ def _prepare_push(settings: Settings, output: Path, options: Options, is_finishe
     """Whatever would refuse the push does so before the training."""
     if not options.push_to_hub or is_finished:
         return
-    model = settings.model or (TEXT_PAIRED_MODEL if settings.classes else DEFAULT_MODEL)
+    model = settings.model or default_backbone(with_text_tower=bool(settings.classes))
     sources = [model, settings.teacher] if settings.teacher else [model]
     publishing.prepare_for_training(options.push_to_hub, options.private, sources, output)
 

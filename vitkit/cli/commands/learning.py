@@ -46,12 +46,12 @@ def train(args: Namespace) -> Output:
 
 
 def _what_to_review(args: Namespace, metrics: dict[str, Any]) -> list[str]:
-    from ...training.plan import DEFAULT_MODEL
+    from ...features.backbones import default_backbone
 
     if "doubtful_labels" not in metrics or args.data is None:
         return []
     words = [_program(), "review", args.data, *_flags(args, "skip_unreadable", "device"), "--report", "review.html"]
-    if metrics["method"] == "head" and (metrics["model"] != DEFAULT_MODEL or args.crop or args.image_size):
+    if metrics["method"] == "head" and (metrics["model"] != default_backbone() or args.crop or args.image_size):
         words += ["--model", str(args.output)]  # Its features are in the cache.
     doubtful = f"{metrics['doubtful_labels']} of {metrics['count']} labels look doubtful"
     return [f"{doubtful}. To check the labels:", f"  {shlex.join(words)}"]

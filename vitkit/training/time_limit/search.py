@@ -11,6 +11,7 @@ import numpy as np
 
 from ...data.splits import Split
 from ...evaluation.metrics import with_interval
+from ...features.backbones import Role, backbone_named, backbones_for
 from ...features.probing import Probe
 from ...features.reader import FeatureReader
 from ...features.selection import OutOfFold, cross_selected
@@ -25,15 +26,12 @@ from ..methods.blocks import FOLDS, Tuner, useful_folds
 from ..methods.blocks import method as blocks
 from ..methods.head import method as head
 from ..methods.head import taught, training_images
-from ..plan import LARGE_MODEL, TEXT_PAIRED_MODEL, WIDE_MODEL
 from ..settings import Settings
 from .clock import Clock, OutOfTime
 
 # A near tie is noise, so the loser's log loss is multiplied by these. On draws from the benchmark's train/ folders,
-# SigLIP 2 and more views seldom lose; and tuning is scored with a quarter fewer images than it ends up with.
-_OTHER_BACKBONE_HANDICAP, _FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.1, 1.03, 1.05
-_LARGE_HANDICAP = 0.9  # It is as good or better on each of those draws.
-_LARGE_FROM_MINUTES, _LARGE_NEEDS_BYTES = 5, 8 * 2**30  # It is a download of 3.5 GB, and slow to predict with.
+# more views seldom lose; and tuning is scored with a quarter fewer images than it ends up with.
+_FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.03, 1.05
 _TUNING_PAYS_FROM = 40  # images a class; with fewer, another view is the better use of the time
 _MOST_GAIN_FROM_TUNING = 2.0  # It about halves the default backbone's log loss, at best.
 _FEWEST_SCORED = 50  # images to score tuning on
@@ -114,16 +112,13 @@ class Search:
     def _frozen_candidates(self) -> Iterator[Settings]:
         """Each is made after the one before has been tried, so it can build on the best so far."""
         first = self.first.settings
-        strong = self._strong_backbone()
-        if strong and not self._fits(first, strong):
-            yield strong  # There is time for only one, and this one is usually the better.
+        strong = list(filter(None, map(self._with_affordable_pixels, self._backbones(Role.STRONG))))
+        if strong and not self._fits(first, strong[0]):
+            yield strong[0]  # There is time for only one, and this one is usually the better.
         else:
             yield first if self._fits(first) else self._on_fewer_images(first)
-            if strong and self._fits(strong):
-                yield strong
-        large = replace(first, model=LARGE_MODEL)
-        if self._may_go_large() and self._fits(large) and self._is_at_hand(LARGE_MODEL):
-            yield large
+            yield from filter(self._fits, strong)
+        yield from self._affordable(Role.LARGE)
         for view in ("zoomed", "mirrored") if self.may_mirror else ("zoomed",):
             leader = self.best.job.settings
             with_view = replace(leader, views=[*leader.views, view])
@@ -138,31 +133,32 @@ class Search:
         encode = mirroring.by_reader(self.best.reader)
         return mirroring.is_harmless(self._train, self._train.targets(classes, task), classes, task, encode)
 
-    def _strong_backbone(self) -> Settings | None:
-        """SigLIP 2, with as many of its pixels as there is time for."""
-        if not self._is_at_hand(TEXT_PAIRED_MODEL):
-            return None
-        usual = replace(self.first.settings, model=TEXT_PAIRED_MODEL)
+    def _backbones(self, role: Role) -> Iterator[Settings]:
+        """Those that this search and this machine allow. Their weights may be yet to download."""
+        for row in backbones_for(role) if self.may_change_model else ():
+            if self.clock.minutes < row.least_minutes or available_memory() < row.least_gib * 2**30:
+                continue
+            if role is Role.LARGE and row.family != backbone_named(str(self.best.job.settings.model)).family:
+                continue
+            if self._is_at_hand(row.id, weights=role is Role.STRONG):
+                yield replace(self.first.settings, model=row.id)
+
+    def _affordable(self, role: Role) -> Iterator[Settings]:
+        return (each for each in self._backbones(role) if self._fits(each) and self._is_at_hand(str(each.model)))
+
+    def _with_affordable_pixels(self, usual: Settings) -> Settings | None:
         smaller = [replace(usual, image_size=self.clock.scaled_size(usual, factor)) for factor in _FEWER_PIXELS]
         return next(filter(self._fits, [usual, *smaller]), None)
-
-    def _may_go_large(self) -> bool:
-        has_room = available_memory() >= _LARGE_NEEDS_BYTES
-        has_time = self.clock.minutes >= _LARGE_FROM_MINUTES
-        its_family_leads = self.best.job.settings.model == TEXT_PAIRED_MODEL
-        return has_room and has_time and its_family_leads and self._is_at_hand(LARGE_MODEL, weights=False)
 
     def _last_resorts(self) -> Iterator[Settings]:
         """Where tuning has lost, or there was no time for it."""
         leader = self.best.job.settings
-        if leader.most_images or leader.model == LARGE_MODEL:
+        if leader.most_images or backbone_named(str(leader.model)).role is Role.LARGE:
             return
         larger = replace(leader, image_size=self.clock.scaled_size(leader, _MORE_PIXELS), views=["whole"])
         if self.first.settings.image_size is None and self._fits(larger):
             yield larger
-        wide = replace(self.first.settings, model=WIDE_MODEL)
-        if self._is_at_hand(WIDE_MODEL) and self._fits(wide):
-            yield wide
+        yield from self._affordable(Role.LAST_RESORT)
 
     def _try_frozen(self, settings: Settings) -> None:
         start = time.monotonic()
@@ -171,9 +167,7 @@ class Search:
         probe = head.probe(job, reader)
         if reader.encoded >= 32:  # A longer timing than the first, and of this model.
             self.clock.time_encoding(settings, reader.encoding_seconds / reader.encoded)
-        handicaps = {TEXT_PAIRED_MODEL: 1.0, LARGE_MODEL: _LARGE_HANDICAP}
-        handicap = handicaps.get(str(settings.model), _OTHER_BACKBONE_HANDICAP)
-        handicap /= _FEWER_VIEWS_HANDICAP ** len(settings.views)
+        handicap = backbone_named(str(settings.model)).handicap / _FEWER_VIEWS_HANDICAP ** len(settings.views)
         if settings == self.first.settings:
             self._first_loss = probe.best.loss
         self._candidates += [candidate.with_handicap(handicap) for candidate in probe.candidates]
@@ -265,7 +259,9 @@ class Search:
         scored = self._train.select(tuner.scored)
         self._report(job.settings, scored, tuned, start)
         # The leader's handicap against tuning takes the place of the one that it had against the other frozen models.
-        handicap = _FROZEN_HANDICAP / (1 if self._has_best_backbone(job.settings) else _OTHER_BACKBONE_HANDICAP)
+        handicap = _FROZEN_HANDICAP
+        if not self._has_best_backbone(job.settings):
+            handicap /= backbone_named(str(job.settings.model)).handicap
         frozen = [each.only(tuner.scored).with_handicap(handicap / self.best.handicap) for each in self._candidates]
         if tuned.loss >= self.best.probe.best.only(tuner.scored).loss * handicap:
             return None
@@ -281,13 +277,13 @@ class Search:
         first = self.first.settings
         seconds = self.clock.encoding(first, len(self._train))
         logger.info(f"{max(self.clock.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
-        backbones = "a stronger backbone, " * self.may_change_model
+        backbones = "a stronger backbone, " if self.may_change_model else ""
         logger.info(f"plan, as far as time allows: {backbones}more views of each image, tuning, more pixels")
         logger.info(f"the largest class is {max(self._train.counts().values()) / len(self._train):.1%} of the images")
 
     def _describe(self, settings: Settings) -> str:
         height, width = self.clock.image_size(settings)
-        tuned = ", last blocks tuned" * (settings.method == "blocks")
+        tuned = ", last blocks tuned" if settings.method == "blocks" else ""
         return f"{settings.model} at {height}x{width}, {' + '.join(settings.views)}{tuned}"
 
     def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
@@ -302,8 +298,6 @@ class Search:
 
     def _is_at_hand(self, model: str, weights: bool = True) -> bool:
         """Download a backbone if need be. That happens once, and is not ours to plan, so the clock stands still."""
-        if not self.may_change_model:
-            return False
         try:
             with self.clock.paused():
                 find_file(model, CARD)
