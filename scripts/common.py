@@ -102,11 +102,11 @@ def cached_answers(model: Path, source: Path):
     from vitkit.data.sources import load_data
     from vitkit.features.probing import answers_for
     from vitkit.features.reader import FeatureReader
-    from vitkit.formats.opening import open_classifier
+    from vitkit.formats.opening import open_model
 
     data = load_data(source)
     name = list(data.splits)[-1]
     data.splits = {name: data.splits[name]}
     require_readable(data, audit(data), skip=False)
     split = data.splits[name]
-    return answers_for(FeatureReader(open_classifier(model), pick_device()), split, "testing"), split
+    return answers_for(FeatureReader(open_model(model, as_transformers=True), pick_device()), split, "testing"), split

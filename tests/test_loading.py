@@ -9,7 +9,7 @@ from helpers import assert_same_weights, tiny_model, weights
 from safetensors.torch import load_file, save_file
 
 from vitkit import Classifier, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
-from vitkit.formats.plain_loading import open_plain
+from vitkit.formats.opening import open_model
 
 load = ViTForImageClassification.from_pretrained
 X = torch.randn(2, 3, 16, 16)
@@ -135,7 +135,7 @@ def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch, photos):
         monkeypatch.setenv(name, str(tmp_path))
     (model := tiny_model()).save_pretrained("~/model")
     assert_same_weights(weights(tmp_path / "model"), model.state_dict())
-    for opened in load("~/model"), open_plain(Path("~/model")):
+    for opened in load("~/model"), open_model(Path("~/model")):
         assert_same_weights(opened.state_dict(), model.state_dict())
     assert ViTConfig.from_pretrained("~/model").hidden_size == 32
     assert VitkitImageProcessor.from_pretrained("~/model").output_size == (16, 16)

@@ -51,8 +51,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'vitkit' has no attribute {name!r}")
-    if name == "Classifier":  # It needs no transformers, but programs count on the Auto classes knowing us after it.
-        importlib.import_module("vitkit.formats.registration")
     return getattr(importlib.import_module(f"vitkit.{_HOMES.get(name, 'formats.registration')}"), name)
 
 

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoBackbone, AutoModel, AutoModelForImageClassification
-from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BackboneOutput, BaseModelOutputWithPooling, ImageClassifierOutput
 
 from .compatibility import OLDEST_TRANSFORMERS  # noqa: F401  (first, since it checks the versions)
@@ -21,10 +20,10 @@ from .compatibility import OLDEST_TRANSFORMERS  # noqa: F401  (first, since it c
 from .architecture import Task
 from .configuration import ViTConfig
 from .framing import Framing  # noqa: F401
-from .image_processing import VitkitImageProcessor  # noqa: F401
+from .image_processing import VitkitImageProcessor
 from .image_reading import read_image  # noqa: F401
 from .nesting import DEEPEST  # noqa: F401
-from .network import Heads, Trunk
+from .network import Network, Trunk
 from .pipelines import VitkitClassificationPipeline  # noqa: F401
 from .pretrained import ViTPreTrainedModel
 from .repository import SHIPPED  # noqa: F401
@@ -98,15 +97,14 @@ def _refuse_other_inputs(inputs: dict[str, Any]) -> None:
             raise TypeError(f"this model has no use for the input {name}; leave it out")
 
 
-class ViTModel(ViTPreTrainedModel, Trunk):
+class ViTModel(Trunk, ViTPreTrainedModel):
     """The encoder without a head. `pooler_output` is the class token (or what else the config pools)."""
 
     config: ViTConfig
 
     def __init__(self, config: ViTConfig, add_pooling_layer: bool = True) -> None:
-        super().__init__(config)
         config.check()
-        self.build(lambda: ACT2FN[config.hidden_act])
+        super().__init__(config, config=config)
         self.add_pooling_layer = add_pooling_layer
         self.post_init()
 
@@ -147,17 +145,16 @@ class ViTModel(ViTPreTrainedModel, Trunk):
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
 
 
-class ViTForImageClassification(ViTPreTrainedModel, Heads):
+class ViTForImageClassification(Network, ViTPreTrainedModel):
     """ViTModel with a head, or with DeiT's two when `config.use_distillation_token` is set."""
 
     config: ViTConfig
     vit: ViTModel
+    image_processor: VitkitImageProcessor
 
     def __init__(self, config: ViTConfig) -> None:
-        super().__init__(config)
+        super().__init__(config, ViTModel(config), config=config)
         self.num_labels = config.num_labels
-        self.vit = ViTModel(config)
-        self.build_heads()
         self.post_init()
 
     def add_distillation_head(self) -> None:
@@ -200,7 +197,8 @@ class ViTForImageClassification(ViTPreTrainedModel, Heads):
             **other_inputs,
         )
         features = self.vit.pool_tokens(encoding.last_hidden_state, encoding.token_sizes)
-        logits = self.head_logits(features, encoding.block_summaries)
+        outputs = self.answer(features, encoding.block_summaries)
+        logits = outputs.head_logits.unbind(1)
         distilled = len(logits) == 2
         loss = None
         if labels is not None:
@@ -208,11 +206,11 @@ class ViTForImageClassification(ViTPreTrainedModel, Heads):
             loss = sum(task_loss(each, labels, task) for each in logits) / len(logits)
         output = ViTClassifierOutput(
             loss=loss,
-            logits=(logits[0] + logits[1]) / 2 if distilled else logits[0],
+            logits=outputs.logits,
             hidden_states=encoding.hidden_states,
             attentions=encoding.attentions,
-            cls_logits=logits[0] if distilled else None,
-            distillation_logits=logits[1] if distilled else None,
+            cls_logits=logits[0].contiguous() if distilled else None,
+            distillation_logits=logits[1].contiguous() if distilled else None,
         )
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
 

@@ -1,19 +1,34 @@
-"""An architecture as modules: the trunk, and the heads on it.
+"""An architecture as modules: the trunk, its pooling and token merging, and the heads on it.
 
-transformers' classes build on these. They need no transformers themselves, which takes seconds to import.
+transformers' classes extend these. They need no transformers themselves, which takes seconds to import.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .architecture import Architecture
-from .vit import Block, Embeddings, Encoder, Encoding, Head, Merge, patch_grid, resize_positions
+from .framing import Framing
+from .vit import Block, Embeddings, Encoder, Encoding, Head, Merge, initialise, patch_grid, resize_positions
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_pytorch_tanh": partial(nn.GELU, "tanh"),
+    "silu": nn.SiLU,
+}
+
+
+def _activation(name: str) -> nn.Module:
+    if name in ACTIVATIONS:
+        return ACTIVATIONS[name]()
+    from transformers.activations import ACT2FN
+
+    return ACT2FN[name]
 
 
 def mean_patch(patches: Tensor, sizes: Tensor | None) -> Tensor:
@@ -37,9 +52,6 @@ class AttentionPool(nn.Module):
         self.fc1 = nn.Linear(width, mlp_width)
         self.activation = activation
         self.fc2 = nn.Linear(mlp_width, width)
-
-    def initialise(self, std: float) -> None:
-        nn.init.normal_(self.query, std=std)
 
     def forward(self, patches: Tensor, sizes: Tensor | None) -> Tensor:
         """(batch, 1, width)"""
@@ -82,10 +94,6 @@ class SummaryHead(Head):
         super().__init__(features, labels)
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("gain", torch.ones(features))
-
-    def initialise(self, std: float) -> None:
-        nn.init.zeros_(self.centre)
-        nn.init.ones_(self.gain)
 
     def forward(self, features: Tensor) -> Tensor:
         return super().forward((features - self.centre) * self.gain)
@@ -132,13 +140,23 @@ def merge_tokens(
     return torch.cat([x[rows, untouched], merged], dim=1), torch.cat([sizes.gather(1, untouched), total], dim=1), moves
 
 
+def initialise_part(module: nn.Module, std: float) -> None:
+    """Give one module's own parameters and buffers their starting values."""
+    initialise(module, std)
+    if isinstance(module, AttentionPool):
+        nn.init.normal_(module.query, std=std)
+    elif isinstance(module, SummaryHead):
+        nn.init.zeros_(module.centre)
+        nn.init.ones_(module.gain)
+
+
 class Trunk(nn.Module):
     """From pixels to tokens, and to the pooled vector."""
 
-    config: Architecture
-
-    def build(self, activation: Callable[[], nn.Module]) -> None:
-        config = self.config
+    def __init__(self, architecture: Architecture, **for_base_class: Any) -> None:
+        super().__init__(**for_base_class)
+        self.config = config = architecture
+        activation = partial(_activation, config.hidden_act)
         width, prefix, antialias = config.hidden_size, config.num_prefix_tokens, config.antialias_positions
         embeddings = Embeddings(config.image_size, config.patch_size, config.num_channels, width, prefix, antialias)
         blocks = [
@@ -179,16 +197,17 @@ class Trunk(nn.Module):
             embeddings.positions, embeddings.grid = nn.Parameter(positions), grid
             self.config.image_size = image_size[0] if image_size[0] == image_size[1] else list(image_size)
 
-    def encode(
-        self, pixel_values: Tensor, head_only: bool = False, with_summaries: bool = False, **options: Any
-    ) -> Encoding:
-        """Run the blocks. With `head_only`, the last one skips the tokens that pooling does not read."""
+    def encode(self, x: Tensor, head_only: bool = False, with_summaries: bool = False, **options: Any) -> Encoding:
+        """Run the blocks on pixels, or on tokens with the encoder's `start` and `subset`.
+
+        With `head_only`, the last one skips the tokens that pooling does not read.
+        """
         config = self.config
         merges = plan_merges(config.token_merging, config.num_hidden_layers, config.num_prefix_tokens)
         keep = config.num_head_tokens if head_only and config.pooling == "cls" else None
         if with_summaries:
             options["summarise"] = partial(summarise, prefix=config.num_prefix_tokens, has_cls=config.use_cls_token)
-        return self.encoder(pixel_values, keep=keep, merges=merges, **options)
+        return self.encoder(x, keep=keep, merges=merges, **options)
 
     def final_tokens(self, tokens: Tensor) -> Tensor:
         """The last block's output as `last_hidden_state`."""
@@ -217,17 +236,28 @@ class Trunk(nn.Module):
         return self.pool(self.encode(pixel_values, head_only=True))
 
 
-class Heads(nn.Module):
-    """From a trunk's pooled vector and summaries to logits."""
+class Outputs(NamedTuple):
+    logits: Tensor  # (batch, labels): the model's answer
+    plain_logits: Tensor  # the same, without any summary head
+    pooled: Tensor  # (batch, `pooled_width`)
+    summaries: Tensor | None  # (batch, blocks, `summary_count`, width), if they were computed
+    head_logits: Tensor  # (batch, heads, labels), whose mean is `logits`
 
-    config: Architecture
-    vit: Trunk
 
-    def build_heads(self) -> None:
-        config = self.config
+class Network(nn.Module):
+    """A trunk and its heads: one plain head or DeiT's two, and perhaps a summary head that answers in their place."""
+
+    image_processor: Framing  # set by whatever opens the weights
+
+    def __init__(self, architecture: Architecture, trunk: Trunk | None = None, **for_base_class: Any) -> None:
+        super().__init__(**for_base_class)
+        self.config = config = architecture
+        self.vit = trunk or Trunk(config)
         self.classifier = _head(config)
         self.distillation_classifier = _head(config) if config.has_two_heads else None
         self.summary_classifier = _summary_head(config) if config.summary_head else None
+        if trunk is None and not self.vit.norm.weight.is_meta:  # transformers' subclass starts its weights itself.
+            self.apply(partial(initialise_part, std=config.initializer_range))
 
     @property
     def base_model(self) -> Trunk:
@@ -244,17 +274,26 @@ class Heads(nn.Module):
         self.config.summary_head = wanted
         self.summary_classifier = _summary_head(self.config).to(next(self.classifier.parameters())) if wanted else None
 
-    def head_logits(self, features: Tensor, summaries: Tensor | None = None) -> list[Tensor]:
-        """Of each head that answers."""
+    def answer(self, pooled: Tensor, summaries: Tensor | None = None) -> Outputs:
+        """What the heads make of the trunk's features, flattened or not. Without summaries, the plain ones answer."""
+        pooled = pooled.flatten(1)
+        parts = pooled.split(self.config.pooled_size, dim=1)
+        head_logits = torch.stack([head(parts[i]) for i, head in enumerate(self.heads)], dim=1)
+        logits = plain_logits = head_logits.mean(1)
         if self.summary_classifier is not None and summaries is not None:
-            return [self.summary_classifier(torch.cat([features.flatten(1), summaries.flatten(1)], dim=1))]
-        return [head(features[:, i]) for i, head in enumerate(self.heads)]
+            logits = self.summary_classifier(torch.cat([pooled, summaries.flatten(1)], dim=1))
+            head_logits = logits[:, None]
+        return Outputs(logits, plain_logits, pooled, summaries, head_logits)
 
-    def logits_and_pooled(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
-        """(batch, labels) and (batch, `pooled_width`)"""
-        encoding = self.vit.encode(pixel_values, head_only=True, with_summaries=self.config.summary_head)
-        pooled = self.vit.pool(encoding)
-        return torch.stack(self.head_logits(pooled, encoding.summaries)).mean(0), pooled.flatten(1)
+    def outputs(self, x: Tensor, with_summaries: bool = False, **options: Any) -> Outputs:
+        """From pixels, or from whatever else `Trunk.encode` takes. A summary head always gets its summaries."""
+        with_summaries = with_summaries or self.config.summary_head
+        encoding = self.vit.encode(x, head_only=True, with_summaries=with_summaries, **options)
+        return self.answer(self.vit.pool(encoding), encoding.summaries)
+
+    def forward(self, pixel_values: Tensor) -> Any:
+        """Something with `logits`, here as in transformers' subclass."""
+        return self.outputs(pixel_values)
 
 
 def _summary_head(config: Architecture) -> SummaryHead:

@@ -16,7 +16,7 @@ from .compatibility import for_state_dict
 from .configuration import ViTConfig
 from .framing import PROCESSOR_FILE
 from .image_processing import VitkitImageProcessor
-from .network import AttentionPool, SummaryHead
+from .network import initialise_part
 from .repository import (
     ADAPTER_CONFIG,
     expanded,
@@ -26,7 +26,7 @@ from .repository import (
     require_room,
     ship_code,
 )
-from .vit import initialise, pair
+from .vit import pair
 from .weights import Checkpoint, fit_state
 
 _LUMA = 0.299, 0.587, 0.114  # Pillow's weights for grey
@@ -66,9 +66,7 @@ class ViTPreTrainedModel(PreTrainedModel):
         return self.base_model.encoder.embeddings
 
     def _init_weights(self, module: nn.Module) -> None:
-        initialise(module, self.config.initializer_range)
-        if isinstance(module, AttentionPool | SummaryHead):
-            module.initialise(self.config.initializer_range)
+        initialise_part(module, self.config.initializer_range)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path | None, *args: Any, **kwargs: Any) -> Any:

@@ -64,6 +64,10 @@ class Embeddings(nn.Module):
         self.tokens = nn.Parameter(torch.empty(1, prefix, width))
         self.positions = nn.Parameter(torch.empty(1, prefix + self.grid[0] * self.grid[1], width))
 
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.grid[0] * self.patch_size[0], self.grid[1] * self.patch_size[1]
+
     def forward(self, pixels: Tensor) -> Tensor:
         if pixels.ndim != 4 or pixels.shape[1] != self.channels:
             raise ValueError(f"expected pixels of shape (batch, {self.channels}, height, width), got {pixels.shape}")
@@ -236,8 +240,10 @@ class Encoder(nn.Module):
 
     def forward(
         self,
-        pixels: Tensor,
+        x: Tensor,
         *,
+        start: int | None = None,
+        subset: Tensor | None = None,
         keep: int | None = None,
         merges: Sequence[Merge | None] = (),
         noise: Tensor | None = None,
@@ -245,8 +251,9 @@ class Encoder(nn.Module):
         with_weights: bool = False,
         summarise: Callable[[Tensor, Tensor | None], Tensor] | None = None,  # of a block's tokens and their sizes
     ) -> Encoding:
-        """Encode (batch, channels, height, width) pixels.
+        """Encode (batch, channels, height, width) pixels, or with `start`, the tokens that enter that block.
 
+        `subset` indexes the tokens that take part, the leading ones first.
         With `keep`, the last block computes only that many leading tokens, since a head reads no others; unless
         someone else is looking, through hidden states, attentions or a hook.
         `noise` is (batch, blocks, 2) in [0, 1) and decides drop path; left out, it is drawn here.
@@ -254,15 +261,20 @@ class Encoder(nn.Module):
         last = self.blocks[-1]
         if with_states or with_weights or summarise or has_hooks(self, *last.modules()):
             keep = None
-        x = self.dropout(self.embeddings(pixels))
+        if start is None:
+            pixels, x = x, self.dropout(self.embeddings(x))
+            angles = self.angles(pixels.shape[2:], x.device)
+        else:
+            angles = self.angles(self.embeddings.image_size, x.device)
+        if subset is not None:
+            x, angles = x[:, subset], None if angles is None else angles[subset]
         states = [x] if with_states else []
-        if self.first_norm is not None:
+        if start is None and self.first_norm is not None:
             x = self.first_norm(x)
-        angles = self.angles(pixels.shape[2:], x.device)
-        sizes = None
-        summaries = []
-        traces = [Trace(with_weights) for _ in self.blocks]
-        for i, (block, trace) in enumerate(zip(self.blocks, traces, strict=True)):
+        sizes, summaries, traces = None, [], []
+        for i in range(start or 0, len(self.blocks)):
+            block, trace = self.blocks[i], Trace(with_weights)
+            traces.append(trace)
             merge = merges[i] if merges else None
             block_noise = None if noise is None else noise[:, i]
             arguments = x, sizes, keep if block is last else None, merge, block_noise, trace, angles

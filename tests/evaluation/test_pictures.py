@@ -13,7 +13,7 @@ from sklearn.datasets import load_sample_image
 from vitkit.evaluation import charts
 from vitkit.evaluation.explanation import heat_map, overlay
 from vitkit.evaluation.metrics import Scorecard
-from vitkit.formats.opening import open_classifier
+from vitkit.formats.opening import open_model
 
 
 def test_rollout_is_the_product_of_attention_with_the_residual():
@@ -52,7 +52,7 @@ def test_explain_writes_a_picture_of_the_images_shape(cli, trained, tmp_path):
 @pytest.mark.pretrained
 @pytest.mark.parametrize("merges", [0, 8])
 def test_hiding_the_hottest_patches_hurts_more_than_hiding_random_ones(merges):
-    model, drops = open_classifier("google/vit-base-patch16-224"), {"hot": 0.0, "random": 0.0}
+    model, drops = open_model("google/vit-base-patch16-224", as_transformers=True), {"hot": 0.0, "random": 0.0}
     model.config.token_merging = merges
     torch.manual_seed(0)
     for image in load_sample_image("flower.jpg"), cbook.get_sample_data("grace_hopper.jpg", asfileobj=False):

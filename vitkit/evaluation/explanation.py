@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from ..formats.opening import open_classifier
+from ..formats.opening import open_model
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
 from ..modeling import ViTForImageClassification
@@ -37,7 +37,7 @@ def heat_map(
     with torch.enable_grad():
         pixels = pixel_values[None].to(model.vit.norm.weight.device, copy=True).requires_grad_()
         encoding = model.vit.encode(pixels, with_summaries=config.summary_head, with_weights=True)
-        logits = torch.stack(model.head_logits(model.vit.pool(encoding), encoding.summaries)).mean(0)[0]
+        logits = model.answer(model.vit.pool(encoding), encoding.summaries).logits[0]
         attentions = encoding.attentions or ()
         if method == "gradient":
             slopes = torch.autograd.grad(logits[logits.argmax() if target is None else target], attentions)
@@ -102,7 +102,7 @@ def write_explanation(
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
     with output_file(output, overwrite, inputs=[file, *model_files(source)]) as draft:
         image = read_image(file, min_side=_SIDES[1], bit_depth=None)
-        model = open_classifier(source).to(pick_device(device))
+        model = open_model(source, as_transformers=True).to(pick_device(device))
         labels = model.config.labels
         target = None if label is None else _find_label(clean_label(label), labels)
         picture, heat, logits = explained(model, file, image, method, target)

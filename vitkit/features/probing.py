@@ -150,9 +150,8 @@ def answers_for(reader: FeatureReader, split: Split, title: str) -> Answers:
     model, answers = reader.model, []
     for vector in reader.vectors(split, title=title):
         pooled, summaries = vector[None].tensor_split([reader.pooled_width], dim=1)
-        features = pooled.unflatten(1, (-1, model.config.pooled_size))
-        logits, plain = (torch.cat(model.head_logits(features, each)).mean(0) for each in (summaries, None))
-        answers.append((logits, plain, pooled[0].clone()))
+        outputs = model.answer(pooled, summaries)
+        answers.append((outputs.logits[0], outputs.plain_logits[0], pooled[0].clone()))
     return Answers(*map(torch.stack, zip(*answers, strict=True)))
 
 

@@ -14,8 +14,7 @@ from ..support.outputs import count_with_folder, output_file, output_folder
 from ..support.ownership import CARD, INT8_GRAPH
 from . import onnx_format, standalone, timm_format, transformers_format
 from .destination import model_paths, require_apart
-from .opening import open_classifier
-from .plain_loading import int8_graph, optimized_precision
+from .opening import int8_graph, open_model, optimized_precision
 
 _WRITERS = {"timm": timm_format, "transformers": transformers_format}
 logger = logging.getLogger("vitkit")
@@ -64,7 +63,7 @@ def _export_standalone(source: str | Path, output: Path, overwrite: bool) -> flo
 
 
 def _write_graph(source: str | Path, file: Path, card: str | None) -> float:
-    model = open_classifier(source)
+    model = open_model(source, as_transformers=True)
     sample = _Sample.of(model)
     file.write_bytes(onnx_format.to_onnx(model, card=card))
     session = onnx_format.open_session(file)
@@ -75,7 +74,7 @@ def _write_graph(source: str | Path, file: Path, card: str | None) -> float:
 @torch.no_grad()
 def _export_folder(source: str | Path, target: str, output: Path, overwrite: bool, plain_head: bool) -> float:
     with output_folder(output, overwrite, ["config.json", "model.safetensors"], inputs=[source]) as folder:
-        model = open_classifier(source)
+        model = open_model(source, as_transformers=True)
         if model.config.has_later_backbone:
             raise NotImplementedError("registers, attention pooling, rotary positions or a norm before the blocks")
         if model.image_processor.bit_depth != 16:

@@ -23,7 +23,8 @@ class _Outputs(nn.Module):
         self.model, self.count = model, count
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
-        return self.model.logits_and_pooled(pixel_values)[: self.count]
+        outputs = self.model.outputs(pixel_values)
+        return (outputs.logits, outputs.pooled)[: self.count]
 
 
 def require_onnx(to_write: bool = True) -> None:

@@ -1,25 +1,150 @@
-"""Open a model in order to run it."""
+"""The one way to open a model. None of a repository's own code is run.
+
+transformers takes longer to import than everything else, so a whole, ordinary folder of vitkit's opens without it.
+"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 
-from .registration import ViTForImageClassification, ViTModel
+from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
+from ..framing import PROCESSOR_FILE, Framing
+from ..network import ACTIVATIONS, Network
+from ..repository import ADAPTER_CONFIG, State, expanded, find_file, read_config, read_json, read_tensors
+from ..support.ownership import INT8_GRAPH
+
+if TYPE_CHECKING:
+    from ..modeling import ViTForImageClassification
+
+HeadRule = Literal["required", "optional", "unused"]
 
 
-def open_classifier(source: str | Path) -> ViTForImageClassification:
-    """In fp32 at its processor's size. A checkpoint with no head is refused, since a new head answers at random."""
-    model, info = ViTForImageClassification.from_pretrained(
-        source, dtype=torch.float32, merge_adapter=True, output_loading_info=True
-    )
-    if info["missing_keys"]:
-        raise ValueError(f"{source} has no classification head; give it one with `vitkit train DATA --model {source}`")
+@overload
+def open_model(source: str | Path, *, head: HeadRule = ...) -> Network: ...
+
+
+@overload
+def open_model(
+    source: str | Path,
+    *,
+    as_transformers: Literal[True],
+    head: HeadRule = ...,
+    allow_pickle: bool = ...,
+    **changes: Any,
+) -> "ViTForImageClassification": ...
+
+
+def open_model(
+    source: str | Path,
+    *,
+    as_transformers: bool = False,
+    head: HeadRule = "required",
+    allow_pickle: bool = False,
+    **changes: Any,
+) -> Network:
+    """A folder or Hub id of any format that we read: frozen, in fp32, at its processor's size, any adapter merged.
+
+    A checkpoint that does not state its preprocessing is refused. So is one with no head, since a new head answers at
+    random, unless the head is "optional" (see `was_given_new_head`) or "unused" (only `pooled` then means anything).
+    `as_transformers` is for a model that is to be trained or saved, and `changes` are options of its config.
+    """
+    model = None if as_transformers else _open_plain(source)
+    if model is None:
+        model = _open_any(source, head, allow_pickle, changes)
+    if head == "unused":
+        model.set_summary_head(False)
     model.vit.resize(model.image_processor.output_size)
-    return model.requires_grad_(False)
+    return model.requires_grad_(False).eval()
 
 
-def open_encoder(source: str | Path) -> ViTModel:
-    """The same, without any head."""
-    model = ViTModel.from_pretrained(source, dtype=torch.float32, merge_adapter=True)
-    model.resize(model.image_processor.output_size)
-    return model.requires_grad_(False)
+def _open_any(source: str | Path, head: HeadRule, allow_pickle: bool, changes: dict[str, Any]) -> Network:
+    from .registration import ViTForImageClassification
+
+    if head == "unused":  # Under other labels, not even an adapter's head has to fit.
+        changes = changes | {"id2label": {0: "unused"}}
+    options = {"dtype": torch.float32, "use_safetensors": not allow_pickle, "merge_adapter": True}
+    model, _ = ViTForImageClassification.from_pretrained(source, output_loading_info=True, **options, **changes)
+    if head == "required" and model.was_given_new_head:
+        raise ValueError(f"{source} has no classification head; give it one with `vitkit train DATA --model {source}`")
+    # A size that is asked for may be the config's and not the processor's: DINOv2 has positions for 518 px.
+    model.image_processor = model.image_processor.fitted(changes.get("image_size"))
+    return model
+
+
+def _open_plain(source: str | Path) -> Network | None:
+    """None leaves the folder, and the naming of its faults, to transformers' class."""
+    described = read_plain(source)
+    if described is None:
+        return None
+    architecture, framing = described
+    with torch.device("meta"):
+        model = Network(architecture)
+    state = read_tensors(Path(expanded(source), "model.safetensors"))
+    if _shapes(state) != _shapes(model.state_dict()):
+        return None
+    model.load_state_dict({name: tensor.float() for name, tensor in state.items()}, assign=True)
+    model.image_processor = framing
+    return model
+
+
+def _shapes(state: State) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in state.items()}
+
+
+def read_architecture(source: str | Path) -> Architecture:
+    """That of any model that `open_model` takes, without reading the weights."""
+    if described := read_plain(source):
+        return described[0]
+    from ..weights import Checkpoint
+    from . import registration  # noqa: F401  (hands over the converters)
+
+    return Checkpoint.find(expanded(source)).changed_config({})[0]
+
+
+def read_framing(source: str | Path) -> Framing:
+    if described := read_plain(source):
+        return described[1]
+    from .registration import VitkitImageProcessor
+
+    return VitkitImageProcessor.from_pretrained(source)
+
+
+def read_plain(source: str | Path) -> tuple[Architecture, Framing] | None:
+    """What a folder holds, if it opens without transformers."""
+    folder = Path(expanded(source))
+    has_files = all((folder / name).is_file() for name in ("config.json", PROCESSOR_FILE, "model.safetensors"))
+    if not has_files or (folder / ADAPTER_CONFIG).exists():
+        return None
+    settings, processor = read_json(folder / "config.json"), read_json(folder / PROCESSOR_FILE)
+    if (settings.get("model_type"), processor.get("image_processor_type")) != ("vitkit", "VitkitImageProcessor"):
+        return None
+    try:
+        architecture, framing = _SavedArchitecture(settings), Framing.of(processor)
+        is_ordinary = architecture.hidden_act in ACTIVATIONS and framing.num_channels == architecture.num_channels
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return None
+    return (architecture, framing) if is_ordinary else None
+
+
+class _SavedArchitecture(Architecture):
+    def __init__(self, settings: dict[str, Any]) -> None:
+        require_whole(settings)
+        vars(self).update({name: settings[name] for name in OPTIONS if name in settings})
+        self.id2label = {int(index): name for index, name in settings["id2label"].items()}
+        self.num_labels, self.problem_type = len(self.id2label), settings.get("problem_type")
+        self.check()
+
+
+def optimized_precision(source: str | Path) -> str:
+    """What `vitkit optimize` chose, if it made this model."""
+    if find_file(source, ADAPTER_CONFIG):  # An int8 graph knows nothing of an adapter.
+        return "fp32"
+    return str(read_config(source).get(PRECISION_KEY, "fp32"))
+
+
+def int8_graph(source: str | Path) -> Path:
+    graph = find_file(source, INT8_GRAPH) if optimized_precision(source) == "int8" else None  # Else of older weights.
+    if graph is None:
+        raise OSError(f"{source} has no int8 graph of its own; run `vitkit optimize`, or use fp32")
+    return graph

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..architecture import Task
-from ..network import Heads
+from ..network import Network
 from ..vit import pair
 
 FEWEST_IMAGES = 5  # in any mean
@@ -13,7 +13,7 @@ _SAME_IMAGE = 2e-3  # the distance between the unit vectors of two copies, in ha
 
 
 @torch.no_grad()
-def class_means(vectors: Tensor, model: Heads) -> tuple[Tensor, Tensor] | None:
+def class_means(vectors: Tensor, model: Network) -> tuple[Tensor, Tensor] | None:
     """Unit means, and each image's cosine distance to the nearest one, were it left out of its own."""
     vectors = _without_copies(vectors)
     if len(vectors) < FEWEST_IMAGES:
@@ -32,7 +32,7 @@ def _without_copies(vectors: Tensor) -> Tensor:
     return vectors[~is_copy]
 
 
-def _classes(vectors: Tensor, model: Heads) -> Tensor:
+def _classes(vectors: Tensor, model: Network) -> Tensor:
     """The plain head's answers, numbered from 0 up. In a multi-label model, each set of labels is a class.
 
     The vectors were stored without their labels, and without their length, which a final norm makes alike for all.
@@ -40,7 +40,7 @@ def _classes(vectors: Tensor, model: Heads) -> Tensor:
     config = model.config
     blank = model.vit.features(torch.zeros(1, config.num_channels, *pair(config.image_size)))  # (1, heads, width)
     features = (vectors * blank.norm()).unflatten(1, blank.shape[1:])
-    logits = torch.stack(model.head_logits(features)).mean(0)
+    logits = model.answer(features).logits
     answers = logits > 0 if config.task is Task.MULTI_LABEL else logits.argmax(1)
     return answers.unique(dim=0, return_inverse=True)[1]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..architecture import Architecture
-from ..formats.plain_loading import int8_graph, open_plain, optimized_precision, read_plain
+from ..formats.opening import int8_graph, open_model, optimized_precision, read_architecture, read_framing
 from ..framing import Framing
 from ..image_reading import ImageError, each_image
 from ..repository import expanded
@@ -70,12 +70,7 @@ class Classifier:
             raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
         if compile:
             logger.warning(f"{source} is int8, which ONNX Runtime runs, so --compile has no effect")
-        described = read_plain(source)
-        if described is None:
-            from ..formats.registration import ViTConfig, VitkitImageProcessor
-
-            described = ViTConfig.from_pretrained(source), VitkitImageProcessor.from_pretrained(source)
-        self._architecture, self._framing = described
+        self._architecture, self._framing = read_architecture(source), read_framing(source)
         self._engine = OnnxEngine(graph, self._framing, batch_size)
 
     def _open_model(
@@ -84,11 +79,7 @@ class Classifier:
         if asked is None and chosen == "bf16" and not fast_half_precision(device):
             logger.info(f"{self._source} was optimised for bf16, which this device lacks; computing in fp32")
             chosen = "fp32"
-        model: Any = open_plain(self._source)
-        if model is None:
-            from ..formats.opening import open_classifier
-
-            model = open_classifier(self._source)
+        model = open_model(self._source)
         self._architecture, self._framing = model.config, model.image_processor
         self._engine = engine = TorchEngine(model, device, asked or chosen, compile, batch_size)
         engine.read = logits_then_pooled

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
 from ..data.files import expand_folders
-from ..formats.opening import open_encoder
+from ..formats.opening import open_model
 from ..image_reading import ImageError
-from ..modeling import ViTModel
+from ..network import Network
 from ..support.machine import batched, pick_device
 from ..support.outputs import output_file, require_worth_keeping
 from ..support.ownership import model_files
@@ -27,7 +27,7 @@ logger = logging.getLogger("vitkit")
 def write_embeddings(source: str, paths: list[str], output: Path, overwrite: bool, **running: Any) -> dict[str, Any]:
     """The columns are `path` and `embedding`, which is ViTModel's `pooler_output`."""
     with output_file(output, overwrite, inputs=chain(model_files(source), expand_folders(paths, {}))) as draft:
-        model = open_encoder(source)
+        model = open_model(source, head="unused")
         width = model.config.hidden_size
         schema = pa.schema({"path": pa.string(), "embedding": pa.list_(pa.float32(), width)})
         count, unreadable = 0, list[str]()
@@ -40,7 +40,7 @@ def write_embeddings(source: str, paths: list[str], output: Path, overwrite: boo
 
 
 def _rows(
-    model: ViTModel,
+    model: Network,
     paths: list[str],
     unreadable: list[str],
     device: str | None = None,
@@ -48,6 +48,7 @@ def _rows(
     **running: Any,
 ) -> Iterator[dict[str, Any]]:
     engine = TorchEngine(model, pick_device(device), **running)
+    engine.read = lambda model, pixel_values: model.outputs(pixel_values).pooled[:, : model.config.hidden_size]
     outputs = stream_outputs(engine, model.image_processor, expand_folders(paths, {}), gpu_decode)
     for path, vector in tqdm(outputs, "encoding", unit="img", leave=False, delay=2):
         if isinstance(vector, ImageError):

@@ -18,7 +18,7 @@ from .class_means import class_means
 
 if TYPE_CHECKING:
     from ..data.splits import Split
-    from ..network import Heads
+    from ..network import Network
 
 SURE, UNSURE, UNKNOWN = "sure", "unsure", "unknown"
 MOST_VECTORS = 4000
@@ -74,7 +74,7 @@ class TrainingSet:
         }
         save_file(tensors, file)
 
-    def summarised(self, model: "Heads") -> "TrainingSet | None":
+    def summarised(self, model: "Network") -> "TrainingSet | None":
         """With no record of any one image, or None if there are too few to hide each among the others."""
         found = class_means(self.vectors, model)
         if found is None:
@@ -110,11 +110,11 @@ class TrainingSet:
 
 def write_summary(folder: Path, file: Path, weights: Path) -> None:
     """What a push sends in place of the folder's training set, if anything. `weights` are those that it sends."""
-    from ..formats.opening import open_classifier
+    from ..formats.opening import open_model
 
     known = TrainingSet.if_any(folder)
     if known is not None and known.knows_images:
-        known = known.summarised(open_classifier(folder))
+        known = known.summarised(open_model(folder))
     if known is not None:
         known._write(file, weights)
 

@@ -13,7 +13,7 @@ from ..architecture import PRECISION_KEY, Task
 from ..data.splits import dense
 from ..formats.destination import model_paths, require_apart
 from ..formats.onnx_format import require_onnx
-from ..formats.opening import open_classifier
+from ..formats.opening import open_model
 from ..hub.card import write_optimized_card
 from ..inference.engines.fp8 import has_fp8
 from ..inference.streaming import outputs_for
@@ -81,7 +81,7 @@ def prepare(
 
 
 def _open_exact(source: str) -> ViTForImageClassification:
-    model = open_classifier(source)
+    model = open_model(source, as_transformers=True)
     if model.config.task is Task.REGRESSION:
         raise ValueError(f"{source} is a regression model, and the budget is on classes; set token_merging")
     model.config.token_merging = 0

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.colors import to_hex
 
 from ..evaluation.explanation import COLOURS, explained
-from ..formats.opening import open_classifier
+from ..formats.opening import open_model
 from ..image_reading import ImageError, read_image
 from ..inference.classifier import Classifier
 from ..inference.training_set import TrainingSet
@@ -26,7 +26,7 @@ class Answerer:
         self._classifier = Classifier(source, device=device)
         self._can_abstain = TrainingSet.if_any(source) is not None
         # A heat map needs gradients, which the engines do not give.
-        self._model = open_classifier(source).to(pick_device(device))
+        self._model = open_model(source, as_transformers=True).to(pick_device(device))
         templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.serving", "."), autoescape=True)
         templates.filters.update(text=printable)
         self._template = templates.get_template("answers.html.jinja")

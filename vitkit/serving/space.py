@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import SpaceCardData
 
-from ..formats.plain_loading import optimized_precision
+from ..formats.opening import optimized_precision
 from ..hub.publishing import Upload, plan_upload
 from ..hub.refresh import is_vitkit_model
 from ..hub.remote import Remote, Visibility

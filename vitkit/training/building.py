@@ -4,15 +4,13 @@ import logging
 import statistics
 from typing import Any
 
-import torch
-
 from ..data.splits import LabelledData, Split
+from ..formats.opening import open_model, read_architecture
 from ..formats.registration import ViTConfig, ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
 from ..image_reading import read_image
 from ..support.presets import PRESETS
 from ..support.text import first_few
-from ..weights import Checkpoint
 from .methods import get_method
 from .settings import Settings
 
@@ -65,26 +63,13 @@ def _from_preset(name: str, options: dict[str, Any]) -> ViTForImageClassificatio
 
 
 def _pretrained(source: str, options: dict[str, Any], allow_pickle: bool) -> ViTForImageClassification:
-    checkpoint = Checkpoint.find(source)
-    processor = checkpoint.processor()
-    saved = checkpoint.config()
+    saved = read_architecture(source)
     _say_what_is_dropped(source, saved.labels, list(options["id2label"].values()))
     if not saved.use_cls_token:  # With no token to copy, its one head learns from the teacher too.
         options.pop("use_distillation_token", None)
-    if processor is not None:  # DINOv2 stores positions for 518 px but is used at 224; resize them once.
-        options.setdefault("image_size", list(processor.output_size))
-    if allow_pickle:
-        options["use_safetensors"] = False
-    model, _ = ViTForImageClassification.from_pretrained(
-        source,
-        dtype=torch.float32,
-        token_merging=0,
-        summary_head=False,
-        merge_adapter=True,
-        output_loading_info=True,
-        **options,
-    )
-    return model
+    options |= {"token_merging": 0, "summary_head": False}
+    model = open_model(source, as_transformers=True, head="optional", allow_pickle=allow_pickle, **options)
+    return model.requires_grad_(True)
 
 
 def _say_what_is_dropped(source: str, known: list[str], wanted: list[str]) -> None:

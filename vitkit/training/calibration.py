@@ -20,8 +20,7 @@ from ..data.splits import LabelledData, Split, dense
 from ..evaluation.metrics import Scorecard
 from ..features.ridge import calibrate
 from ..formats.onnx_format import require_onnx
-from ..formats.opening import open_classifier
-from ..formats.plain_loading import int8_graph, optimized_precision
+from ..formats.opening import int8_graph, open_model, optimized_precision
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
 from ..inference.decisions import is_right
@@ -168,7 +167,7 @@ def _region(
 
 
 def _save_divided(source: str, temperature: float, folder: Path) -> None:
-    model = open_classifier(source)
+    model = open_model(source, as_transformers=True)
     divide_logits(model, temperature)
     model.save_pretrained(folder)
     precision = optimized_precision(source)

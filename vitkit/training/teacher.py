@@ -19,6 +19,7 @@ from ..features.probing import answers_for
 from ..features.reader import FeatureReader
 from ..features.ridge import Problem, solve, unit_gain
 from ..formats import importing, timm_format
+from ..formats.opening import open_model
 from ..formats.registration import ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
 from ..inference.decisions import is_right
@@ -60,6 +61,15 @@ class Teacher:
     @classmethod
     def load(cls, source: str | Path, allow_pickle: bool = False) -> "Teacher":
         """From a Hub id or folder. The repository's own code is never run."""
+        try:
+            model = open_model(source, as_transformers=True, head="optional", allow_pickle=allow_pickle)
+        except importing.UnsupportedModel:
+            return cls._of_other_architecture(source, allow_pickle)
+        return cls(model, classes=[] if model.was_given_new_head else None)
+
+    @classmethod
+    def _of_other_architecture(cls, source: str | Path, allow_pickle: bool) -> "Teacher":
+        """A convnet, say, which only its own library can build."""
         checkpoint = Checkpoint.find(source)
         settings, processor = checkpoint.settings(), checkpoint.processor()
         if processor is None:
@@ -67,14 +77,11 @@ class Teacher:
         safe = has_weights(checkpoint.source)
         if not (safe or allow_pickle):
             raise ValueError(f"the teacher {source} has no safetensors; if you trust its pickle, pass --allow-pickle")
+        if "architecture" in settings:
+            network = timm_format.load_with_timm(source)
+            return cls(network, processor, list(timm_format.read_labels(settings, network.num_classes).values()))
         options = {"output_loading_info": True, "use_safetensors": safe, "dtype": torch.float32}
-        try:
-            network, info = ViTForImageClassification.from_pretrained(source, **options)
-        except importing.UnsupportedModel:
-            if "architecture" in settings:
-                network = timm_format.load_with_timm(source)
-                return cls(network, processor, list(timm_format.read_labels(settings, network.num_classes).values()))
-            network, info = AutoModelForImageClassification.from_pretrained(source, trust_remote_code=False, **options)
+        network, info = AutoModelForImageClassification.from_pretrained(source, trust_remote_code=False, **options)
         lost = [key for key in info["missing_keys"] if "classifier" not in key and "num_batches" not in key]
         if lost:
             raise ValueError(f"the teacher {source} lacks the tensor {lost[0]}; restore or download it again")

@@ -13,7 +13,7 @@ logger = logging.getLogger("vitkit")
 
 def predict(args: Namespace) -> Output:
     from ...data.files import expand_folders
-    from ...formats.plain_loading import read_plain
+    from ...formats.opening import read_plain
     from ...inference.classifier import Classifier
     from ...inference.sorting import Sorter
     from ...support.answers import SOME_UNREADABLE, as_record

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...network import Heads
+from ...network import Network
 from .layers import replace_layers
 
 _FP8_MAX = 448.0
@@ -45,7 +45,7 @@ def has_fp8(device: torch.device) -> bool:
     return True
 
 
-def to_fp8(model: Heads) -> Heads:
+def to_fp8(model: Network) -> Network:
     """The kernel needs widths that are multiples of 16; other layers stay as they are."""
     return replace_layers(
         model, lambda _, layer: layer if any(n % 16 for n in layer.weight.shape) else Fp8Linear(layer)

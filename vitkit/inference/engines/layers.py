@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from torch import nn
 
-from ...network import Heads
+from ...network import Network
 
-Model = TypeVar("Model", bound=Heads)
+Model = TypeVar("Model", bound=Network)
 
 
-def block_layers(model: Heads) -> dict[str, nn.Linear]:
+def block_layers(model: Network) -> dict[str, nn.Linear]:
     return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and ".blocks." in name}
 
 

@@ -100,13 +100,12 @@ class TorchEngine:
 
 
 def _usual_output(model: Any, pixel_values: Tensor) -> Tensor:
-    if hasattr(model, "heads"):
-        return model.logits_and_pooled(pixel_values)[0]
-    return model.features(pixel_values)[:, 0, : model.config.hidden_size]
+    return model.outputs(pixel_values).logits
 
 
 def logits_then_pooled(model: Any, pixel_values: Tensor) -> Tensor:
-    return torch.cat(model.logits_and_pooled(pixel_values), dim=1)
+    outputs = model.outputs(pixel_values)
+    return torch.cat([outputs.logits, outputs.pooled], dim=1)
 
 
 def compile_blocks(model: Any, **options: Any) -> None:

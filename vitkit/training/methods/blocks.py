@@ -206,7 +206,7 @@ def _tune(store: _Store, train: Split, job: Job, title: str, on_step: Callable[[
         kept = np.concatenate([np.arange(config.num_prefix_tokens), config.num_prefix_tokens + patches])
         with torch.autocast(device.type, torch.bfloat16, enabled=fast_half_precision(device)):
             pooled, _ = store.last_blocks(torch.from_numpy(tokens), torch.from_numpy(kept).to(device))
-        logits = torch.stack(model.head_logits(pooled.float())).mean(0)
+        logits = model.answer(pooled.float()).logits
         own_targets = torch.from_numpy(dense(targets[batch])).to(device)
         labels, labelled = label_rows(own_targets, config.num_labels, config.task)
         training_loss((logits, None), labels, labelled, None, recipe, weights, config.task).backward()
