@@ -31,14 +31,12 @@ def predictions(model, data, rungs):
     """The exact logits, the targets, whether the variants form a ladder, and their logits by the work they save."""
     evaluator, _, reshaper = search.prepare(model, ValidationOptions(data, ReadOptions()), 1, torch.device("cpu"))
     if reshaper is None:
-        reference, ladder = (
-            evaluator.baseline.reference[evaluator.baseline.order],
-            search.ladder_for(evaluator, "int8")[:rungs],
-        )
+        reference = evaluator.baseline.reference[evaluator.baseline.order]
+        ladder = search.ladder_for(evaluator, "int8")[:rungs]
         variants = {rung.saving: evaluator.answers(evaluator.engine(rung), math.inf)[0] for rung in ladder}
     else:
         reference, shapes = evaluator.baseline.reference, (shape for side in SIDES for shape in reshaper.shapes(side))
-        variants = {1 - shape.work / reshaper.original.work: shape.logits for shape in shapes}
+        variants = {shape.saving: shape.logits for shape in shapes}
     return reference.logits, reference.targets, reshaper is None, variants
 
 

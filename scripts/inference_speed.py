@@ -294,7 +294,8 @@ def main():
         names = ["transformers", "vitkit", *["vitkit, GPU decoding"] * CUDA]
     else:
         others = ["timm, compiled"] if CUDA else [f"ONNX Runtime {kind}" for kind in ("fp32", "int8", "int8-tuned")]
-        peers = args.peers or ["transformers", "transformers, compiled", *["timm"] * (config.pooling == "cls"), *others]
+        timm = ["timm"] if config.pooling == "cls" else []
+        peers = args.peers or ["transformers", "transformers, compiled", *timm, *others]
         names = [*peers, "vitkit", *(f"vitkit: {folder}" for folder in args.optimized)]
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -18,6 +18,7 @@ from vitkit import Classifier, ViTConfig, ViTForImageClassification
 from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
 from vitkit.features.reader import FeatureReader
+from vitkit.features.variant import _FirstBlocks
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.training_set import TrainingSet
@@ -270,7 +271,7 @@ def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling
     whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling) for _ in range(2))
     del cut.vit.encoder.blocks[2:]
     cut.config.num_hidden_layers = 2
-    derived = reshaping._FirstBlocks(cut, FeatureReader(whole, torch.device("cpu"))).vectors(images)
+    derived = _FirstBlocks(FeatureReader(whole, torch.device("cpu")), 2).vectors(images)
     encoded = FeatureReader(cut, torch.device("cpu")).vectors(images)
     torch.testing.assert_close(list(derived), list(encoded), atol=1e-3, rtol=0)
 

@@ -1,6 +1,7 @@
 """`--time-limit`, on a clock that only work moves. scripts/transfer.py times it on a real one."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -9,16 +10,22 @@ from helpers import assert_same_weights, marked, tiny_model, weights
 
 import vitkit
 from vitkit.features import backbones
+from vitkit.features.ridge import Ridge
+from vitkit.features.variant import Variant
 from vitkit.inference.engines.pytorch import TorchEngine
+from vitkit.support.costs import BlockCosts
 from vitkit.training.time_limit import search
 
 
 @pytest.fixture
 def clock(monkeypatch, tmp_path, base):
-    """An image of 16 px takes the default model a tenth of a second, and a step of tuning `clock.step`."""
+    """An image of 16 px takes the default model a tenth of a second, and a step of tuning `clock.step`.
+
+    That image stands for `clock.dearer` times its arithmetic, and the solver computes at the same rate.
+    """
 
     class Clock:
-        now, step = 0.0, 0.05
+        now, step, dearer = 0.0, 0.05, 20_000  # about DINOv2-small
 
     def encode(engine, pixels):
         Clock.now += 0.1 * pixels[:, 0].numel() / 256
@@ -28,11 +35,19 @@ def clock(monkeypatch, tmp_path, base):
         Clock.now += Clock.step
         return update(optimiser)
 
-    run, update = TorchEngine.__call__, torch.optim.AdamW.step
+    def decompose(ridge, features, *rest):
+        """A Gram matrix, of features as wide as a real backbone's, and its eigenvectors."""
+        rows, width = features.shape
+        Clock.now += 0.1 * rows**2 * (64 * width + 20 * rows) / usual.cost
+        solve(ridge, features, *rest)
+
+    run, update, solve = TorchEngine.__call__, torch.optim.AdamW.step, Ridge.__init__
+    usual, count = Variant.usual(str(base)), BlockCosts.multiply_adds
+    monkeypatch.setattr(BlockCosts, "multiply_adds", lambda *args: Clock.dearer * count(*args))
+    monkeypatch.setattr(Ridge, "__init__", decompose)
     monkeypatch.setattr(TorchEngine, "__call__", encode)
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
     monkeypatch.setattr("time.monotonic", lambda: Clock.now)
-    monkeypatch.setattr("vitkit.training.time_limit.clock.Clock.solving", lambda *_: 0)
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
     # Only the first two have a model in their folder.
     folders = [tmp_path / "weak", base, tmp_path / "large", tmp_path / "wide"]
@@ -46,8 +61,9 @@ def clock(monkeypatch, tmp_path, base):
     return Clock
 
 
-@pytest.mark.parametrize("minutes", [0.45, 0.8, 12])
-def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path, minutes):
+@pytest.mark.parametrize(("minutes", "dearer"), [(0.45, 20_000), (0.8, 20_000), (12, 20_000), (1.6, 2)])
+def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path, minutes, dearer):
+    clock.dearer = dearer  # At 2, solving takes longer than encoding, and decides how many views fit.
     result = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes)
     names = [trial["name"] for trial in result.metrics["tried"]]
     assert clock.now <= 60 * minutes and result.metrics["model"] == str(base) and result.accuracy > 0.8
@@ -56,6 +72,14 @@ def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path
     assert "tried" not in again.metrics
     assert_same_weights(weights(again.output), weights(result.output), 1e-3)
     assert vitkit.train(marked(60), tmp_path / "m", time_limit=minutes, resume=True).metrics["tried"]
+
+
+def test_a_new_row_is_tried_and_the_first_is_the_default(clock, base, tmp_path):
+    added = shutil.copytree(base, tmp_path / "added")
+    backbones.BACKBONES.append(backbones.Backbone(str(added), backbones.Role.STRONG, handicap=0.5))
+    assert vitkit.train(marked(60), tmp_path / "m", time_limit=1).metrics["model"] == str(added)
+    backbones.BACKBONES[:2] = [replace(backbones.BACKBONES[1], role=backbones.Role.DEFAULT)]
+    assert vitkit.train(marked(60), tmp_path / "plain").metrics["model"] == str(base)
 
 
 def test_a_tuned_winner_repeats_too(clock, tmp_path, monkeypatch):
@@ -95,7 +119,7 @@ def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
         patched.setattr(search.Search, "_try_tuning", kill)
         vitkit.train(marked(60), tmp_path / "m", time_limit=12)
     trials = vitkit.train(marked(60), tmp_path / "m", time_limit=12, resume=True).metrics["tried"]
-    assert [trial["seconds"] for trial in trials[:4]] == [0] * 4
+    assert [trial["seconds"] for trial in trials[:4]] == pytest.approx([0] * 4, abs=0.1)  # less than one image
 
 
 @pytest.mark.parametrize("minutes", [2, 6])

@@ -1,6 +1,6 @@
 """Fit a model's heads to the features of its frozen backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from .ridge import Problem, Solution, solve, unit_gain
 from .selection import OutOfFold
 
 MOST_WHOLE_ROWS = 4000  # Past this the cost would grow with its square, so vectors are projected as they come.
-_BASIS_IMAGES = 1024
+_BASIS_IMAGES, _TYPICAL_IMAGES = 1024, 32
 _STARTING_PENALTY, _TUNED_PENALTY = 1.0, 0.05
 _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
 
@@ -33,7 +33,7 @@ class ProbeData:
     views: Sequence[str] = ("whole",)
     balance: bool = False
     taught: tuple[Split, Tensor] | None = None  # more images, with a teacher's probabilities
-    prior: nn.Linear | None = None  # from the pooled vector to logits that the images refine
+    prior: Callable[[Tensor], nn.Linear] | None = None  # From typical pooled vectors, a head for the images to refine.
     scores_all: bool = False  # With many images and classes, only a sample is scored otherwise.
 
     def parts(self) -> list[tuple[Split, str]]:
@@ -52,6 +52,7 @@ class ProbeData:
 class Probe:
     """How a model's heads did on images that they had not seen."""
 
+    reader: FeatureReader  # Its model has those heads.
     candidates: list[OutOfFold]  # the plain head, and the summary head if one was tried
     temperature: float
     scored: np.ndarray  # which of the training images those answer for
@@ -97,12 +98,15 @@ def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
     model, config = reader.model, reader.model.config
     problem = data.problem(config.labels, config.task)
     pooled, placed, space = read_features(reader, data, len(problem.groups))
+    prior = None
     if data.prior is not None:
-        problem = replace(problem, prior=data.prior(pooled))
+        typical = reader.vectors(data.train.peek(_TYPICAL_IMAGES))
+        prior = data.prior(torch.stack([vector[: reader.pooled_width] for vector in typical]))
+        problem = replace(problem, prior=prior(pooled))
     model.set_summary_head(False)
-    plain = _fit_plain(model, pooled, problem, data.prior)
+    plain = _fit_plain(model, pooled, problem, prior)
     plain_answers = OutOfFold(plain.logits, plain.losses)
-    probe = Probe([plain_answers], plain.temperature, problem.scored, pooled[: len(data.train)])
+    probe = Probe(reader, [plain_answers], plain.temperature, problem.scored, pooled[: len(data.train)])
     targets = data.train.select(problem.scored).targets(config.labels, config.task)
     if is_right(plain.logits, targets, config.task)[problem.informative].all():
         return probe
@@ -112,7 +116,7 @@ def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
     probe = replace(probe, candidates=candidates)
     if probe.best is candidates[0]:
         return probe
-    _set_summary_head(model, summary, space, data.prior)
+    _set_summary_head(model, summary, space, prior)
     return replace(probe, temperature=summary.temperature)
 
 

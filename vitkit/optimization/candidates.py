@@ -74,16 +74,16 @@ class Baseline:
     max_drop: float
 
 
-def variant_of(model: ViTForImageClassification, candidate: Candidate) -> ViTForImageClassification:
+def model_for(model: ViTForImageClassification, candidate: Candidate) -> ViTForImageClassification:
     """With the candidate's merging, and once that has been measured, with its bias taken out of the logits."""
-    variant = light_copy(model)
-    variant.config.token_merging = candidate.token_merging
+    model = light_copy(model)
+    model.config.token_merging = candidate.token_merging
     if candidate.bias is not None:
-        for head in [variant.summary_classifier] if variant.summary_classifier else variant.heads:
+        for head in [model.summary_classifier] if model.summary_classifier else model.heads:
             last = list(head.modules())[-1]
             assert isinstance(last, nn.Linear)
             last.bias = nn.Parameter(last.bias - candidate.bias, requires_grad=False)
-    return variant
+    return model
 
 
 def torch_engine(model: ViTForImageClassification, device: torch.device, precision: str = "fp32") -> TorchEngine:
@@ -111,15 +111,15 @@ class Evaluator:
         return to_int8(model, model.image_processor.standardize(self.pixels[:_CALIBRATION_IMAGES]))
 
     def graph(self, candidate: Candidate) -> bytes:
-        return to_onnx(variant_of(self._int8, candidate), any_batch=False, with_pooled=True)
+        return to_onnx(model_for(self._int8, candidate), any_batch=False, with_pooled=True)
 
     def engine(self, candidate: Candidate) -> Engine:
         if candidate.name == "exact":
             return self.baseline.exact.engine
         if candidate.precision == "int8":
             return OnnxEngine(self.graph(candidate), self.shape.model.image_processor)
-        variant = variant_of(self.shape.model, candidate)
-        return torch_engine(variant, self.baseline.exact.engine.device, candidate.precision)
+        model = model_for(self.shape.model, candidate)
+        return torch_engine(model, self.baseline.exact.engine.device, candidate.precision)
 
     def measure(self, candidate: Candidate, to_beat: float) -> None:
         """Its speed, and unless that rules it out, its loss."""

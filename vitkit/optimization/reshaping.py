@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from ..data.splits import Split
-from ..features.probing import Probe, ProbeData, answers_for, fit_heads
+from ..features.probing import Probe, ProbeData, answers_for
 from ..features.reader import FeatureReader
+from ..features.variant import Variant
 from ..inference.decisions import is_right
-from ..inference.engines.layers import copy_with_own_heads
 from ..inference.training_set import TrainingSet, confidence, known_region, least_confidence
 from ..modeling import ViTForImageClassification
-from ..support.costs import BlockCosts
-from ..vit import pair
 from .comparison import Reference, fits
 
 SIDES, _DEPTHS = (1, 0.75, 0.5), (1, 0.75, 0.5, 1 / 3)  # shares of the model's own
@@ -39,37 +37,11 @@ class Shape:
     fitted_logits: Tensor  # as it does answer
     pooled: Tensor
     log_loss: float = 0.0  # left out, on its training images
-
-    @property
-    def work(self) -> int:
-        config = self.model.config
-        block = BlockCosts(config.hidden_size, config.intermediate_size)
-        return config.num_hidden_layers * block.multiply_adds(config.num_prefix_tokens + config.patch_count)
-
-
-class _FirstBlocks(FeatureReader):
-    """The features of a model that was cut short, from those of the whole one."""
-
-    def __init__(self, model: ViTForImageClassification, whole: FeatureReader) -> None:
-        super().__init__(model, whole.device)
-        self._whole = whole
-
-    def vectors(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[Tensor]:
-        config, norm = self.model.config, self.model.vit.norm
-        for vector in self._whole.vectors(split, view, title):
-            summaries = vector[self.pooled_width : self.width]
-            # The last one starts with the class token and the mean patch, normalised but not yet scaled.
-            leading = summaries.view(self.summary_shape)[-1, : config.pooled_size // config.hidden_size]
-            yield torch.cat([(leading * norm.weight + norm.bias).flatten(), summaries])
+    saving: float = 0.0  # the share of the original's arithmetic
 
 
 def most_log_loss(original: float, max_drop: float) -> float:
     return original * (1 + _LOG_LOSS_PER_POINT * max_drop)
-
-
-def _can_cut_short(model: ViTForImageClassification) -> bool:
-    config = model.config
-    return config.pooling in ("cls", "cls_mean") and config.num_head_tokens == 1 and not config.norm_after_pooling
 
 
 class Reshaper:
@@ -78,6 +50,7 @@ class Reshaper:
     @torch.no_grad()
     def __init__(
         self,
+        source: str,
         model: ViTForImageClassification,
         known: TrainingSet,
         learnt: Split,
@@ -86,11 +59,14 @@ class Reshaper:
     ) -> None:
         assert known.head_settings is not None
         self._model, self._known, self._validation, self._device = model, known, validation, device
-        self._data = ProbeData(learnt, known.head_settings["views"], known.head_settings["balance"], scores_all=True)
-        self._target_accuracy = known.head_settings["target_accuracy"]
+        config, settings = model.config, known.head_settings
+        size, views = model.image_processor.output_size, tuple(settings["views"])
+        self._variant = Variant(source, size, config.num_hidden_layers, views, config)
+        self._data = ProbeData(learnt, balance=settings["balance"], scores_all=True)
+        self._target_accuracy = settings["target_accuracy"]
         self.tried: list[dict[str, Any]] = []
-        probe = fit_heads(FeatureReader(copy_with_own_heads(model), device), self._data)
-        self.original = self._shape(FeatureReader(model, device), probe, "", known)
+        reader = self._variant.reader(model, device)
+        self.original = self._shape(reader, self._variant.probe(reader, self._data), known)
 
     @torch.no_grad()
     def cheapest(self, reference: Reference, max_drop: float) -> Shape:
@@ -101,13 +77,12 @@ class Reshaper:
             for shape in self.shapes(side):
                 loss = reference.judge(shape.logits)
                 passes = fits(loss, max_drop) and shape.log_loss <= allowed
-                saving = 1 - shape.work / self.original.work
                 self.tried.append(
-                    {"name": shape.name, "saving": saving, "log_loss": shape.log_loss, "fits": passes} | loss
+                    {"name": shape.name, "saving": shape.saving, "log_loss": shape.log_loss, "fits": passes} | loss
                 )
                 verdict = "fits" if passes else "is less sure of the labels" if fits(loss, max_drop) else "is too lossy"
                 logger.info(f"{shape.name}: {loss['drop']:.1f} lost, bound {loss['most_drop']:.1f}; it {verdict}")
-                best = shape if passes and shape.work < best.work else best
+                best = shape if passes and shape.saving > best.saving else best
                 log_losses.append(shape.log_loss)
                 if shape.log_loss > _HOPELESS_LOG_LOSS * allowed:
                     break
@@ -117,34 +92,24 @@ class Reshaper:
 
     def shapes(self, side: float) -> Iterator[Shape]:
         """At one size, ever shallower. Only the deepest encodes any image."""
-        resized, layers = self._resized(side), self._model.config.num_hidden_layers
-        whole, size = FeatureReader(resized, self._device), resized.image_processor.output_size
-        depths = {max(1, round(share * layers)) for share in _DEPTHS} if _can_cut_short(resized) else {layers}
-        for depth in sorted(depths, reverse=True):
-            if (size, depth) == (self._model.image_processor.output_size, layers):
-                continue
-            model = copy_with_own_heads(resized)
-            del model.vit.encoder.blocks[depth:]
-            model.config.num_hidden_layers = depth
-            reader = _FirstBlocks(model, whole) if depth < layers else FeatureReader(model, self._device)
-            probe = fit_heads(reader, self._data)
-            yield self._shape(reader, probe, f"{depth} blocks at {size[0]}x{size[1]}", self._known_by(probe))
+        resized = self._variant.scaled(side)
+        reader, (height, width) = resized.reader(self._model, self._device), resized.image_size
+        shares = _DEPTHS if resized.can_cut_short else (1,)
+        for depth in sorted({max(1, round(share * resized.depth)) for share in shares}, reverse=True):
+            variant = replace(resized, depth=depth)
+            if variant != self._variant:
+                probe = variant.probe(reader, self._data)
+                shape = self._shape(probe.reader, probe, self._known_by(probe))
+                saving = 1 - variant.cost / self._variant.cost
+                yield replace(shape, name=f"{depth} blocks at {height}x{width}", saving=saving)
 
-    def _resized(self, side: float) -> ViTForImageClassification:
-        model = copy_with_own_heads(self._model)
-        sides = zip(model.image_processor.output_size, pair(model.config.patch_size), strict=True)
-        height, width = (max(1, round(side * pixels / patch)) * patch for pixels, patch in sides)
-        model.image_processor = model.image_processor.fitted((height, width))
-        model.vit.resize((height, width))
-        return model
-
-    def _shape(self, reader: FeatureReader, probe: Probe, name: str, known: TrainingSet) -> Shape:
+    def _shape(self, reader: FeatureReader, probe: Probe, known: TrainingSet) -> Shape:
         answers = answers_for(reader, self._validation, "encoding")
         row_of = {digest: row for row, digest in enumerate(np.asarray(self._data.train.digests).tolist())}
         rows = torch.tensor([row_of.get(digest, -1) for digest in np.asarray(self._validation.digests).tolist()])
         logits = torch.where(rows[:, None] >= 0, probe.best.logits[rows], answers.logits)
         log_loss = probe.best.loss / len(probe.scored)
-        return Shape(reader.model, name, known, logits, answers.logits, answers.pooled, log_loss)
+        return Shape(reader.model, "", known, logits, answers.logits, answers.pooled, log_loss)
 
     def _known_by(self, probe: Probe) -> TrainingSet:
         """With thresholds for abstaining that suit the new features."""

@@ -23,7 +23,7 @@ from ..repository import read_json
 from ..support.machine import fast_half_precision, pick_device
 from ..support.outputs import output_folder
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
-from .candidates import Baseline, Candidate, Evaluator, pixels_of, torch_engine, variant_of
+from .candidates import Baseline, Candidate, Evaluator, model_for, pixels_of, torch_engine
 from .comparison import Reference
 from .judges import JudgedOn, ValidationOptions, ValidationSet, choose_validation_set
 from .reshaping import Reshaper, Shape
@@ -68,7 +68,7 @@ def prepare(
     targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
     reshaper = None
     if known is not None and validation.train_images is not None:
-        reshaper = Reshaper(model, known, validation.train_images, images, device)
+        reshaper = Reshaper(source, model, known, validation.train_images, images, device)
         shape = reshaper.original
     else:
         outputs = outputs_for(images, exact, model.image_processor, "the exact model")
@@ -90,15 +90,16 @@ def _open_exact(source: str) -> ViTForImageClassification:
 
 def _precisions(device: torch.device) -> list[str]:
     """Likely fastest first, and fp32 last."""
-    has_bf16 = fast_half_precision(device)
+    unquantised = ["bf16", "fp32"] if fast_half_precision(device) else ["fp32"]
     if device.type != "cpu":
-        return [*["fp8"] * has_fp8(device), "bf16" if has_bf16 else "fp16", "fp32"]
+        halved = unquantised if "bf16" in unquantised else ["fp16", "fp32"]
+        return ["fp8", *halved] if has_fp8(device) else halved
     try:
         require_onnx()
     except ImportError as error:
         logger.warning(f"int8 is left out of the search: {error}")
-        return [*["bf16"] * has_bf16, "fp32"]
-    return ["int8", *["bf16"] * has_bf16, "fp32"]
+        return unquantised
+    return ["int8", *unquantised]
 
 
 def ladder_for(evaluator: Evaluator, precision: str) -> list[Candidate]:
@@ -185,7 +186,7 @@ def _save(winner: Candidate, folder: Path) -> None:
         (folder / INT8_GRAPH).write_bytes(winner.evaluator.graph(winner))
     # Without merging, the bias is the graph's alone, and these weights run in fp32.
     is_exact_in_fp32 = winner.precision == "int8" and not winner.saving
-    (shape.model if is_exact_in_fp32 else variant_of(shape.model, winner)).save_pretrained(folder)
+    (shape.model if is_exact_in_fp32 else model_for(shape.model, winner)).save_pretrained(folder)
     settings = read_json(folder / "config.json") | {PRECISION_KEY: winner.precision}
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
     if shape.known is not None:

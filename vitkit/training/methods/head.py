@@ -4,8 +4,7 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data.splits import Split
 from ...features.probing import Probe, ProbeData, answers_for, fit_heads
@@ -22,28 +21,28 @@ class Head(Method):
     takes_class_names = True
 
     def fit(self, job: Job) -> Fitted:
-        reader = FeatureReader(job.model.eval(), job.device)
-        probe = self.probe(job, reader)
-        return self.finish(job, reader, probe, probe.candidates)
+        probe = fit_heads(FeatureReader(job.model.eval(), job.device), probe_data(job))
+        return self.finish(job, probe, probe.candidates)
 
-    def probe(self, job: Job, reader: FeatureReader) -> Probe:
-        """Fit the heads of the job's model."""
-        train, settings = training_images(job), job.settings
-        data = ProbeData(train, settings.views, job.recipe.balance_classes, taught(job), _prior(job, reader, train))
-        return fit_heads(reader, data)
-
-    def finish(self, job: Job, reader: FeatureReader, probe: Probe, candidates: Sequence[OutOfFold]) -> Fitted:
-        """Score the model. `candidates` are all that it was chosen among, itself included."""
+    def finish(self, job: Job, probe: Probe, candidates: Sequence[OutOfFold]) -> Fitted:
+        """Score the probe's model. `candidates` are all that it was chosen among, itself included."""
         train, validation = training_images(job), job.data.splits.get("validation")
         if validation is not None:
-            scored = Predictions("validation", validation, *answers_for(reader, validation, "encoding validation"))
+            scored = Predictions(
+                "validation", validation, *answers_for(probe.reader, validation, "encoding validation")
+            )
         else:
             split = train.select(probe.scored)
             logits = cross_selected(candidates, np.asarray(split.groups))
             scored = Predictions("cross-validation", split, logits, probe.candidates[0].logits)
             if job.teacher is not None:
                 logger.warning("if the teacher was trained on these images, the score is too high; test on others")
-        return Fitted(job.model, train, scored, probe.temperature, examples=(train, probe.pooled))
+        return Fitted(probe.reader.model, train, scored, probe.temperature, examples=(train, probe.pooled))
+
+
+def probe_data(job: Job) -> ProbeData:
+    prior = None if job.names is None else job.names.head
+    return ProbeData(training_images(job), job.settings.views, job.recipe.balance_classes, taught(job), prior)
 
 
 def training_images(job: Job) -> Split:
@@ -62,13 +61,6 @@ def taught(job: Job) -> tuple[Split, Tensor] | None:
         teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, data.task)
         teacher.answers = teacher.probabilities(job.unlabelled, data.task)
     return job.unlabelled, teacher.answers
-
-
-def _prior(job: Job, reader: FeatureReader, train: Split) -> nn.Linear | None:
-    if job.names is None:
-        return None
-    typical = torch.stack([vector[: reader.pooled_width] for vector in reader.vectors(train.peek(32))])
-    return job.names.head(typical)
 
 
 method = Head()

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,18 @@ from ...features.backbones import Role, backbone_named, backbones_for
 from ...features.probing import Probe
 from ...features.reader import FeatureReader
 from ...features.selection import OutOfFold, cross_selected
+from ...features.variant import Variant
 from ...inference.decisions import is_right
-from ...inference.engines.layers import copy_with_own_heads
 from ...repository import find_file
 from ...support.machine import available_memory
 from ...support.ownership import CARD, MODEL_FILES
+from ...vit import pair
 from .. import mirroring
 from ..methods.base import Fitted, Job
 from ..methods.blocks import FOLDS, Tuner, useful_folds
 from ..methods.blocks import method as blocks
 from ..methods.head import method as head
-from ..methods.head import taught, training_images
+from ..methods.head import probe_data, taught, training_images
 from ..settings import Settings
 from .clock import Clock, OutOfTime
 
@@ -66,6 +68,7 @@ class Search:
     _candidates: list[OutOfFold] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
     _first_loss: float = math.inf
+    _usual: Callable[[str], Variant] = field(default_factory=lambda: cache(Variant.usual))
 
     @property
     def best(self) -> Trial:
@@ -73,7 +76,7 @@ class Search:
 
     def run(self) -> tuple[Job, Fitted]:
         reader = FeatureReader(self.first.model.eval(), self.first.device)
-        self.clock.time_encoding(self.first.settings, reader.seconds_per_image(self._train))
+        self.clock.time_encoding(self._variant(self.first.settings), reader.seconds_per_image(self._train))
         taught(self.first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
         for settings in self._frozen_candidates():
@@ -83,7 +86,7 @@ class Search:
             for settings in self._last_resorts():
                 self._try_frozen(settings)
         best = self.best
-        job, fitted = tuned or (best.job, head.finish(best.job, best.reader, best.probe, self._candidates))
+        job, fitted = tuned or (best.job, head.finish(best.job, best.probe, self._candidates))
         logger.info(f"chose {self._describe(job.settings)}, after {self.clock.used / 60:.1f} minutes")
         return job, fitted
 
@@ -92,8 +95,19 @@ class Search:
         return self.first.data.splits["train"]
 
     @property
+    def _validation_images(self) -> int:
+        return len(self.first.data.splits.get("validation", ()))
+
+    @property
     def _has_many_images(self) -> bool:
         return len(self._train) >= _TUNING_PAYS_FROM * len(self.first.data.classes)
+
+    def _variant(self, settings: Settings) -> Variant:
+        usual = self._usual(str(settings.model))
+        return replace(usual, image_size=pair(settings.image_size or usual.image_size), views=tuple(settings.views))
+
+    def _scaled(self, settings: Settings, factor: float) -> Settings:
+        return replace(settings, image_size=list(self._variant(settings).scaled(factor).image_size))
 
     def _job(self, settings: Settings) -> Job:
         """The best backbone so far is shared, not loaded again."""
@@ -101,7 +115,7 @@ class Search:
             return self.first
         if not self._has_best_backbone(settings):
             return self.job_for(settings)
-        return replace(self.best.job, settings=settings, model=copy_with_own_heads(self.best.job.model))
+        return replace(self.best.job, settings=settings)
 
     def _has_best_backbone(self, settings: Settings) -> bool:
         best = self.best.job.settings if self._trials else None
@@ -147,7 +161,7 @@ class Search:
         return (each for each in self._backbones(role) if self._fits(each) and self._is_at_hand(str(each.model)))
 
     def _with_affordable_pixels(self, usual: Settings) -> Settings | None:
-        smaller = [replace(usual, image_size=self.clock.scaled_size(usual, factor)) for factor in _FEWER_PIXELS]
+        smaller = [self._scaled(usual, factor) for factor in _FEWER_PIXELS]
         return next(filter(self._fits, [usual, *smaller]), None)
 
     def _last_resorts(self) -> Iterator[Settings]:
@@ -155,19 +169,19 @@ class Search:
         leader = self.best.job.settings
         if leader.most_images or backbone_named(str(leader.model)).role is Role.LARGE:
             return
-        larger = replace(leader, image_size=self.clock.scaled_size(leader, _MORE_PIXELS), views=["whole"])
+        larger = replace(self._scaled(leader, _MORE_PIXELS), views=["whole"])
         if self.first.settings.image_size is None and self._fits(larger):
             yield larger
         yield from self._affordable(Role.LAST_RESORT)
 
     def _try_frozen(self, settings: Settings) -> None:
         start = time.monotonic()
-        job = self._job(settings)
-        reader = FeatureReader(job.model.eval(), job.device)
-        probe = head.probe(job, reader)
+        job, variant = self._job(settings), self._variant(settings)
+        reader = variant.reader(job.model, job.device)
+        probe = variant.probe(reader, probe_data(job))
         if reader.encoded >= 32:  # A longer timing than the first, and of this model.
-            self.clock.time_encoding(settings, reader.encoding_seconds / reader.encoded)
-        handicap = backbone_named(str(settings.model)).handicap / _FEWER_VIEWS_HANDICAP ** len(settings.views)
+            self.clock.time_encoding(variant, reader.encoding_seconds / reader.encoded)
+        handicap = backbone_named(variant.backbone).handicap / _FEWER_VIEWS_HANDICAP ** len(variant.views)
         if settings == self.first.settings:
             self._first_loss = probe.best.loss
         self._candidates += [candidate.with_handicap(handicap) for candidate in probe.candidates]
@@ -177,12 +191,10 @@ class Search:
 
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
-        unlabelled = len(self.first.unlabelled or ())
-        new = len(self._train) * len(settings.views) + unlabelled
+        rows = new = len(self._train) * len(settings.views) + len(self.first.unlabelled or ())
         if self._has_best_backbone(settings):
             new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.views)
-        encoding = self.clock.encoding(settings, new + len(self.first.data.splits.get("validation", ())))
-        return encoding + self.clock.solving(len(self._train) * len(settings.views) + unlabelled)
+        return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
 
     def _fits(self, *candidates: Settings) -> bool:
         return sum(map(self._frozen_seconds, candidates)) <= self.clock.left
@@ -191,8 +203,9 @@ class Search:
         data, images = self.first.data, len(self._train)
         if not FeatureReader(self.first.model, self.first.device).missing(self._train):
             return settings
-        per_image = (self.clock.encoding(settings, images) - self.clock.encoding(settings, 0)) / images
-        affordable = int(0.8 * self.clock.left / per_image) - len(data.splits.get("validation", ()))
+        affordable = (
+            int(0.8 * self.clock.left / self.clock.per_image(self._variant(settings))) - self._validation_images
+        )
         count = max(affordable, 2 * len(data.classes))
         if count >= images:
             return settings
@@ -213,11 +226,12 @@ class Search:
 
     def _tuning_seconds(self, frozen: Settings) -> float:
         """With the fewest folds that can judge it."""
-        settings, images = self._tuning_settings(frozen), len(self._train)
-        passes = len(frozen.views) * images + len(self.first.data.splits.get("validation", ()))
+        variant, images = self._variant(frozen), len(self._train)
+        epochs = blocks.default_recipe(False, self.first.device).epochs
+        passes = len(variant.views) * images + self._validation_images
         folds = min(FOLDS, math.ceil(_FEWEST_SCORED * FOLDS / images))
         tunings = 1 + folds * (FOLDS - 1) / FOLDS
-        return self.clock.encoding(settings, passes) + tunings * self.clock.tuning(settings, images)
+        return self.clock.encoding(variant, passes) + tunings * self.clock.tuning(variant, images, epochs)
 
     def _may_tune(self, frozen: Settings) -> bool:
         has_other_sources = frozen.classes or frozen.teacher or frozen.most_images
@@ -252,7 +266,7 @@ class Search:
         for fold in range(1, useful_folds(len(self._train)) + 1):
             tuner.score_next_fold()
             per_fold = (time.monotonic() - start) / fold
-            validation = self.clock.encoding(job.settings, len(job.data.splits.get("validation", ())))
+            validation = self.clock.encoding(self._variant(job.settings), self._validation_images)
             if 1.1 * per_fold * (1 + FOLDS / (FOLDS - 1)) + validation > self.clock.left:
                 break  # Another fold would leave no time to tune on every image.
         tuned, _, _ = tuner.out_of_fold()
@@ -275,14 +289,14 @@ class Search:
 
     def _say_plan(self) -> None:
         first = self.first.settings
-        seconds = self.clock.encoding(first, len(self._train))
+        seconds = self.clock.encoding(self._variant(first), len(self._train))
         logger.info(f"{max(self.clock.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
         backbones = "a stronger backbone, " if self.may_change_model else ""
         logger.info(f"plan, as far as time allows: {backbones}more views of each image, tuning, more pixels")
         logger.info(f"the largest class is {max(self._train.counts().values()) / len(self._train):.1%} of the images")
 
     def _describe(self, settings: Settings) -> str:
-        height, width = self.clock.image_size(settings)
+        height, width = self._variant(settings).image_size
         tuned = ", last blocks tuned" if settings.method == "blocks" else ""
         return f"{settings.model} at {height}x{width}, {' + '.join(settings.views)}{tuned}"
 

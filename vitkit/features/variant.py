@@ -1,0 +1,88 @@
+"""One way to run a backbone: what it costs, and how well a head does on it. Both searches choose among these."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..architecture import Architecture
+from ..data.splits import Split
+from ..inference.engines.layers import copy_with_own_heads, light_copy
+from ..modeling import ViTForImageClassification
+from ..support.costs import BlockCosts
+from ..vit import pair, patch_grid
+from ..weights import Checkpoint
+from .probing import Probe, ProbeData, fit_heads
+from .reader import FeatureReader
+
+
+@dataclass(frozen=True)
+class Variant:
+    backbone: str  # a folder or a Hub id
+    image_size: tuple[int, int]
+    depth: int  # how many of its blocks run
+    views: tuple[str, ...]  # of each training image
+    config: Architecture = field(compare=False, repr=False)  # the backbone's own
+
+    @classmethod
+    def usual(cls, backbone: str) -> "Variant":
+        """As it comes. This reads no weights."""
+        checkpoint = Checkpoint.find(backbone)
+        config, processor = checkpoint.config(), checkpoint.processor()
+        size = processor.output_size if processor else pair(config.image_size)
+        return cls(backbone, size, config.num_hidden_layers, ("whole",), config)
+
+    def scaled(self, factor: float) -> "Variant":
+        """Each side, in whole patches."""
+        sides = zip(self.image_size, pair(self.config.patch_size), strict=True)
+        height, width = (max(1, round(factor * side / patch)) * patch for side, patch in sides)
+        return replace(self, image_size=(height, width))
+
+    @property
+    def can_cut_short(self) -> bool:
+        """Whether a block's summary holds all that pooling reads."""
+        config = self.config
+        return config.pooling in ("cls", "cls_mean") and config.num_head_tokens == 1 and not config.norm_after_pooling
+
+    @property
+    def cost(self) -> int:
+        """The multiply-adds of the blocks, for one view of one image."""
+        config = self.config
+        tokens = config.num_prefix_tokens + math.prod(patch_grid(self.image_size, config.patch_size))
+        return self.depth * BlockCosts(config.hidden_size, config.intermediate_size).multiply_adds(tokens)
+
+    def reader(self, model: ViTForImageClassification, device: torch.device) -> FeatureReader:
+        """Of the backbone's whole `model` at this image size. It serves every depth, and any views."""
+        if model.image_processor.output_size != self.image_size:
+            model = light_copy(model)
+            model.image_processor = model.image_processor.fitted(self.image_size)
+            model.vit.resize(self.image_size)
+        return FeatureReader(model.eval(), device)
+
+    def probe(self, reader: FeatureReader, data: ProbeData) -> Probe:
+        """Fit heads to a copy of the reader's model, which is left as it is."""
+        return fit_heads(_FirstBlocks(reader, self.depth), replace(data, views=self.views))
+
+
+class _FirstBlocks(FeatureReader):
+    """The features of a model's first blocks, from those of the whole one. Its model has heads of its own."""
+
+    def __init__(self, whole: FeatureReader, depth: int) -> None:
+        model = copy_with_own_heads(whole.model)
+        del model.vit.encoder.blocks[depth:]
+        model.config.num_hidden_layers = depth
+        super().__init__(model, whole.device)
+        self._whole = whole
+
+    def vectors(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[Tensor]:
+        config, norm = self.model.config, self.model.vit.norm
+        for vector in self._whole.vectors(split, view, title):
+            if len(vector) == self.width:
+                yield vector
+                continue
+            summaries = vector[self.pooled_width : self.width]
+            # The last one starts with the class token and the mean patch, normalised but not yet scaled.
+            leading = summaries.view(self.summary_shape)[-1, : config.pooled_size // config.hidden_size]
+            yield torch.cat([(leading * norm.weight + norm.bias).flatten(), summaries])
