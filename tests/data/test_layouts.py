@@ -180,12 +180,32 @@ def test_an_archive_is_read_as_its_folder_until_the_cache_is_cleared(cli, tmp_pa
     assert cli("cache")["archive_bytes"] > cli("cache", "--clear")["archive_bytes"] == 0
 
 
-@pytest.mark.parametrize("name", ["../out.png", "cat/../../out.png", "..\\out.png", "ABSOLUTE", "C:/out.png"])
+def test_several_sources_are_joined_split_by_split(tmp_path):
+    put(tmp_path, "january/cat/a.png", "january/dog/b.png", "february/train/Cat/c.png", "february/test/dog/d.png")
+    put(tmp_path, "march/bird/e.png")
+    months = [tmp_path / name for name in ("january", "february", "march")]
+    assert counts(months) == {"train": {"bird": 1, "cat": 2, "dog": 1}, "test": {"dog": 1}}
+    with pytest.raises(OSError, match="april"):
+        load_data([*months, tmp_path / "april"])
+    with pytest.raises(ValueError, match="has no label"):
+        load_data([months[0] / "cat/a.png"])
+
+
+def test_an_absolute_name_is_unpacked_inside(tmp_path, monkeypatch):
+    monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
+    with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
+        for name in tmp_path / "out.png", "C:/out.png":
+            archive.writestr(str(name), b"x")
+    folder = archives.unpacked(tmp_path / "pets.zip")
+    assert [file.is_relative_to(folder) for file in tmp_path.rglob("out.png")] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["../out.png", "cat/../../out.png", "..\\out.png"])
 def test_no_member_lands_outside(tmp_path, monkeypatch, name):
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
     with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
-        archive.writestr(name.replace("ABSOLUTE", str(tmp_path / "out.png")), b"x")
-    with pytest.raises(ValueError, match="outside its folder"):
+        archive.writestr(name, b"x")
+    with pytest.raises(ValueError, match="outside the destination"):
         load_data(tmp_path / "pets.zip")
     assert not list(tmp_path.rglob("*out.png"))
 

@@ -4,6 +4,8 @@ import json
 import os
 import random
 import shutil
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -13,8 +15,10 @@ from PIL import Image
 
 from vitkit import image_reading, read_image
 from vitkit.architecture import Task
+from vitkit.data.sources import load_data
 from vitkit.data.splits import Split
 
+LABELS = {"a.png": ("cat",), "b.png": ("cat",), "c.png": ("dog",)}
 DEEP = "[" * 100_000 + "]" * 100_000
 
 
@@ -96,6 +100,14 @@ def samples(tmp_path, monkeypatch):
     return root
 
 
+def untouched_rows(clean, damaged):
+    """A damaged header may rename every class."""
+    lines = [line.decode() for line in clean.splitlines() if line in damaged.splitlines()]
+    if clean.startswith(b"file,") and damaged.splitlines()[:1] != clean.splitlines()[:1]:
+        return {}
+    return {file: names for file, names in LABELS.items() if any(file in line for line in lines)}
+
+
 @pytest.mark.parametrize(
     "name", ["labels.csv", "hot.csv", "list.txt", "list.jsonl", "list.xlsx", "pets.zip", "pets.tar.gz"]
 )
@@ -111,10 +123,15 @@ def test_fuzzed_files(samples, name):
             content[start : start + rng.choice([0, 1, 1, 9])] = junk
         file.write_bytes(content)
         try:
-            found = counts(file)
+            splits = load_data(file).splits
         except (ValueError, OSError) as error:
             assert str(samples.parent) in str(error)
             refused += 1
         else:
-            assert found == expected or name.endswith((".csv", ".txt", ".jsonl"))  # Only the others have checksums.
+            rows = (zip(split, split.labels, strict=True) for split in splits.values())
+            found = {Path(image).name: names for image, names in chain.from_iterable(rows)}
+            if name.endswith((".csv", ".txt", ".jsonl")):  # With no checksum, a damaged line may read as another.
+                assert found.items() >= untouched_rows(clean, bytes(content)).items(), bytes(content)
+            else:
+                assert found == LABELS
     assert refused

@@ -14,9 +14,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, NamedTuple
+from typing import IO
 
 from filelock import FileLock
 
@@ -43,10 +43,7 @@ _FAULTS = (
 logger = logging.getLogger("vitkit")
 
 
-class _Member(NamedTuple):
-    name: str
-    size: int
-    content: IO[bytes] | None  # None for a link or a device
+_Member = tuple[tarfile.TarInfo, IO[bytes] | None]  # of a zip too, so that one filter judges both
 
 
 def archives_folder() -> Path:
@@ -58,6 +55,8 @@ def unpacked(archive: Path, encoding: str | None = None) -> Path:
 
     `encoding` is that of the names inside, where the archive does not state it.
     """
+    if not hasattr(tarfile, "data_filter"):
+        raise ImportError(f"unpacking {archive} needs Python 3.11.4 or newer; unpack it yourself, and give the folder")
     root = archives_folder() if cache_limit() else Path(_temporary_folder().name)
     home = root / f"vitkit-{hashlib.sha256(bytes(archive.resolve())).hexdigest()[:16]}"
     try:
@@ -140,24 +139,21 @@ def _unpack(archive: Path, encoding: str, folder: Path) -> None:
     """Only plain files are written, so no link can lead a later member out of the folder."""
     folder.mkdir(parents=True)
     _check(archive, encoding, shutil.disk_usage(folder).free)
-    for member in _members(archive, encoding):
-        assert member.content is not None
-        file = folder.joinpath(*PureWindowsPath(member.name).parts)
+    for entry, content in _members(archive, encoding):
+        assert content is not None
+        file = folder / tarfile.data_filter(entry, str(folder)).name
         file.parent.mkdir(parents=True, exist_ok=True)
-        with member.content, file.open("xb") as target:
-            shutil.copyfileobj(member.content, target)
+        with content, file.open("xb") as target:
+            shutil.copyfileobj(content, target)
 
 
 def _check(archive: Path, encoding: str, free: int) -> None:
     """Before anything is written. Neither library reads more of a member than its stated size."""
     limit, total = min(MOST_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * archive.stat().st_size)), 0
-    for count, member in enumerate(_members(archive, encoding), 1):
-        total += member.size
-        path = PureWindowsPath(member.name)  # It knows both slashes, and drives.
-        if path.anchor or ".." in path.parts:
-            fault = f"holds {member.name!r}, which would land outside its folder"
-        elif member.content is None:
-            fault = f"holds {member.name!r}, which is a link or a device"
+    for count, (entry, _) in enumerate(_members(archive, encoding), 1):
+        total += entry.size
+        if not entry.isfile():
+            fault = f"holds {entry.name!r}, which is a link or a device"
         elif total > limit:
             fault = f"unpacks to more than its limit of {limit / 2**20:,.0f} MiB"
         elif count > MOST_FILES:
@@ -176,17 +172,19 @@ def _members(archive: Path, encoding: str) -> Iterator[_Member]:
 def _zip_members(archive: Path, encoding: str) -> Iterator[_Member]:
     with zipfile.ZipFile(archive, metadata_encoding=encoding) as zipped:
         for info in zipped.infolist():
-            if not info.filename.endswith(("/", "\\")):
-                is_link = stat.S_ISLNK(info.external_attr >> 16)
-                yield _Member(info.filename, info.file_size, None if is_link else zipped.open(info))
+            entry = tarfile.TarInfo(info.filename.replace("\\", "/"))
+            entry.size = info.file_size
+            entry.type = tarfile.SYMTYPE if stat.S_ISLNK(info.external_attr >> 16) else tarfile.REGTYPE
+            if not entry.name.endswith("/"):
+                yield entry, zipped.open(info)
 
 
 def _tar_members(archive: Path, encoding: str) -> Iterator[_Member]:
     with tarfile.open(archive, encoding="utf-8", errors="surrogateescape") as tar:
         for entry in tar:
             if not entry.isdir():
-                content = tar.extractfile(entry) if entry.isfile() else None
-                yield _Member(_tar_name(entry.name, encoding), entry.size, content)
+                entry.name = _tar_name(entry.name, encoding).replace("\\", "/")
+                yield entry, tar.extractfile(entry) if entry.isfile() else None
         _require_proper_end(tar)
 
 

@@ -7,18 +7,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .files import has_image_suffix
 from .options import ReadOptions
 from .splits import LabelledData, Split
 from .tables.cells import read_labels
 from .tables.grids import Table
 from .tables.manifests import add_table
 
+_DATASETS = "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"
+
+
+def is_source(item: Any) -> bool:
+    """Whether an item of a list is data of its own. An image file is a row that lacks its label."""
+    if isinstance(item, str | os.PathLike):
+        return not has_image_suffix(os.fspath(item))
+    return _is_instance(item, "datasets", *_DATASETS) or _is_instance(item, "pandas", "DataFrame")
+
 
 def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
     def where(row: int) -> str:
         return f"row {row + 1} of {name}"
 
-    if _is_instance(source, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
+    if _is_instance(source, "datasets", *_DATASETS):
         from .tables import hub_datasets as tables
 
         return tables.read_dataset(source, name, options, Path())

@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..support.text import clean_label, first_few
 from . import labels
 from .archives import ARCHIVE_SUFFIXES, unpacked
 from .files import has_image_suffix, is_litter, natural_order, walk_images
-from .in_memory import read_object
+from .in_memory import is_source, read_object
 from .layouts import LAYOUTS
 from .layouts.listed import needs_manifest
 from .layouts.survey import Survey
@@ -24,8 +24,15 @@ IN_MEMORY = "an in-memory"
 logger = logging.getLogger("vitkit")
 
 
+def is_several(source: Any) -> bool:
+    """Whether this is a list of sources, and not of images with their labels."""
+    return isinstance(source, list | tuple) and bool(source) and all(map(is_source, source))
+
+
 def describe(source: Any) -> str:
-    """For messages and run.json."""
+    """For messages."""
+    if is_several(source):
+        return " + ".join(map(describe, source))
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"{IN_MEMORY} {type(source).__name__}"
 
 
@@ -37,7 +44,7 @@ def load_data(
     multi_label: bool = False,
     shows_guesses: bool = False,
 ) -> LabelledData:
-    """From a path or Hub id, or from a DataFrame, a `datasets` object or (image, label) pairs.
+    """From a path or Hub id, a DataFrame, a `datasets` object or (image, label) pairs; or a list of such sources.
 
     A model's `classes` are always classes, and as it spells them. They also tell a lone class folder from a folder
     that only wraps the data. For a `multi_label` model, a row with no label is an answer.
@@ -48,12 +55,7 @@ def load_data(
         raise FileNotFoundError(f"--image-folder {options.image_folder} is not a folder; give the one with the images")
     if options.layout not in (None, *LAYOUTS):
         raise ValueError(f"there is no layout {options.layout!r}; pass --layout with one of: {', '.join(LAYOUTS)}")
-    if not isinstance(source, str | os.PathLike):
-        data = read_object(source, name, options)
-    elif name.startswith(IN_MEMORY):
-        raise ValueError(f"that run's data was {name}, which is not saved; give the data again")
-    else:
-        data = _read(name, options, classes)
+    data = _read_several(source, options, classes) if is_several(source) else _read(source, options, classes)
     _question_guesses(data, classes, shows_guesses)
     if not options.exact_labels:
         _settle_labels(data, options, classes, multi_label)
@@ -134,7 +136,25 @@ def pick_split(data: LabelledData, name: str | None, source: str | Path) -> str:
     raise ValueError(f"{source} has no split {name!r}; pass --split with one of: {first_few(data.splits)}")
 
 
-def _read(source: str, options: ReadOptions, classes: Collection[str]) -> LabelledData:
+def _read_several(sources: Sequence[Any], options: ReadOptions, classes: Collection[str]) -> LabelledData:
+    """Splits of one name are joined."""
+    data = LabelledData()
+    for source in sources:
+        part = _read(source, options, classes)
+        if not part.splits:
+            raise ValueError(f"found no images with labels in {describe(source)}; leave it out")
+        if options.group_column and any(split.groups is None for split in part.splits.values()):
+            raise ValueError(f"--group-column needs a table, and {describe(source)} has none; list its images in one")
+        data.join(part)
+    return data
+
+
+def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> LabelledData:
+    source = describe(given)
+    if not isinstance(given, str | os.PathLike):
+        return read_object(given, source, options)
+    if source.startswith(IN_MEMORY):
+        raise ValueError(f"that run's data was {source}, which is not saved; give the data again")
     if re.match(r"[a-z][a-z0-9]+://|www\.", source):
         hub = re.search(r"(?:huggingface\.co/|hf\.co/|hf://)datasets/([\w.-]+/[\w.-]+)", source)
         cure = f"give the dataset's id, {hub[1]}" if hub else "download it, and give the archive or the folder"

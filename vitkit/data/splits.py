@@ -265,6 +265,18 @@ class LabelledData:
             self.splits[name] = self.splits[name] + split if name in self.splits else split
             self.splits = {key: self.splits[key] for key in SPLITS if key in self.splits}
 
+    def join(self, other: "LabelledData") -> None:
+        """The result is no one dataset of the Hub."""
+        for name, split in other.splits.items():
+            self.add(name, split)
+        self.layout = " + ".join(dict.fromkeys(filter(None, [*self.layout.split(" + "), other.layout])))
+        self.ignored |= other.ignored
+        self.tables += other.tables
+        self.columns |= other.columns
+        self.claims |= other.claims
+        self.guessed_names |= other.guessed_names
+        self.has_annotators |= other.has_annotators
+
     def add_rows(self, rows: Split, split_names: Sequence[str]) -> None:
         for name in SPLITS:
             self.add(name, rows.select(i for i, its in enumerate(split_names) if its == name))

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ..architecture import Architecture, Task
-from ..data.audit import Audit, audit, require_readable
-from ..data.duplicates.finding import grouped, near_duplicates
 from ..data.layouts.folders import NoLabels
 from ..data.options import ReadOptions
+from ..data.preparation import prepare
 from ..data.sources import load_data, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
 from ..features.probing import MOST_WHOLE_ROWS
@@ -60,28 +59,32 @@ def choose_validation_set(
         require_apart(output, data.files())
     name = options.split or next((name for name in ("validation", "train") if name in data.splits), None)
     name = pick_split(data, name, options.data)
-    checker = _Checker(options.skip_unreadable)
-    known = known if known is not None and len(known.digests) else None
-    train_images = _train_images(data, known, checker)
-    images, _ = checker.readable(data.splits[name].sample(options.most_images))
+    known = known if known is not None and known.knows_images else None
+    chosen = {name: data.splits[name].sample(options.most_images)}
+    may_refit = _may_refit(data.splits.get("train"), known)
+    if may_refit:
+        chosen["train"] = data.splits["train"]
+    prepared = prepare(LabelledData(chosen), options.skip_unreadable, compared=["train"] if may_refit else [])
+    images, skipped = prepared.splits[name].sample(options.most_images), list(prepared.audit.unreadable)
+    train_images = _learnt(prepared.grouped("train"), known) if known and may_refit else None
     if train_images is not None and name == "validation" and options.split is None:
         images += train_images.sample(options.most_images - len(images))
     images = images.select(np.unique(np.asarray(images.digests), return_index=True)[1])
     if len(images) < _FEWEST_IMAGES:
         raise ValueError(f"{len(images)} different images are too few to measure on; give at least {_FEWEST_IMAGES}")
     if known is None:
-        return ValidationSet(images, JudgedOn.UNKNOWN, skipped=checker.skipped)
+        return ValidationSet(images, JudgedOn.UNKNOWN, skipped=skipped)
 
     unseen = np.flatnonzero(~np.isin(np.asarray(images.digests), known.digests))
     if len(unseen) == len(images):
-        return ValidationSet(images, JudgedOn.NEW, train_images, checker.skipped)
+        return ValidationSet(images, JudgedOn.NEW, train_images, skipped)
     if train_images is not None:
-        return ValidationSet(images, JudgedOn.LEFT_OUT, train_images, checker.skipped)
+        return ValidationSet(images, JudgedOn.LEFT_OUT, train_images, skipped)
     if len(unseen) >= _FEWEST_IMAGES:
         logger.info(f"judging by the {len(unseen)} images that the model was not trained on")
-        return ValidationSet(images.select(unseen), JudgedOn.NEW, skipped=checker.skipped)
+        return ValidationSet(images.select(unseen), JudgedOn.NEW, skipped=skipped)
     logger.warning("the model was trained on these images, so they hide its losses; give others to try token merging")
-    return ValidationSet(images, JudgedOn.LEARNT, skipped=checker.skipped)
+    return ValidationSet(images, JudgedOn.LEARNT, skipped=skipped)
 
 
 def _load(options: ValidationOptions, config: Architecture) -> LabelledData:
@@ -92,30 +95,16 @@ def _load(options: ValidationOptions, config: Architecture) -> LabelledData:
         return load_unlabelled_splits(Path(options.data).expanduser())
 
 
-@dataclass
-class _Checker:
-    may_skip: bool
-    skipped: list[str] = field(default_factory=list)
-
-    def readable(self, images: Split, with_sketches: bool = False) -> tuple[Split, Audit]:
-        data = LabelledData({"train": images})
-        found = audit(data, with_sketches)
-        require_readable(data, found, self.may_skip)
-        self.skipped += found.unreadable
-        return data.splits["train"], found
-
-
-def _train_images(data: LabelledData, known: TrainingSet | None, checker: _Checker) -> Split | None:
-    """If it reads the train split, it leaves only the readable images there."""
-    train = data.splits.get("train")
+def _may_refit(train: Split | None, known: TrainingSet | None) -> bool:
+    """Whether these may be the images that the head was fitted to, and few enough to fit it again."""
     if known is None or known.head_settings is None or train is None or train.labels[0] is None:
-        return None
-    if not len(known.digests) <= len(train) <= MOST_WHOLE_ROWS:
-        return None
-    train, found = checker.readable(train, with_sketches=True)
-    data.splits["train"] = train
+        return False
+    return len(known.digests) <= len(train) <= MOST_WHOLE_ROWS
+
+
+def _learnt(train: Split, known: TrainingSet) -> Split | None:
+    """The images that the head was fitted to, if all of them are here."""
     digests = np.asarray(train.digests)
     if not np.isin(known.digests, digests).all():
         return None
-    learnt = train.select(np.flatnonzero(np.isin(digests, known.digests)))
-    return grouped(learnt, near_duplicates(learnt, found.sketches))
+    return train.select(np.flatnonzero(np.isin(digests, known.digests)))

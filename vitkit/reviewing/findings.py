@@ -4,11 +4,12 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..architecture import Task
-from ..data.audit import audit, require_readable
-from ..data.duplicates.finding import grouped, members, near_duplicates
+from ..data.duplicates.finding import members
+from ..data.preparation import prepare
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
 from ..features.backbones import default_backbone
@@ -21,7 +22,6 @@ from ..support.presets import PRESETS
 from ..support.text import first_few
 from ..training.building import build_model
 from ..training.doubts import DOUBTFUL
-from ..training.inputs import may_compare
 from ..training.settings import Settings
 from .labels import confused_classes, judge_labels, suggestions
 from .outliers import find_outliers
@@ -90,13 +90,9 @@ def examine(
         logger.info("the test split is not reviewed; --split all includes it")
     if len(reviewed.classes) < 2:
         raise ValueError(f"{source} has one class, {first_few(reviewed.classes)}; give data that holds two or more")
-    found = audit(reviewed, with_sketches=may_compare(reviewed))
-    require_readable(reviewed, found, skip_unreadable)
-    first, *others = reviewed.splits.values()
-    images = sum(others, first)
-    alike = near_duplicates(images, found.sketches) if found.sketches else images.digests
-    assert alike is not None
-    images = grouped(images, alike)
+    prepared = prepare(reviewed, skip_unreadable)
+    images, found = prepared.grouped(*chosen), prepared.audit
+    alike = np.concatenate(list(prepared.copies.values())) if prepared.copies else np.asarray(images.digests)
 
     reader = feature_reader(model or default_backbone(), reviewed, device, found.bit_depth)
     probe_data = ProbeData(images, scores_all=True)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ..architecture import PRECISION_KEY, Task
-from ..data.audit import Audit, audit, require_readable
-from ..data.duplicates.finding import grouped, near_duplicates
 from ..data.options import ReadOptions
+from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, pick_split
 from ..data.splits import LabelledData, Split, dense
 from ..evaluation.metrics import Scorecard
@@ -39,7 +38,6 @@ from ..support.ownership import (
     owned_in_folder,
 )
 from ..support.text import first_few
-from .inputs import may_compare
 from .methods.tuning import divide_logits
 from .objective import label_rows
 
@@ -83,8 +81,7 @@ class Calibration:
         if task is Task.REGRESSION:
             raise ValueError(f"{self.model} is a regression model, and has no scores to calibrate; give a classifier")
         data = load_data(self.data, self.reading, classes, multi_label=task is Task.MULTI_LABEL)
-        found = audit(data, with_sketches=may_compare(data))
-        require_readable(data, found, self.skip_unreadable)
+        prepared = prepare(data, self.skip_unreadable)
         earlier = TrainingSet.if_any(self.model)
         learnt = _learnt_digests(self.model, earlier)
         name, judges = self._unseen_images(data, learnt)
@@ -101,8 +98,7 @@ class Calibration:
             farthest = max(earlier.farthest, farthest_known(earlier.distances(pooled)))
             known = replace(earlier, farthest=farthest, least_confidence=threshold, head_settings=head_settings)
         else:
-            train = None if name == "train" else data.splits.get("train")
-            region = _region(classifier, judges, pooled, train, found)
+            region = _region(classifier, prepared, name, pooled)
             known = TrainingSet(np.empty(0, np.uint64), *region, threshold, head_settings=None)
 
         abstention = after.abstention(after["confidence"] >= threshold)
@@ -111,7 +107,7 @@ class Calibration:
             "temperature": temperature,
             "calibration_error_before": before.summary()["calibration_error"],
             "split": name,
-            "skipped": list(found.unreadable),
+            "skipped": list(prepared.audit.unreadable),
         }
         return results, known
 
@@ -151,19 +147,17 @@ def _temperature(logits: Tensor, targets: Tensor, task: Task, may_be_learnt: boo
     return temperature
 
 
-def _region(
-    classifier: Classifier, examples: Split, pooled: Tensor, train: Split | None, found: Audit
-) -> tuple[Tensor, float]:
-    """Where known images lie. Training images show that as well as any."""
-    if train is not None:
-        train = train.even_sample(MOST_VECTORS, seed=0)
+def _region(classifier: Classifier, prepared: Prepared, split: str, pooled: Tensor) -> tuple[Tensor, float]:
+    """Where known images lie, from the split's `pooled` vectors. Training images show that as well as any."""
+    examples = prepared.grouped(split)
+    if split != "train" and "train" in prepared.splits:
+        train = prepared.grouped("train").even_sample(MOST_VECTORS, seed=0)
         examples, pooled = examples + train, torch.cat([pooled, classifier.logits_and_pooled(train, "encoding")[1]])
     counts = examples.counts()
     missing = [name for name in classifier.labels if name not in counts]
     if missing:
         logger.warning(f"there are no images of {first_few(missing)}, so --abstain may call those unknown; add some")
-    alike = near_duplicates(examples, found.sketches) if found.sketches else None
-    return known_region(grouped(examples, alike), pooled)
+    return known_region(examples, pooled)
 
 
 def _save_divided(source: str, temperature: float, folder: Path) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.audit import Audit, audit, fingerprint, require_readable
-from ..data.duplicates.finding import MOST_IMAGES, grouped, members, near_duplicates
+from ..data.audit import fingerprint
+from ..data.duplicates.finding import members
 from ..data.holdout import held_out_indices
+from ..data.preparation import Prepared, prepare
 from ..data.sources import load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
 from ..support.text import first_few
@@ -47,8 +48,9 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     test = data.splits.pop("test", None)  # Training never looks at it.
     if settings.unlabelled:
         data.splits["unlabelled"] = load_unlabelled(settings.unlabelled)
-    found = audit(data, with_sketches=settings.groups_near_duplicates and may_compare(data))
-    require_readable(data, found, settings.skip_unreadable)
+    compared = ("train", "validation") if settings.groups_near_duplicates else ()
+    prepared = prepare(data, settings.skip_unreadable, compared)
+    found = prepared.audit
     for warning in found.warnings:
         logger.warning(warning)
     facts: dict[str, Any] = {}
@@ -64,39 +66,28 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
         split.targets(classes, data.task)  # Names any label that is not among them.
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())
     logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
-    alike = _group(data, found, bool(settings.reading.group_column))
+    _warn_of_leaks(prepared, bool(settings.reading.group_column))
+    alike = _count_near_duplicates(prepared)
+    data.splits["train"] = prepared.grouped("train")
     return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth)
 
 
-def may_compare(data: LabelledData) -> bool:
-    if sum(map(len, data.splits.values())) <= MOST_IMAGES:
-        return True
-    logger.warning(f"past {MOST_IMAGES:,} images, only identical files are grouped; --group-column can do the rest")
-    return False
-
-
-def _group(data: LabelledData, found: Audit, has_named_groups: bool) -> int:
-    """Give the training images their groups. Returns how many have a near-duplicate among them."""
-    train, validation = data.splits["train"], data.splits.get("validation")
-    if (
-        validation is not None
-        and has_named_groups
-        and set(np.asarray(validation.groups)) & set(np.asarray(train.groups))
-    ):
+def _warn_of_leaks(prepared: Prepared, has_named_groups: bool) -> None:
+    train, validation = prepared.splits["train"], prepared.splits.get("validation")
+    if validation is None:
+        return
+    if has_named_groups and np.isin(np.asarray(validation.groups), np.asarray(train.groups)).any():
         logger.warning("some groups are in both the training and the validation split, so the score is too high")
-    if not found.sketches:
-        data.splits["train"] = grouped(train)
-        return 0
-    alike = near_duplicates(train if validation is None else train + validation, found.sketches)
-    alike, of_validation = np.split(alike, [len(train)])
-    leaked = np.flatnonzero(np.isin(of_validation, alike)).tolist()
-    if validation is not None and leaked:
+    leaked = np.flatnonzero(np.isin(prepared.copies.get("validation", []), prepared.copies.get("train", []))).tolist()
+    if leaked:
         logger.warning(
             f"{len(leaked)} of the {len(validation)} validation images have near-duplicates among the training images, "
             f"such as {validation.describe(leaked[0])}, so the score is too high; `vitkit review` lists them"
         )
-    sizes = list(map(len, members(alike)))
+
+
+def _count_near_duplicates(prepared: Prepared) -> int:
+    sizes = [len(group) for group in members(prepared.copies["train"])] if prepared.copies else []
     if sizes:
         logger.info(f"{sum(sizes)} training images are near-duplicates, in {len(sizes)} groups; each stays together")
-    data.splits["train"] = grouped(train, alike)
     return sum(sizes)
