@@ -59,7 +59,7 @@ def chances(model, folder):
 def test_a_tuned_model_abstains_again_and_no_answer_changes(cli, too_sure, original, unseen, tmp_path):
     assert "vitkit calibrate" in cli("predict", too_sure, unseen, "--abstain", fails=True)
     before, truth = chances(too_sure, unseen)
-    result = cli("calibrate", too_sure, unseen, "--target-accuracy", 0.9)
+    result = cli("calibrate", too_sure, unseen, "--target-accuracy", 0.98)
     after, _ = chances(too_sure, unseen)
     assert ((before > 0.5) == (after > 0.5)).all() and (too_sure / "notes.txt").read_text() == "mine"
     logits = torch.tensor(chances(original, unseen)[0]).logit()
@@ -67,7 +67,7 @@ def test_a_tuned_model_abstains_again_and_no_answer_changes(cli, too_sure, origi
     assert log_loss(truth, after) < 1.02 * least < log_loss(truth, before)
 
     fresh = cli("evaluate", too_sure, folder_of(marked(300, seed=2), tmp_path / "fresh"))
-    assert fresh["abstention"]["accuracy"] > max(0.85, fresh["accuracy"]) and result["abstention"]["answered"] < 1
+    assert fresh["abstention"]["accuracy"] > max(0.96, fresh["accuracy"]) and result["abstention"]["answered"] < 1
     (answer,) = Classifier(too_sure).predict([picture((250, 0, 250), 0)], abstain=True)
     assert answer["status"] == "unknown"
 

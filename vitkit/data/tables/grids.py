@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,9 @@ def table_of(path: Path, rows: list[Row], image_column: str | None) -> Table:
     above = [i for i, (_, cells) in enumerate(rows[: 100 if first is None else first]) if sum(map(bool, cells)) > 1]
     named = [i for i in above if any(map(is_image_heading, rows[i][1]))]
     alone = [i for i, (_, cells) in enumerate(rows[:1]) if len(cells) == 1 and is_image_heading(cells[0])]
-    candidates = named or above or alone
+    holds_file = [] if first is None else list(map(is_file, rows[first][1]))
+    over_files = [i for i in named if any(map(is_image_heading, compress(rows[i][1], holds_file)))]
+    candidates = over_files or named or above or alone
     if candidates:
         at = candidates[0 if first is None else -1]
         header, rows = rows[at][1], rows[at + 1 :]
