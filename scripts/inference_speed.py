@@ -119,7 +119,7 @@ def build_onnx(path, image_per_core, offset, gain):
 
 
 def build(name, work, image_per_core=False):
-    """A function from uint8 pixels on the host to outputs on the host, which start with the logits."""
+    """A function from uint8 pixels on the host to logits on the host."""
     device, framing = pick_device(), work.framing()
     if name.startswith("ONNX Runtime"):
         return build_onnx(work.folder / f"{name.split()[-1]}.onnx", image_per_core, *framing.normalisation())
@@ -127,7 +127,14 @@ def build(name, work, image_per_core=False):
         from vitkit import Classifier
 
         _, _, source = name.partition(": ")
-        return Classifier(source or work.model, precision="bf16" if CUDA and not source else None, compile=CUDA)._engine
+        precision = "bf16" if CUDA and not source else None
+        engine = Classifier(source or work.model, precision=precision, compile=CUDA).engine
+
+        def logits(x):
+            return engine(x).logits
+
+        logits.batch_size = engine.batch_size
+        return logits
     if name.startswith("timm"):
         import timm
 
@@ -338,7 +345,7 @@ def main():
             row |= {"share_of_matmul_rate": row["rate"] * flops / peak_rate, "peak_gb": ask(name, "memory")}
             # The exact peers give the answers of exact vitkit, so they are not scored.
             if not (args.files or args.no_accuracy) and (name.startswith("vitkit") or "int8" in name):
-                row["accuracy"] = float((labels[ask(name, "answers")[:, : len(labels)].argmax(1)] == truth).mean())
+                row["accuracy"] = float((labels[ask(name, "answers").argmax(1)] == truth).mean())
             if ": " in name:
                 search = json.loads(Path(name.partition(": ")[2], "optimized.json").read_text())
                 row["label"] = f"vitkit {search['chosen']}"

@@ -84,19 +84,20 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(monkeypatch, caplog,
 def test_without_a_compiler_it_goes_on_uncompiled(monkeypatch, caplog):
     monkeypatch.setattr("shutil.which", lambda _: None)
     engine = TorchEngine(tiny_model(), torch.device("cpu"), compile=True)
-    assert engine(torch.zeros(2, 3, 16, 16, dtype=torch.uint8)).shape == (2, 3) and "C++ compiler" in caplog.text
+    assert engine(torch.zeros(2, 3, 16, 16, dtype=torch.uint8)).logits.shape == (2, 3)
+    assert "C++ compiler" in caplog.text
 
 
 def test_a_full_memory_halves_the_batch(caplog):
     engine, pixels = TorchEngine(tiny_model(), torch.device("cpu")), torch.randint(256, (8, 3, 16, 16))
-    expected, read = engine(pixels), engine.read
+    expected, read = engine(pixels), engine.model.outputs
 
-    def cramped(model, values):
+    def cramped(values):
         if len(values) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return read(model, values)
+        return read(values)
 
-    engine.read = cramped
+    engine.model.outputs = cramped
     torch.testing.assert_close(engine(pixels), expected)
     assert "smaller batch of 2" in caplog.text
 
@@ -106,7 +107,7 @@ def test_cores_with_images_of_their_own_give_the_same_logits():
     expected, threads = model(model.image_processor.standardize(pixels)).logits, torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        torch.testing.assert_close(TorchEngine(model, torch.device("cpu"))(pixels), expected)
+        torch.testing.assert_close(TorchEngine(model, torch.device("cpu"))(pixels).logits, expected)
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)

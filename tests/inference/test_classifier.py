@@ -118,7 +118,7 @@ def test_packed_layers_give_the_models_logits_and_can_be_pickled(monkeypatch, ch
     engine = TorchEngine(model, torch.device("cpu"))
     assert sum(isinstance(module, PackedLinear) for module in engine.model.modules()) == 8
     for each in engine, pickle.loads(pickle.dumps(engine)):
-        torch.testing.assert_close(each(pixels), expected)
+        torch.testing.assert_close(each(pixels).logits, expected)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
@@ -135,7 +135,7 @@ def test_packing_keeps_an_unmerged_adapter(monkeypatch, targets, precision, tole
     expected = model.eval()(model.image_processor.standardize(pixels)).logits
     assert (expected - plain).abs().max() > 0.2
     engine = TorchEngine(model, torch.device("cpu"), precision)
-    torch.testing.assert_close(engine(pixels), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(engine(pixels).logits, expected, atol=tolerance, rtol=0)
 
 
 def test_a_short_batch_replays_the_graph_of_a_full_one(monkeypatch):
@@ -147,12 +147,13 @@ def test_a_short_batch_replays_the_graph_of_a_full_one(monkeypatch):
 
     def replay():
         ((_, inputs, outputs),) = engine._graphs.values()
-        outputs.copy_(engine._forward(inputs))
+        for captured, fresh in zip(outputs, engine._forward(inputs), strict=True):
+            captured.copy_(fresh)
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=replay))
     for name in "graph", "device":
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
-    torch.testing.assert_close(torch.cat([engine(batch).clone() for batch in pixels.split(4)]), expected)
+    torch.testing.assert_close(torch.cat([engine(batch).logits.clone() for batch in pixels.split(4)]), expected)
 
 
 def test_merging_blocks_share_their_compiled_graphs(monkeypatch, tmp_path):
@@ -181,4 +182,17 @@ def test_device_decoding_takes_only_files_that_it_reads_like_the_reader(tmp_path
     for (_, ours), (_, usual) in zip(
         *(stream_outputs(engine, processor, files, on) for on in (True, False)), strict=True
     ):
-        assert str(ours) == str(usual) if isinstance(usual, Exception) else torch.allclose(ours, usual, atol=0.01)
+        if isinstance(usual, Exception):
+            assert str(ours) == str(usual)
+        else:
+            assert torch.allclose(ours.logits, usual.logits, atol=0.01)
+
+
+@pytest.mark.parametrize(("block", "changes"), [(1, {"pooling": "cls_mean"}), (0, {"norm_before_blocks": True})])
+@torch.no_grad()
+def test_the_tokens_before_a_block_lead_to_the_same_features(block, changes):
+    model, pixels = tiny_model(**changes), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
+    expected = model.outputs(model.image_processor.standardize(pixels), with_summaries=True)
+    found = TorchEngine(model, torch.device("cpu"), features_only=True, tokens_before=block)(pixels)
+    torch.testing.assert_close((found.pooled, found.summaries), (expected.pooled, expected.summaries))
+    torch.testing.assert_close(model.outputs(found.tokens, start=block).logits, expected.logits)

@@ -271,8 +271,8 @@ def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling
     whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling) for _ in range(2))
     del cut.vit.encoder.blocks[2:]
     cut.config.num_hidden_layers = 2
-    derived = _FirstBlocks(FeatureReader(whole, torch.device("cpu")), 2).vectors(images)
-    encoded = FeatureReader(cut, torch.device("cpu")).vectors(images)
+    derived = _FirstBlocks(FeatureReader(whole, torch.device("cpu")), 2).features(images)
+    encoded = FeatureReader(cut, torch.device("cpu")).features(images)
     torch.testing.assert_close(list(derived), list(encoded), atol=1e-3, rtol=0)
 
 

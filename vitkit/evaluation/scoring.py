@@ -14,7 +14,7 @@ from ..data.audit import digest_of
 from ..data.splits import Split
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
-from ..inference.training_set import SURE, UNKNOWN, TrainingSet
+from ..inference.training_set import SURE, UNKNOWN
 from ..support.machine import batched
 from ..support.text import first_few
 from .metrics import Scorecard
@@ -51,13 +51,13 @@ class Scored:
 
 
 def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -> Scored:
-    task, known = classifier.task, TrainingSet.if_any(classifier._source)
+    task, known = classifier.task, classifier.training_set
     seen = set(known.digests.tolist()) if known else set()
     if task is Task.REGRESSION:
         raise ValueError("this is a regression model, and evaluate scores classes; use `vitkit predict`")
     targets = split.targets(classifier.labels, task)
     scored = Scored(Scorecard(classifier.labels, task), trained_on=0 if seen else None)
-    answers = tqdm(classifier._outputs(split), "evaluating", len(split), unit="img", leave=False, delay=2)
+    answers = tqdm(classifier.outputs(split), "evaluating", len(split), unit="img", leave=False, delay=2)
     for batch in batched(enumerate(answers), 64):
         read = []
         for index, (image, outputs) in batch:
@@ -65,7 +65,7 @@ def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -
                 scored.skipped[split.describe(index)] = str(outputs)
                 logger.warning(f"{'skipping' if skip_unreadable else 'cannot read'} {outputs}")
             else:
-                logits, pooled = outputs
+                logits, pooled = outputs.logits, outputs.pooled
                 read.append((index, image, logits))
                 if known:
                     scored.statuses.append(known.status(logits, pooled, task))

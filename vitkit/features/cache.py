@@ -89,24 +89,24 @@ class FeatureCache:
     def holds(self, digest: int) -> bool:
         return self.room > 0 and os.path.isfile(self._file(digest))  # noqa: PTH113  (never raises)
 
-    def get(self, digest: int, width: int) -> np.ndarray | None:
+    def get(self, digest: int, layout: np.dtype) -> np.void | None:
         file = self._file(digest)
         try:
             content = file.read_bytes()
         except OSError:
             return None
         checksum, values = content[:4], content[4:]
-        if len(values) != 4 * width or checksum != _checksum(values):
+        if len(values) != layout.itemsize or checksum != _checksum(values):
             if not self.damaged:
                 logger.warning(f"the feature cache in {features_folder()} is damaged; encoding those images again")
             self.damaged += 1
             return None
         with suppress(OSError):
             os.utime(file)
-        return np.frombuffer(values, np.float32).copy()
+        return np.frombuffer(values, layout).copy()[0]
 
-    def put(self, digest: int, vector: np.ndarray) -> None:
-        values, file = vector.astype(np.float32).tobytes(), self._file(digest)
+    def put(self, digest: int, *parts: np.ndarray) -> None:
+        values, file = b"".join(part.astype(np.float32, copy=False).tobytes() for part in parts), self._file(digest)
         if self.room <= len(values):
             return
         self.room -= len(values)

@@ -1,6 +1,6 @@
 """Fit a model's heads to the features of its frozen backbone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ..architecture import Task
 from ..data.splits import Split
 from ..inference.decisions import is_right
-from ..inference.streaming import stack_rows
+from ..inference.engines import EngineOutputs
+from ..inference.streaming import stack_each
 from ..modeling import ViTForImageClassification
 from .reader import FeatureReader
 from .ridge import Problem, Solution, solve, unit_gain
@@ -38,6 +39,9 @@ class ProbeData:
 
     def parts(self) -> list[tuple[Split, str]]:
         return [(self.train, view) for view in self.views] + ([(self.taught[0], "whole")] if self.taught else [])
+
+    def features(self, reader: FeatureReader) -> Iterator[EngineOutputs]:
+        return chain.from_iterable(reader.features(split, view) for split, view in self.parts())
 
     def problem(self, classes: list[str], task: Task) -> Problem:
         labelled = Problem.of(self.train.targets(classes, task), len(classes), task)
@@ -69,6 +73,22 @@ class Answers(NamedTuple):
     pooled: Tensor
 
 
+class _Table(NamedTuple):
+    """Many images' features, held once: as whole vectors, and by name."""
+
+    vectors: Tensor
+    pooled: Tensor
+    summaries: Tensor
+
+    @classmethod
+    def of(cls, rows: Iterable[EngineOutputs], count: int, layout: np.dtype) -> "_Table":
+        records = np.empty(count, layout)
+        for index, row in enumerate(rows):
+            records[index] = row.pooled.numpy(), row.summaries.numpy()
+        vectors = records.view(np.float32).reshape(count, -1)
+        return cls(*map(torch.from_numpy, (vectors, records["pooled"], records["summaries"])))
+
+
 @dataclass(frozen=True)
 class _Space:
     """Centres and scales a vector so that the pooled part, and each kind of summary, count alike."""
@@ -78,17 +98,17 @@ class _Space:
     basis: Tensor | None  # (width, fewer), with orthonormal columns
 
     @classmethod
-    def of(cls, vectors: Tensor, reader: FeatureReader, project: bool) -> "_Space":
-        blocks, kinds, width = reader.summary_shape
-        pooled, summaries = vectors.tensor_split([reader.pooled_width], dim=1)
-        pooled_gain = unit_gain(pooled).expand(reader.pooled_width)
-        summary_gain = unit_gain(summaries.unflatten(1, (-1, width))).expand(-1, width).flatten() / blocks**0.5
+    def of(cls, table: _Table, project: bool) -> "_Space":
+        vectors, pooled, summaries = table
+        _, blocks, kinds, _ = summaries.shape
+        pooled_gain = unit_gain(pooled).expand_as(pooled[0])
+        summary_gain = unit_gain(summaries).expand_as(summaries[0]).flatten() / blocks**0.5
         centre, gain = vectors.mean(0), torch.cat([pooled_gain, summary_gain]) / (kinds + 1) ** 0.5
         basis = torch.linalg.qr(((vectors - centre) * gain).T).Q if project else None
         return cls(centre, gain, basis)
 
-    def place(self, vectors: Tensor) -> Tensor:
-        standard = (vectors - self.centre) * self.gain
+    def place(self, row: EngineOutputs) -> Tensor:
+        standard = (torch.cat([row.pooled, row.summaries.flatten()]) - self.centre) * self.gain
         return standard if self.basis is None else standard @ self.basis
 
 
@@ -100,8 +120,8 @@ def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
     pooled, placed, space = read_features(reader, data, len(problem.groups))
     prior = None
     if data.prior is not None:
-        typical = reader.vectors(data.train.peek(_TYPICAL_IMAGES))
-        prior = data.prior(torch.stack([vector[: reader.pooled_width] for vector in typical]))
+        typical = reader.features(data.train.peek(_TYPICAL_IMAGES))
+        prior = data.prior(torch.stack([row.pooled for row in typical]))
         problem = replace(problem, prior=prior(pooled))
     model.set_summary_head(False)
     plain = _fit_plain(model, pooled, problem, prior)
@@ -128,10 +148,8 @@ def fit_starting_head(reader: FeatureReader, data: ProbeData) -> None:
     """
     model = reader.model
     problem = replace(data.problem(model.config.labels, model.config.task), penalty=_STARTING_PENALTY)
-    vectors = chain.from_iterable(reader.vectors(split, view) for split, view in data.parts())
-    _fit_plain(
-        model, stack_rows((vector[: reader.pooled_width] for vector in vectors), len(problem.groups)), problem, None
-    )
+    (pooled,) = stack_each(([row.pooled] for row in data.features(reader)), len(problem.groups))
+    _fit_plain(model, pooled, problem, None)
 
 
 @torch.no_grad()
@@ -151,25 +169,21 @@ def refit_tuned_heads(reader: FeatureReader, data: ProbeData) -> Tensor:
 @torch.no_grad()
 def answers_for(reader: FeatureReader, split: Split, title: str) -> Answers:
     """The model's, from cached features."""
-    model, answers = reader.model, []
-    for vector in reader.vectors(split, title=title):
-        pooled, summaries = vector[None].tensor_split([reader.pooled_width], dim=1)
-        outputs = model.answer(pooled, summaries)
-        answers.append((outputs.logits[0], outputs.plain_logits[0], pooled[0].clone()))
-    return Answers(*map(torch.stack, zip(*answers, strict=True)))
+    rows = reader.features(split, title=title)
+    outputs = (reader.model.answer(row.pooled[None], row.summaries[None]) for row in rows)
+    answers = ((each.logits[0], each.plain_logits[0], each.pooled[0]) for each in outputs)
+    return Answers(*stack_each(answers, len(split)))
 
 
 def read_features(reader: FeatureReader, data: ProbeData, count: int) -> tuple[Tensor, Tensor, _Space]:
     """Every row's pooled vector, and its whole vector in the space that is returned."""
-    vectors = chain.from_iterable(reader.vectors(split, view) for split, view in data.parts())
     if count <= MOST_WHOLE_ROWS:
-        whole = stack_rows(vectors, count)
-        space = _Space.of(whole, reader, project=False)
-        return whole[:, : reader.pooled_width].clone(), whole.sub_(space.centre).mul_(space.gain), space
+        table = _Table.of(data.features(reader), count, reader.layout)
+        space = _Space.of(table, project=False)
+        return table.pooled.clone(), table.vectors.sub_(space.centre).mul_(space.gain), space
     sample = data.train.sample(_BASIS_IMAGES)
-    space = _Space.of(stack_rows(reader.vectors(sample), len(sample)), reader, project=True)
-    both = stack_rows((torch.cat([vector[: reader.pooled_width], space.place(vector)]) for vector in vectors), count)
-    pooled, placed = both.tensor_split([reader.pooled_width], dim=1)
+    space = _Space.of(_Table.of(reader.features(sample), len(sample), reader.layout), project=True)
+    pooled, placed = stack_each(((row.pooled, space.place(row)) for row in data.features(reader)), count)
     return pooled, placed, space
 
 

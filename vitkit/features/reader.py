@@ -4,16 +4,15 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
+from ..inference.engines import EngineOutputs
 from ..inference.engines.layers import light_copy
 from ..inference.engines.packing import packing_pays
 from ..inference.engines.pytorch import TorchEngine
@@ -30,19 +29,24 @@ _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooli
 
 
 class FeatureReader:
-    def __init__(self, model: ViTForImageClassification, device: torch.device) -> None:
-        self.model, self.device = model, device
+    def __init__(
+        self, model: ViTForImageClassification, device: torch.device, tokens_before: int | None = None
+    ) -> None:
+        """With `tokens_before`, `encode` also gives the tokens that enter that block."""
+        self.model, self.device, self._tokens_before = model, device, tokens_before
         config = model.config
-        self.pooled_width = config.pooled_width
-        self.summary_shape = config.num_hidden_layers, summary_count(config.use_cls_token), config.hidden_size
-        self.width = self.pooled_width + int(np.prod(self.summary_shape))
+        summary_shape = config.num_hidden_layers, summary_count(config.use_cls_token), config.hidden_size
+        # Of one image, in the cache and for the solver
+        self.layout = np.dtype(
+            [("pooled", np.float32, (config.pooled_width,)), ("summaries", np.float32, summary_shape)]
+        )
         # The head that is fitted to these features answers as well from exact ones.
         is_halved = device.type == "cpu" and packing_pays(config.hidden_size, torch.bfloat16)
         self.precision = "bf16" if is_halved else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
 
-    def vectors(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[Tensor]:
-        """One for each image, in order. Only images that the cache lacks are decoded."""
+    def features(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[EngineOutputs]:
+        """Each image's `pooled` and `summaries`, in order. Only images that the cache lacks are decoded."""
         assert split.digests is not None
         store, digests = self._cache(view), split.digests.tolist()
         missing = self.missing(split, view)
@@ -51,12 +55,16 @@ class FeatureReader:
         with progress:
             to_encode = set(missing)
             for index, digest in enumerate(digests):
-                vector = None if index in to_encode else store.get(digest, self.width)
-                if vector is None:  # If it was not missing, it is damaged, or another run has just removed it.
-                    vector = next(encoded if index in to_encode else self.encode(split.select([index]), view))
-                    store.put(digest, vector)
-                    progress.update(index in to_encode)
-                yield torch.from_numpy(vector)
+                record = None if index in to_encode else store.get(digest, self.layout)
+                if record is not None:
+                    pooled, summaries = torch.from_numpy(record["pooled"]), torch.from_numpy(record["summaries"])
+                    yield EngineOutputs(pooled=pooled, summaries=summaries)
+                    continue
+                # If it was not missing, it is damaged, or another run has just removed it.
+                row = next(encoded if index in to_encode else self.encode(split.select([index]), view))
+                store.put(digest, row.pooled.numpy(), row.summaries.numpy())
+                progress.update(index in to_encode)
+                yield row
         if missing:
             cache.trim()
 
@@ -65,15 +73,14 @@ class FeatureReader:
         store = self._cache(view)
         return [index for index, digest in enumerate(split.digests.tolist()) if not store.holds(digest)]
 
-    def encode(self, split: Split, view: str, tokens_before: int | None = None) -> Iterator[np.ndarray]:
-        """Past the cache. With `tokens_before`, the tokens that enter that block follow each vector, flattened."""
-        self._engine.read = partial(_pooled_and_summaries, mirrored=view == "mirrored", tokens_before=tokens_before)
+    def encode(self, split: Split, view: str) -> Iterator[EngineOutputs]:
+        """Past the cache."""
         start = time.monotonic()
-        for row in rows_for(split, self._engine, self._processor(view)):
+        for row in rows_for(split, self._engine, self._processor(view), mirrored=view == "mirrored"):
             self.encoded += 1
             self.encoding_seconds += time.monotonic() - start
             start = time.monotonic()
-            yield row.numpy()
+            yield row
 
     def seconds_per_image(self, split: Split) -> float:
         """On this machine, with decoding."""
@@ -92,7 +99,8 @@ class FeatureReader:
 
     @cached_property
     def _engine(self) -> TorchEngine:
-        return TorchEngine(light_copy(self.model), self.device, self.precision)
+        model = light_copy(self.model)
+        return TorchEngine(model, self.device, self.precision, features_only=True, tokens_before=self._tokens_before)
 
     def _cache(self, view: str) -> cache.FeatureCache:
         config = self.model.config
@@ -108,13 +116,3 @@ class FeatureReader:
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
             digest.update(tensor.cpu().contiguous().numpy().reshape(-1))
         return digest.hexdigest()
-
-
-def _pooled_and_summaries(model: Any, pixel_values: Tensor, mirrored: bool, tokens_before: int | None) -> Tensor:
-    pixel_values = pixel_values.flip(3) if mirrored else pixel_values
-    encoding = model.vit.encode(pixel_values, with_summaries=True, with_states=tokens_before is not None)
-    parts = [model.vit.pool(encoding), encoding.summaries]
-    if tokens_before is not None:
-        tokens, first_norm = encoding.hidden_states[tokens_before], model.vit.encoder.first_norm
-        parts.append(first_norm(tokens) if tokens_before == 0 and first_norm else tokens)
-    return torch.cat([part.flatten(1) for part in parts], dim=1)

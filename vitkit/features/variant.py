@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from ..architecture import Architecture
 from ..data.splits import Split
+from ..inference.engines import EngineOutputs
 from ..inference.engines.layers import copy_with_own_heads, light_copy
 from ..modeling import ViTForImageClassification
 from ..support.costs import BlockCosts
@@ -76,13 +76,13 @@ class _FirstBlocks(FeatureReader):
         super().__init__(model, whole.device)
         self._whole = whole
 
-    def vectors(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[Tensor]:
+    def features(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[EngineOutputs]:
         config, norm = self.model.config, self.model.vit.norm
-        for vector in self._whole.vectors(split, view, title):
-            if len(vector) == self.width:
-                yield vector
+        for whole in self._whole.features(split, view, title):
+            if len(whole.summaries) == config.num_hidden_layers:
+                yield whole
                 continue
-            summaries = vector[self.pooled_width : self.width]
+            summaries = whole.summaries[: config.num_hidden_layers]
             # The last one starts with the class token and the mean patch, normalised but not yet scaled.
-            leading = summaries.view(self.summary_shape)[-1, : config.pooled_size // config.hidden_size]
-            yield torch.cat([(leading * norm.weight + norm.bias).flatten(), summaries])
+            leading = summaries[-1, : config.pooled_size // config.hidden_size]
+            yield EngineOutputs(pooled=(leading * norm.weight + norm.bias).flatten(), summaries=summaries)

@@ -16,15 +16,14 @@ from ..image_reading import ImageError, each_image
 from ..repository import expanded
 from ..support.answers import ranked
 from ..support.machine import fast_half_precision, pick_device
-from .engines import Engine
+from .engines import Engine, EngineOutputs
 from .engines.onnx_runtime import OnnxEngine
-from .engines.pytorch import TorchEngine, logits_then_pooled
+from .engines.pytorch import TorchEngine
 from .streaming import outputs_for, stream_outputs
 from .training_set import TrainingSet
 
 if TYPE_CHECKING:
     from ..data.splits import Split
-    from ..formats.registration import ViTConfig, VitkitImageProcessor
 
 logger = logging.getLogger("vitkit")
 
@@ -51,7 +50,7 @@ class Classifier:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         name_or_folder = expanded(name_or_folder)
         self._source, self._gpu_decode = name_or_folder, gpu_decode
-        self._engine: Engine
+        self.engine: Engine
         self._architecture: Architecture
         self._framing: Framing
         chosen = optimized_precision(name_or_folder)
@@ -59,19 +58,19 @@ class Classifier:
             self._open_graph(device, batch_size, compile)
         else:
             self._open_model(pick_device(device), precision, chosen, batch_size, compile)
-        if gpu_decode and self._engine.device.type != "cuda":
+        if gpu_decode and self.engine.device.type != "cuda":
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
         self.labels: list[str] = self._architecture.labels
         self.task = self._architecture.task
 
-    def _open_graph(self, device: Any, batch_size: int | None, compile: bool) -> None:
+    def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
         source, graph = self._source, int8_graph(self._source)
         if pick_device(device or "cpu").type != "cpu":
             raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
         if compile:
             logger.warning(f"{source} is int8, which ONNX Runtime runs, so --compile has no effect")
         self._architecture, self._framing = read_architecture(source), read_framing(source)
-        self._engine = OnnxEngine(graph, self._framing, batch_size)
+        self.engine = OnnxEngine(graph, self._framing, batch_size)
 
     def _open_model(
         self, device: torch.device, asked: str | None, chosen: str, batch_size: int | None, compile: bool
@@ -81,27 +80,12 @@ class Classifier:
             chosen = "fp32"
         model = open_model(self._source)
         self._architecture, self._framing = model.config, model.image_processor
-        self._engine = engine = TorchEngine(model, device, asked or chosen, compile, batch_size)
-        engine.read = logits_then_pooled
+        self.engine = TorchEngine(model, device, asked or chosen, compile, batch_size)
 
     @cached_property
-    def config(self) -> "ViTConfig":
-        from ..formats.registration import ViTConfig
-
-        own = self._architecture
-        return own if isinstance(own, ViTConfig) else ViTConfig.from_pretrained(self._source, image_size=own.image_size)
-
-    @cached_property
-    def processor(self) -> "VitkitImageProcessor":
-        from ..formats.registration import VitkitImageProcessor
-
-        if not isinstance(self._framing, VitkitImageProcessor):
-            self._framing = VitkitImageProcessor(**self._framing.settings())
-        return self._framing
-
-    @cached_property
-    def _training_set(self) -> TrainingSet:
-        return TrainingSet.of_model(self._source)
+    def training_set(self) -> TrainingSet | None:
+        """What it keeps of its training images. Without that, it cannot abstain."""
+        return TrainingSet.if_any(self._source)
 
     def predict(self, images: Any, top_k: int = 5, abstain: bool = False) -> list[Any]:
         """For each image, [{"label", "score"}, ...], best first. An unreadable image raises ValueError.
@@ -119,22 +103,22 @@ class Classifier:
         """Yield (image, its answer or its error) in order, holding only a few batches at a time."""
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
-        known, architecture = self._training_set if abstain else None, self._architecture
-        for image, outputs in self._outputs(each_image(images)):
+        known = (self.training_set or TrainingSet.of_model(self._source)) if abstain else None  # That says why not.
+        for image, outputs in self.outputs(each_image(images)):
             if isinstance(outputs, ImageError):
                 yield image, outputs
                 continue
-            logits, pooled = outputs
-            predictions = ranked(logits.numpy(), self.labels, architecture.problem_type, top_k)
+            predictions = ranked(outputs.logits.numpy(), self.labels, self._architecture.problem_type, top_k)
             if known is None:
                 yield image, predictions
             else:
-                yield image, {"predictions": predictions, "status": known.status(logits, pooled, architecture.task)}
+                status = known.status(outputs.logits, outputs.pooled, self.task)
+                yield image, {"predictions": predictions, "status": status}
 
-    def logits_and_pooled(self, split: "Split", title: str) -> tuple[Tensor, ...]:
-        return outputs_for(split, self._engine, self._framing, title).tensor_split([len(self.labels)], dim=1)
+    def outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, EngineOutputs | ImageError]]:
+        """Each image with its `logits` and `pooled` vector, or with its error."""
+        return stream_outputs(self.engine, self._framing, images, self._gpu_decode)
 
-    def _outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, tuple[Tensor, ...] | ImageError]]:
-        """Each image's logits and pooled vector."""
-        for image, row in stream_outputs(self._engine, self._framing, images, self._gpu_decode):
-            yield image, row if isinstance(row, ImageError) else row.tensor_split([len(self.labels)])
+    def logits_and_pooled(self, split: "Split", title: str) -> tuple[Tensor, Tensor]:
+        outputs = outputs_for(split, self.engine, self._framing, title)
+        return outputs.logits, outputs.pooled

@@ -48,11 +48,11 @@ def _rows(
     **running: Any,
 ) -> Iterator[dict[str, Any]]:
     engine = TorchEngine(model, pick_device(device), **running)
-    engine.read = lambda model, pixel_values: model.outputs(pixel_values).pooled[:, : model.config.hidden_size]
     outputs = stream_outputs(engine, model.image_processor, expand_folders(paths, {}), gpu_decode)
-    for path, vector in tqdm(outputs, "encoding", unit="img", leave=False, delay=2):
-        if isinstance(vector, ImageError):
-            logger.warning(str(vector))
+    for path, row in tqdm(outputs, "encoding", unit="img", leave=False, delay=2):
+        if isinstance(row, ImageError):
+            logger.warning(str(row))
             unreadable.append(path)
         else:
+            vector = row.pooled[: model.config.hidden_size]
             yield {"path": path.encode(errors="backslashreplace").decode(), "embedding": vector.numpy()}

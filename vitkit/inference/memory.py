@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
 from torch import Tensor
+
+from .engines import EngineOutputs
 
 T = TypeVar("T")
 _SIGNS = "out of memory", "outofmemory", "can't allocate memory", "not enough memory", "bad_alloc"
@@ -19,8 +20,8 @@ class MemoryGuard:
     may_retry: bool = True
     pieces: int = 1  # into how many the work must cut its batch
 
-    def in_pieces(self, function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-        return self.run(lambda: torch.cat([function(piece) for piece in batch.chunk(self.pieces)]), len(batch))
+    def in_pieces(self, function: Callable[[Tensor], EngineOutputs], batch: Tensor) -> EngineOutputs:
+        return self.run(lambda: EngineOutputs.joined([function(each) for each in batch.chunk(self.pieces)]), len(batch))
 
     def run(self, work: Callable[[], T], batch_size: int) -> T:
         """Do the work, doubling `pieces` and trying again for as long as memory runs out."""

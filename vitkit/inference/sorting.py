@@ -37,7 +37,7 @@ class Sorter:
     _sorted_before: dict[str, str] = field(init=False)  # digest -> file
 
     def __post_init__(self) -> None:
-        if self.classifier._architecture.task is Task.REGRESSION:
+        if self.classifier.task is Task.REGRESSION:
             raise ValueError("a regression model has no classes to sort into; drop --sort-into")
         if self.root.exists() and not self.root.is_dir():
             raise FileExistsError(f"{self.root} is a file; give --sort-into a folder")
@@ -92,7 +92,7 @@ class Sorter:
         status, predictions = record.get("status", SURE), record["predictions"]
         if status != SURE:
             return [f"_{status}"]
-        if self.classifier._architecture.task is Task.MULTI_LABEL:
+        if self.classifier.task is Task.MULTI_LABEL:
             return [self._folders[each["label"]] for each in predictions if each["score"] > 0.5] or [_NO_LABEL]
         return [self._folders[predictions[0]["label"]]]
 

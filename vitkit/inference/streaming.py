@@ -1,6 +1,6 @@
 """Run any number of images through an engine: in order, in bounded memory, decoding while the model computes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from ..framing import Framing
 from ..image_reading import ImageError
 from ..support.machine import batched, map_ahead
-from .engines import Engine
+from .engines import Engine, EngineOutputs
 from .gpu_decoding import DeviceDecoder
 
 if TYPE_CHECKING:
@@ -21,9 +21,9 @@ Decoded = Tensor | bytes | ImageError  # pixels, a JPEG left for the device, or 
 
 
 def stream_outputs(
-    engine: Engine, processor: Framing, sources: Iterable[Any], gpu_decode: bool = False
-) -> Iterator[tuple[Any, Tensor | ImageError]]:
-    """Each source with its row of the engine's output, or with the reason that it has none."""
+    engine: Engine, processor: Framing, sources: Iterable[Any], gpu_decode: bool = False, mirrored: bool = False
+) -> Iterator[tuple[Any, EngineOutputs | ImageError]]:
+    """Each source with the engine's outputs for it, or with the reason that it has none."""
     decoder = DeviceDecoder(processor, engine.device) if gpu_decode else None
 
     def read(source: Any) -> Decoded:
@@ -43,32 +43,33 @@ def stream_outputs(
             decoded = decoder(list(jpegs.values()))
             for place, i in enumerate(jpegs):
                 items[i] = decoded[place] if decoded else read(batch[i][0])
-        images = [item for item in items if isinstance(item, Tensor)]
-        rows = iter(require_finite(engine(_stack(images, engine.device))) if images else ())
+        images = [item.flip(2) if mirrored else item for item in items if isinstance(item, Tensor)]
+        rows = engine(_stack(images, engine.device)).map(require_finite).rows() if images else iter(())
         for (source, _), item in zip(batch, items, strict=True):
             yield source, item if isinstance(item, ImageError) else next(rows)
 
 
-def rows_for(split: "Split", engine: Engine, processor: Framing) -> Iterator[Tensor]:
-    """The engine's output for every image of a split, where each must be readable."""
-    for index, (_, row) in enumerate(stream_outputs(engine, processor, split)):
+def rows_for(split: "Split", engine: Engine, processor: Framing, mirrored: bool = False) -> Iterator[EngineOutputs]:
+    """The engine's outputs for every image of a split, where each must be readable."""
+    for index, (_, row) in enumerate(stream_outputs(engine, processor, split, mirrored=mirrored)):
         if isinstance(row, ImageError):
             raise split.located(row, index)
         yield row
 
 
-def outputs_for(split: "Split", engine: Engine, processor: Framing, title: str) -> Tensor:
-    return stack_rows(tqdm(rows_for(split, engine, processor), title, len(split), unit="img"), len(split))
+def outputs_for(split: "Split", engine: Engine, processor: Framing, title: str) -> EngineOutputs:
+    rows = tqdm(rows_for(split, engine, processor), title, len(split), unit="img")
+    return EngineOutputs(*stack_each(rows, len(split)))
 
 
-def stack_rows(rows: Iterable[Tensor], count: int) -> Tensor:
-    """Without holding them twice."""
-    stacked = torch.empty(0)
+def stack_each(rows: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
+    """The first tensor of every row, then the second, and so on, without holding any twice."""
+    stacks: list[Tensor] = []
     for index, row in enumerate(rows):
-        if index == 0:
-            stacked = torch.empty(count, *row.shape)
-        stacked[index] = row
-    return stacked
+        stacks = stacks or [torch.empty(count, *each.shape) for each in row]
+        for stack, each in zip(stacks, row, strict=True):
+            stack[index] = each
+    return stacks
 
 
 def require_finite(outputs: Tensor) -> Tensor:

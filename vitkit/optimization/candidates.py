@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ..data.splits import Split
 from ..formats.onnx_format import to_onnx
-from ..inference.engines import Engine
+from ..inference.engines import Engine, EngineOutputs
 from ..inference.engines.layers import light_copy
 from ..inference.engines.onnx_runtime import OnnxEngine
-from ..inference.engines.pytorch import TorchEngine, logits_then_pooled
+from ..inference.engines.pytorch import TorchEngine
 from ..modeling import ViTForImageClassification
 from ..support.machine import map_ahead
 from .comparison import Reference, fits, is_clearly_out
@@ -86,12 +86,6 @@ def model_for(model: ViTForImageClassification, candidate: Candidate) -> ViTForI
     return model
 
 
-def torch_engine(model: ViTForImageClassification, device: torch.device, precision: str = "fp32") -> TorchEngine:
-    engine = TorchEngine(light_copy(model), device, precision)
-    engine.read = logits_then_pooled
-    return engine
-
-
 def pixels_of(images: Split, model: ViTForImageClassification) -> Tensor:
     return torch.from_numpy(np.stack(list(map_ahead(model.image_processor.pixels, images))))
 
@@ -119,7 +113,7 @@ class Evaluator:
         if candidate.precision == "int8":
             return OnnxEngine(self.graph(candidate), self.shape.model.image_processor)
         model = model_for(self.shape.model, candidate)
-        return torch_engine(model, self.baseline.exact.engine.device, candidate.precision)
+        return TorchEngine(model, self.baseline.exact.engine.device, candidate.precision)
 
     def measure(self, candidate: Candidate, to_beat: float) -> None:
         """Its speed, and unless that rules it out, its loss."""
@@ -142,14 +136,14 @@ class Evaluator:
         outputs = []
         for part in self.pixels.split(step):
             outputs += [engine(batch) for batch in part.split(engine.batch_size)]
-            logits, pooled = torch.cat(outputs).tensor_split([shape.logits.shape[1]], dim=1)
-            done = order[: len(logits)]
-            effects = logits - shape.fitted_logits[done]
+            so_far = EngineOutputs.joined(outputs)
+            done = order[: len(so_far.logits)]
+            effects = so_far.logits - shape.fitted_logits[done]
             bias = effects.mean(0)
             logits = shape.logits[done] + effects - bias
             if is_clearly_out(self.baseline.reference[done].losses(logits), len(order), max_drop):
                 break
-        return logits, pooled, bias
+        return logits, so_far.pooled, bias
 
     def _judge(self, candidate: Candidate, engine: Engine) -> dict[str, Any]:
         order, max_drop = self.baseline.order, self.baseline.max_drop

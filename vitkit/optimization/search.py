@@ -16,6 +16,8 @@ from ..formats.onnx_format import require_onnx
 from ..formats.opening import open_model
 from ..hub.card import write_optimized_card
 from ..inference.engines.fp8 import has_fp8
+from ..inference.engines.layers import light_copy
+from ..inference.engines.pytorch import TorchEngine
 from ..inference.streaming import outputs_for
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
@@ -23,7 +25,7 @@ from ..repository import read_json
 from ..support.machine import fast_half_precision, pick_device
 from ..support.outputs import output_folder
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
-from .candidates import Baseline, Candidate, Evaluator, model_for, pixels_of, torch_engine
+from .candidates import Baseline, Candidate, Evaluator, model_for, pixels_of
 from .comparison import Reference
 from .judges import JudgedOn, ValidationOptions, ValidationSet, choose_validation_set
 from .reshaping import Reshaper, Shape
@@ -64,7 +66,7 @@ def prepare(
     known = TrainingSet.if_any(source)
     model = _open_exact(source)
     validation = choose_validation_set(options, model.config, known, output)
-    images, config, exact = validation.images, model.config, torch_engine(model, device)
+    images, config, exact = validation.images, model.config, TorchEngine(light_copy(model), device)
     targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
     reshaper = None
     if known is not None and validation.train_images is not None:
@@ -72,8 +74,7 @@ def prepare(
         shape = reshaper.original
     else:
         outputs = outputs_for(images, exact, model.image_processor, "the exact model")
-        logits, pooled = outputs.tensor_split([config.num_labels], dim=1)
-        shape = Shape(model, "", known, logits, logits, pooled)
+        shape = Shape(model, "", known, outputs.logits, outputs.logits, outputs.pooled)
     order = np.random.default_rng(options.seed).permutation(len(images))
     runner = Runner(exact, pixels_of(images.peek(exact.batch_size), model))
     baseline = Baseline(images, order, Reference(shape.logits, targets, config.task), runner, max_drop)

@@ -25,7 +25,8 @@ class Runner(NamedTuple):
         batch = self.pixels[torch.arange(size) % len(self.pixels)]
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < _LEAST_SECONDS:
-            count += len(self.engine(batch))
+            self.engine(batch)
+            count += size
         return count / (time.perf_counter() - start)
 
 

@@ -13,7 +13,6 @@ from ..evaluation.explanation import COLOURS, explained
 from ..formats.opening import open_model
 from ..image_reading import ImageError, read_image
 from ..inference.classifier import Classifier
-from ..inference.training_set import TrainingSet
 from ..support.answers import as_record
 from ..support.machine import pick_device
 from ..support.text import printable
@@ -24,7 +23,7 @@ _PICTURE_SIDE = 448
 class Answerer:
     def __init__(self, source: str | Path, device: str | None) -> None:
         self._classifier = Classifier(source, device=device)
-        self._can_abstain = TrainingSet.if_any(source) is not None
+        self._can_abstain = self._classifier.training_set is not None
         # A heat map needs gradients, which the engines do not give.
         self._model = open_model(source, as_transformers=True).to(pick_device(device))
         templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.serving", "."), autoescape=True)

@@ -17,8 +17,9 @@ from ..architecture import Task
 from ..data.splits import Split, has_label
 from ..features.reader import FeatureReader
 from ..features.ridge import Problem, solve, unit_gain
-from ..inference.engines.network import NetworkEngine
-from ..inference.streaming import outputs_for, stack_rows
+from ..inference.engines import EngineOutputs
+from ..inference.engines.function import FunctionEngine
+from ..inference.streaming import outputs_for, stack_each
 from ..modeling import ViTForImageClassification
 
 _MOST_IMAGES = 2000
@@ -37,14 +38,15 @@ def is_harmless(train: Split, targets: Any, classes: list[str], task: Task, enco
 
 
 def by_model(model: ViTForImageClassification, device: torch.device) -> Encoder:
-    def both_views(pixels: Tensor) -> Tensor:
-        encodings = (model.vit.encode(each, with_summaries=True) for each in (pixels, pixels.flip(3)))
-        return torch.stack([_parts(model.vit.pool(each).flatten(1), each.summaries) for each in encodings], dim=1)
+    def both_views(pixels: Tensor) -> EngineOutputs:
+        views = (model.outputs(each, with_summaries=True) for each in (pixels, pixels.flip(3)))
+        parts = [_parts(view.pooled, view.summaries) for view in views]
+        return EngineOutputs(summaries=torch.stack(parts, dim=1))
 
     def encode(split: Split) -> tuple[Tensor, Tensor]:
         model.to(device).eval()
-        engine = NetworkEngine(both_views, model.image_processor, device)
-        views = outputs_for(split, engine, model.image_processor, "trying mirror images")
+        engine = FunctionEngine(both_views, model.image_processor, device)
+        views = outputs_for(split, engine, model.image_processor, "trying mirror images").summaries
         return views[:, 0], views[:, 1]
 
     return encode
@@ -54,16 +56,15 @@ def by_reader(reader: FeatureReader) -> Encoder:
     """Through the feature cache."""
 
     def view_of(split: Split, view: str) -> Tensor:
-        vectors = (vector[None].tensor_split([reader.pooled_width], dim=1) for vector in reader.vectors(split, view))
-        rows = (_parts(pooled, summaries.unflatten(1, reader.summary_shape))[0] for pooled, summaries in vectors)
-        return stack_rows(rows, len(split))
+        rows = ([_parts(each.pooled, each.summaries)] for each in reader.features(split, view))
+        return stack_each(rows, len(split))[0]
 
     return lambda split: (view_of(split, "whole"), view_of(split, "mirrored"))
 
 
 def _parts(pooled: Tensor, summaries: Any) -> Tensor:
     """The pooled vector, and each kind of summary averaged over the blocks."""
-    return torch.cat([pooled.unflatten(1, (-1, summaries.shape[-1])), summaries.mean(1)], dim=1)
+    return torch.cat([pooled.unflatten(-1, (-1, summaries.shape[-1])), summaries.mean(-3)], dim=-2)
 
 
 def _doubt(train: Split, targets: Any, classes: list[str], task: Task, encode: Encoder) -> str | None:

@@ -23,7 +23,8 @@ from ..formats.opening import open_model
 from ..formats.registration import ViTForImageClassification
 from ..image_processing import VitkitImageProcessor
 from ..inference.decisions import is_right
-from ..inference.engines.network import NetworkEngine
+from ..inference.engines import EngineOutputs
+from ..inference.engines.function import FunctionEngine
 from ..inference.streaming import outputs_for
 from ..repository import has_weights
 from ..support.text import clean_label
@@ -158,7 +159,8 @@ class Teacher:
         return logits.sigmoid() if task is Task.MULTI_LABEL else logits.softmax(1)
 
     def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> Tensor:
-        return outputs_for(split, NetworkEngine(function, self.own, self.device), self.own, title)
+        engine = FunctionEngine(lambda pixels: EngineOutputs(function(pixels)), self.own, self.device)
+        return outputs_for(split, engine, self.own, title).logits
 
     @torch.no_grad()
     def __call__(self, pixel_values: Tensor) -> Tensor:

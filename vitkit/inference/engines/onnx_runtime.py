@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ...formats.onnx_format import open_session
 from ...framing import Framing
+from . import EngineOutputs
 from .workers import worker_count, workers
 
 
 class OnnxEngine:
-    """An int8 graph on ONNX Runtime, one image to a core. Its outputs come side by side, the logits first.
+    """An int8 graph on ONNX Runtime, one image to a core.
 
     That keeps cores busy through the small operations of merging, and an image's answer independent of its batch.
     """
@@ -24,8 +25,11 @@ class OnnxEngine:
         self.batch_size = batch_size or 8 * worker_count()
         self._offset, self._gain = framing.normalisation()
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        def run(image: np.ndarray) -> np.ndarray:
-            return np.hstack(self.session.run(None, {"pixel_values": image[None] * self._gain + self._offset}))
+    def __call__(self, pixels: Tensor) -> EngineOutputs:
+        names = [output.name for output in self.session.get_outputs()]
 
-        return torch.from_numpy(np.concatenate(list(workers().map(run, pixels.numpy()))))
+        def run(image: np.ndarray) -> EngineOutputs:
+            arrays = self.session.run(names, {"pixel_values": image[None] * self._gain + self._offset})
+            return EngineOutputs(**dict(zip(names, map(torch.from_numpy, arrays), strict=True)))
+
+        return EngineOutputs.joined(list(workers().map(run, pixels.numpy())))

@@ -2,17 +2,18 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...network import Network
 from ...support.machine import cache_folder, cache_limit, can_compile, send
 from ...vit import patch_grid
 from ..memory import MemoryGuard
-from . import usual_batch_size
+from . import EngineOutputs, usual_batch_size
 from .fp8 import has_fp8, to_fp8
 from .packing import pack_blocks, packing_pays
 from .workers import worker_count, workers
@@ -23,18 +24,22 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16,
 
 
 class TorchEngine:
-    """A classifier's logits, a headless model's pooled features, or whatever else `read` is set to take.
+    """Gives `logits` and `pooled`. The model is changed in place.
 
-    The model is changed in place.
+    With `features_only` no head runs, and it gives `pooled` and `summaries`; and with `tokens_before`, the `tokens`
+    that enter that block.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: Network,
         device: torch.device,
         precision: str = "fp32",
         compile: bool = False,
         batch_size: int | None = None,
+        *,
+        features_only: bool = False,
+        tokens_before: int | None = None,
     ) -> None:
         if precision not in _DTYPES:
             raise ValueError(f"precision {precision!r} is unknown; use one of {', '.join(_DTYPES)}")
@@ -48,7 +53,7 @@ class TorchEngine:
         model = model.to(device, torch.float32 if packs else dtype).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
         self.device = device
-        self.read: Callable[[Any, Tensor], Tensor] = _usual_output
+        self._features_only, self._tokens_before = features_only, tokens_before
         # Once, since a CUDA graph cannot copy them in.
         self._offset, self._gain = (torch.from_numpy(each).to(device) for each in framing.normalisation())
         self._shares_out = device.type == "cpu" and not self._compiles and width >= _NARROWEST_SHARED
@@ -56,7 +61,7 @@ class TorchEngine:
         per_worker = usual_batch_size(tokens, device)
         self.batch_size = batch_size or per_worker * (worker_count() if self._shares_out else 1)
         self.replays = self._compiles and device.type == "cuda"
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, EngineOutputs]] = {}
         self._memory = MemoryGuard()
         if self._compiles:
             compile_blocks(self.model)
@@ -64,22 +69,36 @@ class TorchEngine:
             pack_blocks(self.model, per_worker * tokens, dtype)
 
     @torch.no_grad()
-    def _forward(self, pixels: Tensor) -> Tensor:
-        return self.read(self.model, torch.addcmul(self._offset, pixels.float(), self._gain)).float()
+    def _forward(self, pixels: Tensor) -> EngineOutputs:
+        pixel_values = torch.addcmul(self._offset, pixels.float(), self._gain)
+        if self._features_only:
+            return self._features(pixel_values).map(Tensor.float)
+        outputs = self.model.outputs(pixel_values)
+        return EngineOutputs(outputs.logits.float(), outputs.pooled.float())
+
+    def _features(self, pixel_values: Tensor) -> EngineOutputs:
+        trunk, block = self.model.vit, self._tokens_before
+        encoding = trunk.encode(pixel_values, with_summaries=True, with_states=block is not None)
+        assert encoding.summaries is not None
+        features = EngineOutputs(pooled=trunk.pool(encoding).flatten(1), summaries=encoding.summaries)
+        if block is None or encoding.hidden_states is None:
+            return features
+        tokens, first_norm = encoding.hidden_states[block], trunk.encoder.first_norm
+        return features._replace(tokens=first_norm(tokens) if block == 0 and first_norm else tokens)
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> Tensor:
+    def __call__(self, pixels: Tensor) -> EngineOutputs:
         with (
             _lasting_compiler_cache() if self._compiles else nullcontext(),
             _without_tf32() if self.device.type == "cuda" else nullcontext(),
         ):
             return self._memory.in_pieces(self._run, pixels)
 
-    def _run(self, pixels: Tensor) -> Tensor:
+    def _run(self, pixels: Tensor) -> EngineOutputs:
         if self._shares_out and 1 < worker_count() <= len(pixels):
-            return torch.cat(list(workers().map(self._forward, pixels.tensor_split(worker_count()))))
+            return EngineOutputs.joined(list(workers().map(self._forward, pixels.tensor_split(worker_count()))))
         if not self.replays:
-            return self._forward(send(pixels, self.device)).cpu()
+            return self._forward(send(pixels, self.device)).map(Tensor.cpu)
         # A short last batch runs in the smallest graph that holds it, not in a new one.
         size = min((size for size in self._graphs if len(pixels) <= size), default=len(pixels))
         with torch.cuda.device(self.device):
@@ -88,9 +107,9 @@ class TorchEngine:
             graph, inputs, outputs = self._graphs[size]
             inputs[: len(pixels)].copy_(pixels, non_blocking=True)
             graph.replay()
-            return outputs[: len(pixels)].cpu()
+            return outputs.map(lambda each: each[: len(pixels)].cpu())
 
-    def _capture(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+    def _capture(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, EngineOutputs]:
         for _ in range(3):  # Compiles, and lets the libraries choose their kernels.
             self._forward(inputs)
         graph = torch.cuda.CUDAGraph()
@@ -99,21 +118,12 @@ class TorchEngine:
         return graph, inputs, outputs
 
 
-def _usual_output(model: Any, pixel_values: Tensor) -> Tensor:
-    return model.outputs(pixel_values).logits
-
-
-def logits_then_pooled(model: Any, pixel_values: Tensor) -> Tensor:
-    outputs = model.outputs(pixel_values)
-    return torch.cat([outputs.logits, outputs.pooled], dim=1)
-
-
-def compile_blocks(model: Any, **options: Any) -> None:
+def compile_blocks(model: Network, **options: Any) -> None:
     """Compile one block, not the whole model, since all blocks share that code.
 
     With merging, every block sees another number of tokens; one graph with a symbolic length then serves them all.
     """
-    for block in model.base_model.encoder.blocks:
+    for block in model.vit.encoder.blocks:
         block.compile(dynamic=True if model.config.merges_tokens else None, **options)
 
 

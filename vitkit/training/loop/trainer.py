@@ -17,7 +17,8 @@ from ...data.splits import has_label
 from ...formats.importing import convert_preprocessing
 from ...formats.registration import ViTForImageClassification
 from ...image_processing import VitkitImageProcessor
-from ...inference.engines.network import NetworkEngine
+from ...inference.engines import EngineOutputs
+from ...inference.engines.function import FunctionEngine
 from ...inference.memory import MemoryGuard
 from ...modeling import task_loss
 from .. import mirroring
@@ -319,17 +320,17 @@ class VitkitTrainer(AtomicTrainer):
     def _evaluate_batches(self, batches: EvaluationBatches) -> Evaluation:
         model, device = self.model.eval(), self.args.device
 
-        def logits_of(pixels: Tensor) -> Tensor:
+        def logits_of(pixels: Tensor) -> EngineOutputs:
             with self.accelerator.autocast():
-                return model(pixel_values=pixels, return_dict=True).logits
+                return EngineOutputs(model(pixel_values=pixels, return_dict=True).logits)
 
         def from_all_processes(rows: Tensor, size: int) -> Tensor:
             return self.accelerator.gather(rows.to(device))[:size].cpu()
 
-        engine = NetworkEngine(logits_of, self.processing_class, device, self._memory)
+        engine = FunctionEngine(logits_of, self.processing_class, device, self._memory)
         evaluation = Evaluation(self._classifier.config.labels, self.task, batches.keep_logits)
         for loaded, size in batches:
-            logits = from_all_processes(engine(loaded.pixels), size)
+            logits = from_all_processes(engine(loaded.pixels).logits, size)
             evaluation.add(logits, None if loaded.labels is None else from_all_processes(loaded.labels, size))
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         return evaluation

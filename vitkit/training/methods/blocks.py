@@ -25,8 +25,8 @@ from ...features.probing import ProbeData, answers_for, fit_starting_head, refit
 from ...features.reader import FeatureReader
 from ...features.ridge import calibrate, log_losses
 from ...features.selection import OutOfFold
+from ...inference.engines import EngineOutputs
 from ...modeling import ViTForImageClassification
-from ...network import summarise
 from ...support.machine import fast_half_precision
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
@@ -126,15 +126,15 @@ class _Store(FeatureReader):
     """Keeps each image's tokens as they enter the tuned blocks, in a temporary file, and reads features from those."""
 
     def __init__(self, model: ViTForImageClassification, device: torch.device, file: Any) -> None:
-        super().__init__(model, device)
+        self.start = max(model.config.num_hidden_layers - TUNED_BLOCKS, 0)  # the first block that is tuned
+        super().__init__(model, device, tokens_before=self.start)
         self.file = file
-        self.count = min(TUNED_BLOCKS, model.config.num_hidden_layers)
         self.is_tuned = False
 
     def fill(self, train: Split, views: list[str], on_step: Callable[[], None]) -> None:
         config = self.model.config
         shape = config.num_prefix_tokens + config.patch_count, config.hidden_size
-        kinds = np.dtype([("vector", np.float32, self.width), ("tokens", np.float16, shape)])
+        kinds = np.dtype([*self.layout.descr, ("tokens", np.float16, shape)])
         needed, folder = len(views) * len(train) * kinds.itemsize, tempfile.gettempdir()
         if needed > shutil.disk_usage(folder).free:
             raise OSError(f"tuning needs {needed / 2**30:.1f} GiB in {folder}; free some, or set TMPDIR to another")
@@ -142,15 +142,16 @@ class _Store(FeatureReader):
         self.views = views
         self.row_of = {digest: row for row, digest in enumerate(np.asarray(train.digests).tolist())}
         for view, records in zip(views, self.records, strict=True):
-            rows = self.encode(train, view, tokens_before=config.num_hidden_layers - self.count)
-            for index, row in enumerate(tqdm(rows, "encoding", len(train), unit="img", mininterval=1)):
-                records[index] = row[: self.width], row[self.width :].reshape(shape)
+            for index, row in enumerate(
+                tqdm(self.encode(train, view), "encoding", len(train), unit="img", mininterval=1)
+            ):
+                records[index] = row.pooled.numpy(), row.summaries.numpy(), row.tokens.numpy()
                 on_step()
 
     def for_copy(self) -> "_Store":
         """The same tokens, for a model whose last blocks are its own."""
         twin = copy.copy(self)
-        frozen = self.model.vit.encoder.blocks[: -self.count].parameters()
+        frozen = self.model.vit.encoder.blocks[: self.start].parameters()
         twin.model = copy.deepcopy(self.model, {id(p): torch.nn.Parameter(p.detach(), False) for p in frozen})
         twin.model.set_summary_head(False)
         return twin
@@ -159,38 +160,27 @@ class _Store(FeatureReader):
         return np.array([self.row_of[digest] for digest in np.asarray(split.digests).tolist()])
 
     @torch.no_grad()
-    def vectors(self, split: Split, view: str = "whole", title: str = "") -> Iterator[Tensor]:
+    def features(self, split: Split, view: str = "whole", title: str = "") -> Iterator[EngineOutputs]:
         records, rows = self.records[self.views.index(view)], self.rows(split)
         for part in np.array_split(rows, math.ceil(len(rows) / 4)):
-            vectors = torch.from_numpy(records["vector"][part])
+            pooled, summaries = (torch.from_numpy(records[name][part]) for name in ("pooled", "summaries"))
             if self.is_tuned:
                 self.model.vit.to(self.device)
                 with torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "bf16"):
-                    pooled, summaries = self.last_blocks(torch.from_numpy(records["tokens"][part]), with_summaries=True)
-                fresh = torch.stack(summaries, dim=1).flatten(1).cpu()
-                vectors[:, : self.pooled_width], vectors[:, -fresh.shape[1] :] = pooled.flatten(1).cpu(), fresh
-            yield from vectors
+                    tuned, fresh = self.last_blocks(records["tokens"][part], with_summaries=True)
+                pooled[:], summaries[:, self.start :] = tuned.cpu(), fresh.cpu()
+            yield from EngineOutputs(pooled=pooled, summaries=summaries).rows()
 
-    def last_blocks(
-        self, tokens: Tensor, kept: Tensor | None = None, with_summaries: bool = False
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The pooled vectors and each block's summary, from the `kept` tokens."""
-        vit, config = self.model.vit, self.model.config
-        x, angles = tokens.to(self.device).float(), vit.encoder.angles(config.image_size, self.device)
-        if kept is not None:
-            x, angles = x[:, kept], None if angles is None else angles[kept]
-        summaries = []
-        for block in vit.encoder.blocks[-self.count :]:
-            x = block(x, angles=angles)
-            if with_summaries:
-                summaries.append(summarise(x, None, prefix=config.num_prefix_tokens, has_cls=config.use_cls_token))
-        return vit.pool_tokens(vit.final_tokens(x), None), summaries
+    def last_blocks(self, tokens: np.ndarray, **options: Any) -> tuple[Tensor, Any]:
+        """The pooled vectors, and any summaries."""
+        encoding = self.model.vit.encode(torch.from_numpy(tokens).to(self.device).float(), start=self.start, **options)
+        return self.model.vit.pool(encoding).flatten(1), encoding.summaries
 
 
 def _tune(store: _Store, train: Split, job: Job, title: str, on_step: Callable[[], None]) -> None:
     model, recipe, config, device = store.model, job.recipe, store.model.config, job.device
     model.to(device).requires_grad_(False)
-    for module in *model.vit.encoder.blocks[-store.count :], *model.heads:
+    for module in *model.vit.encoder.blocks[store.start :], *model.heads:
         module.requires_grad_(True)
     groups = parameter_groups(model, config.num_hidden_layers, recipe.learning_rate, recipe.weight_decay, recipe)
     optimiser = torch.optim.AdamW(groups, fused=True)
@@ -205,7 +195,7 @@ def _tune(store: _Store, train: Split, job: Job, title: str, on_step: Callable[[
         patches = rng.permutation(config.patch_count)[: math.ceil(KEPT_PATCHES * config.patch_count)]
         kept = np.concatenate([np.arange(config.num_prefix_tokens), config.num_prefix_tokens + patches])
         with torch.autocast(device.type, torch.bfloat16, enabled=fast_half_precision(device)):
-            pooled, _ = store.last_blocks(torch.from_numpy(tokens), torch.from_numpy(kept).to(device))
+            pooled, _ = store.last_blocks(tokens, subset=torch.from_numpy(kept).to(device))
         logits = model.answer(pooled.float()).logits
         own_targets = torch.from_numpy(dense(targets[batch])).to(device)
         labels, labelled = label_rows(own_targets, config.num_labels, config.task)

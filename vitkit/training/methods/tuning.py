@@ -59,9 +59,8 @@ def with_examples(job: Job, fitted: Fitted) -> Fitted:
     assert fitted.trained_on is not None
     assert fitted.scored is not None
     engine = TorchEngine(light_copy(fitted.model), job.device)
-    engine.read = lambda model, pixel_values: model.outputs(pixel_values).pooled
     seen, unseen = fitted.trained_on.even_sample(_MOST_EXAMPLES, 0), fitted.scored.split.sample(_MOST_EXAMPLES // 5)
-    pooled = [outputs_for(split, engine, fitted.model.image_processor, "encoding") for split in (seen, unseen)]
+    pooled = [outputs_for(split, engine, fitted.model.image_processor, "encoding").pooled for split in (seen, unseen)]
     return replace(fitted, scored=replace(fitted.scored, pooled=pooled[1]), examples=(seen, pooled[0]))
 
 

@@ -8,29 +8,29 @@ from torch import Tensor
 from ...image_processing import VitkitImageProcessor
 from ...support.machine import send
 from ..memory import MemoryGuard
-from . import usual_batch_size
+from . import EngineOutputs, usual_batch_size
 
 _PIXELS_PER_TOKEN = 16 * 16  # A convnet has no tokens, and costs about as much as a ViT with these patches.
 _FEWEST_TOKENS = 16
 
 
-class NetworkEngine:
+class FunctionEngine:
     def __init__(
         self,
-        network: Callable[[Tensor], Tensor],
+        function: Callable[[Tensor], EngineOutputs],
         processor: VitkitImageProcessor,
         device: torch.device,
         memory: MemoryGuard | None = None,
     ) -> None:
-        self.network, self.processor, self.device = network, processor, device
+        self.function, self.processor, self.device = function, processor, device
         self.memory = memory or MemoryGuard()
         height, width = processor.output_size
         self.batch_size = usual_batch_size(max(height * width // _PIXELS_PER_TOKEN, _FEWEST_TOKENS), device)
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> Tensor:
+    def __call__(self, pixels: Tensor) -> EngineOutputs:
         """Floats are taken to be normalised already."""
         pixels = send(pixels, self.device)
         if not pixels.is_floating_point():
             pixels = self.processor.standardize(pixels)
-        return self.memory.in_pieces(self.network, pixels).float().cpu()
+        return self.memory.in_pieces(self.function, pixels).map(lambda each: each.float().cpu())
