@@ -2,11 +2,13 @@ import json
 import os
 import re
 import shutil
+import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and their models are tiny.
 
+import forking
 import pytest
-from helpers import make_photos, tiny_model
+from helpers import free_port, make_photos, tiny_model
 from hypothesis import settings
 from loopback_hub import LoopbackHub
 
@@ -69,6 +71,29 @@ def trained(tmp_path_factory, photos, base):
 def hub(tmp_path):
     with LoopbackHub(tmp_path / "hf-home") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def fork_server(tmp_path_factory):
+    """The link to the cache, and the Hub's port."""
+    home, port = tmp_path_factory.mktemp("forks") / "hf-home", free_port()
+    with LoopbackHub(home, port) as server:
+        forking.start_server(server.env)
+    return home, port
+
+
+@pytest.fixture
+def forked(fork_server, tmp_path):
+    """As `helpers.python`, but with the libraries loaded already. Its programs see only `forked.hub`."""
+
+    def run(*arguments, cwd=tmp_path, check=True):
+        return forking.run(*arguments, cwd=cwd, env=run.hub.env, check=check)
+
+    home, port = fork_server
+    home.unlink(missing_ok=True)
+    home.symlink_to(tempfile.mkdtemp(dir=home.parent))
+    with LoopbackHub(home, port) as run.hub:
+        yield run
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,10 @@ import sys
 
 import numpy as np
 import torch
+import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from vitkit import ViTConfig, ViTForImageClassification
 from vitkit.data.options import ReadOptions
@@ -98,3 +100,18 @@ def scene(seed, side=128):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def save_towers(folder, family):
+    """A random model of SigLIP's or CLIP's family, with a tokenizer."""
+    torch.manual_seed(0)
+    words = ["[PAD]", "[UNK]", "a", "photo", "of", "this", "is", ".", *COLOURS, "pink"]
+    text = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text |= {"vocab_size": len(words), "max_position_embeddings": 8, "eos_token_id": 2}
+    model = hf.AutoModel.from_config(hf.AutoConfig.for_model(family, text_config=text, vision_config=TINY))
+    model.save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
+    hf.ViTImageProcessor(size=16).save_pretrained(folder)
+    return folder

@@ -18,8 +18,8 @@ _LARGE = ".safetensors", ".bin"
 
 
 class LoopbackHub(ThreadingHTTPServer):
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, home, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.commits, self.private = {}, {}, [], set()
         self.versions, self.tags = {}, {}  # commit -> files; (repository, name) -> commit

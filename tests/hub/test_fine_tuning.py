@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import COLOURS, WITHOUT_VITKIT, make_photos, picture, python
+from helpers import COLOURS, WITHOUT_VITKIT, make_photos, picture
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -29,12 +29,11 @@ def save_photos(rows, desk):
         image.save(desk / "photos" / label / f"{i}.png")
 
 
-def run_example(model, desk):
+def run_example(model, desk, forked):
     """Returns the held-out accuracy that it printed last."""
     code = re.findall(r"```python\n(.*?)```", (model / "README.md").read_text(), re.DOTALL)[-1]
     (desk / model.name).symlink_to(model)
-    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(desk / "hf-home")}
-    printed = python("-c", WITHOUT_VITKIT + code, cwd=desk, env=env).stdout
+    printed = forked("-c", WITHOUT_VITKIT + code, cwd=desk).stdout
     return float(re.findall(r"'eval_accuracy': '?([\d.]+)", printed)[-1])
 
 
@@ -48,19 +47,23 @@ def reader(tmp_path_factory):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize(("photos", "least_gain"), [(100, -0.01), (400, 0.01)], ids=["the same photos", "more photos"])
-def test_the_example_leaves_a_good_model(reader, tmp_path, photos, least_gain):
+def test_the_example_leaves_a_good_model(reader, tmp_path, forked, photos, least_gain):
     save_photos(digits(0, photos), tmp_path)
-    assert run_example(reader, tmp_path) > 0.7
+    assert run_example(reader, tmp_path, forked) > 0.7
     before = vitkit.evaluate(reader, digits(1000, 1400)).accuracy
     assert vitkit.evaluate(tmp_path / "fine-tuned", digits(1000, 1400)).accuracy >= before + least_gain
 
 
-def test_the_example_teaches_other_classes(headed, tmp_path):
+def test_the_example_teaches_other_classes(headed, tmp_path, forked):
     make_photos(tmp_path / "photos", names=("sea", "grass", "brick"))
-    assert run_example(headed, tmp_path) == vitkit.evaluate(tmp_path / "fine-tuned", tmp_path / "photos").accuracy == 1
+    assert (
+        run_example(headed, tmp_path, forked)
+        == vitkit.evaluate(tmp_path / "fine-tuned", tmp_path / "photos").accuracy
+        == 1
+    )
 
 
-def test_the_example_for_several_labels_an_image(base, tmp_path):
+def test_the_example_for_several_labels_an_image(base, tmp_path, forked):
     (tmp_path / "photos").mkdir()
     mixtures = [["red"], ["blue"], ["blue", "red"]] * 14
     for i, names in enumerate(mixtures):
@@ -68,7 +71,11 @@ def test_the_example_for_several_labels_an_image(base, tmp_path):
     lines = [json.dumps({"file_name": f"{i}.png", "labels": names}) for i, names in enumerate(mixtures)]
     (tmp_path / "photos/metadata.jsonl").write_text("\n".join(lines))
     model = vitkit.train(tmp_path / "photos", tmp_path / "models/mixtures", model=base).output
-    assert run_example(model, tmp_path) == vitkit.evaluate(tmp_path / "fine-tuned", tmp_path / "photos").accuracy == 1
+    assert (
+        run_example(model, tmp_path, forked)
+        == vitkit.evaluate(tmp_path / "fine-tuned", tmp_path / "photos").accuracy
+        == 1
+    )
 
 
 def test_the_manual_shows_the_cards_example(pytestconfig):

@@ -9,17 +9,16 @@ import torch
 import transformers as hf
 from helpers import (
     COLOURS,
-    TINY,
     WITHOUT_VITKIT,
     assert_same_weights,
     marked,
     pairs,
     picture,
     python,
+    save_towers,
     tiny_model,
     weights,
 )
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
@@ -158,18 +157,7 @@ def test_a_teacher_labels_more_images_for_the_head(base, summarising, tmp_path):
 
 @pytest.fixture(params=["siglip", "clip"])
 def towers(request, tmp_path):
-    """A random model of each family, with a tokenizer."""
-    torch.manual_seed(0)
-    words = ["[PAD]", "[UNK]", "a", "photo", "of", "this", "is", ".", *COLOURS, "pink"]
-    text = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text |= {"vocab_size": len(words), "max_position_embeddings": 8, "eos_token_id": 2}
-    model = hf.AutoModel.from_config(hf.AutoConfig.for_model(request.param, text_config=text, vision_config=TINY))
-    model.save_pretrained(folder := tmp_path / "towers")
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
-    hf.ViTImageProcessor(size=16).save_pretrained(folder)
-    return folder
+    return save_towers(tmp_path / "towers", request.param)
 
 
 def test_names_alone_rank_the_classes_as_transformers_does(cli, towers, tmp_path, monkeypatch):
