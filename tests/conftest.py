@@ -61,7 +61,20 @@ def base(tmp_path_factory):
 def trained(tmp_path_factory, photos, base):
     folder = tmp_path_factory.mktemp("models") / "colours"
     assert (
-        main(["train", str(photos), "--output", str(folder), "--model", str(base), "--epochs", "3", "--lr", "1e-3"])
+        main(
+            [
+                "train",
+                str(photos),
+                "--output",
+                str(folder),
+                "--model",
+                str(base),
+                "--epochs",
+                "3",
+                "--learning-rate",
+                "1e-3",
+            ]
+        )
         == 0
     )
     return folder

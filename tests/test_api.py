@@ -1,4 +1,3 @@
-import inspect
 import json
 
 import datasets
@@ -9,21 +8,10 @@ from helpers import assert_same_weights, python, weights
 from PIL import Image
 
 import vitkit
-from vitkit.cli.parser import build_parser
-
-
-@pytest.mark.parametrize("command", ["train", "evaluate"])
-def test_every_flag_is_a_keyword(command):
-    actions = build_parser()._subparsers._group_actions[0].choices[command]._actions
-    flags = {flag[2:].replace("-", "_") for action in actions for flag in action.option_strings if flag[1] == "-"}
-    assert (
-        flags - {"help", "json", "no_compile", "public"}
-        <= inspect.signature(getattr(vitkit, command)).parameters.keys()
-    )
 
 
 def test_train_gives_the_commands_model(trained, photos, base, tmp_path):
-    result = vitkit.train(photos, tmp_path / "<b>", model=base, epochs=3, lr=1e-3)
+    result = vitkit.train(photos, tmp_path / "<b>", model=base, epochs=3, learning_rate=1e-3)
     assert_same_weights(weights(result.output), weights(trained))
     assert result.accuracy == json.loads((trained / "run.json").read_text())["results"]["accuracy"]
     assert "100.0%" in repr(result) and "&lt;b&gt;</td>" in result._repr_html_()
@@ -87,6 +75,10 @@ before = state()
 for method in "head", "full":
     vitkit.train(sys.argv[1], method, model=sys.argv[2], method=method, epochs=1)
     vitkit.evaluate(method, sys.argv[1])
+    vitkit.inspect(sys.argv[1])
+    vitkit.predict(method, sys.argv[1])
+    vitkit.embed(method, sys.argv[1], output=f"{method}.parquet")
+    vitkit.export(method, format="transformers", output=f"{method}-export", plain_head=True)
     for was, now in zip(before, state()):
         assert was == now, (was, now)
 """

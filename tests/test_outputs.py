@@ -12,7 +12,7 @@ import torch
 from helpers import tiny_model, weights
 from safetensors.torch import save_file
 
-from vitkit.cli.demo import run_demo
+from vitkit.api.digits import run_demo
 from vitkit.support.outputs import output_file, output_folder
 from vitkit.support.ownership import owned_in_folder
 

@@ -10,7 +10,25 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .api import evaluate, metric, review, train
+    from .api import (
+        cache,
+        calibrate,
+        demo,
+        embed,
+        evaluate,
+        explain,
+        export,
+        inspect,
+        metric,
+        optimize,
+        predict,
+        push,
+        refresh,
+        review,
+        serve,
+        tokens,
+        train,
+    )
     from .formats.registration import ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
     from .image_reading import read_image
     from .inference.classifier import Classifier
@@ -27,31 +45,44 @@ __all__ = [
     "ViTModel",
     "VitkitImageProcessor",
     "VitkitTrainer",
+    "cache",
+    "calibrate",
+    "demo",
+    "embed",
     "evaluate",
+    "explain",
+    "export",
+    "inspect",
     "metric",
+    "optimize",
     "patch_embedding_stats",
+    "predict",
+    "push",
     "read_image",
+    "refresh",
     "review",
+    "serve",
+    "tokens",
     "train",
 ]
 
-_HOMES = {
+_HOMES = {  # of all but the commands
+    **dict.fromkeys(
+        ("ViTBackbone", "ViTConfig", "ViTForImageClassification", "ViTModel", "VitkitImageProcessor"),
+        "formats.registration",
+    ),
     "Classifier": "inference.classifier",
     "ViT": "vit",
     "VitkitTrainer": "training.loop.trainer",
-    "evaluate": "api",
-    "metric": "api",
     "patch_embedding_stats": "support.costs",
     "read_image": "image_reading",
-    "review": "api",
-    "train": "api",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'vitkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"vitkit.{_HOMES.get(name, 'formats.registration')}"), name)
+    return getattr(importlib.import_module(f"vitkit.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

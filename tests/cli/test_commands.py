@@ -23,8 +23,7 @@ def test_tokens(cli):
 
 
 def test_a_bad_flag_is_one_line(capsys):
-    with pytest.raises(SystemExit):
-        main(["train", "photos", "--output", "x", "--epochs", "0"])
+    assert main(["train", "photos", "--output", "x", "--epochs", "0"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "--epochs" in line
 

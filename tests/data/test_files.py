@@ -248,5 +248,7 @@ def test_manifest_faults(tmp_path, text, says):
 
 def test_flags_settle_ambiguous_columns(tmp_path):
     path = manifest(tmp_path, "left,right,label,class,set\nimg/a.png,img/b.png,x,y,3\n")
-    split = load_data(path, ReadOptions("RIGHT", "class", "none")).splits["train"]
+    split = load_data(path, ReadOptions(image_column="RIGHT", label_column="class", split_column="none")).splits[
+        "train"
+    ]
     assert (list(split), split.labels) == ([str(tmp_path / "img/b.png")], [("y",)])

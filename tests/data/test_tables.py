@@ -86,6 +86,6 @@ def test_reading_a_local_file_is_reported_to_nobody(tmp_path, monkeypatch, strea
 def test_hub_dataset_streams_through_training(hub, tmp_path, base):
     table(list(COLOURS), 30).to_parquet(tmp_path / "all.parquet", batch_size=8)
     hub.repos["me/colours"] = {"train.parquet": (tmp_path / "all.parquet").read_bytes()}
-    command = "train", "me/colours", "--stream", "--model", base, "--epochs", 3, "--lr", 2e-3, "--json"
+    command = "train", "me/colours", "--stream", "--model", base, "--epochs", 3, "--learning-rate", 2e-3, "--json"
     result = json.loads(python("-m", "vitkit", *command, "--output", tmp_path / "out", env=hub.env).stdout)
     assert result["accuracy"] == 1 and not list(tmp_path.rglob("*.arrow"))

@@ -33,7 +33,7 @@ def test_a_killed_run_of_format_1_resumes_after_a_setting_is_added(cli, tmp_path
     monkeypatch.setattr(recipe, "Recipe", LaterRecipe)
     monkeypatch.setitem(recipe.RECIPES, "deit", LaterRecipe(**vars(recipe.RECIPES["deit"])))
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("killed_run_1"), tmp_path / "moved"))
-    flags = "--recipe", "deit", "--epochs", 4, "--batch-size", 4, "--lr", 0.01
+    flags = "--recipe", "deit", "--epochs", 4, "--batch-size", 4, "--learning-rate", 0.01
     cli("train", "photos", "--model", "base", *flags, "--output", "run", "--resume")
     assert "resuming from run/checkpoint-6" in cli.err and recipe_of(Path("run"))["sparkle"] == 0.5
     resumed, unbroken = weights(Path("run")), load_file("unbroken.safetensors")

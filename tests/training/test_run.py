@@ -20,7 +20,7 @@ from vitkit.training.settings import Settings
 
 @pytest.mark.parametrize("method", ["head", "blocks", "lora", "full"])
 def test_methods_learn_and_change_only_what_they_should(cli, photos, base, tmp_path, method):
-    result = cli("train", photos, "--model", base, "--method", method, "--output", tmp_path, "--lr", 2e-3)
+    result = cli("train", photos, "--model", base, "--method", method, "--output", tmp_path, "--learning-rate", 2e-3)
     assert (result["accuracy"], result["count"]) == (
         1,
         6 if method in ("lora", "full") else 42,
@@ -75,7 +75,7 @@ def test_multi_label_through_train_evaluate_and_predict(cli, base, tmp_path, met
         base,
         "--method",
         method,
-        "--lr",
+        "--learning-rate",
         3e-3,
         "--balance-classes",
         "--output",

@@ -7,10 +7,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
+from ..api.arguments import COMMANDS
+from ..api.learning import Train
+from ..support.machine import keep_freed_memory
+from ..support.options import OptionError
 from ..support.text import printable
+from . import printing
 from .parser import build_parser
 
 _USER_ERRORS = ValueError, OSError, ImportError, FloatingPointError, MemoryError
+_WITHOUT_TRANSFORMERS = "predict", "inspect", "tokens", "cache"  # It takes longer to import than all the rest.
 
 
 class _Formatter(logging.Formatter):
@@ -20,7 +26,7 @@ class _Formatter(logging.Formatter):
 
 def main(argv: Sequence[str] | None = None) -> int:
     typed = list(sys.argv[1:] if argv is None else argv)
-    args = build_parser().parse_args(typed, Namespace(typed=typed))
+    args = build_parser().parse_args(typed)
     logger, handler = logging.getLogger("vitkit"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     level = logger.level
@@ -29,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):  # A name that the terminal cannot show must not end the command.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        for record, text in args.run(args):
+        for record, text in _run(args, typed):
             print(json.dumps(record) if args.json else "\n".join(map(printable, text)), flush=True)
     except KeyboardInterrupt:
         resume = "; run the same command with --resume to continue" if args.command == "train" else ""
@@ -43,8 +49,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         said = " ".join(line.strip() for line in str(error).split("\n")) or type(error).__name__
         print(f"vitkit: error: {printable(said)}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, OptionError) else 1
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
     return 0
+
+
+def _run(parsed: Namespace, typed: list[str]) -> printing.Output:
+    name = parsed.command
+    args = COMMANDS[name].of({option: value for option, value in vars(parsed).items() if value != []})
+    keep_freed_memory()  # This process is ours, so we may tune its allocator.
+    if name not in _WITHOUT_TRANSFORMERS:
+        from transformers.utils.logging import set_tqdm_hook
+
+        set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))  # Its steps are instant.
+    return printing.train(args, typed) if isinstance(args, Train) else getattr(printing, name)(args)

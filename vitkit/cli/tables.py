@@ -54,17 +54,10 @@ def training(results: dict[str, Any], output: object) -> list[str]:
         score = f"Cross-validation: {headline(results)}"
     else:
         score = f"Validation: {headline(results)}"
-    caveat = ["There is no test split, so this score holds only for photos taken like these."]
-    caveat *= results.get("has_test_split") is False
-    return [score, *caveat, *abstention(results), f"Saved in {output}{pushed}"]
-
-
-def prediction(record: dict[str, Any]) -> str:
-    if "error" in record:
-        return f"{record['path']}: error: {record['error']}"
-    said = "; ".join(f"{each['label']} {each['score']:.3f}" for each in record["predictions"])
-    status = f" ({record['status']})" if "status" in record else ""
-    return f"{record['path']}: {said}{status}"
+    lines = [score]
+    if results.get("has_test_split") is False:
+        lines.append("There is no test split, so this score holds only for photos taken like these.")
+    return [*lines, *abstention(results), f"Saved in {output}{pushed}"]
 
 
 def review(found: dict[str, Any]) -> list[str]:
@@ -91,7 +84,8 @@ def _listed(lists: dict[str, list[str]], most: int) -> list[str]:
     lines = []
     for title, entries in lists.items():
         lines += [f"{title}: {len(entries)}", *(f"  {entry}" for entry in entries[:most])]
-        lines += ["  ... (--json has all)"] * (len(entries) > most)
+        if len(entries) > most:
+            lines.append("  ... (--json has all)")
     return lines
 
 

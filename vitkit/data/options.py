@@ -1,19 +1,25 @@
 """How to read DATA."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from ..support.options import path, switch, text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """For when a dataset does not speak for itself."""
+    """For when a dataset does not speak for itself. Every command that reads DATA has these options."""
 
-    image_column: str | None = None
-    label_column: str | None = None  # or several, joined by commas, or "one-hot" for all that hold 0 and 1
-    split_column: str | None = None  # "none" for no split column
-    label_separator: str | None = None  # "none" keeps each cell whole
-    encoding: str | None = None
-    stream: bool = False
-    group_column: str | None = None
-    layout: str | None = None
-    image_folder: str | None = None  # where a manifest's images are now
-    exact_labels: bool = False  # Every label is a class, exactly as it is written.
+    heading = "reading DATA (found out by default)"
+
+    image_column: Annotated[str | None, text()] = None
+    label_column: Annotated[str | None, text("or one-hot, for a column of 0 and 1 per class")] = None
+    split_column: Annotated[str | None, text("or none")] = None
+    label_separator: Annotated[str | None, text("between several labels in a cell, or none", "TEXT")] = None
+    group_column: Annotated[str | None, text("a patient, site or camera, whose images are never split up")] = None
+    layout: Annotated[str | None, text("how to read a folder, such as class-folders or split-folders")] = None
+    encoding: Annotated[str | None, text("of a manifest, or of the names in a zip")] = None
+    image_folder: Annotated[str | Path | None, path("where a manifest's images are now", "DIR")] = None
+    exact_labels: Annotated[bool, switch("make a class of every label as written, and keep rows with none")] = False
+    stream: Annotated[bool, switch("read Parquet or a Hub dataset without copying it to disk")] = False

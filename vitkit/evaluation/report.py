@@ -29,7 +29,7 @@ def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
         headlines.append(("Top-5 accuracy", top5, wilson_interval(top5 * scorecard.count, scorecard.count)))
     headlines.append(("Macro F1", summary["f1"], bootstrap_f1(scorecard)))
     confused = [(pair, count) for pair, count in charts.confusions(scorecard).most_common() if pair[0] != pair[1]][:12]
-    labels = [*scorecard.classes, "(no label)"]
+    labels = scored.confusion_classes
     templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.evaluation", "."), autoescape=True)
     templates.filters.update(percent="{:.1%}".format, text=printable)
     page = templates.get_template("report.html.jinja").render(

@@ -3,7 +3,7 @@
 import heapq
 import logging
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -30,9 +30,18 @@ class Mistake(NamedTuple):
     image: Any
 
 
+class LabelledAnswer(TypedDict):
+    file: str  # or the row, of images that are no files
+    label: str | list[str]  # lists, with several labels an image
+    predicted: str | list[str]
+    score: float
+
+
 @dataclass
 class Scored:
+    split: Split
     scorecard: Scorecard
+    read: list[int] = field(default_factory=list)  # the split's images that are in the scorecard
     mistakes: list[Mistake] = field(default_factory=list)  # the most confident first
     skipped: dict[str, str] = field(default_factory=dict)
     statuses: list[str] = field(default_factory=list)  # if the model can abstain
@@ -49,6 +58,27 @@ class Scored:
             }
         return scores
 
+    def answers(self) -> list[LabelledAnswer]:
+        card = self.scorecard
+        rows = zip(self.read, card.labels("truth"), card.labels("predicted"), card["confidence"].tolist(), strict=True)
+        return [
+            {"file": self.split.describe(index), "label": label, "predicted": predicted, "score": score}
+            for index, label, predicted, score in rows
+        ]
+
+    @property
+    def confusion_classes(self) -> list[str]:
+        classes = self.scorecard.classes
+        return [*classes, "(no label)"] if self.scorecard.task is Task.MULTI_LABEL else classes
+
+    def confusion_matrix(self) -> np.ndarray:
+        from .charts import confusions  # matplotlib is slow to import.
+
+        matrix = np.zeros((len(self.confusion_classes),) * 2, int)  # (true, predicted)
+        for pair, count in confusions(self.scorecard).items():
+            matrix[pair] = count
+        return matrix
+
 
 def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -> Scored:
     task, known = classifier.task, classifier.training_set
@@ -56,7 +86,7 @@ def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -
     if task is Task.REGRESSION:
         raise ValueError("this is a regression model, and evaluate scores classes; use `vitkit predict`")
     targets = split.targets(classifier.labels, task)
-    scored = Scored(Scorecard(classifier.labels, task), trained_on=0 if seen else None)
+    scored = Scored(split, Scorecard(classifier.labels, task), trained_on=0 if seen else None)
     answers = tqdm(classifier.outputs(split), "evaluating", len(split), unit="img", leave=False, delay=2)
     for batch in batched(enumerate(answers), 64):
         read = []
@@ -74,6 +104,7 @@ def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -
         if read:
             indices, images, rows = zip(*read, strict=True)
             start = scored.scorecard.count
+            scored.read += indices
             added = scored.scorecard.add(torch.stack(rows), targets[list(indices)])
             wrong = [
                 Mistake(float(added["confidence"][i]), start + i, split.describe(indices[i]), images[i])

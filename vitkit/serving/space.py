@@ -96,7 +96,7 @@ def _gradio_version() -> str:
 def _requirements(folder: Path) -> str:
     """The Space installs Gradio itself."""
     lines = [line for line in metadata.requires("vitkit") or () if "extra ==" not in line]
-    lines += ["pillow-heif", *["onnxruntime"] * (optimized_precision(folder) == "int8")]
+    lines += ["pillow-heif", "onnxruntime"] if optimized_precision(folder) == "int8" else ["pillow-heif"]
     return "\n".join(lines) + "\n"
 
 

@@ -11,23 +11,37 @@ from .machine import keep_threads_to_cores
 
 
 @contextmanager
-def global_state_kept() -> Iterator[None]:
-    """The environment, random generators, threads, logging levels and Accelerate's settings."""
+def environment_kept() -> Iterator[None]:
+    """And Python's random generator. Some imports change both."""
     with ExitStack() as restoring:
-        restoring.callback(_restore, os.environ, dict(os.environ))  # First, since some imports change it.
+        restoring.callback(_restore, os.environ, dict(os.environ))
         restoring.callback(random.setstate, random.getstate())
+        yield
 
-        import numpy as np
-        import torch
-        import transformers  # noqa: F401  (it sets its logger's level when it is first imported)
-        from accelerate.state import AcceleratorState, GradientState, PartialState
 
+@contextmanager
+def global_state_kept() -> Iterator[None]:
+    """The random generators of numpy and torch, and torch's threads."""
+    import numpy as np
+    import torch
+
+    with ExitStack() as restoring:
         restoring.callback(np.random.set_state, np.random.get_state())
         accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
         devices = range(torch.accelerator.device_count())
         restoring.enter_context(torch.random.fork_rng(devices, device_type=accelerator.type))  # Older ones assume CUDA.
         restoring.callback(torch.set_num_threads, torch.get_num_threads())
         keep_threads_to_cores()
+        yield
+
+
+@contextmanager
+def trainer_state_kept() -> Iterator[None]:
+    """transformers' logging level, and Accelerate's settings."""
+    import transformers  # noqa: F401  (it sets its logger's level when it is first imported)
+    from accelerate.state import AcceleratorState, GradientState, PartialState
+
+    with ExitStack() as restoring:
         logger = logging.getLogger("transformers")
         restoring.callback(logger.setLevel, logger.level)
         for singleton in PartialState, AcceleratorState, GradientState:

@@ -1,5 +1,6 @@
 """Class and file names are the user's text: show them without letting them act as markup or control codes."""
 
+import html
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -12,6 +13,12 @@ def printable(text: object) -> str:
 
 def markdown(text: object) -> str:
     return re.sub(r"([\\`*_{}\[\]<>()#!|&~$:@])", r"\\\1", printable(text))
+
+
+def html_table(rows: Iterable[Iterable[object]]) -> str:
+    """For a notebook, which would read text between dollar signs as a formula but for these classes."""
+    cells = ("".join(f"<td>{html.escape(printable(cell))}</td>" for cell in row) for row in rows)
+    return f"<table class='tex2jax_ignore mathjax_ignore'>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
 def csv_cell(text: str) -> str:

@@ -26,17 +26,14 @@ def plan(
     settings: Settings, changes: dict[str, Any], images: int, device: torch.device, searches: bool = False
 ) -> Settings:
     """Settings with nothing left open. `changes` are recipe settings that the user gave."""
-    model = settings.model or default_backbone(with_text_tower=bool(settings.classes))
+    model = starting_model(settings)
     from_scratch = model in PRESETS
     if not from_scratch and "/" not in model and not Path(model).exists():
         raise ValueError(f"the model {model!r} is not a folder, a Hub id or a preset ({first_few(PRESETS, 99)})")
     if settings.unlabelled and not settings.teacher:
         raise ValueError("--unlabelled images need a teacher to label them; add --teacher")
     schedule = changes.keys() - _ABOUT_THE_DATA
-    if searches and settings.method == "auto" and settings.data is not None:
-        name, reason = "head", "to start the search"
-    else:
-        name, reason = _choose_method(settings, from_scratch, bool(schedule), images, device)
+    name, reason = _choose_method(settings, from_scratch, bool(schedule), searches, images, device)
     method = get_method(name)
     if from_scratch and method.needs_pretrained_weights:
         raise ValueError(f"--method {name} needs pretrained weights, and {model} has none; use --method full")
@@ -60,9 +57,14 @@ def plan(
     return replace(settings, model=model, method=name, recipe=recipe, centre_crop=bool(settings.centre_crop))
 
 
+def starting_model(settings: Settings) -> str:
+    return str(settings.model or default_backbone(with_text_tower=bool(settings.classes)))
+
+
 def require_open_to_search(settings: Settings, changes: dict[str, Any]) -> None:
     schedule = sorted(changes.keys() - _ABOUT_THE_DATA)
-    if schedule or settings.recipe or settings.method not in ("auto", "head") or settings.model in PRESETS:
+    may_start = settings.method == "auto" or get_method(settings.method).fits_head_only
+    if schedule or settings.recipe or not may_start or settings.model in PRESETS:
         raise ValueError(
             "--time-limit chooses the method and its schedule for a pretrained model; "
             "drop it, or drop --method, --settings, a preset and the flags of a recipe"
@@ -99,11 +101,13 @@ def carried_over(saved: Settings, now: Settings) -> tuple[Settings, dict[str, An
 
 
 def _choose_method(
-    settings: Settings, from_scratch: bool, has_schedule: bool, images: int, device: torch.device
+    settings: Settings, from_scratch: bool, has_schedule: bool, searches: bool, images: int, device: torch.device
 ) -> tuple[str, str]:
     """The method, and why."""
     if settings.method != "auto":
         return settings.method, "as asked"
+    if searches and settings.data is not None:
+        return "head", "to start the search"
     if settings.classes:
         return ("zero-shot", "there are no images") if settings.data is None else ("head", "the names are its prior")
     if from_scratch:

@@ -1,20 +1,20 @@
 """How to train: a few named recipes, each a full set of settings."""
 
 import json
-from dataclasses import dataclass, fields, replace
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from ..support.options import choice, declared, number, switch, whole
 from ..support.text import first_few
 
-_CHOICES = {"augment": ("none", "rand", "three"), "distillation": ("hard", "soft"), "flip": (True, False, "auto")}
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
-_POSITIVE = "epochs", "batch_size", "learning_rate", "layer_decay", "lora_alpha", "crop", "repeats", "temperature"
-_HIGHEST = {
-    "magnitude": 10,
-    **dict.fromkeys(("warmup", "ema", "drop_path", "shift"), 0.999999),
-    **dict.fromkeys(("layer_decay", "crop", "erase", "mix_chance", "label_smoothing", "alpha"), 1),
-}
+Amount = Annotated[float, number()]
+Positive = Annotated[float, number(above=0)]
+Chance = Annotated[float, number(at_most=1)]
+Share = Annotated[float, number(below=1)]
+Factor = Annotated[float, number(above=0, at_most=1)]
+Switch = Annotated[bool, switch()]
 
 
 @dataclass(frozen=True)
@@ -22,46 +22,43 @@ class Recipe:
     """The defaults switch everything off. docs/training.md describes each setting."""
 
     # The schedule. In Python these only fill in TrainingArguments, which have the last word.
-    epochs: int = 10
-    batch_size: int = 32  # images per update, over all devices and accumulation steps
-    learning_rate: float = 1e-3
-    weight_decay: float = 0.05
-    warmup: float = 0.05  # share of all updates
-    clip: float = 0.0
+    epochs: Annotated[int, whole()] = 10
+    batch_size: Annotated[int, whole("images per update, over all devices")] = 32
+    learning_rate: Positive = 1e-3
+    weight_decay: Amount = 0.05
+    warmup: Share = 0.05  # of all updates
+    clip: Annotated[float, number(at_most=math.inf)] = 0.0
     # The optimiser.
-    muon: bool = False
-    layer_decay: float = 1.0
-    head_boost: float = 1.0
-    ema: float = 0.0
-    patience: int = 0
-    lora_alpha: int = 16
+    muon: Switch = False
+    layer_decay: Factor = 1.0
+    head_boost: Amount = 1.0
+    ema: Share = 0.0
+    patience: Annotated[int, whole(least=0)] = 0
+    lora_alpha: Annotated[int, whole()] = 16
     # Each image.
-    crop: float = 1.0  # smallest share of the area that a random crop keeps
-    shift: float = 0.0  # largest random translation, as a share of the side
-    squash: bool = False  # crop the image as it is once resized whole, not in its own proportions
-    flip: bool | str = False  # "auto" mirrors images only if the data shows that to be harmless.
-    augment: str = "none"
-    magnitude: float = 9.0
-    erase: float = 0.0
-    repeats: int = 1
+    crop: Factor = 1.0  # smallest share of the area that a random crop keeps
+    shift: Share = 0.0  # of the side, in the largest random translation
+    squash: Switch = False  # crop the image as it is once resized whole, not in its own proportions
+    flip: Annotated[bool | str, choice((True, False, "auto"))] = False  # "auto" is: if the data shows it harmless
+    augment: Annotated[str, choice(("none", "rand", "three"))] = "none"
+    magnitude: Annotated[float, number(at_most=10)] = 9.0
+    erase: Chance = 0.0
+    repeats: Annotated[int, whole()] = 1
     # Pairs of images.
-    mixup: float = 0.0
-    cutmix: float = 0.0
-    mix_chance: float = 1.0
+    mixup: Amount = 0.0
+    cutmix: Amount = 0.0
+    mix_chance: Chance = 1.0
     # The loss.
-    drop_path: float = 0.0
-    label_smoothing: float = 0.0
-    balance_classes: bool = False
-    distillation: str = "hard"
-    alpha: float = 0.5
-    temperature: float = 3.0
+    drop_path: Share = 0.0
+    label_smoothing: Chance = 0.0
+    balance_classes: Annotated[bool, switch("weight rare classes up")] = False
+    distillation: Annotated[str, choice(("hard", "soft"))] = "hard"
+    alpha: Chance = 0.5
+    temperature: Positive = 3.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            requirement = _unmet_requirement(field.name, field.type, value)
-            if requirement:
-                raise ValueError(f"the setting {field.name} is {value!r}; it must be {requirement}")
+        for name, option in declared(Recipe).items():
+            vars(self)[name] = option.checked(f"the setting {name}", getattr(self, name))
 
     def changed(self, **changes: Any) -> "Recipe":
         unknown = changes.keys() - vars(self).keys()
@@ -71,12 +68,12 @@ class Recipe:
             )
         return replace(self, **changes)
 
-    def in_effect(self, follows_schedule: bool, with_teacher: bool, with_lora: bool = False) -> dict[str, Any]:
+    def in_effect(self, follows_schedule: bool, with_teacher: bool, with_adapters: bool) -> dict[str, Any]:
         """The settings that are switched on and that the run uses."""
         used = set(vars(self)) if follows_schedule else {"balance_classes"}
         if not with_teacher:
             used -= {"distillation", "alpha", "temperature"}
-        if not with_lora:
+        if not with_adapters:
             used -= {"lora_alpha"}
         if self.augment != "rand":
             used -= {"magnitude"}
@@ -92,21 +89,6 @@ class Recipe:
             "max_grad_norm": self.clip,
             "lr_scheduler_type": "cosine",
         }
-
-
-def _unmet_requirement(name: str, kind: Any, value: Any) -> str | None:
-    if name in _CHOICES:
-        is_choice = isinstance(value, str | bool) and value in _CHOICES[name]
-        return None if is_choice else f"one of {', '.join(map(json.dumps, _CHOICES[name]))}"
-    if type(value) is not kind and not (kind is float and type(value) is int):
-        return _KINDS[kind]
-    if name in _POSITIVE and not value > 0:
-        return "above 0"
-    if not value >= 0:
-        return "0 or more"
-    if value > _HIGHEST.get(name, value):
-        return f"at most {_HIGHEST[name]}"
-    return None
 
 
 _DEIT = Recipe(

@@ -11,7 +11,6 @@ import torch
 from accelerate import PartialState
 from transformers import set_seed
 
-from ..features.backbones import default_backbone
 from ..hub import publishing
 from ..inference.training_set import write_summary
 from ..repository import has_weights
@@ -24,7 +23,7 @@ from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
 from .names import ClassNames
-from .plan import plan, require_open_to_search
+from .plan import plan, require_open_to_search, starting_model
 from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed, write_record
 from .saving import save_run
 from .settings import Options, Settings
@@ -86,7 +85,8 @@ def _claim(output: Path, settings: Settings, options: Options) -> AbstractContex
             raise ValueError(f"{model} is a checkpoint of the output, which this run would delete; choose another")
     holds_run = latest_record_file(output) is not None  # Then `_earlier_run` says which flag is needed.
     names = [*_WRITTEN, *(checkpoint.name for checkpoint in checkpoints)]
-    inputs = filter(None, (settings.data, settings.unlabelled))
+    sources = settings.data if isinstance(settings.data, list) else [settings.data]
+    inputs = [source for source in (*sources, settings.unlabelled) if source]
     return output_folder(output, options.overwrite or holds_run, names, inputs)
 
 
@@ -163,8 +163,7 @@ def _prepare_push(settings: Settings, output: Path, options: Options, is_finishe
     """Whatever would refuse the push does so before the training."""
     if not options.push_to_hub or is_finished:
         return
-    model = settings.model or default_backbone(with_text_tower=bool(settings.classes))
-    sources = [model, settings.teacher] if settings.teacher else [model]
+    sources = [str(model) for model in (starting_model(settings), settings.teacher) if model]
     publishing.prepare_for_training(options.push_to_hub, options.private, sources, output)
 
 

@@ -44,16 +44,14 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
     if tried:
         results["tried"] = tried
 
-    recipe = job.recipe.changed(flip=fitted.was_mirrored)
+    method, recipe = get_method(settings.method), job.recipe.changed(flip=fitted.was_mirrored)
     training = Training(
         data,
         trained_on=fitted.trained_on,
         scored_on=None if scored is None else scored.split,
         record=record,
         results=results,
-        used_settings=recipe.in_effect(
-            get_method(settings.method).follows_schedule, job.teacher is not None, settings.method == "lora"
-        ),
+        used_settings=recipe.in_effect(method.follows_schedule, job.teacher is not None, method.has_adapters),
     )
     best = [Path(fitted.best_checkpoint).name] if fitted.best_checkpoint else []
     with OutputFolder(job.output).replacing(keep=best) as draft:
@@ -84,7 +82,7 @@ def _training_set(job: Job, fitted: Fitted, threshold: float) -> TrainingSet:
     assert fitted.scored is not None
     assert fitted.trained_on is not None
     settings, head_settings = job.settings, None
-    if settings.method == "head" and not (settings.teacher or settings.classes):
+    if get_method(settings.method).fits_head_only and not (settings.teacher or settings.classes):
         balance = job.recipe.balance_classes
         head_settings = {"views": settings.views, "balance": balance, "target_accuracy": settings.target_accuracy}
     vectors, farthest = known_region(*fitted.examples, fitted.scored.pooled)

@@ -1,59 +1,112 @@
-"""What a run is asked to do, and how."""
+"""What a run is asked to do, and how. Each option here is a flag of `vitkit train`, and a keyword in Python."""
 
+import csv
 import time
+from argparse import BooleanOptionalAction
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
 
 from ..data.options import ReadOptions
-from ..features.reader import VIEWS
-from ..image_reading import require_bit_depth
-from ..support.text import first_few
+from ..support.options import (
+    MODEL_HELP,
+    Device,
+    ImageSize,
+    Option,
+    Overwrite,
+    Private,
+    Seed,
+    SkipUnreadable,
+    TargetAccuracy,
+    checked,
+    choice,
+    declared,
+    flag_of,
+    number,
+    path,
+    switch,
+    text,
+    whole,
+)
+from ..support.text import clean_label, first_few
 from .recipe import Recipe, get_recipe
+
+# Each method, and its file in methods/
+METHODS = {"head": "head", "blocks": "blocks", "lora": "lora", "full": "fine_tune", "zero-shot": "zero_shot"}
+
+
+def _class_names(classes: str | Sequence[str]) -> list[str] | None:
+    """Text is read as a line of CSV, so a name that holds a comma goes in double quotes."""
+    if isinstance(classes, str):
+        classes = next(csv.reader([classes.replace("\n", ",")], skipinitialspace=True), [])
+    names = [clean_label(name) for name in classes]
+    return names if len(names) > 1 and all(names) else None
+
+
+_CLASSES = Option(
+    'such as "cat,dog": a classifier from names alone, which DATA can refine',
+    'two or more names, and none blank, such as "cat,dog"',
+    _class_names,
+    {"metavar": "NAMES"},
+)
+_LOGGERS = Option(
+    "tensorboard, wandb, mlflow, ...",
+    "one or more loggers' names",
+    lambda names: [names] if isinstance(names, str) else list(names),
+    {"metavar": "LOGGER", "action": "append"},
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """The user's settings. run.json records them, and `--settings` repeats them. None leaves the choice to `plan`."""
+
+    heading = "what to train (chosen for the data and hardware by default)"
+
+    classes: Annotated[Sequence[str] | None, _CLASSES] = None
+    model: Annotated[
+        str | Path | None, path(f"{MODEL_HELP}, or a preset to train from scratch, such as deit-small", "M")
+    ] = None
+    method: Annotated[str, choice(("auto", *METHODS), "which weights learn")] = "auto"
+    teacher: Annotated[str | Path | None, path("any image classifier to learn from: a folder or Hub id", "T")] = None
+    unlabelled: Annotated[str | Path | None, path("more images, for the teacher to label", "DIR")] = None
+    image_size: ImageSize = None
+    channels: Annotated[int | None, choice((1, 3))] = None
+    bit_depth: Annotated[int | None, whole("how many bits 16-bit files use, such as 12", 8, 16)] = None
+    skip_unreadable: SkipUnreadable = False
+    seed: Seed = 0
+    target_accuracy: TargetAccuracy = 0.95
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Everything that decides a run's weights. None leaves the choice to `plan`.
+class Settings(Choices):
+    """Everything that decides a run's weights.
 
     A run.json that lacks a field was made before it existed, and gets its default; see `records.migrated`.
     """
 
-    data: str | None
+    data: str | list[str] | None
+    _: KW_ONLY
     reading: ReadOptions = field(default_factory=ReadOptions)
-    skip_unreadable: bool = False
-    unlabelled: str | None = None
-    model: str | None = None
-    teacher: str | None = None
-    method: str = "auto"
-    image_size: int | list[int] | None = None
-    channels: int | None = None
-    bit_depth: int | None = None  # of 16-bit files; None finds it from the images
-    seed: int = 0
     recipe: Recipe | None = None
     centre_crop: bool | None = None  # the backbone's own framing, in place of the whole image
-    classes: list[str] | None = None  # names for a text tower to read
     groups_near_duplicates: bool = True  # The first releases kept only identical files together.
-    target_accuracy: float = 0.95  # of the answers that `predict --abstain` calls sure
     # What only a search sets
     views: list[str] = field(default_factory=lambda: ["whole"])
     most_images: int | None = None
     folds: int | None = None
 
     def __post_init__(self) -> None:
-        if type(self.seed) is not int or not 0 <= self.seed < 2**32:
-            raise ValueError(f"the seed is {self.seed!r}; it must be a whole number from 0 up")
-        if self.channels not in (None, 1, 3):
-            raise ValueError(f"channels is {self.channels!r}; it must be 1 or 3")
-        if self.bit_depth is not None:
-            require_bit_depth(self.bit_depth)
+        from ..features.reader import VIEWS  # It needs torch.
+
+        checked(Choices, vars(self), flag_of)  # A run.json may have been edited.
         if self.views[:1] != ["whole"] or not set(self.views) <= set(VIEWS):
             raise ValueError(f"views is {self.views!r}; it must start with 'whole', and choose among {VIEWS}")
-        if not 0 < self.target_accuracy < 1:
-            raise ValueError(f"--target-accuracy is {self.target_accuracy}; give a share below 1, such as 0.99")
-        if self.classes is not None:
-            _check_names(self.classes)
+        counts = Counter(name.casefold() for name in self.classes or ())
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise ValueError(f"--classes names {first_few(repeated)} more than once; give each name once")
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Settings":
@@ -64,36 +117,41 @@ class Settings:
         return cls(**saved | nested)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class RecipeChanges:
+    """The settings of a recipe that have a flag."""
+
+    heading = "how to train"
+
+    epochs: Annotated[int | None, declared(Recipe)["epochs"]] = None
+    batch_size: Annotated[int | None, declared(Recipe)["batch_size"]] = None
+    learning_rate: Annotated[float | None, declared(Recipe)["learning_rate"]] = None
+    distillation: Annotated[str | None, declared(Recipe)["distillation"]] = None
+    balance_classes: Annotated[bool | None, declared(Recipe)["balance_classes"]] = None
+    flip: Annotated[
+        bool | None, switch("mirror images (default: if the data shows it harmless)", action=BooleanOptionalAction)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """How a run is carried out. Given the settings, none of this changes its weights beyond rounding."""
 
-    resume: bool = False
-    overwrite: bool = False
-    push_to_hub: str | None = None
-    private: bool | None = None  # None is public, unless the base model is private or gated.
-    device: str | None = None
-    device_batch_size: int | None = None
-    cache_gib: float = 1.0
-    report_to: Sequence[str] = ()
-    compile: bool | None = None
-    allow_pickle: bool = False
-    time_limit: float | None = None  # minutes; the settings that it finds are what is recorded
-    started: float = field(default_factory=time.monotonic)
+    heading = "the run"
 
-    def __post_init__(self) -> None:
-        if self.device_batch_size is not None and self.device_batch_size < 1:
-            raise ValueError(f"device_batch_size is {self.device_batch_size}; it must be at least 1")
-        if not 0 <= self.cache_gib < float("inf"):
-            raise ValueError(f"cache_gib is {self.cache_gib}; it must be a number from 0 up")
-        if self.time_limit is not None and not 0 < self.time_limit < float("inf"):
-            raise ValueError(f"--time-limit is {self.time_limit}; give a number of minutes above 0")
-
-
-def _check_names(classes: list[str]) -> None:
-    if len(classes) < 2 or not all(classes):
-        raise ValueError('--classes needs two or more names, and none blank, such as "cat,dog"')
-    counts = Counter(name.casefold() for name in classes)
-    repeated = [name for name, count in counts.items() if count > 1]
-    if repeated:
-        raise ValueError(f"--classes names {first_few(repeated)} more than once; give each name once")
+    time_limit: Annotated[  # The settings that it finds are what is recorded.
+        float | None, number("search for the most accurate model in this time", "MINUTES", "minutes", above=0)
+    ] = None
+    resume: Annotated[bool, switch("continue from the last whole checkpoint")] = False
+    overwrite: Overwrite = False
+    push_to_hub: Annotated[str | None, text("your-name/model-name", "REPO")] = None
+    private: Private = None  # None is public, unless the base model is private or gated.
+    report_to: Annotated[Sequence[str], _LOGGERS] = ()
+    device: Device = None
+    device_batch_size: Annotated[int | None, whole("most images in memory at once; the rest accumulates")] = None
+    cache_gib: Annotated[float, number("memory for decoded images")] = 1
+    compile: Annotated[
+        bool | None, switch("pays for long runs on CUDA (default: off)", action=BooleanOptionalAction)
+    ] = None
+    allow_pickle: Annotated[bool, switch("accept a model or teacher that has only pytorch_model.bin")] = False
+    started: float = field(default_factory=time.monotonic, init=False)

@@ -60,6 +60,8 @@ class Fitted:
 class Method(ABC):
     needs_pretrained_weights = True
     needs_data = True
+    fits_head_only = False  # on the cached features of a frozen backbone
+    has_adapters = False
     takes_teacher = False
     takes_class_names = False
     follows_schedule = False  # whether it runs for the recipe's epochs, at its rate

@@ -17,6 +17,7 @@ logger = logging.getLogger("vitkit")
 
 
 class Head(Method):
+    fits_head_only = True
     takes_teacher = True
     takes_class_names = True
 

@@ -14,6 +14,7 @@ LORA_TARGETS = ["qkv", "proj", "fc1", "fc2"]
 
 class Lora(FineTune):
     needs_pretrained_weights = True
+    has_adapters = True
     works_with_fsdp = False
 
     def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:

@@ -12,11 +12,11 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from ..api import train
 from ..evaluation.metrics import wilson_interval
 from ..support.outputs import output_folder
 from ..support.ownership import CARD, MODEL_FILES, RUN_FILE, owned_in_folder
 from ..training.records import read_settings
+from .learning import train
 
 EXAMPLE = "example-digit.png"
 _MODEL, _DATA = "vit-pico-28", "digits"
@@ -57,7 +57,7 @@ def _holds_the_demo(output: Path) -> bool:
     if RUN_FILE not in owned_in_folder(output):
         return False
     settings = read_settings(output / RUN_FILE)
-    data = Path(settings.data or "")
+    data = Path(str(settings.data))
     return settings.model == _MODEL and data.name == _DATA and data.is_absolute() and not data.parent.exists()
 
 

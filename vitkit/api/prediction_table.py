@@ -12,6 +12,8 @@ from ..support.outputs import output_file, require_worth_keeping
 from ..support.ownership import model_files
 from ..support.text import csv_cell
 
+_COLUMNS = "path", "rank", "label", "score", "error"
+
 
 @contextmanager
 def prediction_table(
@@ -25,7 +27,8 @@ def prediction_table(
 
     def add(record: dict[str, Any]) -> None:
         nonlocal read, failed
-        name, status = csv_cell(record["path"]), [record.get("status", "")] * with_status
+        name = csv_cell(record["path"])
+        status = [record.get("status", "")] if with_status else []
         if "error" in record:
             failed += 1
             table.writerow([name, "", "", "", csv_cell(record["error"]), *status])
@@ -37,6 +40,6 @@ def prediction_table(
     with output_file(path, overwrite, inputs=chain(model_files(model), expand_folders(sources, {}))) as draft:
         with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
             table = csv.writer(file)
-            table.writerow(["path", "rank", "label", "score", "error", *["status"] * with_status])
+            table.writerow([*_COLUMNS, "status"] if with_status else _COLUMNS)
             yield add
         require_worth_keeping(path, sources, read, failed)

@@ -1,0 +1,112 @@
+"""The commands that weigh a model, or make another form of it."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from ..data.options import ReadOptions
+from ..support.costs import model_costs
+from ..support.global_state import global_state_kept
+from ..support.options import (
+    Device,
+    ImageSize,
+    Model,
+    Overwrite,
+    Seed,
+    SkipUnreadable,
+    choice,
+    number,
+    path,
+    switch,
+    text,
+    whole,
+)
+from ..support.presets import PRESETS
+from ..support.text import first_few
+from . import results
+from .arguments import Arguments, command
+from .shared import Data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens(Arguments):
+    model: Annotated[str, text("gives the values left out", "PRESET")] = "vit-base"
+    image_size: ImageSize = None
+    patch_size: Annotated[int | None, whole()] = None
+    channels: Annotated[int, whole()] = 3
+    embed_dim: Annotated[int | None, whole()] = None
+    layers: Annotated[int | None, whole()] = None
+    classes: Annotated[int, whole()] = 1000
+    frames: Annotated[int, whole("also give the patch tokens of this many video frames")] = 1
+
+
+@command(Tokens)
+def tokens(args: Tokens) -> results.Costs:
+    """Count a ViT's tokens, parameters and FLOPs."""
+    if args.model not in PRESETS:
+        raise ValueError(f"--model {args.model} is not a preset; choose among {first_few(PRESETS, 99)}")
+    preset = PRESETS[args.model]
+    width = args.embed_dim or preset["hidden_size"]
+    sides: Any = args.image_size or [preset["image_size"]] * 2
+    costs = model_costs(
+        sides,
+        args.patch_size or preset["patch_size"],
+        args.channels,
+        width,
+        args.layers or preset["num_hidden_layers"],
+        width * preset["intermediate_size"] // preset["hidden_size"],
+        args.classes,
+        preset["use_distillation_token"],
+    )
+    if args.frames > 1:
+        costs["context_tokens"] = args.frames * costs["num_patches"]
+    return results.Costs(costs)
+
+
+@dataclass(frozen=True)
+class Optimize(ReadOptions, Arguments):
+    model: Model
+    data: Data
+    _: KW_ONLY
+    max_drop: Annotated[float, number("accuracy to give up at most, in points", "POINTS")]
+    output: Annotated[str | Path, path("the faster model's folder", "DIR")]
+    split: Annotated[str | None, text("default: validation and train, as far as they can judge the model")] = None
+    max_images: Annotated[int, whole(least=20)] = 1000
+    seed: Seed = 0
+    overwrite: Overwrite = False
+    skip_unreadable: SkipUnreadable = False
+    device: Device = None
+
+
+@command(Optimize)
+def optimize(args: Optimize) -> results.Optimization:
+    """Find the fastest variant in an accuracy budget."""
+    with global_state_kept():
+        from ..optimization import search
+        from ..optimization.judges import ValidationOptions
+
+        options = ValidationOptions(args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable)
+        output = Path(args.output)
+        metrics = search.optimize(str(args.model), options, args.max_drop, output, args.device, args.overwrite)
+        return results.Optimization(metrics, output)
+
+
+@dataclass(frozen=True)
+class Export(Arguments):
+    model: Model
+    _: KW_ONLY
+    format: Annotated[str, choice(("transformers", "timm", "onnx", "standalone"))]
+    output: Annotated[str | Path, path("a folder, or a file for onnx", "PATH")]
+    plain_head: Annotated[bool, switch("accept the accuracy that is lost without the summary head")] = False
+    overwrite: Overwrite = False
+
+
+@command(Export)
+def export(args: Export) -> results.Export:
+    """Write a model for use without vitkit, and check it."""
+    with global_state_kept():
+        from ..formats.exporting import export_model
+
+        output = Path(args.output)
+        difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
+    return results.Export({"format": args.format, "output": str(output), "max_logit_difference": difference}, output)

@@ -1,0 +1,273 @@
+"""The commands that read labelled images: to train, to score and to check them."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ..data.options import ReadOptions
+from ..support.global_state import global_state_kept, trainer_state_kept
+from ..support.options import (
+    Device,
+    Model,
+    Option,
+    Overwrite,
+    SkipUnreadable,
+    TargetAccuracy,
+    at_home,
+    part,
+    path,
+    switch,
+    text,
+)
+from ..training.recipe import Recipe, get_recipe
+from ..training.settings import Choices, Options, RecipeChanges, Settings
+from . import results
+from .arguments import Arguments, command
+from .shared import Data, Speed, data_option, optional_path
+
+if TYPE_CHECKING:
+    from evaluate import Metric
+
+logger = logging.getLogger("vitkit")
+_RECIPE = Option(
+    "fine-tune, quick, small-data, deit, three-augment, or a JSON file",
+    "a recipe's name, a JSON file or a dict",
+    lambda recipe: recipe if isinstance(recipe, dict | Recipe) else at_home(recipe),
+    {"metavar": "R"},
+)
+
+
+@dataclass(frozen=True)
+class Train(ReadOptions, Options, RecipeChanges, Choices, Arguments):
+    heading = RecipeChanges.heading
+
+    data: Annotated[Any, data_option("*")] = None
+    output: Annotated[str | Path, path("the model's folder", "DIR", required=True)] = "my-model"
+    _: KW_ONLY
+    recipe: Annotated[str | Path | dict[str, Any] | None, _RECIPE] = None
+    settings: Annotated[str | Path | None, path("repeat an earlier run; other flags change it", "run.json")] = None
+    crop: Annotated[bool | None, switch("see the centre of each image, not the whole of it")] = None
+
+
+@command(Train)
+def train(args: Train) -> results.Training:
+    """Turn labelled images into a Hub-ready model folder.
+
+        result = vitkit.train("photos", output="my-model")
+        print(result.accuracy)
+
+    `data` may also be a pandas DataFrame of files and labels, a `datasets` Dataset or DatasetDict, or a list of
+    (image, label) pairs. What you leave out is chosen for you, or taken from `settings`.
+    """
+    if args.data is None and args.settings is None and args.classes is None:
+        raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
+    with global_state_kept(), trainer_state_kept():
+        from ..training import run
+
+        settings, changes = _settings_of(args)
+        source = settings.data if args.data is None else args.data
+        return results.Training(run.train(source, settings, Path(args.output), args, changes), args.output)
+
+
+def _settings_of(args: Train) -> tuple[Settings, dict[str, Any]]:
+    """What was given, over the settings of any earlier run; and the changes to the recipe."""
+    from ..data.sources import describe, is_several
+    from ..training.plan import carried_over
+    from ..training.records import read_settings
+
+    saved = read_settings(Path(args.settings)) if args.settings else Settings(None)
+    reading = replace(saved.reading, **part(args.given, ReadOptions))
+    asked, changes = replace(saved, reading=reading, **part(args.given, Choices)), part(args.given, RecipeChanges)
+    if args.data is not None:
+        asked = replace(asked, data=list(map(describe, args.data)) if is_several(args.data) else describe(args.data))
+    if args.crop is not None:
+        asked = replace(asked, centre_crop=args.crop)
+    if args.recipe is not None:
+        return replace(asked, recipe=get_recipe(args.recipe)), changes
+    asked, kept = carried_over(saved, asked)
+    return asked, kept | changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo(Arguments):
+    output: Annotated[str | Path, path("", "DIR")] = "vitkit-demo"
+    overwrite: Overwrite = False
+
+
+@command(Demo)
+def demo(args: Demo) -> results.Demo:
+    """Train, save and reload a small model on bundled digits, offline."""
+    with global_state_kept():
+        from .digits import run_demo
+
+        return results.Demo(run_demo(Path(args.output), args.overwrite), args.output)
+
+
+@dataclass(frozen=True)
+class Evaluate(ReadOptions, Speed, Arguments):
+    model: Model
+    data: Data
+    _: KW_ONLY
+    split: Annotated[str | None, text("train, validation or test (default: the last of these that exists)")] = None
+    report: Annotated[str | Path | None, path("also write a self-contained page", "FILE.html")] = None
+    overwrite: Overwrite = False
+    skip_unreadable: SkipUnreadable = False
+
+
+@command(Evaluate)
+def evaluate(args: Evaluate) -> results.Evaluation:
+    """Score a model on labelled images.
+
+        print(vitkit.evaluate("my-model", "test-photos").accuracy)
+
+    `data` is as for `train`.
+    """
+    with global_state_kept():
+        from ..architecture import Task
+        from ..data.sources import describe, load_data, pick_split
+        from ..evaluation.scoring import score
+        from ..inference.classifier import Classifier
+        from ..support.outputs import output_file
+        from ..support.ownership import model_files
+
+        classifier = Classifier(args.model, **part(args.given, Speed))
+        images = load_data(args.data, args, classifier.labels, multi_label=classifier.task is Task.MULTI_LABEL)
+        source, page = describe(args.data), optional_path(args.report)
+        name = pick_split(images, args.split, source)
+        scope = f"{source} ({name})" if len(images.splits) > 1 else source
+        inputs = chain(model_files(args.model), images.files())
+        with output_file(page, args.overwrite, inputs) if page else nullcontext() as draft:
+            scored = score(classifier, images.splits[name], args.skip_unreadable)
+            if draft:
+                from ..evaluation.report import write_report
+
+                write_report(draft, scored, str(args.model), scope)
+        metrics = scored.summary() | {"split": name, "data": scope, "skipped": list(scored.skipped)}
+        return results.Evaluation(metrics, page, scored)
+
+
+def metric(**options: Any) -> "Metric":
+    """The scores of `evaluate` as a module of the `evaluate` library, with no download. It takes that one's options.
+
+    print(vitkit.metric().compute(predictions=logits, references=labels))
+    """
+    from ..evaluation.module import Vitkit
+
+    return Vitkit(**options)
+
+
+@dataclass(frozen=True)
+class Calibrate(ReadOptions, Arguments):
+    model: Model
+    data: Data
+    _: KW_ONLY
+    output: Annotated[str | Path | None, path("default: the model's own folder", "DIR")] = None
+    split: Annotated[str | None, text("default: validation, or else images that the model was not trained on")] = None
+    target_accuracy: TargetAccuracy = Choices.target_accuracy
+    overwrite: Overwrite = False
+    skip_unreadable: SkipUnreadable = False
+    device: Device = None
+
+
+@command(Calibrate)
+def calibrate(args: Calibrate) -> results.Calibration:
+    """Fit a model's scores, and the thresholds of --abstain, to labelled images."""
+    if args.output is None and not Path(args.model).is_dir():
+        raise ValueError(f"{args.model} is not a folder; for a model on the Hub, pass --output for a calibrated copy")
+    with global_state_kept():
+        from ..training.calibration import Calibration
+
+        options = args.split, args.target_accuracy, args.skip_unreadable, args.device
+        output = Path(args.output or args.model)
+        metrics = Calibration(str(args.model), args.data, args, *options).run(output, args.overwrite)
+        return results.Calibration(metrics, output)
+
+
+@dataclass(frozen=True)
+class Review(ReadOptions, Arguments):
+    data: Data
+    _: KW_ONLY
+    report: Annotated[str | Path | None, path("also write a page on which to correct the labels", "FILE.html")] = None
+    split: Annotated[str | None, text("train, validation, test or all (default: all but test)")] = None
+    model: Annotated[str | Path | None, path("whose features to use (default: the backbone that train uses)", "M")] = (
+        None
+    )
+    overwrite: Overwrite = False
+    skip_unreadable: SkipUnreadable = False
+    device: Device = None
+
+
+@command(Review)
+def review(args: Review) -> results.Review:
+    """Find wrong labels, near-duplicates and outliers.
+
+    for issue in vitkit.review("photos").label_issues:
+        print(issue["path"], issue["label"], issue["suggested"])
+    """
+    with global_state_kept():
+        from ..data.sources import describe, load_data
+        from ..reviewing.findings import examine
+        from ..reviewing.page import write_page
+        from ..support.outputs import output_file
+
+        images, source, page = load_data(args.data, args), describe(args.data), optional_path(args.report)
+        model = str(args.model) if args.model else None
+        with output_file(page, args.overwrite, images.files()) if page else nullcontext() as draft:
+            findings = examine(images, source, args.split, model, args.device, args.skip_unreadable)
+            if draft:
+                write_page(draft, findings, source, args.group_column)
+        return results.Review(findings.record(), page)
+
+
+@dataclass(frozen=True)
+class Inspect(ReadOptions, Arguments):
+    data: Data
+
+
+@command(Inspect)
+def inspect(args: Inspect) -> results.Inspection:
+    """Show what train would read, and what is wrong with it."""
+    from ..architecture import Task
+    from ..data.audit import audit, imbalance
+    from ..data.sources import load_data
+
+    with _warnings_noted() as warnings:
+        data = load_data(args.data, args, shows_guesses=True)
+        found = audit(data)
+        for warning in found.warnings:
+            logger.warning(warning)
+    metrics = {
+        "layout": data.layout,
+        "columns": data.columns,
+        "classes": data.classes,
+        "splits": {name: split.counts() for name, split in data.splits.items()},
+        "images": {name: len(split) for name, split in data.splits.items()},
+        "multi_label": data.task is Task.MULTI_LABEL,
+        "imbalance": imbalance(data),
+        "ignored": data.ignored,
+        "unreadable": found.unreadable,
+        "duplicates_across_splits": found.across_splits,
+        "duplicates_across_labels": found.across_labels,
+        "warnings": warnings,
+    }
+    return results.Inspection(metrics)
+
+
+@contextmanager
+def _warnings_noted() -> Iterator[list[str]]:
+    noted: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            noted.append(record.getMessage())
+        return True
+
+    logger.addFilter(note)
+    try:
+        yield noted
+    finally:
+        logger.removeFilter(note)

@@ -1,0 +1,59 @@
+"""The commands that prepare a model for other people."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated
+
+from ..support.global_state import global_state_kept
+from ..support.options import Private, path, switch, text
+from . import results
+from .arguments import Arguments, command
+
+_Folder = Annotated[str | Path, path("a model's folder", "DIR")]
+
+
+@dataclass(frozen=True)
+class Push(Arguments):
+    folder: _Folder
+    repo: Annotated[str, text("your-name/model-name", "REPO")]
+    _: KW_ONLY
+    private: Private = None
+    overwrite: Annotated[bool, switch("replace files in REPO that vitkit did not write")] = False
+    space: Annotated[bool, switch("also publish the page of `vitkit serve`, as a Space of the same name")] = False
+
+
+@command(Push)
+def push(args: Push) -> results.Push:
+    """Share a model folder on the Hugging Face Hub."""
+    with global_state_kept():
+        from ..formats import registration  # noqa: F401  (so that an export loads too)
+        from ..hub import publishing
+        from ..inference.training_set import write_summary
+        from ..serving.space import require_servable, space_upload
+
+        folder = Path(args.folder)
+        if args.space:
+            require_servable(folder)
+        with publishing.prepared(folder, args.repo, args.private, write_summary, args.overwrite) as model:
+            space = space_upload(model, args.overwrite) if args.space else None  # It may refuse, so before any upload.
+            model.send()
+            record, lines = model.record(), model.lines()
+            if space:
+                space.send()
+                record |= {f"space_{name}": value for name, value in space.record().items()}
+                lines += space.lines()
+    return results.Push(record, lines)
+
+
+@dataclass(frozen=True)
+class Refresh(Arguments):
+    folder: _Folder
+
+
+@command(Refresh)
+def refresh(args: Refresh) -> results.Refresh:
+    """Replace a saved model's code with this release's; its answers stay."""
+    with global_state_kept():
+        from ..hub.refresh import refresh
+
+        return results.Refresh({"refreshed": list(map(str, refresh(Path(args.folder))))}, args.folder)

@@ -1,0 +1,180 @@
+"""What each command prints. Each yields (a record for --json, lines of text) for everything that it has to say."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import api
+from ..api import running
+from ..api.arguments import Arguments
+from ..api.learning import Train
+from ..api.results import answer_text
+from ..data.options import ReadOptions
+from ..support.machine import CACHE_LIMIT_VARIABLE, keep_threads_to_cores
+from ..support.options import declared, flag_of
+from ..training.methods import get_method
+from . import tables
+
+Output = Iterator[tuple[dict[str, Any], list[str]]]
+
+
+def demo(args: Arguments) -> Output:
+    result = api.demo(**args.given)
+    model, example, program = shlex.quote(str(result.output)), shlex.quote(result.example), _program()
+    lines = [
+        f"Held-out digits: {tables.accuracy(result.metrics)}",
+        f"That is {model}, as reloaded by AutoModelForImageClassification.",
+        "Try next:",
+        f"  {program} predict {model} {example}",
+        f"  {program} explain {model} {example} --output heat-map.png",
+        f"  {program} train photos/ --output my-model    # one subfolder per class",
+    ]
+    yield result.metrics, lines
+
+
+def train(args: Train, typed: list[str]) -> Output:
+    result = api.train(**args.given)
+    metrics = result.metrics
+    if metrics:  # Of several processes, only the first has any.
+        advice = [*_what_to_review(args, metrics), *_what_may_do_better(args, typed, metrics)]
+        yield metrics, [*tables.training(metrics, result.output), *advice]
+
+
+def _what_to_review(args: Train, metrics: dict[str, Any]) -> list[str]:
+    from ..features.backbones import default_backbone
+
+    if "doubtful_labels" not in metrics or args.data is None:
+        return []
+    words = [_program(), "review", *([args.data] if isinstance(args.data, str) else args.data)]
+    for name in *declared(ReadOptions), "skip_unreadable", "device":
+        if value := getattr(args, name):
+            words.append(flag_of(name) if value is True else f"{flag_of(name)}={value}")
+    words += ["--report", "review.html"]
+    has_own_features = metrics["model"] != default_backbone() or args.crop or args.image_size
+    if has_own_features and get_method(metrics["method"]).fits_head_only:
+        words += ["--model", str(Path(args.output))]  # Its features are in the cache.
+    doubtful = f"{metrics['doubtful_labels']} of {metrics['count']} labels look doubtful"
+    return [f"{doubtful}. To check the labels:", f"  {shlex.join(words)}"]
+
+
+def _what_may_do_better(args: Train, typed: list[str], metrics: dict[str, Any]) -> list[str]:
+    """The command as it was typed, with a time limit."""
+    schedule = args.settings, args.recipe, args.epochs, args.batch_size, args.learning_rate, args.distillation
+    is_open = not (args.time_limit or any(schedule) or args.classes or args.teacher)
+    if not (is_open and get_method(metrics["method"]).fits_head_only):
+        return []
+    typed = [word for word in typed if word not in ("--overwrite", "--resume")]
+    end = typed.index("--") if "--" in typed else len(typed)
+    words = [_program(), *typed[:end], "--overwrite", "--time-limit", "10", *typed[end:]]
+    return ["More time may give a better model:", f"  {shlex.join(words)}"]
+
+
+def _program() -> str:
+    return os.environ.get("VITKIT_COMMAND", "vitkit")  # ./run, in a checkout
+
+
+def evaluate(args: Arguments) -> Output:
+    result = api.evaluate(**args.given)
+    scores = result.metrics
+    lines = [*tables.per_class(scores), "", f"{scores['data']}: {tables.headline(scores)}", *tables.abstention(scores)]
+    if result.output:
+        lines.append(f"Wrote {result.output}")
+    yield scores, lines
+
+
+def calibrate(args: Arguments) -> Output:
+    result = api.calibrate(**args.given)
+    errors = f"{result.calibration_error_before:.1%} to {result.calibration_error:.1%}"
+    lines = [
+        f"Answers as before: {tables.accuracy(result.metrics)}",
+        f"Temperature {result.temperature:.2f}, which takes the calibration error from {errors}",
+        *tables.abstention(result.metrics),
+        f"Saved in {result.output}",
+    ]
+    yield result.metrics, lines
+
+
+def predict(args: running.Predict) -> Output:
+    from ..support.answers import SOME_UNREADABLE
+
+    keep_threads_to_cores()
+    failures = 0
+    for record in running.each_answer(args):
+        failures += "error" in record
+        yield record, [f"{record['path']}: {answer_text(record)}"]
+    if failures:
+        raise ValueError(SOME_UNREADABLE.format(failures))
+
+
+def review(args: Arguments) -> Output:
+    result = api.review(**args.given)
+    ending = f"Open {result.output} to correct them." if result.output else "--report FILE.html shows the pictures."
+    yield result.metrics, [*tables.review(result.metrics), "", ending]
+
+
+def serve(args: running.Serve) -> Output:
+    """This process is ours, so it needs no second one."""
+    from ..serving.server import serving, wait_for_interrupt
+
+    keep_threads_to_cores()
+    with serving(args.model, args.host, args.port, args.device) as url:
+        yield {"url": url}, [f"Serving {args.model} at {url}; Ctrl+C stops it"]
+        wait_for_interrupt()
+
+
+def inspect(args: Arguments) -> Output:
+    found = api.inspect(**args.given).metrics
+    yield found, tables.inspection(found)
+
+
+def tokens(args: Arguments) -> Output:
+    costs = api.tokens(**args.given).metrics
+    yield costs, tables.costs(costs)
+
+
+def explain(args: Arguments) -> Output:
+    result = api.explain(**args.given)
+    yield result.metrics, [f"{result.label} {result.score:.3f}", f"Wrote {result.output}"]
+
+
+def embed(args: Arguments) -> Output:
+    result = api.embed(**args.given)
+    yield result.metrics, [f"Wrote {result.count} vectors of {result.width} numbers to {result.output}"]
+    if result.unreadable:
+        raise ValueError(f"{len(result.unreadable)} files could not be read, and have no vector; see above")
+
+
+def optimize(args: Arguments) -> Output:
+    found = api.optimize(**args.given).metrics
+    yield found, tables.optimization(found)
+
+
+def export(args: Arguments) -> Output:
+    result = api.export(**args.given)
+    check = f"in {result.format} its logits differ from ours by at most {result.max_logit_difference:.1e}"
+    yield result.metrics, [f"Wrote {result.output}; {check}"]
+
+
+def push(args: Arguments) -> Output:
+    result = api.push(**args.given)
+    yield result.metrics, list(result.lines)
+
+
+def refresh(args: Arguments) -> Output:
+    result = api.refresh(**args.given)
+    yield result.metrics, [f"Refreshed the code of {folder}" for folder in result.refreshed]
+
+
+def cache(args: Arguments) -> Output:
+    from ..data.archives import archives_folder
+
+    result = api.cache(**args.given)
+    used = f"{result.bytes / 2**30:.2f} of {result.limit_bytes / 2**30:.2f} GiB"
+    lines = [
+        f"{result.images} encoded images, {used}, in {result.folder}",
+        f"{result.archive_bytes / 2**30:.2f} GiB of unpacked archives, in {archives_folder()}",
+        f"VITKIT_CACHE moves the folder, and {CACHE_LIMIT_VARIABLE} sets the limit",
+    ]
+    yield result.metrics, lines
