@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import COLOURS, make_photos, picture, python, tiny_model
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -210,6 +211,12 @@ def test_only_new_images_give_a_promise(cli, speeds, trained, headed, photos, un
     assert result["improved"] and result["judged_on"] == judged_on
     assert {"at most" in text, "at most" in card, result["most_drop"] is not None} == {judged_on == "new"}
     assert "secret" not in card + record and "base_model: some/origin" in card
+
+
+def test_the_heads_settings_are_stored_under_the_key_that_releases_use(headed):
+    notes = json.loads(load_file(headed / "training_set.safetensors")["notes"].numpy().tobytes())
+    expected = {"views": ["whole"], "balance": False, "target_accuracy": 0.95}
+    assert notes["lesson"] == TrainingSet.of_model(headed).head_settings == expected
 
 
 def test_a_model_without_hashes_cannot_tell_new_images(headed, photos):

@@ -4,13 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from ..architecture import Architecture
 from ..data.splits import Split
 from ..inference.engines import EngineOutputs
-from ..inference.engines.layers import copy_with_own_heads, light_copy
-from ..modeling import ViTForImageClassification
+from ..inference.engines.layers import copy_with_own_heads
 from ..support.costs import BlockCosts
 from ..vit import pair, patch_grid
 from ..weights import Checkpoint
@@ -53,16 +50,8 @@ class Variant:
         tokens = config.num_prefix_tokens + math.prod(patch_grid(self.image_size, config.patch_size))
         return self.depth * BlockCosts(config.hidden_size, config.intermediate_size).multiply_adds(tokens)
 
-    def reader(self, model: ViTForImageClassification, device: torch.device) -> FeatureReader:
-        """Of the backbone's whole `model` at this image size. It serves every depth, and any views."""
-        if model.image_processor.output_size != self.image_size:
-            model = light_copy(model)
-            model.image_processor = model.image_processor.fitted(self.image_size)
-            model.vit.resize(self.image_size)
-        return FeatureReader(model.eval(), device)
-
     def probe(self, reader: FeatureReader, data: ProbeData) -> Probe:
-        """Fit heads to a copy of the reader's model, which is left as it is."""
+        """`reader` has the whole backbone at this image size, and serves any depth. A copy of it gets the heads."""
         return fit_heads(_FirstBlocks(reader, self.depth), replace(data, views=self.views))
 
 

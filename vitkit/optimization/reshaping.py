@@ -14,6 +14,7 @@ from ..features.probing import Probe, ProbeData, answers_for
 from ..features.reader import FeatureReader
 from ..features.variant import Variant
 from ..inference.decisions import is_right
+from ..inference.engines.layers import light_copy
 from ..inference.training_set import TrainingSet, confidence, known_region, least_confidence
 from ..modeling import ViTForImageClassification
 from .comparison import Reference, fits
@@ -65,7 +66,7 @@ class Reshaper:
         self._data = ProbeData(learnt, balance=settings["balance"], scores_all=True)
         self._target_accuracy = settings["target_accuracy"]
         self.tried: list[dict[str, Any]] = []
-        reader = self._variant.reader(model, device)
+        reader = FeatureReader(model, device)
         self.original = self._shape(reader, self._variant.probe(reader, self._data), known)
 
     @torch.no_grad()
@@ -93,7 +94,10 @@ class Reshaper:
     def shapes(self, side: float) -> Iterator[Shape]:
         """At one size, ever shallower. Only the deepest encodes any image."""
         resized = self._variant.scaled(side)
-        reader, (height, width) = resized.reader(self._model, self._device), resized.image_size
+        model, (height, width) = light_copy(self._model), resized.image_size
+        model.image_processor = model.image_processor.fitted(resized.image_size)
+        model.vit.resize(resized.image_size)
+        reader = FeatureReader(model, self._device)
         shares = _DEPTHS if resized.can_cut_short else (1,)
         for depth in sorted({max(1, round(share * resized.depth)) for share in shares}, reverse=True):
             variant = replace(resized, depth=depth)

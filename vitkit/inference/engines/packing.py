@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from ...network import Network
 from ...support.machine import fast_half_precision, is_amd, release_freed_memory
-from ...vit import Block
 
 _NARROWEST = 192  # Below this width, oneDNN's cost per call outweighs its gain.
 _FEWEST_QUERIES = 128  # The same, for attention.
@@ -56,8 +55,8 @@ def pack_blocks(model: Network, rows: int, dtype: torch.dtype) -> None:
     Only the products are in `dtype`. The stream that they add to stays in fp32, so that rounding does not pile up.
     """
     gelu = None if model.config.gated_mlp else _GELUS.get(model.config.hidden_act)
+    block: Any  # Its parts are replaced by others of another type.
     for block in model.vit.encoder.blocks:
-        assert isinstance(block, Block)
         if any(type(block.get_submodule(name)) is not nn.Linear for name in _LAYERS):
             continue  # A layer with an adapter shows only its base's weights, so its block stays as it is.
         for name in _LAYERS:

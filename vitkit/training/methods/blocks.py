@@ -10,7 +10,6 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -20,13 +19,13 @@ from tqdm.auto import tqdm
 from transformers import get_cosine_schedule_with_warmup
 
 from ...data.holdout import assign_folds
-from ...data.splits import Split, dense
+from ...data.splits import Split
 from ...features.probing import ProbeData, answers_for, fit_starting_head, refit_tuned_heads
 from ...features.reader import FeatureReader
 from ...features.ridge import calibrate, log_losses
 from ...features.selection import OutOfFold
+from ...inference.decisions import as_tensor
 from ...inference.engines import EngineOutputs
-from ...modeling import ViTForImageClassification
 from ...support.machine import fast_half_precision
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
@@ -48,10 +47,10 @@ class Blocks(Method):
         return Recipe().changed(epochs=6, batch_size=8, label_smoothing=0.1, **rates)
 
     def fit(self, job: Job) -> Fitted:
-        with Tuner(job) as tuner:
-            for _ in range(job.settings.folds or useful_folds(len(job.data.splits["train"]))):
-                tuner.score_next_fold()
-            return tuner.finish()
+        tuner = Tuner(job)
+        for _ in range(job.settings.folds or useful_folds(len(job.data.splits["train"]))):
+            tuner.score_next_fold()
+        return tuner.finish()
 
 
 def useful_folds(images: int) -> int:
@@ -68,15 +67,7 @@ class Tuner:
         self.fold_of = assign_folds(self.train, self.train.groups, FOLDS, job.settings.seed)
         self.folds_done = 0
         self._outputs = torch.zeros(len(self.train), len(job.data.classes))  # uncalibrated, where they are scored
-        self._files = ExitStack()
-
-    def __enter__(self) -> "Tuner":
-        self.store = _Store(self.job.model.eval(), self.job.device, self._files.enter_context(tempfile.TemporaryFile()))
-        self.store.fill(self.train, self.job.settings.views, self.on_step)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._files.close()
+        self.store = _Store(job, on_step)
 
     @property
     def scored(self) -> np.ndarray:
@@ -92,7 +83,7 @@ class Tuner:
     def out_of_fold(self) -> tuple[OutOfFold, float, float]:
         """The calibrated answers for the `scored` images; the temperature; and the shift."""
         data = self.job.data
-        targets = torch.from_numpy(dense(self.train.select(self.scored).targets(data.classes, data.task)))
+        targets = as_tensor(self.train.select(self.scored).targets(data.classes, data.task))
         rows, _ = label_rows(targets, len(data.classes), data.task)
         temperature, shift = calibrate(self._outputs[self.scored], rows, data.task)
         logits = self._outputs[self.scored] / temperature + shift
@@ -125,26 +116,22 @@ class Tuner:
 class _Store(FeatureReader):
     """Keeps each image's tokens as they enter the tuned blocks, in a temporary file, and reads features from those."""
 
-    def __init__(self, model: ViTForImageClassification, device: torch.device, file: Any) -> None:
-        self.start = max(model.config.num_hidden_layers - TUNED_BLOCKS, 0)  # the first block that is tuned
-        super().__init__(model, device, tokens_before=self.start)
-        self.file = file
-        self.is_tuned = False
-
-    def fill(self, train: Split, views: list[str], on_step: Callable[[], None]) -> None:
-        config = self.model.config
+    def __init__(self, job: Job, on_step: Callable[[], None]) -> None:
+        config, train, views = job.model.config, job.data.splits["train"], job.settings.views
+        self.start = max(config.num_hidden_layers - TUNED_BLOCKS, 0)  # the first block that is tuned
+        super().__init__(job.model.eval(), job.device, tokens_before=self.start)
+        self.views, self.is_tuned = views, False
         shape = config.num_prefix_tokens + config.patch_count, config.hidden_size
         kinds = np.dtype([*self.layout.descr, ("tokens", np.float16, shape)])
         needed, folder = len(views) * len(train) * kinds.itemsize, tempfile.gettempdir()
         if needed > shutil.disk_usage(folder).free:
             raise OSError(f"tuning needs {needed / 2**30:.1f} GiB in {folder}; free some, or set TMPDIR to another")
-        self.records = np.memmap(self.file, kinds, "w+", shape=(len(views), len(train)))
-        self.views = views
+        with tempfile.TemporaryFile() as file:  # The mapping outlives it, and then frees its space.
+            self.records = np.memmap(file, kinds, "w+", shape=(len(views), len(train)))
         self.row_of = {digest: row for row, digest in enumerate(np.asarray(train.digests).tolist())}
         for view, records in zip(views, self.records, strict=True):
-            for index, row in enumerate(
-                tqdm(self.encode(train, view), "encoding", len(train), unit="img", mininterval=1)
-            ):
+            rows = tqdm(self.encode(train, view), "encoding", len(train), unit="img", mininterval=1)
+            for index, row in enumerate(rows):
                 records[index] = row.pooled.numpy(), row.summaries.numpy(), row.tokens.numpy()
                 on_step()
 
@@ -197,8 +184,7 @@ def _tune(store: _Store, train: Split, job: Job, title: str, on_step: Callable[[
         with torch.autocast(device.type, torch.bfloat16, enabled=fast_half_precision(device)):
             pooled, _ = store.last_blocks(tokens, subset=torch.from_numpy(kept).to(device))
         logits = model.answer(pooled.float()).logits
-        own_targets = torch.from_numpy(dense(targets[batch])).to(device)
-        labels, labelled = label_rows(own_targets, config.num_labels, config.task)
+        labels, labelled = label_rows(as_tensor(targets[batch]).to(device), config.num_labels, config.task)
         training_loss((logits, None), labels, labelled, None, recipe, weights, config.task).backward()
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)

@@ -28,6 +28,7 @@ from ..methods.blocks import FOLDS, Tuner, useful_folds
 from ..methods.blocks import method as blocks
 from ..methods.head import method as head
 from ..methods.head import probe_data, taught, training_images
+from ..recipe import Recipe
 from ..settings import Settings
 from .clock import Clock, OutOfTime
 
@@ -177,7 +178,7 @@ class Search:
     def _try_frozen(self, settings: Settings) -> None:
         start = time.monotonic()
         job, variant = self._job(settings), self._variant(settings)
-        reader = variant.reader(job.model, job.device)
+        reader = FeatureReader(job.model.eval(), job.device)
         probe = variant.probe(reader, probe_data(job))
         if reader.encoded >= 32:  # A longer timing than the first, and of this model.
             self.clock.time_encoding(variant, reader.encoding_seconds / reader.encoded)
@@ -203,9 +204,8 @@ class Search:
         data, images = self.first.data, len(self._train)
         if not FeatureReader(self.first.model, self.first.device).missing(self._train):
             return settings
-        affordable = (
-            int(0.8 * self.clock.left / self.clock.per_image(self._variant(settings))) - self._validation_images
-        )
+        per_image = self.clock.per_image(self._variant(settings))
+        affordable = int(0.8 * self.clock.left / per_image) - self._validation_images
         count = max(affordable, 2 * len(data.classes))
         if count >= images:
             return settings
@@ -218,20 +218,19 @@ class Search:
 
     # Tuning
 
-    def _tuning_settings(self, frozen: Settings) -> Settings:
-        recipe = blocks.default_recipe(False, self.first.device)
-        return replace(
-            frozen, method="blocks", recipe=recipe.changed(balance_classes=self.first.recipe.balance_classes)
-        )
+    @property
+    def _tuning_recipe(self) -> Recipe:
+        usual = blocks.default_recipe(False, self.first.device)
+        return usual.changed(balance_classes=self.first.recipe.balance_classes)
 
     def _tuning_seconds(self, frozen: Settings) -> float:
         """With the fewest folds that can judge it."""
         variant, images = self._variant(frozen), len(self._train)
-        epochs = blocks.default_recipe(False, self.first.device).epochs
         passes = len(variant.views) * images + self._validation_images
         folds = min(FOLDS, math.ceil(_FEWEST_SCORED * FOLDS / images))
         tunings = 1 + folds * (FOLDS - 1) / FOLDS
-        return self.clock.encoding(variant, passes) + tunings * self.clock.tuning(variant, images, epochs)
+        each = self.clock.tuning(variant, images, self._tuning_recipe.epochs)
+        return self.clock.encoding(variant, passes) + tunings * each
 
     def _may_tune(self, frozen: Settings) -> bool:
         has_other_sources = frozen.classes or frozen.teacher or frozen.most_images
@@ -253,10 +252,9 @@ class Search:
         frozen = next(filter(self._may_tune, fewer_views), None)
         if frozen is None:
             return None
-        job = self._job(self._tuning_settings(frozen))
+        job = self._job(replace(frozen, method="blocks", recipe=self._tuning_recipe))
         try:
-            with Tuner(job, on_step=self.clock.require_time) as tuner:
-                return self._tune_if_better(job, tuner)
+            return self._tune_if_better(job, Tuner(job, on_step=self.clock.require_time))
         except OutOfTime:
             logger.warning("tuning took longer than planned, so it was stopped")
             return None
