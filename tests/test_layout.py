@@ -22,7 +22,12 @@ def test_imports_run_one_way():
     assert done.returncode == 0, done.stdout
 
 
+def test_the_loose_files_are_the_shipped_ones():
+    assert {file.name for file in (ROOT / "vitkit").glob("*.py")} == {*SHIPPED, "__init__.py", "__main__.py"}
+    assert not siblings("architecture.py") and not siblings("vit.py")  # One needs no torch, the other nothing else.
+
+
 def test_each_entry_to_the_shipped_code_imports_all_that_it_needs_itself():
     assert siblings("modeling.py") == set(SHIPPED) - {"modeling.py"}
     assert all(siblings(name) <= set(SHIPPED) for name in SHIPPED)
-    assert all(not siblings(name) for name in siblings("pipelines.py"))
+    assert not siblings("pipelines.py")

@@ -5,6 +5,13 @@ from enum import Enum
 from numbers import Real
 from typing import Any
 
+FORMAT_VERSION = 2
+PRECISION_KEY = "optimized_precision"
+MOST_BLOCKS, MOST_WIDTH, MOST_PATCHES = 256, 65_536, 65_536
+_POOLINGS = "cls", "mean", "cls_mean", "attention"
+_LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
+_FORMAT_2_OPTIONS = "summary_head", *_LATER_BACKBONE_OPTIONS
+
 
 class Task(Enum):
     """The values are those of transformers' `problem_type`."""
@@ -14,12 +21,6 @@ class Task(Enum):
     REGRESSION = "regression"
 
 
-FORMAT_VERSION = 2
-PRECISION_KEY = "optimized_precision"
-MOST_BLOCKS, MOST_WIDTH, MOST_PATCHES = 256, 65_536, 65_536
-_POOLINGS = "cls", "mean", "cls_mean", "attention"
-_LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
-_FORMAT_2_OPTIONS = "summary_head", *_LATER_BACKBONE_OPTIONS
 _PROBLEMS = None, *(task.value for task in Task)
 
 
@@ -87,9 +88,7 @@ class Architecture:
 
     @property
     def patch_count(self) -> int:
-        from .vit import patch_grid
-
-        return math.prod(patch_grid(self.image_size, self.patch_size))
+        return math.prod(side // patch for side, patch in _beside(self.image_size, self.patch_size))
 
     @property
     def merges_tokens(self) -> bool:
@@ -150,10 +149,8 @@ class Architecture:
         require("num_labels", self.num_labels > 0, "at least 1; for a model with no head, use ViTModel")
         ids = sorted(map(str, self.id2label or ()))
         require("id2label", ids == sorted(map(str, range(len(ids)))), "numbered from 0 with no gaps")
-        try:
-            _ = self.patch_count
-        except ValueError as error:
-            raise ValueError(f"config options image_size and patch_size do not fit: {error}") from None
+        is_tiled = all(side % patch == 0 for side, patch in _beside(self.image_size, self.patch_size))
+        require("image_size", is_tiled, f"a multiple of the patch size (patch_size={self.patch_size})")
         require("image_size", self.patch_count <= MOST_PATCHES, f"small enough for at most {MOST_PATCHES:,} patches")
 
 
@@ -173,3 +170,8 @@ def _counts(value: Any, least: int = 1, length: int | None = None) -> bool:
     """Whether `value` is a whole number from `least` up, or a list of `length` of them."""
     values = value if isinstance(value, list | tuple) and len(value) == length else [value]
     return all(type(v) is int and v >= least for v in values)
+
+
+def _beside(*sizes: int | list[int]) -> list[tuple[int, ...]]:
+    """Their heights, and their widths."""
+    return list(zip(*((size, size) if isinstance(size, int) else size for size in sizes), strict=True))

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import transformers
 from transformers.activations import ACT2FN
 
 from .architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
-from .compatibility import BaseConfig
 from .repository import converters_for, expanded, hub_options, read_config, require_room
 
+BaseConfig: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig  # Renamed in 5.0.
 _MOST_LABELS = 1_000_000
 # All through one file: transformers imports a folder's code anew for each file that it enters by.
 _AUTO_MAP = {

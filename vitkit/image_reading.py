@@ -21,7 +21,6 @@ MAX_PIXELS = 300_000_000
 MOST_UNIT_FLOAT = 1.001  # Floats up to this are pixels in 0-1.
 BIT_DEPTHS = 8, 10, 12, 14, 16  # what cameras and scanners fill of a 16-bit value
 OWN_DEPTH = "own_bit_depth"  # key in a result's `info`, if a 16-bit source was read at its own depth
-UNSUPPORTED_SUFFIXES = frozenset({".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"})
 
 _LARGE, _STRIP = 80_000_000, 4_000_000  # pixels: an image past the first is converted in strips of the second
 _MOST_32_BIT_PIXELS = 100_000_000  # Their range is found from all of their values, so they cannot go in strips.
@@ -40,9 +39,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_HEIC_BRANDS = b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"
-_SIGNATURES = b"\xff\xd8", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"RIFF", b"BM"
-_DECODER_ERRORS = OSError, SyntaxError, EOFError, RuntimeError, ValueError, IndexError, struct.error
+HEIC_BRANDS = b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"
+SIGNATURES = b"\xff\xd8", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"RIFF", b"BM"
+DECODER_ERRORS = OSError, SyntaxError, EOFError, RuntimeError, ValueError, IndexError, struct.error
 _limit_lock = threading.Lock()
 logger = logging.getLogger("vitkit")
 
@@ -87,7 +86,7 @@ def read_image(
         raise ImageError(f"{name}: a folder, with no images to read; give image files") from error
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise ImageError(f"{name}: {str(error.strerror).lower()}; check the path") from error
-    except _DECODER_ERRORS as error:
+    except DECODER_ERRORS as error:
         raise ImageError(f"{name}: {_fault(error)}") from error
 
 
@@ -101,21 +100,6 @@ def _fault(error: BaseException) -> str:
     if isinstance(error, NotImplementedError) or is_unknown_code or _UNSUPPORTED.search(str(error).lower()):
         return f"an unsupported variant of its format ({error}); save it again as PNG or JPEG"
     return f"truncated or damaged ({error}); restore or remove it"
-
-
-def looks_like_image(path: str) -> bool:
-    """Whether a file begins as an image does, whatever its name."""
-    if not Path(path).is_file():
-        return False
-    with Path(path).open("rb") as file:
-        start = file.read(12)
-        if start.startswith(_SIGNATURES[:5]) or start[8:] in _HEIC_BRANDS:
-            return True
-        try:
-            with _our_pixel_limit():
-                return bool(Image.open(file, formats=_formats()).format)
-        except _DECODER_ERRORS:
-            return False
 
 
 def image_name(source: Any) -> str:
@@ -200,7 +184,7 @@ def _our_pixel_limit() -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = theirs
 
 
-def _open(file: IO[bytes]) -> Any:
+def open_image(file: IO[bytes]) -> Any:
     file.seek(0)
     with _our_pixel_limit():
         return Image.open(file, formats=_formats())
@@ -211,7 +195,7 @@ def _decode(file: IO[bytes], min_side: int | None, name: str, bit_depth: int | N
     if not start:
         raise ImageError("the file is empty; restore or remove it")
     try:
-        image = _open(file)
+        image = open_image(file)
     except UnidentifiedImageError:
         raise ImageError(_why_unidentified(file, start)) from None
     pixels = image.width * image.height
@@ -228,7 +212,7 @@ def _decode(file: IO[bytes], min_side: int | None, name: str, bit_depth: int | N
 
 
 def _why_unidentified(file: IO[bytes], start: bytes) -> str:
-    if start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
+    if start[4:8] == b"ftyp" and start[8:12] in HEIC_BRANDS and "HEIF" not in _formats():
         return "HEIC needs the extra vitkit[heic]; run `pip install pillow-heif`"
     for kind in _formats():  # Pillow keeps the reason to itself, so ask the format that claims the file.
         opener, claims = Image.OPEN[kind]
@@ -236,8 +220,8 @@ def _why_unidentified(file: IO[bytes], start: bytes) -> str:
             if claims and claims(start[:16]) is True:
                 file.seek(0)
                 opener(file, "")
-        except (*_DECODER_ERRORS, TypeError) as error:
-            if start.startswith(_SIGNATURES) or start[4:8] == b"ftyp":
+        except (*DECODER_ERRORS, TypeError) as error:
+            if start.startswith(SIGNATURES) or start[4:8] == b"ftyp":
                 return _fault(error)
     if _OTHER_PICTURES.match(start):
         return "an unsupported format (JPEG XL, EXR, camera RAW, PDF, DICOM or SVG); save it again as PNG or JPEG"
@@ -331,7 +315,7 @@ def _strips(image: Image.Image, factor: int = 1) -> list[tuple[int, int, int, in
 def _orientation(image: Image.Image, name: str) -> int:
     try:
         return image.getexif().get(ExifTags.Base.Orientation, 1)
-    except _DECODER_ERRORS:
+    except DECODER_ERRORS:
         logger.warning(f"{name}: its EXIF data is damaged, so it is read as stored")
         return 1
 
@@ -388,7 +372,7 @@ def _deep_grey(values: np.ndarray, source: Image.Image, bit_depth: int) -> Image
 
 def _low_byte_twin(file: IO[bytes]) -> Image.Image | None:
     """A 16-bit colour file opened again with its byte order swapped, so that Pillow keeps the bytes that it drops."""
-    twin = _open(file)
+    twin = open_image(file)
     if twin.format not in ("PNG", "TIFF") or _is_planar(twin) or "RGBa" in _storage(twin):
         return None
 
@@ -427,7 +411,7 @@ def _file_if_deep_colour(image: Any) -> Any:
     if image.tile or not image.filename or not Path(image.filename).is_file():
         return image
     with Path(image.filename).open("rb") as file:
-        stored = _open(file)
+        stored = open_image(file)
         is_unchanged = _is_deep_colour(stored) and stored.size == image.size and stored.tobytes() == image.tobytes()
     return image.filename if is_unchanged else image
 

@@ -23,133 +23,6 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def _activation(name: str) -> nn.Module:
-    if name in ACTIVATIONS:
-        return ACTIVATIONS[name]()
-    from transformers.activations import ACT2FN
-
-    return ACT2FN[name]
-
-
-def mean_patch(patches: Tensor, sizes: Tensor | None) -> Tensor:
-    """(batch, 1, width)"""
-    if sizes is None:
-        return patches.mean(1, keepdim=True)
-    shares = sizes / sizes.sum(1, keepdim=True)
-    return shares[:, None].to(patches.dtype) @ patches
-
-
-class AttentionPool(nn.Module):
-    """SigLIP's pooling: one learnt query attends to the patches, and an MLP follows."""
-
-    def __init__(self, width: int, heads: int, mlp_width: int, activation: nn.Module, eps: float) -> None:
-        super().__init__()
-        self.heads = heads
-        self.query = nn.Parameter(torch.empty(width))
-        self.kv = nn.Linear(width, 2 * width)
-        self.proj = nn.Linear(width, width)
-        self.norm = nn.LayerNorm(width, eps)
-        self.fc1 = nn.Linear(width, mlp_width)
-        self.activation = activation
-        self.fc2 = nn.Linear(mlp_width, width)
-
-    def forward(self, patches: Tensor, sizes: Tensor | None) -> Tensor:
-        """(batch, 1, width)"""
-        keys, values = self.kv(patches).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        query = self.query.view(1, self.heads, 1, -1).expand(patches.shape[0], -1, -1, -1).to(keys.dtype)
-        bias = None if sizes is None else sizes.log()[:, None, None].to(keys.dtype)
-        attended = F.scaled_dot_product_attention(query, keys, values, bias)  # (batch, heads, 1, head width)
-        x = self.proj(attended.transpose(1, 2).flatten(2))
-        return x + self.fc2(self.activation(self.fc1(self.norm(x))))
-
-
-def summary_count(has_cls: bool) -> int:
-    return 3 + has_cls
-
-
-def summarise(tokens: Tensor, sizes: Tensor | None, *, prefix: int, has_cls: bool) -> Tensor:
-    """(batch, `summary_count`, width): the class token, and the mean, maximum and spread of the patches.
-
-    The last class token keeps what the image shows as a whole. Texture and small marks survive in these.
-    """
-    tokens = F.layer_norm(tokens, tokens.shape[-1:])
-    patches = tokens[:, prefix:]
-    sizes = None if sizes is None else sizes[:, prefix:]
-    mean = mean_patch(patches, sizes)
-    spread = (mean_patch((patches - mean).square(), sizes) + 1e-4).sqrt()
-    return torch.cat([tokens[:, : int(has_cls)], mean, patches.amax(1, keepdim=True), spread], dim=1)
-
-
-class SummaryHead(Head):
-    """A linear head on the pooled vector and every block's summary.
-
-    It centres and scales them itself. Folded into the weights, their large means would drown the logits in half
-    precision, and make each step of a later fine-tuning far too long.
-    """
-
-    centre: Tensor
-    gain: Tensor
-
-    def __init__(self, features: int, labels: int) -> None:
-        super().__init__(features, labels)
-        self.register_buffer("centre", torch.zeros(features))
-        self.register_buffer("gain", torch.ones(features))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return super().forward((features - self.centre) * self.gain)
-
-
-def plan_merges(schedule: int | Sequence[int], layers: int, prefix: int) -> list[Merge | None]:
-    """One merge step for each block, from a count per block or one count for all."""
-    counts = [schedule] * layers if isinstance(schedule, int) else schedule
-    return [partial(merge_tokens, count=count, prefix=prefix) if count else None for count in counts]
-
-
-def merge_tokens(
-    x: Tensor, keys: Tensor, sizes: Tensor | None, *, count: int, prefix: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Merge `count` pairs (at most half the patch tokens); the first `prefix` tokens are left alone.
-
-    Patch tokens alternate between givers and takers. The givers most like some taker join it, as a mean weighted
-    by size. Returns the tokens (prefix, remaining givers, takers), their sizes, and each old token's new index.
-    """
-    batch, length = x.shape[:2]
-    sizes = torch.ones(batch, length, device=x.device) if sizes is None else sizes
-    index = torch.arange(length, device=x.device).expand(batch, -1)
-    givers, takers = slice(prefix, None, 2), slice(prefix + 1, None, 2)
-    count = min(count, (length - prefix) // 2)
-    if count == 0:
-        return x, sizes, index
-
-    directions = F.normalize(keys.detach().mean(1), dim=-1)  # (batch, tokens, head width)
-    likeness, match = (directions[:, givers] @ directions[:, takers].transpose(1, 2)).max(-1)  # (batch, givers)
-    order = likeness.argsort(dim=-1, descending=True)
-    leaving, match = prefix + 2 * order[:, :count], match.gather(1, order[:, :count])  # (batch, count)
-    staying = prefix + 2 * order[:, count:].sort(-1).values
-    untouched = torch.cat([index[:, :prefix], staying], dim=1)
-
-    # A small matrix product in place of a scatter: it is deterministic on GPUs and fast in ONNX Runtime.
-    rows, taker_sizes = torch.arange(batch, device=x.device)[:, None], sizes[:, takers]
-    given = (match[:, None] == index[:, : taker_sizes.shape[1], None]) * sizes.gather(1, leaving)[:, None]
-    total = taker_sizes + given.sum(-1)  # (batch, takers)
-    merged = x[:, takers] * (taker_sizes / total)[..., None].to(x.dtype)
-    merged = merged + (given / total[..., None]).to(x.dtype) @ x[rows, leaving]
-
-    survivors = torch.cat([untouched, index[:, takers]], dim=1)
-    moves = index.scatter(1, survivors, index[:, : length - count]).scatter(1, leaving, untouched.shape[1] + match)
-    return torch.cat([x[rows, untouched], merged], dim=1), torch.cat([sizes.gather(1, untouched), total], dim=1), moves
-
-
-def initialise_part(module: nn.Module, std: float) -> None:
-    """Give one module's own parameters and buffers their starting values."""
-    initialise(module, std)
-    if isinstance(module, AttentionPool):
-        nn.init.normal_(module.query, std=std)
-    elif isinstance(module, SummaryHead):
-        nn.init.zeros_(module.centre)
-        nn.init.ones_(module.gain)
-
-
 class Trunk(nn.Module):
     """From pixels to tokens, and to the pooled vector."""
 
@@ -296,6 +169,98 @@ class Network(nn.Module):
         return self.outputs(pixel_values)
 
 
+def initialise_part(module: nn.Module, std: float) -> None:
+    """Give one module's own parameters and buffers their starting values."""
+    initialise(module, std)
+    if isinstance(module, AttentionPool):
+        nn.init.normal_(module.query, std=std)
+    elif isinstance(module, SummaryHead):
+        nn.init.zeros_(module.centre)
+        nn.init.ones_(module.gain)
+
+
+def _activation(name: str) -> nn.Module:
+    if name in ACTIVATIONS:
+        return ACTIVATIONS[name]()
+    from transformers.activations import ACT2FN
+
+    return ACT2FN[name]
+
+
+# Pooling. Wherever tokens have merged, `sizes` says how many patches each stands for.
+
+
+def mean_patch(patches: Tensor, sizes: Tensor | None) -> Tensor:
+    """(batch, 1, width)"""
+    if sizes is None:
+        return patches.mean(1, keepdim=True)
+    shares = sizes / sizes.sum(1, keepdim=True)
+    return shares[:, None].to(patches.dtype) @ patches
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's pooling: one learnt query attends to the patches, and an MLP follows."""
+
+    def __init__(self, width: int, heads: int, mlp_width: int, activation: nn.Module, eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Parameter(torch.empty(width))
+        self.kv = nn.Linear(width, 2 * width)
+        self.proj = nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width, eps)
+        self.fc1 = nn.Linear(width, mlp_width)
+        self.activation = activation
+        self.fc2 = nn.Linear(mlp_width, width)
+
+    def forward(self, patches: Tensor, sizes: Tensor | None) -> Tensor:
+        """(batch, 1, width)"""
+        keys, values = self.kv(patches).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        query = self.query.view(1, self.heads, 1, -1).expand(patches.shape[0], -1, -1, -1).to(keys.dtype)
+        bias = None if sizes is None else sizes.log()[:, None, None].to(keys.dtype)
+        attended = F.scaled_dot_product_attention(query, keys, values, bias)  # (batch, heads, 1, head width)
+        x = self.proj(attended.transpose(1, 2).flatten(2))
+        return x + self.fc2(self.activation(self.fc1(self.norm(x))))
+
+
+# Heads
+
+
+def summary_count(has_cls: bool) -> int:
+    return 3 + has_cls
+
+
+def summarise(tokens: Tensor, sizes: Tensor | None, *, prefix: int, has_cls: bool) -> Tensor:
+    """(batch, `summary_count`, width): the class token, and the mean, maximum and spread of the patches.
+
+    The last class token keeps what the image shows as a whole. Texture and small marks survive in these.
+    """
+    tokens = F.layer_norm(tokens, tokens.shape[-1:])
+    patches = tokens[:, prefix:]
+    sizes = None if sizes is None else sizes[:, prefix:]
+    mean = mean_patch(patches, sizes)
+    spread = (mean_patch((patches - mean).square(), sizes) + 1e-4).sqrt()
+    return torch.cat([tokens[:, : int(has_cls)], mean, patches.amax(1, keepdim=True), spread], dim=1)
+
+
+class SummaryHead(Head):
+    """A linear head on the pooled vector and every block's summary.
+
+    It centres and scales them itself. Folded into the weights, their large means would drown the logits in half
+    precision, and make each step of a later fine-tuning far too long.
+    """
+
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, features: int, labels: int) -> None:
+        super().__init__(features, labels)
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("gain", torch.ones(features))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward((features - self.centre) * self.gain)
+
+
 def _summary_head(config: Architecture) -> SummaryHead:
     summaries = config.num_hidden_layers * summary_count(config.use_cls_token) * config.hidden_size
     return SummaryHead(config.pooled_width + summaries, config.num_labels)
@@ -307,3 +272,47 @@ def _head(config: Architecture) -> nn.Module:
         return Head(width, config.num_labels)
     hidden, out = nn.Linear(width, config.head_hidden_size), Head(config.head_hidden_size, config.num_labels)
     return nn.Sequential(OrderedDict(hidden=hidden, tanh=nn.Tanh(), out=out))
+
+
+# Token merging (Bolya et al., 2023): fold the most alike patch tokens together, without training.
+
+
+def plan_merges(schedule: int | Sequence[int], layers: int, prefix: int) -> list[Merge | None]:
+    """One merge step for each block, from a count per block or one count for all."""
+    counts = [schedule] * layers if isinstance(schedule, int) else schedule
+    return [partial(merge_tokens, count=count, prefix=prefix) if count else None for count in counts]
+
+
+def merge_tokens(
+    x: Tensor, keys: Tensor, sizes: Tensor | None, *, count: int, prefix: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Merge `count` pairs (at most half the patch tokens); the first `prefix` tokens are left alone.
+
+    Patch tokens alternate between givers and takers. The givers most like some taker join it, as a mean weighted
+    by size. Returns the tokens (prefix, remaining givers, takers), their sizes, and each old token's new index.
+    """
+    batch, length = x.shape[:2]
+    sizes = torch.ones(batch, length, device=x.device) if sizes is None else sizes
+    index = torch.arange(length, device=x.device).expand(batch, -1)
+    givers, takers = slice(prefix, None, 2), slice(prefix + 1, None, 2)
+    count = min(count, (length - prefix) // 2)
+    if count == 0:
+        return x, sizes, index
+
+    directions = F.normalize(keys.detach().mean(1), dim=-1)  # (batch, tokens, head width)
+    likeness, match = (directions[:, givers] @ directions[:, takers].transpose(1, 2)).max(-1)  # (batch, givers)
+    order = likeness.argsort(dim=-1, descending=True)
+    leaving, match = prefix + 2 * order[:, :count], match.gather(1, order[:, :count])  # (batch, count)
+    staying = prefix + 2 * order[:, count:].sort(-1).values
+    untouched = torch.cat([index[:, :prefix], staying], dim=1)
+
+    # A small matrix product in place of a scatter: it is deterministic on GPUs and fast in ONNX Runtime.
+    rows, taker_sizes = torch.arange(batch, device=x.device)[:, None], sizes[:, takers]
+    given = (match[:, None] == index[:, : taker_sizes.shape[1], None]) * sizes.gather(1, leaving)[:, None]
+    total = taker_sizes + given.sum(-1)  # (batch, takers)
+    merged = x[:, takers] * (taker_sizes / total)[..., None].to(x.dtype)
+    merged = merged + (given / total[..., None]).to(x.dtype) @ x[rows, leaving]
+
+    survivors = torch.cat([untouched, index[:, takers]], dim=1)
+    moves = index.scatter(1, survivors, index[:, : length - count]).scatter(1, leaving, untouched.shape[1] + match)
+    return torch.cat([x[rows, untouched], merged], dim=1), torch.cat([sizes.gather(1, untouched), total], dim=1), moves

@@ -8,9 +8,8 @@ import binascii
 import os.path
 from typing import Any
 
+import huggingface_hub
 from transformers import ImageClassificationPipeline, ImageFeatureExtractionPipeline
-
-from .compatibility import download
 
 
 class _ReadsFilesItself:
@@ -45,7 +44,11 @@ class VitkitFeaturePipeline(_ReadsFilesItself, ImageFeatureExtractionPipeline):
 def _fetch(text: str, timeout: float | None) -> str | bytes:
     """Pipelines also take a URL or base64 where a path is expected."""
     if text.startswith(("http://", "https://")):
-        return download(text, timeout)
+        uses_requests = huggingface_hub.__version__.startswith("0.")  # httpx, since 1.0, must be told to follow.
+        options: dict[str, Any] = {} if uses_requests else {"follow_redirects": True}
+        response = huggingface_hub.get_session().get(text, timeout=timeout, **options)
+        response.raise_for_status()
+        return response.content
     if os.path.exists(text):  # noqa: PTH110  (Path.exists raises on text too long to be a name)
         return text
     try:

@@ -1,12 +1,13 @@
 """The files of a model repository: finding them, reading them safely, and shipping our code in one."""
 
+import hashlib
 import inspect
 import json
 import os
 import shutil
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
@@ -14,26 +15,23 @@ from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntr
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from .nesting import DEEPEST, require_shallow
-
 SHIPPED = (
-    "architecture.py",
-    "compatibility.py",
-    "configuration.py",
-    "framing.py",
-    "image_processing.py",
-    "image_reading.py",
-    "modeling.py",
-    "nesting.py",
-    "network.py",
-    "pipelines.py",
-    "pretrained.py",
-    "repository.py",
-    "vit.py",
-    "weights.py",
+    *("modeling.py", "configuration.py"),  # transformers' classes
+    *("architecture.py", "network.py", "vit.py"),  # the network
+    *("image_processing.py", "framing.py", "image_reading.py", "pipelines.py"),  # from files to pixels
+    *("weights.py", "repository.py"),  # loading and saving
 )
-# A shipped file is known by its first line. When one changes, its old one goes here.
-_EARLIER_TITLES = {"losses.py": (b"The loss that a classifier's labels call for.",)}
+# Earlier releases shipped these too.
+RETIRED = (
+    *("adapters.py", "checkpoint.py", "compatibility.py", "loading.py", "losses.py"),
+    *("merging.py", "nesting.py", "pooling.py", "pretrained.py", "task.py"),
+)
+# A file of ours is known by its name and its first line. When either changes, the old `_mark` goes here.
+_EARLIER_MARKS = """
+    00fa639e 108215cc 1a1f0106 1bb675aa 499e950c 513f830e 62961a6c
+    6a2d8a6a 6ef9f695 ad1b17e3 c936cbef ef133120 f9da5d5d
+"""
+_CODE = Path(__file__).parent
 TRAINING_SET = "training_set.safetensors"
 GIT_IGNORE = ".gitignore"
 # Trainer uploads its whole output folder, except what this file lists.
@@ -43,36 +41,22 @@ NOT_FOR_THE_HUB = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
+DEEPEST = 32  # levels of JSON. Python copies, compares and prints such values by recursion.
 _MOST_JSON_BYTES = 2**26
 State = dict[str, torch.Tensor]
-
-
-class Converters(Protocol):
-    """Reads other libraries' checkpoints. Saved models do not carry this code; the package hands it over."""
-
-    def convert_config(self, config: dict[str, Any], source: str | Path) -> dict[str, Any]: ...
-
-    def convert_weights(self, state: State, config: dict[str, Any], source: str | Path) -> State: ...
-
-    def convert_preprocessing(self, settings: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]: ...
 
 
 class NeedsVitkit(ImportError):
     """A file of another library's format, met by the code of a saved model."""
 
 
-_converters: Converters | None = None
+converters: Any = None  # for other libraries' checkpoints. A saved model has none; the package puts its own here.
 
 
-def set_converters(converters: Converters) -> None:
-    global _converters
-    _converters = converters
-
-
-def converters_for(source: str | Path) -> Converters:
-    if _converters is None:
+def converters_for(source: str | Path) -> Any:
+    if converters is None:
         raise NeedsVitkit(f"{source} was not saved by vitkit; load it with the classes of the vitkit package")
-    return _converters
+    return converters
 
 
 def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -151,6 +135,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def require_shallow(content: Any, levels: int = DEEPEST) -> None:
+    """Raises RecursionError, as the JSON parser itself does at far greater depth."""
+    if isinstance(content, dict | list):
+        if not levels:
+            raise RecursionError
+        for value in content.values() if isinstance(content, dict) else content:
+            require_shallow(value, levels - 1)
+
+
 def read_config(source: str | Path, **hub: Any) -> dict[str, Any]:
     source = expanded(source)
     path = Path(source) if Path(source).is_file() else find_file(source, "config.json", **hub)
@@ -212,27 +205,29 @@ def _read_safetensors(path: Path) -> State:
 
 
 def is_our_code(file: Path) -> bool:
-    """Whether a file with a shipped name is that file, of this release or an earlier one."""
-    titles = _title(Path(__file__).with_name(file.name)), *_EARLIER_TITLES.get(file.name, ())
-    return file.is_file() and _title(file) in titles
+    """Whether a file is one that this release or an earlier one shipped."""
+    if file.name not in (*SHIPPED, *RETIRED) or not file.is_file():
+        return False
+    mark = _mark(file)
+    return mark in _EARLIER_MARKS.split() or (file.name in SHIPPED and mark == _mark(_CODE / file.name))
 
 
-def _title(file: Path) -> bytes:
+def _mark(file: Path) -> str:
     with file.open("rb") as code:
-        return code.readline(1000).strip().strip(b'"')
+        title = code.readline(1000).strip().strip(b'"')
+    return hashlib.sha256(file.name.encode() + b" " + title).hexdigest()[:8]
 
 
 def files_in_the_way(folder: Path) -> list[str]:
     """The user's own files that saving a model here would replace. An empty one is what a killed save leaves."""
-    present = [
-        name for name in (*SHIPPED, "config.json") if (folder / name).exists() and (folder / name).stat().st_size
-    ]
-    return [name for name in present if not (is_our_code if name in SHIPPED else _is_model_config)(folder / name)]
+    files = (folder / name for name in (*SHIPPED, "config.json"))
+    present = (file for file in files if file.exists() and file.stat().st_size)
+    return [file.name for file in present if not (is_our_code(file) or _is_model_config(file))]
 
 
 def _is_model_config(file: Path) -> bool:
     try:
-        return bool(read_json(file).keys() & {"model_type", "architecture"})
+        return file.name == "config.json" and bool(read_json(file).keys() & {"model_type", "architecture"})
     except ValueError:
         return False
 
@@ -246,15 +241,15 @@ def require_room(folder: Path) -> None:
 
 
 def ship_code(folder: Path, overwrite: bool = True) -> None:
-    """Copy the code that `trust_remote_code` runs next to the weights."""
+    """Copy the code that `trust_remote_code` runs next to the weights, by default in place of an earlier release's."""
     require_room(folder)
     for name in SHIPPED:
-        ours, theirs = Path(__file__).with_name(name), folder / name
+        ours, theirs = _CODE / name, folder / name
         if not theirs.exists() or (overwrite and not ours.samefile(theirs)):
             shutil.copyfile(ours, theirs)
-
-
-def keep_records_local(folder: Path) -> None:
-    """In a folder that `vitkit train` wrote, and that a stock Trainer may be about to upload."""
+    for name in RETIRED:
+        if overwrite and is_our_code(folder / name):
+            (folder / name).unlink()
+    # In a folder that `vitkit train` wrote, and that a stock Trainer may be about to upload.
     if (folder / TRAINING_SET).exists() and not (folder / GIT_IGNORE).exists():
         (folder / GIT_IGNORE).write_bytes(NOT_FOR_THE_HUB)

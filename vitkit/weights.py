@@ -1,4 +1,4 @@
-"""Fit a checkpoint's tensors to the model that was asked for, and account for every one of them."""
+"""Find a checkpoint and any PEFT adapter, fit their tensors to the model that was asked for, and account for each."""
 
 import importlib
 from collections import Counter
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compatibility import requested_adapter
 from .configuration import ViTConfig
 from .framing import PROCESSOR_FILE
 from .image_processing import VitkitImageProcessor
@@ -35,6 +34,166 @@ HEADS = ("classifier.", "distillation_classifier.", SUMMARY_HEAD)
 _EMBEDDINGS = "encoder.embeddings."
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str | Path  # the folder or Hub id with the weights
+    hub: dict[str, Any]  # its `hub_options`
+    adapter: "Adapter | None" = None
+
+    @classmethod
+    def find(cls, source: str | Path, **hub: Any) -> "Checkpoint":
+        """`source` may hold a model, an adapter, or both."""
+        adapter = Adapter.find(source, **hub)
+        return cls(source, hub) if adapter is None else cls(*adapter.base(), adapter)
+
+    @classmethod
+    def requested(cls, source: str | Path, options: dict[str, Any]) -> "Checkpoint":
+        """The one that the arguments of `from_pretrained` ask for."""
+        passed_on = options.get("adapter_kwargs") or {}  # The Auto classes swap an adapter's name for its base's.
+        adapter_source = passed_on.get("_adapter_model_path")
+        if adapter_source is None:
+            return cls.find(source, **hub_options(options))
+        revision = passed_on.get("revision", options.get("revision"))
+        checkpoint = cls.find(adapter_source, **hub_options(options | {"revision": revision}))
+        if checkpoint.adapter is None:
+            raise OSError(f"the adapter {adapter_source} is out of reach; check the connection and the cache")
+        return checkpoint
+
+    def has_config_other_than(self, source: str | Path) -> bool:
+        """Whether an adapter that lies elsewhere than `source` has a config.json beside it."""
+        adapter = self.adapter
+        if adapter is None or str(adapter.source) == str(source):
+            return False
+        return find_file(adapter.source, "config.json", **adapter.hub) is not None
+
+    def config(self) -> ViTConfig:
+        """The config that the weights were saved with."""
+        config: ViTConfig = ViTConfig.from_pretrained(self.source, **self.hub)
+        config.name_or_path = self.source
+        return config
+
+    def changed_config(self, options: dict[str, Any]) -> tuple[ViTConfig, dict[str, Any]]:
+        """The config with those of the options that belong to it, and the other options."""
+        source, hub = self._holder("config.json")
+        options = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
+        return ViTConfig.from_pretrained(source, return_unused_kwargs=True, **options, **hub)
+
+    def weights(self, allow_pickle: bool, variant: str | None) -> State:
+        state = read_weights(self.source, allow_pickle, variant, **self.hub)
+        settings = read_config(self.source, **self.hub)
+        if settings.get("model_type") == ViTConfig.model_type:
+            return state
+        return converters_for(self.source).convert_weights(state, settings, self.source)
+
+    def processor(self) -> VitkitImageProcessor | None:
+        source, hub = self._holder(PROCESSOR_FILE)
+        return VitkitImageProcessor.of_checkpoint(source, **hub)
+
+    def processor_for(self, wanted: ViTConfig, saved: ViTConfig) -> VitkitImageProcessor | None:
+        """The preprocessing, following any change of size or channels, if there is one that this code can read."""
+        try:
+            processor = self.processor()
+        except NeedsVitkit:
+            return None
+        if processor is None:
+            return None
+        resized = pair(wanted.image_size) != pair(saved.image_size)
+        return processor.fitted(wanted.image_size if resized else None, wanted.num_channels)
+
+    def _holder(self, name: str) -> tuple[str | Path, dict[str, Any]]:
+        """A file saved beside an adapter, such as a config with its labels, comes before its base model's."""
+        if self.adapter and find_file(self.adapter.source, name, **self.adapter.hub):
+            return self.adapter.source, self.adapter.hub
+        return self.source, self.hub
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: str | Path
+    hub: dict[str, Any]  # `hub_options` for the source
+    config_file: Path
+
+    @classmethod
+    def find(cls, source: str | Path, **hub: Any) -> "Adapter | None":
+        config_file = find_file(source, ADAPTER_CONFIG, **hub)
+        return cls(source, hub, config_file) if config_file else None
+
+    def base(self) -> tuple[str | Path, dict[str, Any]]:
+        """The model to adapt, and its `hub_options`: the one saved beside the adapter, or else the one it names."""
+        if has_weights(self.source, **self.hub):
+            return self.source, self.hub
+        stated = read_json(self.config_file)
+        if not stated.get("base_model_name_or_path"):
+            raise ValueError(f"{self.config_file} names no model; set base_model_name_or_path, or save one beside it")
+        base_hub = hub_options(self.hub | {"revision": stated.get("revision"), "subfolder": None})
+        return stated["base_model_name_or_path"], base_hub
+
+    def apply(self, model: Any, merge: bool, allow_pickle: bool, other_labels: bool) -> set[str]:
+        """Adapt the model in place, and return the names of the tensors that came from the adapter.
+
+        With `other_labels` the caller asked for labels of their own, so a head of another size is left out.
+        """
+        try:
+            peft = importlib.import_module("peft")
+        except ImportError:
+            raise ImportError(f"{self.source} holds a PEFT adapter; run `pip install peft` to load it") from None
+        config = peft.PeftConfig.from_pretrained(str(self.config_file.parent))
+        config.task_type = None  # It chooses a wrapper for text models, and has no bearing on the tensors.
+        state = self._tensors_for(model, allow_pickle)
+        if other_labels and not _head_fits(state, model.state_dict()):
+            state = {key: value for key, value in state.items() if not key.startswith(HEADS)}
+            config.modules_to_save = [name for name in config.modules_to_save or () if "classifier" not in name]
+
+        if merge:
+            wrapper = peft.get_peft_model(model, config)
+        else:
+            model.add_adapter(config)
+        expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        cure = "Restore it, or pass the id2label and other options that it was trained with"
+        _require_same_tensors(state, expected, f"the adapter {self.source} does not fit its model", cure)
+        peft.set_peft_model_state_dict(model, state)
+        if merge:
+            wrapper.merge_and_unload().requires_grad_(True)
+        model.eval()
+        return set(state)
+
+    def _tensors_for(self, model: Any, allow_pickle: bool) -> State:
+        """Named as in `model`, which may have a head where the adapted one had none, or the reverse."""
+        file = find_file(self.source, ADAPTER_WEIGHTS, **self.hub)
+        if file is None and allow_pickle:
+            file = find_file(self.source, "adapter_model.bin", **self.hub)
+        if file is None:
+            raise OSError(f"{self.source} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}; restore one or remove both")
+        has_head, state = model.base_model is not model, {}
+        for key, value in read_tensors(file).items():
+            name = key.removeprefix("base_model.model.").removeprefix("vit.")
+            if not name.startswith(HEADS):
+                state[f"vit.{name}" if has_head else name] = value
+            elif has_head:
+                state[name] = value
+        return state
+
+
+def _head_fits(adapter: State, model: State) -> bool:
+    return all(value.shape == model[key].shape for key, value in adapter.items() if key in model)
+
+
+def wanted_config(
+    given: Any, checkpoint: Checkpoint | None, options: dict[str, Any]
+) -> tuple[ViTConfig, dict[str, Any]]:
+    """The config that `from_pretrained` is asked for, and the options that are not part of it."""
+    if isinstance(given, ViTConfig):
+        return given, options
+    if getattr(given, "model_type", None) == ViTConfig.model_type:  # Each saved model has its own copy of the class.
+        config = ViTConfig.from_dict(given.to_dict(), attn_implementation=given._attn_implementation)
+        return config, options
+    if isinstance(given, str | Path):
+        return ViTConfig.from_pretrained(given, return_unused_kwargs=True, **options)
+    if given is None and checkpoint is not None:
+        return checkpoint.changed_config(options)
+    raise TypeError("`config` must be vitkit's ViTConfig; load one with ViTConfig.from_pretrained")
+
+
 def fit_state(state: State, saved: ViTConfig, wanted: ViTConfig, expected: State) -> tuple[State, list[str]]:
     """Return a value for each of the `expected` keys, and the keys of a head that had to be made new."""
     head = {key: value for key, value in state.items() if key.startswith(HEADS)}
@@ -56,11 +215,11 @@ def fit_state(state: State, saved: ViTConfig, wanted: ViTConfig, expected: State
         fitted |= kept
 
     cure = "Restore the checkpoint, or drop the options that change its architecture"
-    require_same_tensors(fitted, expected, f"the tensors of {saved.name_or_path} do not fit its config", cure)
+    _require_same_tensors(fitted, expected, f"the tensors of {saved.name_or_path} do not fit its config", cure)
     return fitted, new
 
 
-def require_same_tensors(found: State, expected: State, fault: str, cure: str) -> None:
+def _require_same_tensors(found: State, expected: State, fault: str, cure: str) -> None:
     misshapen = [
         f"{key} is {tuple(value.shape)}, not {tuple(expected[key].shape)}"
         for key, value in found.items()
@@ -116,152 +275,3 @@ def _fit_head(head: State, saved: ViTConfig, wanted: ViTConfig) -> State | None:
     if wanted.has_two_heads and not saved.has_two_heads:
         head = head | {f"distillation_{key}": value.clone() for key, value in head.items()}
     return head
-
-
-@dataclass(frozen=True)
-class Adapter:
-    source: str | Path
-    hub: dict[str, Any]  # `hub_options` for the source
-    config_file: Path
-
-    @classmethod
-    def find(cls, source: str | Path, **hub: Any) -> "Adapter | None":
-        config_file = find_file(source, ADAPTER_CONFIG, **hub)
-        return cls(source, hub, config_file) if config_file else None
-
-    def base(self) -> tuple[str | Path, dict[str, Any]]:
-        """The model to adapt, and its `hub_options`: the one saved beside the adapter, or else the one it names."""
-        if has_weights(self.source, **self.hub):
-            return self.source, self.hub
-        stated = read_json(self.config_file)
-        if not stated.get("base_model_name_or_path"):
-            raise ValueError(f"{self.config_file} names no model; set base_model_name_or_path, or save one beside it")
-        base_hub = hub_options(self.hub | {"revision": stated.get("revision"), "subfolder": None})
-        return stated["base_model_name_or_path"], base_hub
-
-    def apply(self, model: Any, merge: bool, allow_pickle: bool, other_labels: bool) -> set[str]:
-        """Adapt the model in place, and return the names of the tensors that came from the adapter.
-
-        With `other_labels` the caller asked for labels of their own, so a head of another size is left out.
-        """
-        try:
-            peft = importlib.import_module("peft")
-        except ImportError:
-            raise ImportError(f"{self.source} holds a PEFT adapter; run `pip install peft` to load it") from None
-        config = peft.PeftConfig.from_pretrained(str(self.config_file.parent))
-        config.task_type = None  # It chooses a wrapper for text models, and has no bearing on the tensors.
-        state = self._tensors_for(model, allow_pickle)
-        if other_labels and not _head_fits(state, model.state_dict()):
-            state = {key: value for key, value in state.items() if not key.startswith(HEADS)}
-            config.modules_to_save = [name for name in config.modules_to_save or () if "classifier" not in name]
-
-        if merge:
-            wrapper = peft.get_peft_model(model, config)
-        else:
-            model.add_adapter(config)
-        expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-        cure = "Restore it, or pass the id2label and other options that it was trained with"
-        require_same_tensors(state, expected, f"the adapter {self.source} does not fit its model", cure)
-        peft.set_peft_model_state_dict(model, state)
-        if merge:
-            wrapper.merge_and_unload().requires_grad_(True)
-        model.eval()
-        return set(state)
-
-    def _tensors_for(self, model: Any, allow_pickle: bool) -> State:
-        """Named as in `model`, which may have a head where the adapted one had none, or the reverse."""
-        file = find_file(self.source, ADAPTER_WEIGHTS, **self.hub)
-        if file is None and allow_pickle:
-            file = find_file(self.source, "adapter_model.bin", **self.hub)
-        if file is None:
-            raise OSError(f"{self.source} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}; restore one or remove both")
-        has_head, state = model.base_model is not model, {}
-        for key, value in read_tensors(file).items():
-            name = key.removeprefix("base_model.model.").removeprefix("vit.")
-            if not name.startswith(HEADS):
-                state[f"vit.{name}" if has_head else name] = value
-            elif has_head:
-                state[name] = value
-        return state
-
-
-def _head_fits(adapter: State, model: State) -> bool:
-    return all(value.shape == model[key].shape for key, value in adapter.items() if key in model)
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    source: str | Path  # the folder or Hub id with the weights
-    hub: dict[str, Any]  # its `hub_options`
-    adapter: Adapter | None = None
-
-    @classmethod
-    def find(cls, source: str | Path, **hub: Any) -> "Checkpoint":
-        """`source` may hold a model, an adapter, or both."""
-        adapter = Adapter.find(source, **hub)
-        if adapter is None:
-            return cls(source, hub)
-        base, base_hub = adapter.base()
-        return cls(base, base_hub, adapter)
-
-    @classmethod
-    def requested(cls, source: str | Path, options: dict[str, Any]) -> "Checkpoint":
-        """The one that the arguments of `from_pretrained` ask for."""
-        adapter_source, revision = requested_adapter(options)
-        if adapter_source is None:
-            return cls.find(source, **hub_options(options))
-        checkpoint = cls.find(adapter_source, **hub_options(options | {"revision": revision}))
-        if checkpoint.adapter is None:
-            raise OSError(f"the adapter {adapter_source} is out of reach; check the connection and the cache")
-        return checkpoint
-
-    def has_config_other_than(self, source: str | Path) -> bool:
-        """Whether an adapter that lies elsewhere than `source` has a config.json beside it."""
-        adapter = self.adapter
-        if adapter is None or str(adapter.source) == str(source):
-            return False
-        return find_file(adapter.source, "config.json", **adapter.hub) is not None
-
-    def settings(self) -> dict[str, Any]:
-        """config.json as it is, in whichever library's terms."""
-        return read_config(self.source, **self.hub)
-
-    def config(self) -> ViTConfig:
-        """The config that the weights were saved with."""
-        config: ViTConfig = ViTConfig.from_pretrained(self.source, **self.hub)
-        config.name_or_path = self.source
-        return config
-
-    def changed_config(self, options: dict[str, Any]) -> tuple[ViTConfig, dict[str, Any]]:
-        """The config with those of the options that belong to it, and the other options."""
-        source, hub = self._holder("config.json")
-        options = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
-        return ViTConfig.from_pretrained(source, return_unused_kwargs=True, **options, **hub)
-
-    def weights(self, allow_pickle: bool, variant: str | None) -> State:
-        state = read_weights(self.source, allow_pickle, variant, **self.hub)
-        settings = self.settings()
-        if settings.get("model_type") == ViTConfig.model_type:
-            return state
-        return converters_for(self.source).convert_weights(state, settings, self.source)
-
-    def processor(self) -> VitkitImageProcessor | None:
-        source, hub = self._holder(PROCESSOR_FILE)
-        return VitkitImageProcessor.of_checkpoint(source, **hub)
-
-    def processor_for(self, wanted: ViTConfig, saved: ViTConfig) -> VitkitImageProcessor | None:
-        """The preprocessing, following any change of size or channels, if there is one that this code can read."""
-        try:
-            processor = self.processor()
-        except NeedsVitkit:
-            return None
-        if processor is None:
-            return None
-        resized = pair(wanted.image_size) != pair(saved.image_size)
-        return processor.fitted(wanted.image_size if resized else None, wanted.num_channels)
-
-    def _holder(self, name: str) -> tuple[str | Path, dict[str, Any]]:
-        """A file saved beside an adapter, such as a config with its labels, comes before its base model's."""
-        if self.adapter and find_file(self.adapter.source, name, **self.adapter.hub):
-            return self.adapter.source, self.adapter.hub
-        return self.source, self.hub

@@ -98,7 +98,7 @@ DAMAGE = {  # what the error must say: how to cause it
     "no head": lambda folder: ViTModel.from_pretrained(folder).save_pretrained(folder),
     "no model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
     "modeling.py": lambda folder: (folder / "modeling.py").unlink(),
-    "merging.py": lambda folder: (folder / "merging.py").unlink(),
+    "network.py": lambda folder: (folder / "network.py").unlink(),
     "lost num_attention_heads": lambda folder: edit_config(folder, drop="num_attention_heads"),
     "pooling='max'": lambda folder: edit_config(folder, pooling="max"),
     "wrongly shaped": lambda folder: edit_config(folder, intermediate_size=48),
@@ -165,8 +165,8 @@ def test_refresh_mends_a_folder_of_the_first_release(stranger, cli, tmp_path):
         assert (folder / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
     assert json.loads((folder / "config.json").read_text())["optimized_precision"] == "fp32"
 
-    (tmp_path / "before/task.py").write_text("mine")
-    assert "task.py, which vitkit did not write" in cli("refresh", tmp_path / "before", fails=True)
+    (tmp_path / "before/weights.py").write_text("mine")
+    assert "weights.py, which vitkit did not write" in cli("refresh", tmp_path / "before", fails=True)
     edit_config(folder, format_version=99)
     assert "upgrade vitkit" in cli("refresh", folder, fails=True)
     edit_config(folder, model_type="vit")

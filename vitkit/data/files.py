@@ -8,7 +8,7 @@ from typing import Any
 
 from natsort import natsorted, ns
 
-from ..image_reading import UNSUPPORTED_SUFFIXES, looks_like_image
+from ..support.image_files import UNSUPPORTED_SUFFIXES, looks_like_image
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"

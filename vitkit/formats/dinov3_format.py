@@ -7,13 +7,9 @@ import transformers
 
 from ..repository import State
 from ..vit import patch_grid
-from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, fuse, rename
+from .renaming import EMBEDDINGS, POSITIONS, SHAPE_SETTINGS, TOKENS, block_names, fuse, rename
 
-_SHARED_SETTINGS = (
-    *("image_size", "patch_size", "num_channels", "hidden_size", "num_hidden_layers", "num_attention_heads"),
-    *("intermediate_size", "hidden_act", "layer_norm_eps", "layerscale_value", "drop_path_rate"),
-    "num_register_tokens",
-)
+_SHARED_SETTINGS = *SHAPE_SETTINGS, "intermediate_size", "layerscale_value", "drop_path_rate", "num_register_tokens"
 _BLOCK = {
     "norm1": "norm1",
     "norm2": "norm2",
@@ -56,8 +52,8 @@ def read_weights(theirs: State, config: dict[str, Any]) -> State:
     state[TOKENS] = tokens
     state[POSITIONS] = tokens.new_zeros(1, tokens.shape[1] + rows * columns, full["hidden_size"])
     for layer, option in _BIAS_OPTIONS.items():
-        weights = [key for key in state if key.endswith(f".{layer}.weight")]
-        for key in () if full[option] else weights:
-            state[key.removesuffix("weight") + "bias"] = torch.zeros_like(state[key][:, 0])
+        if not full[option]:
+            for key in [key for key in state if key.endswith(f".{layer}.weight")]:
+                state[key.removesuffix("weight") + "bias"] = torch.zeros_like(state[key][:, 0])
     fuse(state, ("gate", "fc1"), "fc1")
-    return fuse(state, ("attention.q", "attention.k", "attention.v"), "attention.qkv")
+    return fuse(state)

@@ -2,15 +2,15 @@
 
 from transformers import IMAGE_PROCESSOR_MAPPING, AutoConfig
 
+from .. import repository
 from ..configuration import ViTConfig
 from ..image_processing import VitkitImageProcessor
 from ..modeling import ViTBackbone, ViTForImageClassification, ViTModel
-from ..repository import set_converters
 from . import importing
 
 __all__ = ["ViTBackbone", "ViTConfig", "ViTForImageClassification", "ViTModel", "VitkitImageProcessor"]
 
-set_converters(importing)
+repository.converters = importing
 AutoConfig.register(ViTConfig.model_type, ViTConfig, exist_ok=True)
 # Not AutoImageProcessor.register: it would merge ours with the entry of transformers' own ViTConfig, which then wins.
 IMAGE_PROCESSOR_MAPPING.register(ViTConfig, dict.fromkeys(("pil", "torchvision"), VitkitImageProcessor), exist_ok=True)

@@ -12,6 +12,11 @@ from ..support.machine import release_freed_memory
 
 EMBEDDINGS = "encoder.embeddings."
 TOKENS, POSITIONS = EMBEDDINGS + "tokens", EMBEDDINGS + "positions"
+# transformers' configs name these as ours does, in every family.
+SHAPE_SETTINGS = (
+    *("image_size", "patch_size", "num_channels", "hidden_size", "num_hidden_layers", "num_attention_heads"),
+    *("hidden_act", "layer_norm_eps"),
+)
 
 
 def block_names(theirs: str, parts: dict[str, str]) -> list[tuple[str, str]]:
@@ -33,7 +38,7 @@ def rename(state: State, names: Iterable[tuple[str, str]], outward: bool = False
     return {translate(key): value for key, value in state.items()}
 
 
-def fuse(state: State, parts: tuple[str, ...], whole: str) -> State:
+def fuse(state: State, parts: tuple[str, ...] = ("q", "k", "v"), whole: str = "qkv") -> State:
     """Stack the weights, and the biases, of layers that read the same input into those of one layer. In place."""
     first = f".{parts[0]}."
     for key in [key for key in state if first in key]:

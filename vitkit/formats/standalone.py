@@ -8,6 +8,7 @@ _SOURCES = {
     "answers.py": "support/answers.py",
     "files.py": "data/files.py",
     "framing.py": "framing.py",
+    "image_files.py": "support/image_files.py",
     "image_reading.py": "image_reading.py",
     "runtime.py": "formats/runtime.py",
     "architecture.py": "architecture.py",

@@ -7,14 +7,11 @@ import torch.nn.functional as F
 import transformers
 
 from ..repository import State
-from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, fuse, rename
+from .renaming import EMBEDDINGS, POSITIONS, SHAPE_SETTINGS, TOKENS, block_names, fuse, rename
 
 # SigLIP 2 at a fixed size has the type "siglip". Its NaFlex variants ("siglip2") take no pixels, but packed patches.
 MODEL_TYPES = "siglip", "siglip_vision_model", "clip", "clip_vision_model"
-_SHARED_SETTINGS = (
-    *("image_size", "patch_size", "num_channels", "hidden_size", "num_hidden_layers", "num_attention_heads"),
-    *("intermediate_size", "hidden_act", "layer_norm_eps"),
-)
+_SHARED_SETTINGS = *SHAPE_SETTINGS, "intermediate_size"
 _BLOCK = {"layer_norm1": "norm1", "layer_norm2": "norm2", "mlp.fc1": "fc1", "mlp.fc2": "fc2"}
 _BLOCK |= {f"self_attn.{name}_proj": f"attention.{name}" for name in "qkv"} | {"self_attn.out_proj": "attention.proj"}
 _NAMES = [
@@ -59,7 +56,7 @@ def read_weights(theirs: State, config: dict[str, Any]) -> State:
         state[TOKENS] = state[POSITIONS][:, :0].clone()
     if "head.probe" in state:
         _read_pooler(state)
-    return fuse(state, ("attention.q", "attention.k", "attention.v"), "attention.qkv")
+    return fuse(state)
 
 
 def _read_pooler(state: State) -> None:

@@ -1,6 +1,5 @@
 """timm's Hub layout for vit_*, deit_* and deit3_*, in and out. Reading does not need timm."""
 
-import json
 import math
 import re
 from importlib.resources import files
@@ -12,7 +11,8 @@ from PIL import Image
 
 from ..modeling import ViTForImageClassification
 from ..repository import State
-from ..vit import pair, patch_grid
+from ..support.outputs import write_json
+from ..vit import pair
 from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, rename, save_weights
 
 # A checkpoint names its architecture, and lists only the arguments that differ from it.
@@ -48,15 +48,8 @@ _ONLY_VALUES = {
 _UNDERSTOOD = {
     *("img_size", "patch_size", "in_chans", "num_classes", "embed_dim", "depth", "num_heads", "mlp_ratio", "qkv_bias"),
     *("init_values", "class_token", "no_embed_class", "fc_norm", "distilled", "dynamic_img_size", "weight_init"),
-    *(
-        "drop_rate",
-        "pos_drop_rate",
-        "patch_drop_rate",
-        "proj_drop_rate",
-        "attn_drop_rate",
-        "drop_path_rate",
-        "fix_init",
-    ),
+    *("drop_rate", "pos_drop_rate", "patch_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"),
+    "fix_init",
 }
 _ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}
 _BLOCK = {"norm1": "norm1", "attn": "attention", "ls1.gamma": "add1.scale", "norm2": "norm2"}
@@ -180,7 +173,7 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         raise NotImplementedError("a distillation token without its head")
     if activation not in _ONLY_VALUES["act_layer"]:
         raise NotImplementedError(f"hidden_act={activation!r}")
-    size, pool = patch_grid(config.image_size, 1), "avg" if config.pooling == "mean" else "token"
+    size, pool = pair(config.image_size), "avg" if config.pooling == "mean" else "token"
     args = {
         "img_size": size,
         "patch_size": config.patch_size,
@@ -219,7 +212,7 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         "model_args": args,
         "pretrained_cfg": preprocessing,
     }
-    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    write_json(folder / "config.json", settings)
 
     state = {key.removeprefix("vit."): value for key, value in model.state_dict().items()}
     # timm's LayerNorm has a fixed eps. Scaling all that is written to the residual stream has the same effect.

@@ -11,11 +11,11 @@ from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT
 from ..modeling import ViTForImageClassification
 from ..repository import State
 from ..weights import HEADS
-from .renaming import EMBEDDINGS, POSITIONS, TOKENS, block_names, fuse, rename, save_weights
+from .renaming import EMBEDDINGS, POSITIONS, SHAPE_SETTINGS, TOKENS, block_names, fuse, rename, save_weights
 
 _SHARED_SETTINGS = (
-    *("image_size", "patch_size", "num_channels", "hidden_size", "num_hidden_layers", "num_attention_heads"),
-    *("hidden_act", "layer_norm_eps", "qkv_bias", "hidden_dropout_prob", "attention_probs_dropout_prob"),
+    *SHAPE_SETTINGS,
+    *("qkv_bias", "hidden_dropout_prob", "attention_probs_dropout_prob"),
     *("initializer_range", "id2label", "problem_type"),
 )
 _OUTER = [
@@ -81,7 +81,7 @@ def read_weights(theirs: State, config: dict[str, Any]) -> State:
         state[TOKENS] = torch.cat([state[TOKENS], registers], dim=1)
         positions = state[POSITIONS]  # A register has none.
         state[POSITIONS] = torch.cat([positions[:, :1], torch.zeros_like(registers), positions[:, 1:]], dim=1)
-    return fuse(state, ("attention.q", "attention.k", "attention.v"), "attention.qkv")
+    return fuse(state)
 
 
 def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
@@ -131,17 +131,15 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         raise NotImplementedError(f"pooling={config.pooling!r}")
     if dino and config.intermediate_size % config.hidden_size:
         raise NotImplementedError("pooling='cls_mean' with an MLP that is no whole multiple of the width")
-    kind = "deit" if config.use_distillation_token else "vit"
-    if dino:
-        kind = "dinov2"
     settings = {name: getattr(config, name) for name in (*_SHARED_SETTINGS, "label2id")}
     if dino:
-        settings["mlp_ratio"] = config.intermediate_size // config.hidden_size
+        kind, settings["mlp_ratio"] = "dinov2", config.intermediate_size // config.hidden_size
     else:
+        kind = "deit" if config.use_distillation_token else "vit"
         settings["intermediate_size"] = config.intermediate_size
-    two_heads = len(model.heads) == 2
     stock = transformers.CONFIG_MAPPING[kind](**settings)
-    stock.architectures = [type(stock).__name__.replace("Config", "ForImageClassification") + "WithTeacher" * two_heads]
+    head = "ForImageClassificationWithTeacher" if config.has_two_heads else "ForImageClassification"
+    stock.architectures = [type(stock).__name__.replace("Config", head)]
     stock.save_pretrained(folder)
 
     state = {key.removeprefix("vit."): value for key, value in model.state_dict().items()}
@@ -163,7 +161,9 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     state = {key if key.startswith(HEADS) else f"{kind}.{key}": value for key, value in state.items()}
     names = [*_OUTER, *block_names("encoder.layer", _ATTENTION | (_DINO if dino else _VIT))]
     names = [(f"{kind}.{theirs}", f"{kind}.{ours}") for theirs, ours in names]
-    save_weights(rename(state, names + [("cls_classifier", "classifier")] * two_heads, outward=True), folder)
+    if config.has_two_heads:
+        names.append(("cls_classifier", "classifier"))
+    save_weights(rename(state, names, outward=True), folder)
 
     processor = model.image_processor
     stock_processor = transformers.BitImageProcessor if processor.crop_size else transformers.ViTImageProcessor

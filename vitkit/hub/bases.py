@@ -13,10 +13,10 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from ..repository import ADAPTER_CONFIG, expanded, read_json, status_of
 from ..support.ownership import CARD, CHECKPOINT, RUN_FILE
 from ..support.presets import PRESETS
+from .lineage import cached_repository, model_names
 from .remote import Visibility
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/")
 _DOWNLOAD_NOTES = ".cache/huggingface"  # `hf download --local-dir` leaves these, and they do not name the repository.
 
 
@@ -70,27 +70,23 @@ def _restrictions_on_hub(repo: str, seen: set[str]) -> list[Restriction] | None:
         return None
     if Visibility.of(info) is not Visibility.PUBLIC:
         return [Restriction(repo, Visibility.of(info))]
-    bases = set(_names(info.card_data and info.card_data.get("base_model"))) - seen
+    bases = set(model_names(info.card_data and info.card_data.get("base_model"))) - seen
     seen |= bases
     return [each for base in sorted(bases) for each in _restrictions_on_hub(base, seen) or ()]
 
 
 def _origins(folder: Path) -> Iterator[str]:
     """Every model that a folder names as its base, its teacher or its original."""
-    yield from _names(card_metadata(folder).get("base_model"))
-    if cached := _IN_HUB_CACHE.search(folder.as_posix()):
-        yield "/".join(cached.groups())
+    yield from model_names(card_metadata(folder).get("base_model"))
+    if cached := cached_repository(folder):
+        yield cached
     if CHECKPOINT.fullmatch(folder.name):
         yield str(folder.parent)
     if (folder / ADAPTER_CONFIG).is_file():
-        yield from _names(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
+        yield from model_names(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
     if (folder / RUN_FILE).is_file():
         settings = read_json(folder / RUN_FILE).get("settings", {})
-        yield from _names([settings.get("model"), settings.get("teacher")])
-
-
-def _names(stated: Any) -> list[str]:
-    return [name for name in (stated if isinstance(stated, list) else [stated]) if name and isinstance(name, str)]
+        yield from model_names([settings.get("model"), settings.get("teacher")])
 
 
 def card_metadata(folder: Path) -> dict[str, Any]:

@@ -11,12 +11,11 @@ from typing import Any
 import yaml
 from huggingface_hub import hf_hub_url, metadata_load
 
-from ..repository import find_file
+from ..repository import expanded, find_file
 from ..support.ownership import CARD, CHECKPOINT, LICENCE
 from ..support.presets import PRESETS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_CACHED = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/")  # a download in the Hub client's cache
 logger = logging.getLogger("vitkit")
 
 
@@ -36,6 +35,17 @@ def one_or_many(names: list[str]) -> str | list[str] | None:
     return names[0] if len(names) == 1 else names or None
 
 
+def model_names(stated: Any) -> list[str]:
+    """A card or a record may state one, several or none."""
+    return [name for name in (stated if isinstance(stated, list) else [stated]) if name and isinstance(name, str)]
+
+
+def cached_repository(folder: Path) -> str | None:
+    """The Hub id of a download in the Hub client's cache."""
+    found = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", folder.absolute().as_posix())
+    return "/".join(found.groups()) if found else None
+
+
 def is_on_hub(source: str) -> bool:
     """A folder of that name comes first, as it does when a model is loaded."""
     return bool(_HUB_ID.fullmatch(source)) and not Path(source).exists()
@@ -45,7 +55,7 @@ def lineage_of(source: str, folder: Path) -> Lineage:
     """A licence file that the source links to is copied to `folder`."""
     if source in PRESETS:
         return Lineage()
-    source = os.path.expanduser(source)  # noqa: PTH111  (a Hub id keeps its slash on Windows)
+    source = expanded(source)
     try:
         stated = _stated(source)
     except Exception as error:  # The network's errors share no base class, and none may cost a finished run.
@@ -67,9 +77,8 @@ def lineage_of(source: str, folder: Path) -> Lineage:
 
 def hub_bases(stated: dict[str, Any], home: Path, seen: frozenset[Path] = frozenset()) -> list[str]:
     """The `base_model` of a card in the folder `home`. A local one gives way to its own bases on the Hub."""
-    named = stated.get("base_model") or []
     bases = []
-    for name in map(str, named if isinstance(named, list) else [named]):
+    for name in model_names(stated.get("base_model")):
         folder = _local_folder(name, home)
         if folder is None and _HUB_ID.fullmatch(name):
             bases.append(name)
@@ -79,14 +88,14 @@ def hub_bases(stated: dict[str, Any], home: Path, seen: frozenset[Path] = frozen
 
 
 def _hub_ancestors(folder: Path, stated: dict[str, Any], seen: frozenset[Path]) -> list[str]:
-    cached = _CACHED.search(folder.absolute().as_posix())
-    return [f"{cached[1]}/{cached[2]}"] if cached else hub_bases(stated, folder, seen)
+    cached = cached_repository(folder)
+    return [cached] if cached else hub_bases(stated, folder, seen)
 
 
 def _local_folder(name: str, home: Path) -> Path | None:
     """A relative path began wherever the card's writer was run: most likely here, or above the card."""
     starts = Path.cwd(), home.resolve(), *home.resolve().parents
-    paths = (start / os.path.expanduser(name) for start in starts)  # noqa: PTH111  (never raises)
+    paths = (start / expanded(name) for start in starts)
     return next((path.resolve() for path in paths if os.path.isdir(path)), None)  # noqa: PTH112  (never raises)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..modeling import ViTModel
-from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, expanded
+from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, RETIRED, expanded
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, MODEL_FILES, TRAINING_SET, WEIGHTS
 from ..support.text import first_few
 from .bases import Restriction, card_metadata, restrictions
@@ -105,7 +105,8 @@ def plan_upload(
 def _displaced(remote: Remote, names: Collection[str], model_folder: str = "") -> set[str]:
     beside_model = (name for name in remote.files if name.startswith(model_folder))
     parts = {name for name in beside_model if _MODEL_PARTS.fullmatch(name.removeprefix(model_folder))}
-    return parts | remote.files.keys() & names
+    retired = remote.files.keys() & {model_folder + name for name in RETIRED}
+    return parts | set(filter(remote.is_our_code, retired)) | remote.files.keys() & names
 
 
 def _refuse(remote: Remote, clashes: set[str]) -> None:

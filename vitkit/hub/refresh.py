@@ -1,14 +1,12 @@
 """Give a saved model this release's code. Its weights and its answers stay as they are."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from ..configuration import ViTConfig, loading_entries
 from ..framing import PROCESSOR_FILE
 from ..image_processing import PROCESSOR_AUTO_MAP, VitkitImageProcessor
 from ..repository import SHIPPED, read_config, read_json, ship_code
-from ..support.outputs import OutputFolder, output_folder
+from ..support.outputs import OutputFolder, output_folder, write_json
 from ..support.ownership import CHECKPOINT, owned_in_folder
 
 
@@ -37,11 +35,7 @@ def write_fresh_files(model: Path, draft: Path) -> None:
     config = read_config(model)
     ViTConfig.from_dict(config)  # Refuses a broken config, and a format that is newer than this code.
     ship_code(draft)
-    _write_json(draft / "config.json", config | loading_entries(config.get("architectures")))
+    write_json(draft / "config.json", config | loading_entries(config.get("architectures")))
     processor = read_json(model / PROCESSOR_FILE) if (model / PROCESSOR_FILE).exists() else {}
     if processor.get("image_processor_type") == VitkitImageProcessor.__name__:
-        _write_json(draft / PROCESSOR_FILE, processor | {"auto_map": PROCESSOR_AUTO_MAP})
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+        write_json(draft / PROCESSOR_FILE, processor | {"auto_map": PROCESSOR_AUTO_MAP})

@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from ..repository import is_lost_connection
+from ..repository import is_lost_connection, is_our_code
 from ..support.ownership import CARD, RECEIPT, digest, read_receipt
 
 _CURES = {
@@ -68,6 +68,9 @@ class Remote:
 
     def read(self, name: str) -> bytes:
         return self._download(name).read_bytes()
+
+    def is_our_code(self, name: str) -> bool:
+        return not self.files[name].lfs and is_our_code(self._download(name))
 
     def written(self, new: dict[str, Path], folder: str = "") -> set[str]:
         """The files that are the same as `new` ones, or still as a push left them, by the receipt in `folder`."""

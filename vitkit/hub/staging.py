@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from ..architecture import PRECISION_KEY
 from ..framing import PROCESSOR_FILE
 from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, expanded, has_weights, read_json, read_tensors
+from ..support.outputs import write_json
 from ..support.ownership import (
     CARD,
     CONFUSION_CHART,
@@ -71,20 +72,16 @@ def _write_settings(folder: Path, repo: str, scratch: Path) -> None:
     for name in "config.json", PROCESSOR_FILE:
         file = scratch / name if (scratch / name).exists() else folder / name
         if file.exists():
-            _write_json(scratch / name, json.loads(file.read_bytes(), object_hook=_without_origin))
+            write_json(scratch / name, json.loads(file.read_bytes(), object_hook=_without_origin))
     if (folder / ADAPTER_CONFIG).exists():
         adapter = read_json(folder / ADAPTER_CONFIG) | {"auto_mapping": None}  # A module named after a local folder
         if has_weights(folder):
             adapter |= {"base_model_name_or_path": repo, "revision": None}
-        _write_json(scratch / ADAPTER_CONFIG, adapter)
+        write_json(scratch / ADAPTER_CONFIG, adapter)
 
 
 def _without_origin(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _LOADED_FROM}
-
-
-def _write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _unchanged_names(folder: Path) -> list[str]:

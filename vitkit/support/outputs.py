@@ -6,6 +6,7 @@ So two commands never share an output, and a failure, a kill or a full disk leav
 
 import errno
 import filecmp
+import json
 import os
 import shutil
 import tempfile
@@ -13,10 +14,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from ..repository import RETIRED, SHIPPED
 from .ownership import RECEIPT, owned_in_folder, receipt_for
 from .text import first_few
 
@@ -122,6 +125,8 @@ class OutputFolder:
     def _commit(self, draft: Path, keep: Collection[str]) -> None:
         owned = owned_in_folder(self.path)
         new = {file.name for file in draft.iterdir()}
+        if new.issuperset(SHIPPED):  # It takes the place of all an earlier release's code.
+            keep = set(keep).difference(RETIRED)
         kept = [self.path / name for name in owned.intersection(keep) - new]
         (draft / RECEIPT).write_bytes(receipt_for([*draft.iterdir(), *kept]))
         for file in draft.iterdir():
@@ -268,6 +273,10 @@ def writing(target: Path) -> Iterator[None]:
         if isinstance(error, PermissionError):
             cure = f"close any program that has it open, or {cure}"
         raise OSError(f"could not write {target} ({said}); {cure}") from error
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def move(draft: Path, target: Path) -> None:

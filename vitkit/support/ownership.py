@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..framing import PROCESSOR_FILE
 from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, SHIPPED, expanded, is_our_code
 from ..repository import TRAINING_SET as TRAINING_SET
 
@@ -17,7 +18,7 @@ CONFUSION_CHART, CURVES_CHART = "confusion_matrix.png", "learning_curves.png"
 SEARCH_RECORD, INT8_GRAPH = "optimized.json", "model.onnx"
 RUN_FILE = "run.json"
 NEXT_RUN_FILE = "next-run.json"  # a run's record, while the folder still holds the model of an earlier one
-MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors", *SHIPPED
+MODEL_FILES = "config.json", PROCESSOR_FILE, "model.safetensors", *SHIPPED
 WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 CHECKPOINT = re.compile(r"checkpoint-\d+")
 _CARD_SIGNS = b"It was trained with vitkit", b"`vitkit optimize` chose"
@@ -39,16 +40,8 @@ def model_files(source: str | Path) -> Iterator[Path]:
     """The files that make up the model, if it is a local one."""
     folder = Path(expanded(source))
     if folder.is_dir():
-        names = {
-            *MODEL_FILES,
-            CARD,
-            RUN_FILE,
-            TRAINING_SET,
-            RECEIPT,
-            ADAPTER_CONFIG,
-            ADAPTER_WEIGHTS,
-            "pytorch_model.bin",
-        }
+        names = {*MODEL_FILES, CARD, RUN_FILE, TRAINING_SET, RECEIPT}
+        names |= {ADAPTER_CONFIG, ADAPTER_WEIGHTS, "pytorch_model.bin"}
         if (folder / SEARCH_RECORD).exists():
             names |= {SEARCH_RECORD, INT8_GRAPH}
         yield from (file for file in folder.iterdir() if file.name in names or WEIGHTS.fullmatch(file.name))
@@ -81,8 +74,8 @@ def _recognised(folder: Path, names: set[str]) -> set[str]:
     """By content, since `save_pretrained` leaves no receipt, and nor did the first release."""
     owned = {RECEIPT}
     if _json(folder / "config.json").get("model_type") == "vitkit":
-        owned |= {*MODEL_FILES, TRAINING_SET, *filter(WEIGHTS.fullmatch, names)}
-        owned -= {name for name in SHIPPED if not is_our_code(folder / name)}
+        owned |= {"config.json", PROCESSOR_FILE, TRAINING_SET, *filter(WEIGHTS.fullmatch, names)}
+        owned |= {name for name in names if is_our_code(folder / name)}
     for record in RUN_FILE, NEXT_RUN_FILE:
         if _json(folder / record).keys() >= {"format_version", "settings", "data"}:
             owned.add(record)

@@ -26,7 +26,7 @@ from ..inference.decisions import is_right
 from ..inference.engines import EngineOutputs
 from ..inference.engines.function import FunctionEngine
 from ..inference.streaming import outputs_for
-from ..repository import has_weights
+from ..repository import has_weights, read_config
 from ..support.text import clean_label
 from ..weights import Checkpoint
 
@@ -72,7 +72,7 @@ class Teacher:
     def _of_other_architecture(cls, source: str | Path, allow_pickle: bool) -> "Teacher":
         """A convnet, say, which only its own library can build."""
         checkpoint = Checkpoint.find(source)
-        settings, processor = checkpoint.settings(), checkpoint.processor()
+        settings, processor = read_config(checkpoint.source), checkpoint.processor()
         if processor is None:
             raise ValueError(f"the teacher {source} has no preprocessor_config.json; save its image processor there")
         safe = has_weights(checkpoint.source)

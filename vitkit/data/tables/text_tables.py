@@ -12,7 +12,7 @@ from typing import Any
 
 import chardet
 
-from ...nesting import DEEPEST, require_shallow
+from ...repository import DEEPEST, require_shallow
 from ..files import IMAGE_SUFFIXES, has_image_suffix
 from ..options import ReadOptions
 from . import tools
