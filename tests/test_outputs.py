@@ -137,11 +137,11 @@ def test_a_second_command_on_one_output_is_refused(cli, photos, base, trained, t
 
 
 def test_overwrite_refuses_to_replace_the_users_files(cli, photos, base, trained, tmp_path):
-    for name in "losses.py", "README.md", "config.json":
+    for name in "weights.py", "README.md", "config.json":
         (tmp_path / name).write_text("{}")
     before = snapshot(tmp_path)
     error = cli("train", photos, "--model", base, "--output", tmp_path, "--overwrite", fails=True)
-    assert "README.md, config.json, losses.py" in error and snapshot(tmp_path) == before and "encoding" not in cli.err
+    assert "README.md, config.json, weights.py" in error and snapshot(tmp_path) == before and "encoding" not in cli.err
 
     edited = shutil.copytree(trained, tmp_path / "edited")
     (edited / "README.md").write_text((edited / "README.md").read_text() + "An afternoon's work")

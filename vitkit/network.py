@@ -104,10 +104,6 @@ class Trunk(nn.Module):
     def pool(self, encoding: Encoding) -> Tensor:
         return self.pool_tokens(self.final_tokens(encoding.tokens), encoding.sizes)
 
-    def features(self, pixel_values: Tensor) -> Tensor:
-        """`pool` straight from pixels."""
-        return self.pool(self.encode(pixel_values, head_only=True))
-
 
 class Outputs(NamedTuple):
     logits: Tensor  # (batch, labels): the model's answer
@@ -131,11 +127,6 @@ class Network(nn.Module):
         self.summary_classifier = _summary_head(config) if config.summary_head else None
         if trunk is None and not self.vit.norm.weight.is_meta:  # transformers' subclass starts its weights itself.
             self.apply(partial(initialise_part, std=config.initializer_range))
-
-    @property
-    def base_model(self) -> Trunk:
-        """transformers' name for it."""
-        return self.vit
 
     @property
     def heads(self) -> list[nn.Module]:

@@ -64,10 +64,6 @@ class Embeddings(nn.Module):
         self.tokens = nn.Parameter(torch.empty(1, prefix, width))
         self.positions = nn.Parameter(torch.empty(1, prefix + self.grid[0] * self.grid[1], width))
 
-    @property
-    def image_size(self) -> tuple[int, int]:
-        return self.grid[0] * self.patch_size[0], self.grid[1] * self.patch_size[1]
-
     def forward(self, pixels: Tensor) -> Tensor:
         if pixels.ndim != 4 or pixels.shape[1] != self.channels:
             raise ValueError(f"expected pixels of shape (batch, {self.channels}, height, width), got {pixels.shape}")
@@ -230,11 +226,10 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.gradient_checkpointing = False
 
-    def angles(self, image_size: Size, device: torch.device) -> Tensor | None:
+    def angles(self, grid: tuple[int, int], device: torch.device) -> Tensor | None:
         if self.rotary_base is None:
             return None
         _, prefix, width = self.embeddings.tokens.shape
-        grid = patch_grid(image_size, self.embeddings.patch_size)
         heads: int = self.blocks[0].attention.heads  # type: ignore[union-attr, assignment]
         return rotary_angles(grid, prefix, width // heads, self.rotary_base, device)
 
@@ -261,11 +256,10 @@ class Encoder(nn.Module):
         last = self.blocks[-1]
         if with_states or with_weights or summarise or has_hooks(self, *last.modules()):
             keep = None
+        grid = self.embeddings.grid
         if start is None:
-            pixels, x = x, self.dropout(self.embeddings(x))
-            angles = self.angles(pixels.shape[2:], x.device)
-        else:
-            angles = self.angles(self.embeddings.image_size, x.device)
+            x, grid = self.dropout(self.embeddings(x)), patch_grid(x.shape[2:], self.embeddings.patch_size)
+        angles = self.angles(grid, x.device)
         if subset is not None:
             x, angles = x[:, subset], None if angles is None else angles[subset]
         states = [x] if with_states else []

@@ -38,9 +38,8 @@ def _classes(vectors: Tensor, model: Network) -> Tensor:
     The vectors were stored without their labels, and without their length, which a final norm makes alike for all.
     """
     config = model.config
-    blank = model.vit.features(torch.zeros(1, config.num_channels, *pair(config.image_size)))  # (1, heads, width)
-    features = (vectors * blank.norm()).unflatten(1, blank.shape[1:])
-    logits = model.answer(features).logits
+    blank = model.outputs(torch.zeros(1, config.num_channels, *pair(config.image_size))).pooled
+    logits = model.answer(vectors * blank.norm()).logits
     answers = logits > 0 if config.task is Task.MULTI_LABEL else logits.argmax(1)
     return answers.unique(dim=0, return_inverse=True)[1]
 

@@ -16,7 +16,7 @@ class ZeroShot(Method):
         # With no photos at hand, a few smooth made-up pictures give the usual length of a pooled vector.
         coarse = 255 * torch.rand(4, processor.num_channels, 8, 8, generator=torch.Generator().manual_seed(0))
         pictures = F.interpolate(coarse, processor.output_size, mode="bilinear")
-        typical = model.vit.features(processor.standardize(pictures))[:, 0]
+        typical = model.outputs(processor.standardize(pictures)).pooled
         assert job.names is not None
         model.classifier.load_state_dict(job.names.head(typical).state_dict())
         return Fitted(model, trained_on=None, scored=None)
