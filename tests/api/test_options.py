@@ -54,7 +54,8 @@ vitkit.export("m", format="onnx", output="o").difference
     # Only the light modules are followed, which takes a second where torch would take a minute.
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\nfollow_imports = skip\nignore_missing_imports = True\n"
-        "[mypy-vitkit,vitkit.api.*,vitkit.*.options,vitkit.training.settings]\nfollow_imports = silent\n"
+        "[mypy-vitkit,vitkit.api.*,vitkit.*.options,vitkit.*.common_options,vitkit.training.settings]\n"
+        "follow_imports = silent\n"
     )
     env = {"MYPYPATH": str(Path(vitkit.__file__).parents[1])}
     said = python("-m", "mypy", "--no-site-packages", "program.py", cwd=tmp_path, env=env, check=False).stdout

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, get_args
 
-from ..support.global_state import environment_kept
+from ..support.global_state import global_state_kept
 from ..support.options import OptionError, checked, declared, flag_of
 
 P = ParamSpec("P")
@@ -39,13 +39,13 @@ class Arguments:
 
     @classmethod
     def help(cls, name: str) -> str:
-        said, default = declared(cls)[name].help, getattr(cls, name, None)
-        if default is None or default is False or default == () or declared(cls)[name].flag.get("required"):
-            return said
-        return f"{said} (default: {default})" if said else f"default: {default}"
+        option, default = declared(cls)[name], getattr(cls, name, None)
+        if default is None or default is False or default == () or option.flag.get("required"):
+            return option.help
+        return f"{option.help} (default: {default})" if option.help else f"default: {default}"
 
 
-def command(arguments: Callable[P, A]) -> Callable[[Callable[[A], R]], Callable[P, R]]:
+def command(arguments: Callable[P, A], uses_torch: bool = True) -> Callable[[Callable[[A], R]], Callable[P, R]]:
     """Turn a function of one `Arguments` into a function of its fields, for Python, editors and mypy alike."""
     declaration: Any = arguments
     parameters = inspect.signature(arguments).parameters
@@ -58,8 +58,9 @@ def command(arguments: Callable[P, A]) -> Callable[[Callable[[A], R]], Callable[
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             values = signature.bind(*args, **kwargs).arguments
             try:
-                with environment_kept():
-                    return function(declaration.of(values))
+                given = declaration.of(values)
+                with global_state_kept(uses_torch):
+                    return function(given)
             except (ValueError, OSError) as error:
                 _note_keywords(error, declaration)
                 raise

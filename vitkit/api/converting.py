@@ -5,22 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ..data.options import ReadOptions
+from ..support.common_options import Device, ImageSize, Model, Overwrite, Seed, SkipUnreadable
 from ..support.costs import model_costs
-from ..support.global_state import global_state_kept
-from ..support.options import (
-    Device,
-    ImageSize,
-    Model,
-    Overwrite,
-    Seed,
-    SkipUnreadable,
-    choice,
-    number,
-    path,
-    switch,
-    text,
-    whole,
-)
+from ..support.options import choice, number, path, switch, text, whole
 from ..support.presets import PRESETS
 from ..support.text import first_few
 from . import results
@@ -40,7 +27,7 @@ class Tokens(Arguments):
     frames: Annotated[int, whole("also give the patch tokens of this many video frames")] = 1
 
 
-@command(Tokens)
+@command(Tokens, uses_torch=False)
 def tokens(args: Tokens) -> results.Costs:
     """Count a ViT's tokens, parameters and FLOPs."""
     if args.model not in PRESETS:
@@ -81,14 +68,13 @@ class Optimize(ReadOptions, Arguments):
 @command(Optimize)
 def optimize(args: Optimize) -> results.Optimization:
     """Find the fastest variant in an accuracy budget."""
-    with global_state_kept():
-        from ..optimization import search
-        from ..optimization.judges import ValidationOptions
+    from ..optimization import search
+    from ..optimization.judges import ValidationOptions
 
-        options = ValidationOptions(args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable)
-        output = Path(args.output)
-        metrics = search.optimize(str(args.model), options, args.max_drop, output, args.device, args.overwrite)
-        return results.Optimization(metrics, output)
+    options = ValidationOptions(args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable)
+    output = Path(args.output)
+    metrics = search.optimize(str(args.model), options, args.max_drop, output, args.device, args.overwrite)
+    return results.Optimization(metrics, output)
 
 
 @dataclass(frozen=True)
@@ -104,9 +90,8 @@ class Export(Arguments):
 @command(Export)
 def export(args: Export) -> results.Export:
     """Write a model for use without vitkit, and check it."""
-    with global_state_kept():
-        from ..formats.exporting import export_model
+    from ..formats.exporting import export_model
 
-        output = Path(args.output)
-        difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
+    output = Path(args.output)
+    difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
     return results.Export({"format": args.format, "output": str(output), "max_logit_difference": difference}, output)

@@ -9,20 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ..data.options import ReadOptions
-from ..support.global_state import global_state_kept, trainer_state_kept
-from ..support.options import (
-    Device,
-    Model,
-    Option,
-    Overwrite,
-    SkipUnreadable,
-    TargetAccuracy,
-    at_home,
-    part,
-    path,
-    switch,
-    text,
-)
+from ..support.common_options import Device, Model, Overwrite, SkipUnreadable, TargetAccuracy
+from ..support.global_state import trainer_state_kept
+from ..support.options import Option, at_home, part, path, switch, text
 from ..training.recipe import Recipe, get_recipe
 from ..training.settings import Choices, Options, RecipeChanges, Settings
 from . import results
@@ -65,7 +54,7 @@ def train(args: Train) -> results.Training:
     """
     if args.data is None and args.settings is None and args.classes is None:
         raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
-    with global_state_kept(), trainer_state_kept():
+    with trainer_state_kept():
         from ..training import run
 
         settings, changes = _settings_of(args)
@@ -101,10 +90,9 @@ class Demo(Arguments):
 @command(Demo)
 def demo(args: Demo) -> results.Demo:
     """Train, save and reload a small model on bundled digits, offline."""
-    with global_state_kept():
-        from .digits import run_demo
+    from .digits import run_demo
 
-        return results.Demo(run_demo(Path(args.output), args.overwrite), args.output)
+    return results.Demo(run_demo(Path(args.output), args.overwrite), args.output)
 
 
 @dataclass(frozen=True)
@@ -126,28 +114,27 @@ def evaluate(args: Evaluate) -> results.Evaluation:
 
     `data` is as for `train`.
     """
-    with global_state_kept():
-        from ..architecture import Task
-        from ..data.sources import describe, load_data, pick_split
-        from ..evaluation.scoring import score
-        from ..inference.classifier import Classifier
-        from ..support.outputs import output_file
-        from ..support.ownership import model_files
+    from ..architecture import Task
+    from ..data.sources import describe, load_data, pick_split
+    from ..evaluation.scoring import score
+    from ..inference.classifier import Classifier
+    from ..support.outputs import output_file
+    from ..support.ownership import model_files
 
-        classifier = Classifier(args.model, **part(args.given, Speed))
-        images = load_data(args.data, args, classifier.labels, multi_label=classifier.task is Task.MULTI_LABEL)
-        source, page = describe(args.data), optional_path(args.report)
-        name = pick_split(images, args.split, source)
-        scope = f"{source} ({name})" if len(images.splits) > 1 else source
-        inputs = chain(model_files(args.model), images.files())
-        with output_file(page, args.overwrite, inputs) if page else nullcontext() as draft:
-            scored = score(classifier, images.splits[name], args.skip_unreadable)
-            if draft:
-                from ..evaluation.report import write_report
+    classifier = Classifier(args.model, **part(args.given, Speed))
+    images = load_data(args.data, args, classifier.labels, multi_label=classifier.task is Task.MULTI_LABEL)
+    source, page = describe(args.data), optional_path(args.report)
+    name = pick_split(images, args.split, source)
+    scope = f"{source} ({name})" if len(images.splits) > 1 else source
+    inputs = chain(model_files(args.model), images.files())
+    with output_file(page, args.overwrite, inputs) if page else nullcontext() as draft:
+        scored = score(classifier, images.splits[name], args.skip_unreadable)
+        if draft:
+            from ..evaluation.report import write_report
 
-                write_report(draft, scored, str(args.model), scope)
-        metrics = scored.summary() | {"split": name, "data": scope, "skipped": list(scored.skipped)}
-        return results.Evaluation(metrics, page, scored)
+            write_report(draft, scored, str(args.model), scope)
+    metrics = scored.summary() | {"split": name, "data": scope, "skipped": list(scored.skipped)}
+    return results.Evaluation(metrics, page, scored)
 
 
 def metric(**options: Any) -> "Metric":
@@ -178,13 +165,12 @@ def calibrate(args: Calibrate) -> results.Calibration:
     """Fit a model's scores, and the thresholds of --abstain, to labelled images."""
     if args.output is None and not Path(args.model).is_dir():
         raise ValueError(f"{args.model} is not a folder; for a model on the Hub, pass --output for a calibrated copy")
-    with global_state_kept():
-        from ..training.calibration import Calibration
+    from ..training.calibration import Calibration
 
-        options = args.split, args.target_accuracy, args.skip_unreadable, args.device
-        output = Path(args.output or args.model)
-        metrics = Calibration(str(args.model), args.data, args, *options).run(output, args.overwrite)
-        return results.Calibration(metrics, output)
+    options = args.split, args.target_accuracy, args.skip_unreadable, args.device
+    output = Path(args.output or args.model)
+    metrics = Calibration(str(args.model), args.data, args, *options).run(output, args.overwrite)
+    return results.Calibration(metrics, output)
 
 
 @dataclass(frozen=True)
@@ -208,19 +194,18 @@ def review(args: Review) -> results.Review:
     for issue in vitkit.review("photos").label_issues:
         print(issue["path"], issue["label"], issue["suggested"])
     """
-    with global_state_kept():
-        from ..data.sources import describe, load_data
-        from ..reviewing.findings import examine
-        from ..reviewing.page import write_page
-        from ..support.outputs import output_file
+    from ..data.sources import describe, load_data
+    from ..reviewing.findings import examine
+    from ..reviewing.page import write_page
+    from ..support.outputs import output_file
 
-        images, source, page = load_data(args.data, args), describe(args.data), optional_path(args.report)
-        model = str(args.model) if args.model else None
-        with output_file(page, args.overwrite, images.files()) if page else nullcontext() as draft:
-            findings = examine(images, source, args.split, model, args.device, args.skip_unreadable)
-            if draft:
-                write_page(draft, findings, source, args.group_column)
-        return results.Review(findings.record(), page)
+    images, source, page = load_data(args.data, args), describe(args.data), optional_path(args.report)
+    model = str(args.model) if args.model else None
+    with output_file(page, args.overwrite, images.files()) if page else nullcontext() as draft:
+        findings = examine(images, source, args.split, model, args.device, args.skip_unreadable)
+        if draft:
+            write_page(draft, findings, source, args.group_column)
+    return results.Review(findings.record(), page)
 
 
 @dataclass(frozen=True)
@@ -228,7 +213,7 @@ class Inspect(ReadOptions, Arguments):
     data: Data
 
 
-@command(Inspect)
+@command(Inspect, uses_torch=False)
 def inspect(args: Inspect) -> results.Inspection:
     """Show what train would read, and what is wrong with it."""
     from ..architecture import Task

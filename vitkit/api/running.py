@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ..serving.process import Server
-from ..support.global_state import global_state_kept
-from ..support.options import Device, Model, Option, Overwrite, at_home, choice, part, path, switch, text, whole
+from ..support.common_options import Device, Model, Overwrite
+from ..support.options import Option, at_home, choice, part, path, switch, text, whole
 from ..support.text import first_few
 from . import results
 from .arguments import Arguments, command
@@ -50,8 +50,7 @@ def predict(args: Predict) -> results.Answers:
     `images` may also be bytes, PIL images, arrays or tensors. One that cannot be read gets an "error" in place of its
     answer. To open a model once for many calls, or to get the answers as they come, use `Classifier`.
     """
-    with global_state_kept():
-        answers = results.Answers(list(each_answer(args)), args.csv or args.sort_into)
+    answers = results.Answers(list(each_answer(args)), args.csv or args.sort_into)
     for name, error in answers.unreadable.items():
         if len(answers.unreadable) == len(answers):
             raise ValueError(f"no image could be read; {name}: {error}")
@@ -106,7 +105,7 @@ class Serve(Arguments):
     device: Device = None
 
 
-@command(Serve)
+@command(Serve, uses_torch=False)
 def serve(args: Serve) -> Server:
     """Open a web page and an HTTP API for a model.
 
@@ -133,12 +132,11 @@ class Explain(Arguments):
 @command(Explain)
 def explain(args: Explain) -> results.Explanation:
     """Draw where a model looked."""
-    with global_state_kept():
-        from ..evaluation.explanation import write_explanation
+    from ..evaluation.explanation import write_explanation
 
-        options = args.method, args.label, args.overwrite, args.device
-        metrics = write_explanation(str(args.model), str(args.image), Path(args.output), *options)
-        return results.Explanation(metrics, args.output)
+    options = args.method, args.label, args.overwrite, args.device
+    metrics = write_explanation(str(args.model), str(args.image), Path(args.output), *options)
+    return results.Explanation(metrics, args.output)
 
 
 @dataclass(frozen=True)
@@ -153,12 +151,11 @@ class Embed(Speed, Arguments):
 @command(Embed)
 def embed(args: Embed) -> results.Embeddings:
     """Write one vector per image to Parquet."""
-    with global_state_kept():
-        from ..inference.embedding import write_embeddings
+    from ..inference.embedding import write_embeddings
 
-        speed = part(args.given, Speed)
-        metrics = write_embeddings(str(args.model), args.images, Path(args.output), args.overwrite, **speed)
-        return results.Embeddings(metrics, args.output)
+    speed = part(args.given, Speed)
+    metrics = write_embeddings(str(args.model), args.images, Path(args.output), args.overwrite, **speed)
+    return results.Embeddings(metrics, args.output)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +163,7 @@ class Cache(Arguments):
     clear: Annotated[bool, switch("delete them")] = False
 
 
-@command(Cache)
+@command(Cache, uses_torch=False)
 def cache(args: Cache) -> results.Cache:
     """Show where encoded images and unpacked archives are kept."""
     from ..data import archives

@@ -1,11 +1,12 @@
-"""The options that several commands share, apart from those of a run."""
+"""DATA, and the options of the commands that run a model."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from ..support.options import Device, Option, at_home, choice, switch, whole
+from ..support.common_options import Device
+from ..support.options import Option, at_home, choice, switch, whole
 
 
 def is_path(source: Any) -> bool:

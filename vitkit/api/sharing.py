@@ -4,8 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated
 
-from ..support.global_state import global_state_kept
-from ..support.options import Private, path, switch, text
+from ..support.common_options import Private
+from ..support.options import path, switch, text
 from . import results
 from .arguments import Arguments, command
 
@@ -25,23 +25,22 @@ class Push(Arguments):
 @command(Push)
 def push(args: Push) -> results.Push:
     """Share a model folder on the Hugging Face Hub."""
-    with global_state_kept():
-        from ..formats import registration  # noqa: F401  (so that an export loads too)
-        from ..hub import publishing
-        from ..inference.training_set import write_summary
-        from ..serving.space import require_servable, space_upload
+    from ..formats import registration  # noqa: F401  (so that an export loads too)
+    from ..hub import publishing
+    from ..inference.training_set import write_summary
+    from ..serving.space import require_servable, space_upload
 
-        folder = Path(args.folder)
-        if args.space:
-            require_servable(folder)
-        with publishing.prepared(folder, args.repo, args.private, write_summary, args.overwrite) as model:
-            space = space_upload(model, args.overwrite) if args.space else None  # It may refuse, so before any upload.
-            model.send()
-            record, lines = model.record(), model.lines()
-            if space:
-                space.send()
-                record |= {f"space_{name}": value for name, value in space.record().items()}
-                lines += space.lines()
+    folder = Path(args.folder)
+    if args.space:
+        require_servable(folder)
+    with publishing.prepared(folder, args.repo, args.private, write_summary, args.overwrite) as model:
+        space = space_upload(model, args.overwrite) if args.space else None  # It may refuse, so before any upload.
+        model.send()
+        record, lines = model.record(), model.lines()
+        if space:
+            space.send()
+            record |= {f"space_{name}": value for name, value in space.record().items()}
+            lines += space.lines()
     return results.Push(record, lines)
 
 
@@ -53,7 +52,6 @@ class Refresh(Arguments):
 @command(Refresh)
 def refresh(args: Refresh) -> results.Refresh:
     """Replace a saved model's code with this release's; its answers stay."""
-    with global_state_kept():
-        from ..hub.refresh import refresh
+    from ..hub.refresh import refresh
 
-        return results.Refresh({"refreshed": list(map(str, refresh(Path(args.folder))))}, args.folder)
+    return results.Refresh({"refreshed": list(map(str, refresh(Path(args.folder))))}, args.folder)

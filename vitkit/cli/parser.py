@@ -18,8 +18,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="vitkit", description="Train, run and share Vision Transformers. Start with `vitkit demo`.")
     parser.add_argument("--version", action="version", version=f"vitkit {__version__}")
     choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in filter(COMMANDS.__contains__, api.__all__):
-        sentence = getattr(api, name).__doc__.partition("\n")[0]
+    for function in *api.EVERYDAY_COMMANDS, *api.OTHER_COMMANDS:
+        name, sentence = function.__name__, str(function.__doc__).partition("\n")[0]
         summary = sentence[:1].lower() + sentence[1:-1]
         command = choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print JSON on standard output")
@@ -32,7 +32,8 @@ def _add_options(parser: argparse.ArgumentParser, arguments: type[Arguments]) ->
     groups: dict[str | None, Any] = {None: parser}
     required = {each.name for each in fields(arguments) if each.default is MISSING}
     for name, option in declared(arguments).items():
-        title, flag = arguments.title(name), option.flag | {"help": arguments.help(name)}
+        title = arguments.title(name)
+        flag: dict[str, Any] = option.flag | {"help": arguments.help(name)}
         if not title.startswith("--"):
             parser.add_argument(name, **flag)
             continue

@@ -85,7 +85,7 @@ class Scorecard:
         rows = self.rows(name)
         return [ids.tolist() for ids in np.split(rows.indices, rows.indptr[1:-1])]
 
-    def labels(self, name: str) -> list[str] | list[list[str]]:
+    def labels(self, name: str) -> list[str | list[str]]:
         """Each image's "truth", or what was "predicted", by name."""
         if self.task is Task.MULTI_LABEL:
             return [[self.classes[i] for i in ids] for ids in self.class_ids(name)]

@@ -11,21 +11,17 @@ from .machine import keep_threads_to_cores
 
 
 @contextmanager
-def environment_kept() -> Iterator[None]:
-    """And Python's random generator. Some imports change both."""
+def global_state_kept(uses_torch: bool = True) -> Iterator[None]:
+    """The environment, the random generators and torch's threads."""
     with ExitStack() as restoring:
-        restoring.callback(_restore, os.environ, dict(os.environ))
+        restoring.callback(_restore, os.environ, dict(os.environ))  # First, since some imports change it.
         restoring.callback(random.setstate, random.getstate())
-        yield
+        if not uses_torch:
+            yield
+            return
+        import numpy as np
+        import torch
 
-
-@contextmanager
-def global_state_kept() -> Iterator[None]:
-    """The random generators of numpy and torch, and torch's threads."""
-    import numpy as np
-    import torch
-
-    with ExitStack() as restoring:
         restoring.callback(np.random.set_state, np.random.get_state())
         accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
         devices = range(torch.accelerator.device_count())

@@ -8,15 +8,12 @@ The command line reads these declarations, so no file that holds one may import 
 import math
 import operator
 import os
-import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cache
 from numbers import Real
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 
 class OptionError(ValueError):
@@ -41,7 +38,6 @@ class Option:
         return cleaned
 
 
-@cache
 def declared(options: type) -> dict[str, Option]:
     """The options among the fields of a dataclass."""
     return {each.name: note for each in fields(options) for note in getattr(each.type, "__metadata__", ())}
@@ -49,8 +45,8 @@ def declared(options: type) -> dict[str, Option]:
 
 def checked(options: type, values: Mapping[str, Any], title: Callable[[str], str]) -> dict[str, Any]:
     """The values that are given, each in its one form. `title` names an option in a message."""
-    given = (name for name in declared(options) if values.get(name) is not None)
-    return {name: declared(options)[name].checked(title(name), values[name]) for name in given}
+    given = ((name, option) for name, option in declared(options).items() if values.get(name) is not None)
+    return {name: option.checked(title(name), values[name]) for name, option in given}
 
 
 def part(values: Mapping[str, Any], options: type) -> dict[str, Any]:
@@ -117,35 +113,3 @@ def _as_number(word: str) -> float | str:
         with suppress(ValueError):
             return kind(word)
     return word
-
-
-def _sides(size: Any) -> list[int] | None:
-    """224, "224x320" or (224, 320), as [height, width]."""
-    words = [size] if isinstance(size, str | Real) else size
-    match = re.fullmatch(r"([1-9]\d*)(?:[x, ]([1-9]\d*))?", " ".join(map(str, words)).lower())
-    return [int(match[1]), int(match[2] or match[1])] if match else None
-
-
-# Options that several commands have
-MODEL_HELP = "a model's folder or Hub id"
-Model = Annotated[str | Path, path(MODEL_HELP, "MODEL")]
-Overwrite = Annotated[bool, switch("replace what vitkit wrote there before")]
-SkipUnreadable = Annotated[bool, switch("go on without unreadable files, and list them")]
-Device = Annotated[str | None, Option("cpu, cuda or mps (default: the best here)", "a device", str)]
-Seed = Annotated[int, whole("of every random choice", least=0)]
-TargetAccuracy = Annotated[float, number("of the answers that --abstain calls sure", above=0, below=1)]
-ImageSize = Annotated[
-    int | tuple[int, int] | list[int] | None,
-    Option(
-        "a side, or HEIGHTxWIDTH",
-        "a side such as 224, or a height and width such as 224x320",
-        _sides,
-        {"metavar": "SIZE", "nargs": "+"},
-    ),
-]
-Private = Annotated[
-    bool | None,
-    switch(
-        "push to a repository that only you can see", ("--public", "push in public, even on a private or gated base")
-    ),
-]

@@ -10,26 +10,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ..data.options import ReadOptions
-from ..support.options import (
-    MODEL_HELP,
-    Device,
-    ImageSize,
-    Option,
-    Overwrite,
-    Private,
-    Seed,
-    SkipUnreadable,
-    TargetAccuracy,
-    checked,
-    choice,
-    declared,
-    flag_of,
-    number,
-    path,
-    switch,
-    text,
-    whole,
-)
+from ..support.common_options import Device, ImageSize, Overwrite, Private, Seed, SkipUnreadable, TargetAccuracy
+from ..support.options import Option, checked, choice, declared, flag_of, number, path, switch, text, whole
 from ..support.text import clean_label, first_few
 from .recipe import Recipe, get_recipe
 
@@ -67,7 +49,8 @@ class Choices:
 
     classes: Annotated[Sequence[str] | None, _CLASSES] = None
     model: Annotated[
-        str | Path | None, path(f"{MODEL_HELP}, or a preset to train from scratch, such as deit-small", "M")
+        str | Path | None,
+        path("a model's folder or Hub id, or a preset to train from scratch, such as deit-small", "M"),
     ] = None
     method: Annotated[str, choice(("auto", *METHODS), "which weights learn")] = "auto"
     teacher: Annotated[str | Path | None, path("any image classifier to learn from: a folder or Hub id", "T")] = None
