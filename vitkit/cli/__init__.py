@@ -61,7 +61,5 @@ def _run(parsed: Namespace, typed: list[str]) -> printing.Output:
     args = COMMANDS[name].of({option: value for option, value in vars(parsed).items() if value != []})
     keep_freed_memory()  # This process is ours, so we may tune its allocator.
     if name not in _WITHOUT_TRANSFORMERS:
-        from transformers.utils.logging import set_tqdm_hook
-
-        set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))  # Its steps are instant.
+        printing.hide_loading_bars()
     return printing.train(args, typed) if isinstance(args, Train) else getattr(printing, name)(args)

@@ -20,6 +20,13 @@ from . import tables
 Output = Iterator[tuple[dict[str, Any], list[str]]]
 
 
+def hide_loading_bars() -> None:
+    """transformers draws them for steps that take no time."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+
+
 def demo(args: Arguments) -> Output:
     result = api.demo(**args.given)
     model, example, program = shlex.quote(str(result.output)), shlex.quote(result.example), _program()
@@ -97,8 +104,11 @@ def calibrate(args: Arguments) -> Output:
 
 
 def predict(args: running.Predict) -> Output:
+    from ..formats.opening import read_plain
     from ..support.answers import SOME_UNREADABLE
 
+    if not read_plain(args.model):  # Otherwise transformers is never imported.
+        hide_loading_bars()
     keep_threads_to_cores()
     failures = 0
     for record in running.each_answer(args):
