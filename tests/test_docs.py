@@ -182,7 +182,7 @@ def test_commands(name, desk, forked):
 def test_the_notebook(desk, forked, monkeypatch):
     hub = forked.hub
     text = (ROOT / "docs/walkthrough.ipynb").read_text().replace('repo = \\"\\"', 'repo = \\"me/leaves\\"')
-    notebook = nbformat.reads(text.replace('\\"--json\\"', f'\\"--json\\", \\"--port={free_port()}\\"'), 4)
+    notebook = nbformat.reads(text.replace("port=7860", f"port={free_port()}"), 4)
     for name, value in hub.env.items():
         monkeypatch.setenv(name, value)
     nbclient.execute(notebook, cwd=desk, timeout=240)

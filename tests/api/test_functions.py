@@ -140,3 +140,12 @@ def test_serve_answers_until_it_is_stopped_and_leaves_this_process_alone(headed,
 def test_serve_raises_what_kept_it_from_starting(photos):
     with pytest.raises(OSError, match=r"no config\.json"):
         vitkit.serve(photos, port=free_port())
+
+
+def test_optimize_takes_several_sources(headed, photos, tmp_path):
+    more = tmp_path / "more"
+    for i, (name, colour) in enumerate(COLOURS.items()):
+        (more / name).mkdir(parents=True)
+        picture(colour, 500 + i).save(more / name / "new.png")
+    result = vitkit.optimize(headed, [photos, more], max_drop=1, output=tmp_path / "fast")
+    assert result.metrics["images"] == 45 and vitkit.evaluate(result.output, photos).accuracy == 1

@@ -232,7 +232,7 @@ class LabelledData:
     splits: dict[str, Split] = field(default_factory=dict)
     ignored: dict[str, str] = field(default_factory=dict)  # path -> why
     tables: list[Path] = field(default_factory=list)  # the manifests and Parquet files that were read
-    named_classes: list[str] | None = None  # by the user, who may name more than have images
+    named_classes: Sequence[str] | None = None  # by the user, who may name more than have images
     hub_id: str | None = None
     published_names: dict[str, str] = field(default_factory=dict)  # a split's name in a dataset, such as "dev"
     layout: str = ""  # its name in the table of layouts
@@ -258,7 +258,9 @@ class LabelledData:
 
     @property
     def classes(self) -> list[str]:
-        return self.named_classes or natural_order({name for split in self.splits.values() for name in split.counts()})
+        if self.named_classes:
+            return list(self.named_classes)
+        return natural_order({name for split in self.splits.values() for name in split.counts()})
 
     def add(self, name: str, split: Split) -> None:
         if len(split):

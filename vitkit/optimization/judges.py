@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..architecture import Architecture, Task
 from ..data.layouts.folders import NoLabels
 from ..data.options import ReadOptions
 from ..data.preparation import prepare
-from ..data.sources import load_data, load_unlabelled_splits, pick_split
+from ..data.sources import describe, load_data, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
 from ..features.probing import MOST_WHOLE_ROWS
 from ..formats.destination import require_apart
@@ -25,7 +26,7 @@ logger = logging.getLogger("vitkit")
 class ValidationOptions:
     """What the user asked to judge by."""
 
-    data: str
+    data: Any
     reading: ReadOptions
     split: str | None = None
     most_images: int = 1000
@@ -58,7 +59,7 @@ def choose_validation_set(
     if output is not None:
         require_apart(output, data.files())
     name = options.split or next((name for name in ("validation", "train") if name in data.splits), None)
-    name = pick_split(data, name, options.data)
+    name = pick_split(data, name, describe(options.data))
     known = known if known is not None and known.knows_images else None
     chosen = {name: data.splits[name].sample(options.most_images)}
     may_refit = _may_refit(data.splits.get("train"), known)
@@ -91,6 +92,8 @@ def _load(options: ValidationOptions, config: Architecture) -> LabelledData:
     try:
         return load_data(options.data, options.reading, config.labels, multi_label=config.task is Task.MULTI_LABEL)
     except NoLabels:
+        if not isinstance(options.data, str):
+            raise
         logger.info("the images have no labels, so the budget is on the share of answers that change")
         return load_unlabelled_splits(Path(options.data).expanduser())
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..architecture import PRECISION_KEY, Task
+from ..data.sources import is_several
 from ..data.splits import dense
 from ..formats.destination import model_paths, require_apart
 from ..formats.onnx_format import require_onnx
@@ -41,8 +42,10 @@ def optimize(
 ) -> dict[str, Any]:
     """Save the winner, or else the exact model."""
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
-    require_apart(output, [options.data, *model_paths(source)])
-    with output_folder(output, overwrite, files, inputs=[source, options.data]) as folder:
+    sources = options.data if is_several(options.data) else [options.data]
+    paths = [each for each in sources if isinstance(each, str | Path)]
+    require_apart(output, [*paths, *model_paths(source)])
+    with output_folder(output, overwrite, files, inputs=[source, *paths]) as folder:
         evaluator, validation, reshaper = prepare(source, options, max_drop, pick_device(device), output)
         evaluators = [evaluator]
         if reshaper is not None:

@@ -59,8 +59,6 @@ class Calibration:
 
     def run(self, output: Path, overwrite: bool) -> dict[str, Any]:
         """`output` may be the model's own folder."""
-        if not 0 < self.target_accuracy < 1:
-            raise ValueError(f"--target-accuracy is {self.target_accuracy}; give a share below 1, such as 0.99")
         in_place = output.exists() and Path(self.model).exists() and output.samefile(self.model)
         if in_place and (not is_vitkit_model(output) or (output / ADAPTER_CONFIG).exists()):
             raise ValueError(
