@@ -19,6 +19,7 @@ from helpers import (
     tiny_model,
     weights,
 )
+from PIL import Image
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
@@ -229,3 +230,19 @@ def test_class_names_keep_a_minus_sign():
     names = "HER2-", "HER2+", "Rh-", "-20 C", "ER-/PR+", "CD4-CD8-", "Golden-Retriever", "sea_lion"
     expected = "her2-", "her2+", "rh-", "-20 c", "er-/pr+", "cd4-cd8-", "golden retriever", "sea lion"
     assert tuple(map(as_words, names)) == expected
+
+
+@pytest.mark.parametrize("depth", [10, 12])
+def test_data_of_fewer_bits_than_its_files_gives_the_model_of_its_8_bit_copy(cli, base, tmp_path, depth):
+    for i, (image, label) in enumerate(marked(40)):
+        grey = np.array(image.convert("L"))
+        grey[0] = 255
+        for name, pixels in ("shallow", grey), ("deep", (grey / 255 * (2**depth - 1)).round().astype(np.uint16)):
+            (tmp_path / name / label).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / name / label / f"{i}.png")
+    scores = []
+    for name in "shallow", "deep":
+        cli("train", tmp_path / name, "--model", base, "--output", tmp_path / f"{name}-model")
+        scores.append(cli("predict", tmp_path / f"{name}-model", tmp_path / name / "marked/1.png")[0]["predictions"])
+    assert scores[0] == [pytest.approx(each, abs=1e-3) for each in scores[1]]
+    assert json.loads((tmp_path / "deep-model/preprocessor_config.json").read_text())["bit_depth"] == depth

@@ -40,3 +40,12 @@ def test_a_killed_run_of_format_1_resumes_after_a_setting_is_added(cli, tmp_path
     # Adam blows up the rounding noise in the keys' bias, whose true gradient is zero.
     steady = [{key: value for key, value in each.items() if "qkv.bias" not in key} for each in (resumed, unbroken)]
     assert_same_weights(*steady, tolerance=2e-3)
+
+
+def test_a_search_of_format_2_keeps_what_it_found(cli, headed, tmp_path):
+    record = json.loads((headed / "run.json").read_text()) | {"format_version": 2}
+    del record["settings"]["effort"]
+    found = {"views": ["whole", "zoomed"], "most_images": 30, "folds": None}
+    (tmp_path / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | found}))
+    assert cli("train", "--settings", tmp_path / "run.json", "--output", tmp_path / "again")["count"] == 30
+    assert json.loads((tmp_path / "again/run.json").read_text())["settings"]["effort"] == found

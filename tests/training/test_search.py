@@ -98,7 +98,7 @@ def test_tuning_that_overruns_is_stopped(clock, tmp_path, caplog):
 
 def test_too_little_time_for_all_the_images_is_said(clock, base, tmp_path, caplog):
     result = vitkit.train(marked(900), tmp_path / "m", model=base, time_limit=1)
-    used = json.loads((result.output / "run.json").read_text())["settings"]["most_images"]
+    used = json.loads((result.output / "run.json").read_text())["settings"]["effort"]["most_images"]
     assert clock.now <= 60 and f"time for only {used} of the 900 images" in caplog.text
     assert result.metrics["count"] == used
 

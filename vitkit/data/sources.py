@@ -26,7 +26,7 @@ logger = logging.getLogger("vitkit")
 
 def is_several(source: Any) -> bool:
     """Whether this is a list of sources, and not of images with their labels."""
-    return isinstance(source, list | tuple) and bool(source) and all(map(is_source, source))
+    return isinstance(source, list | tuple) and any(map(is_source, source))
 
 
 def describe(source: Any) -> str:

@@ -10,7 +10,7 @@ from ..data.audit import fingerprint
 from ..data.duplicates.finding import members
 from ..data.holdout import held_out_indices
 from ..data.preparation import Prepared, prepare
-from ..data.sources import load_data, load_unlabelled
+from ..data.sources import describe, load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
 from ..support.text import first_few
 from .settings import Settings
@@ -44,7 +44,7 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     data = load_data(source, settings.reading, settings.classes or ())
     data.named_classes = settings.classes
     if "train" not in data.splits:
-        raise ValueError(f"{settings.data} has only a {first_few(data.splits)} split; add a train split")
+        raise ValueError(f"{describe(source)} has only a {first_few(data.splits)} split; add a train split")
     test = data.splits.pop("test", None)  # Training never looks at it.
     if settings.unlabelled:
         data.splits["unlabelled"] = load_unlabelled(settings.unlabelled)
@@ -61,7 +61,9 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
 
     classes = settings.classes or list(data.splits["train"].counts())
     if len(classes) < 2:
-        raise ValueError(f"{settings.data} has one class, {first_few(classes)}; give the folder that holds two or more")
+        raise ValueError(
+            f"{describe(source)} has one class, {first_few(classes)}; give the folder that holds two or more"
+        )
     for split in data.splits.values():
         split.targets(classes, data.task)  # Names any label that is not among them.
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())

@@ -11,6 +11,7 @@ import torch
 from ..features.backbones import default_backbone
 from ..support.presets import PRESETS
 from ..support.text import first_few
+from .effort import Effort
 from .methods import get_method
 from .methods.base import Method
 from .names import require_text_tower
@@ -41,8 +42,8 @@ def plan(
     if settings.classes:
         require_text_tower(model)
     logger.info(f"model {model}, method {name} ({reason}), on {device.type}")
-    if settings.most_images:
-        logger.warning(f"training on at most {settings.most_images} images, as the run that this repeats did")
+    if settings.effort.most_images:
+        logger.warning(f"training on at most {settings.effort.most_images} images, as the run that this repeats did")
 
     usual = settings.recipe or method.default_recipe(from_scratch, device)
     if method.follows_schedule:
@@ -95,9 +96,7 @@ def carried_over(saved: Settings, now: Settings) -> tuple[Settings, dict[str, An
     if is_alike or saved.recipe is None:
         return now, {}
     kept = _ABOUT_THE_DATA if get_method(saved.method).writes_checkpoints else {"balance_classes"}
-    return replace(now, recipe=None, views=["whole"], most_images=None, folds=None), {
-        name: getattr(saved.recipe, name) for name in kept
-    }
+    return replace(now, recipe=None, effort=Effort()), {name: getattr(saved.recipe, name) for name in kept}
 
 
 def _choose_method(

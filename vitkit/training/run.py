@@ -108,7 +108,7 @@ def _job_maker(
 
     def job_for(settings: Settings) -> Job:
         set_seed(settings.seed)
-        model = build_model(settings, inputs.data, options.allow_pickle)
+        model = build_model(settings, inputs.data, options.allow_pickle, inputs.bit_depth)
         return Job(model, inputs.data, settings, teacher, names, inputs.unlabelled, output, options, device)
 
     return job_for

@@ -38,7 +38,7 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
         results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
     results |= {"model": settings.model, "method": settings.method, "classes": data.classes}
     results |= {"temperature": fitted.temperature, "output": str(job.output), "skipped": list(record["skipped"])}
-    results["mirrored"] = fitted.was_mirrored or "mirrored" in settings.views
+    results["mirrored"] = fitted.was_mirrored or "mirrored" in settings.effort.views
     if job.teacher is not None and job.teacher.accuracy is not None:
         results["teacher_accuracy"] = job.teacher.accuracy
     if tried:
@@ -84,6 +84,10 @@ def _training_set(job: Job, fitted: Fitted, threshold: float) -> TrainingSet:
     settings, head_settings = job.settings, None
     if get_method(settings.method).fits_head_only and not (settings.teacher or settings.classes):
         balance = job.recipe.balance_classes
-        head_settings = {"views": settings.views, "balance": balance, "target_accuracy": settings.target_accuracy}
+        head_settings = {
+            "views": settings.effort.views,
+            "balance": balance,
+            "target_accuracy": settings.target_accuracy,
+        }
     vectors, farthest = known_region(*fitted.examples, fitted.scored.pooled)
     return TrainingSet(np.asarray(fitted.trained_on.digests), vectors, farthest, threshold, head_settings)

@@ -5,7 +5,7 @@ import time
 from argparse import BooleanOptionalAction
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from ..data.options import ReadOptions
 from ..support.common_options import Device, ImageSize, Overwrite, Private, Seed, SkipUnreadable, TargetAccuracy
 from ..support.options import Option, checked, choice, declared, flag_of, number, path, switch, text, whole
 from ..support.text import clean_label, first_few
+from .effort import Effort
 from .recipe import Recipe, get_recipe
 
 # Each method, and its file in methods/
@@ -76,26 +77,23 @@ class Settings(Choices):
     recipe: Recipe | None = None
     centre_crop: bool | None = None  # the backbone's own framing, in place of the whole image
     groups_near_duplicates: bool = True  # The first releases kept only identical files together.
-    # What only a search sets
-    views: list[str] = field(default_factory=lambda: ["whole"])
-    most_images: int | None = None
-    folds: int | None = None
+    effort: Effort = field(default_factory=Effort)
 
     def __post_init__(self) -> None:
-        from ..features.reader import VIEWS  # It needs torch.
-
         checked(Choices, vars(self), flag_of)  # A run.json may have been edited.
-        if self.views[:1] != ["whole"] or not set(self.views) <= set(VIEWS):
-            raise ValueError(f"views is {self.views!r}; it must start with 'whole', and choose among {VIEWS}")
         counts = Counter(name.casefold() for name in self.classes or ())
         if repeated := [name for name, count in counts.items() if count > 1]:
             raise ValueError(f"--classes names {first_few(repeated)} more than once; give each name once")
+
+    def with_effort(self, **changes: Any) -> "Settings":
+        return replace(self, effort=replace(self.effort, **changes))
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Settings":
         nested: dict[str, Any] = {
             "reading": ReadOptions(**saved.get("reading", {})),
             "recipe": get_recipe(saved["recipe"]),
+            "effort": Effort(**saved["effort"]),
         }
         return cls(**saved | nested)
 

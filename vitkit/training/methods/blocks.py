@@ -48,7 +48,7 @@ class Blocks(Method):
 
     def fit(self, job: Job) -> Fitted:
         tuner = Tuner(job)
-        for _ in range(job.settings.folds or useful_folds(len(job.data.splits["train"]))):
+        for _ in range(job.settings.effort.folds or useful_folds(len(job.data.splits["train"]))):
             tuner.score_next_fold()
         return tuner.finish()
 
@@ -106,7 +106,7 @@ class Tuner:
         """A reader whose model is tuned on these images, with uncalibrated heads; and their pooled vectors."""
         job = self.job
         reader = self.store.for_copy()
-        data = ProbeData(train, job.settings.views, job.recipe.balance_classes)
+        data = ProbeData(train, job.settings.effort.views, job.recipe.balance_classes)
         fit_starting_head(reader, data)
         _tune(reader, train, job, title, self.on_step)
         reader.is_tuned = True
@@ -117,7 +117,7 @@ class _Store(FeatureReader):
     """Keeps each image's tokens as they enter the tuned blocks, in a temporary file, and reads features from those."""
 
     def __init__(self, job: Job, on_step: Callable[[], None]) -> None:
-        config, train, views = job.model.config, job.data.splits["train"], job.settings.views
+        config, train, views = job.model.config, job.data.splits["train"], job.settings.effort.views
         self.start = max(config.num_hidden_layers - TUNED_BLOCKS, 0)  # the first block that is tuned
         super().__init__(job.model.eval(), job.device, tokens_before=self.start)
         self.views, self.is_tuned = views, False

@@ -43,11 +43,11 @@ class Head(Method):
 
 def probe_data(job: Job) -> ProbeData:
     prior = None if job.names is None else job.names.head
-    return ProbeData(training_images(job), job.settings.views, job.recipe.balance_classes, taught(job), prior)
+    return ProbeData(training_images(job), job.settings.effort.views, job.recipe.balance_classes, taught(job), prior)
 
 
 def training_images(job: Job) -> Split:
-    train, limit = job.data.splits["train"], job.settings.most_images
+    train, limit = job.data.splits["train"], job.settings.effort.most_images
     return train if limit is None else train.even_sample(limit, job.settings.seed)
 
 

@@ -105,7 +105,9 @@ class Search:
 
     def _variant(self, settings: Settings) -> Variant:
         usual = self._usual(str(settings.model))
-        return replace(usual, image_size=pair(settings.image_size or usual.image_size), views=tuple(settings.views))
+        return replace(
+            usual, image_size=pair(settings.image_size or usual.image_size), views=tuple(settings.effort.views)
+        )
 
     def _scaled(self, settings: Settings, factor: float) -> Settings:
         return replace(settings, image_size=list(self._variant(settings).scaled(factor).image_size))
@@ -136,10 +138,10 @@ class Search:
         yield from self._affordable(Role.LARGE)
         for view in ("zoomed", "mirrored") if self.may_mirror else ("zoomed",):
             leader = self.best.job.settings
-            with_view = replace(leader, views=[*leader.views, view])
-            will_tune = self._has_many_images and self._may_tune(replace(leader, views=["whole"]))
+            with_view = leader.with_effort(views=[*leader.effort.views, view])
+            will_tune = self._has_many_images and self._may_tune(leader.with_effort(views=["whole"]))
             tuning = self._tuning_seconds(with_view) if will_tune else 0
-            has_time = not leader.most_images and self._frozen_seconds(with_view) + tuning <= self.clock.left
+            has_time = not leader.effort.most_images and self._frozen_seconds(with_view) + tuning <= self.clock.left
             if has_time and (view != "mirrored" or self._is_mirroring_harmless()):
                 yield with_view
 
@@ -168,9 +170,9 @@ class Search:
     def _last_resorts(self) -> Iterator[Settings]:
         """Where tuning has lost, or there was no time for it."""
         leader = self.best.job.settings
-        if leader.most_images or backbone_named(str(leader.model)).role is Role.LARGE:
+        if leader.effort.most_images or backbone_named(str(leader.model)).role is Role.LARGE:
             return
-        larger = replace(self._scaled(leader, _MORE_PIXELS), views=["whole"])
+        larger = self._scaled(leader, _MORE_PIXELS).with_effort(views=["whole"])
         if self.first.settings.image_size is None and self._fits(larger):
             yield larger
         yield from self._affordable(Role.LAST_RESORT)
@@ -192,9 +194,9 @@ class Search:
 
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
-        rows = new = len(self._train) * len(settings.views) + len(self.first.unlabelled or ())
+        rows = new = len(self._train) * len(settings.effort.views) + len(self.first.unlabelled or ())
         if self._has_best_backbone(settings):
-            new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.views)
+            new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.effort.views)
         return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
 
     def _fits(self, *candidates: Settings) -> bool:
@@ -214,7 +216,7 @@ class Search:
             f"there is time for only {count} of the {images} images, drawn evenly from the classes; "
             f"all of them need --time-limit {minutes}"
         )
-        return replace(settings, most_images=count)
+        return settings.with_effort(most_images=count)
 
     # Tuning
 
@@ -233,7 +235,7 @@ class Search:
         return self.clock.encoding(variant, passes) + tunings * each
 
     def _may_tune(self, frozen: Settings) -> bool:
-        has_other_sources = frozen.classes or frozen.teacher or frozen.most_images
+        has_other_sources = frozen.classes or frozen.teacher or frozen.effort.most_images
         all_are_scored = len(self.best.probe.scored) == len(self._train)
         has_enough = all_are_scored and min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
         return not has_other_sources and has_enough and self._tuning_seconds(frozen) <= self.clock.left
@@ -243,12 +245,14 @@ class Search:
         leader = self.best.job.settings
         may_catch_up = self._first_loss <= _MOST_GAIN_FROM_TUNING * self.best.probe.best.loss
         if may_catch_up and not self._has_many_images:
-            return replace(self.first.settings, views=leader.views)
+            return self.first.settings.with_effort(views=leader.effort.views)
         return leader
 
     def _try_tuning(self) -> tuple[Job, Fitted] | None:
         chosen = self._worth_tuning()
-        fewer_views = (replace(chosen, views=chosen.views[:count]) for count in range(len(chosen.views), 0, -1))
+        fewer_views = (
+            chosen.with_effort(views=chosen.effort.views[:count]) for count in range(len(chosen.effort.views), 0, -1)
+        )
         frozen = next(filter(self._may_tune, fewer_views), None)
         if frozen is None:
             return None
@@ -281,7 +285,7 @@ class Search:
         if fitted.scored is not None and fitted.scored.how == "cross-validation":
             logits = cross_selected([tuned, *frozen], np.asarray(scored.groups))
             fitted = replace(fitted, scored=replace(fitted.scored, logits=logits))
-        return replace(job, settings=replace(job.settings, folds=tuner.folds_done)), fitted
+        return replace(job, settings=job.settings.with_effort(folds=tuner.folds_done)), fitted
 
     # Saying
 
@@ -296,7 +300,7 @@ class Search:
     def _describe(self, settings: Settings) -> str:
         height, width = self._variant(settings).image_size
         tuned = ", last blocks tuned" if settings.method == "blocks" else ""
-        return f"{settings.model} at {height}x{width}, {' + '.join(settings.views)}{tuned}"
+        return f"{settings.model} at {height}x{width}, {' + '.join(settings.effort.views)}{tuned}"
 
     def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
         data, seconds = self.first.data, time.monotonic() - start
