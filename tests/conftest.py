@@ -100,7 +100,7 @@ def forked(fork_server, tmp_path):
     """As `helpers.python`, but with the libraries loaded already. Its programs see only `forked.hub`."""
 
     def run(*arguments, cwd=tmp_path, check=True):
-        return forking.run(*arguments, cwd=cwd, env=run.hub.env, check=check)
+        return forking.Program(arguments, cwd, run.hub.env).finish(check)
 
     home, port = fork_server
     home.unlink(missing_ok=True)

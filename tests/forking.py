@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import runpy
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -27,23 +28,31 @@ def start_server(env):
         multiprocessing.forkserver.ensure_running()
 
 
-def run(*arguments, cwd, env, check=True):
+class Program:
     """`arguments` are `-c CODE ...` or `-m MODULE ...`, as for Python."""
-    with tempfile.TemporaryDirectory() as scratch:
-        logs = Path(scratch, "stdout"), Path(scratch, "stderr")
-        child = _CONTEXT.Process(target=_main, args=(list(map(str, arguments)), cwd, os.environ | env, logs))
-        child.start()
-        child.join(240)
-        child.kill()
-        done = CompletedProcess(arguments, child.exitcode, *(log.read_text() for log in logs))
-    assert not check or done.returncode == 0, done.stderr[-4000:]
-    return done
+
+    def __init__(self, arguments, cwd, env):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._logs = Path(self._scratch.name, "stdout"), Path(self._scratch.name, "stderr")
+        self.process = _CONTEXT.Process(
+            target=_main, args=(list(map(str, arguments)), cwd, os.environ | env, self._logs)
+        )
+        self.process.start()
+
+    def finish(self, check=True):
+        self.process.join(240)
+        self.process.kill()
+        with self._scratch:
+            done = CompletedProcess([], self.process.exitcode, *(log.read_text() for log in self._logs))
+        assert not check or done.returncode == 0, done.stderr[-4000:]
+        return done
 
 
 def _main(arguments, cwd, env, logs):
     assert "vitkit" not in sys.modules
     for descriptor, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     os.environ.update(env)
     os.chdir(cwd)
     flag, program, *rest = arguments

@@ -43,7 +43,6 @@ def visit():
         except httpx.ConnectError:
             pass
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Thread(target=visit, daemon=True).start()
 main(sys.argv[1:])
 """

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 from unittest.mock import Mock
 
 import datasets
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import COLOURS, picture, python
+from helpers import COLOURS, picture
 
 from vitkit import read_image
 from vitkit.data.options import ReadOptions
@@ -83,9 +84,9 @@ def test_reading_a_local_file_is_reported_to_nobody(tmp_path, monkeypatch, strea
     assert session.head.called  # The user's own loads are as they were.
 
 
-def test_hub_dataset_streams_through_training(hub, tmp_path, base):
+def test_hub_dataset_streams_through_training(forked, tmp_path, base):
     table(list(COLOURS), 30).to_parquet(tmp_path / "all.parquet", batch_size=8)
-    hub.repos["me/colours"] = {"train.parquet": (tmp_path / "all.parquet").read_bytes()}
+    forked.hub.repos["me/colours"] = {"train.parquet": (tmp_path / "all.parquet").read_bytes()}
     command = "train", "me/colours", "--stream", "--model", base, "--epochs", 3, "--learning-rate", 2e-3, "--json"
-    result = json.loads(python("-m", "vitkit", *command, "--output", tmp_path / "out", env=hub.env).stdout)
-    assert result["accuracy"] == 1 and not list(tmp_path.rglob("*.arrow"))
+    result = json.loads(forked("-m", "vitkit", *command, "--output", tmp_path / "out").stdout)
+    assert result["accuracy"] == 1 and not list(Path(forked.hub.env["HF_HOME"]).rglob("*.arrow"))

@@ -145,12 +145,13 @@ def test_the_page(cli, desk, url, page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
-def test_a_space_runs_from_its_own_files(cli, desk, hub, tmp_path):
+def test_a_space_runs_from_its_own_files(cli, desk, forked, tmp_path):
+    hub = forked.hub
     hub.repos["spaces/me/pets"] = {"app.py": b"print('mine')"}
     push = "-m", "vitkit", "push", desk / "<b>model", "me/pets", "--space", "--json"
-    assert "holds another app" in python(*push, env=hub.env, check=False).stderr and not hub.commits
+    assert "holds another app" in forked(*push, check=False).stderr and not hub.commits
     hub.repos["spaces/me/pets"] = {"app.py": b"# Written by `vitkit push --space`.", "model/model.onnx": b"old"}
-    assert json.loads(python(*push, env=hub.env).stdout)["space_url"] == f"{hub.url}/spaces/me/pets"
+    assert json.loads(forked(*push).stdout)["space_url"] == f"{hub.url}/spaces/me/pets"
     files = hub.repos["spaces/me/pets"]
     assert "model.safetensors" in hub.repos["me/pets"] and not files.keys() & {"model/run.json", "model/model.onnx"}
     assert b"sdk: gradio" in files["README.md"] and b"transformers" in files["requirements.txt"]

@@ -14,7 +14,6 @@ from helpers import (
     marked,
     pairs,
     picture,
-    python,
     save_towers,
     tiny_model,
     weights,
@@ -75,11 +74,11 @@ def test_the_summary_head_is_used_where_it_helps_and_its_score_holds(summarising
     assert versions == [2, 1]
 
 
-def test_a_summary_head_travels_and_an_export_says_what_it_loses(summarising, cli, tmp_path):
+def test_a_summary_head_travels_and_an_export_says_what_it_loses(summarising, cli, tmp_path, forked):
     marked(1)[0][0].save(image := tmp_path / "image.png")
     code = "from transformers import pipeline\n"
     code += "print(pipeline('image-classification', sys.argv[1], trust_remote_code=True)(sys.argv[2])[0]['score'])"
-    score = float(python("-c", WITHOUT_VITKIT + code, summarising.output, image).stdout)
+    score = float(forked("-c", WITHOUT_VITKIT + code, summarising.output, image).stdout)
     assert score == pytest.approx(Classifier(summarising.output).predict(image)[0][0]["score"], abs=1e-4)
     assert cli("explain", summarising.output, image, "--output", tmp_path / "heat.png")["score"] == pytest.approx(
         score, abs=1e-4

@@ -1,21 +1,28 @@
 """`vitkit train`, from flags to the folder."""
 
 import json
-import resource
+import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
+from forking import Program
 from helpers import assert_same_weights, make_photos, picture, python, weights
 
 from vitkit import ViTForImageClassification
 from vitkit.training.loop.evaluation import Evaluation
 from vitkit.training.plan import plan
 from vitkit.training.settings import Settings
+
+ON_A_SMALL_DISK = """
+import resource, sys
+from vitkit.cli import main
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (150_000,) * 2)
+sys.exit(main(sys.argv[1:]))
+"""
 
 
 @pytest.mark.parametrize("method", ["head", "blocks", "lora", "full"])
@@ -141,7 +148,9 @@ def test_resume_passes_over_a_damaged_checkpoint(cli, trained, tmp_path):
     assert_same_weights(weights(out), weights(trained))
 
 
-def test_kills_an_interrupt_and_a_full_disk_end_in_the_weights_of_an_unbroken_run(photos, base, trained, tmp_path):
+def test_kills_an_interrupt_and_a_full_disk_end_in_the_weights_of_an_unbroken_run(
+    photos, base, trained, forked, tmp_path
+):
     flags = photos, "--model", base, "--teacher", trained, "--recipe", "deit", "--epochs", 24, "--batch-size", 8
     command, out = ["-m", "vitkit", "train", *map(str, flags), "--output"], tmp_path / "out"
 
@@ -149,26 +158,22 @@ def test_kills_an_interrupt_and_a_full_disk_end_in_the_weights_of_an_unbroken_ru
         return max((int(path.name.split("-")[1]) for path in out.glob("checkpoint-*")), default=0)
 
     def stop(how, when):
-        default_interrupt = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-        process = subprocess.Popen(
-            [sys.executable, *command, out, "--resume"], stderr=subprocess.DEVNULL, preexec_fn=default_interrupt
-        )
+        program = Program([*command, out, "--resume"], tmp_path, forked.hub.env)
         while not when():
-            assert process.poll() is None
+            assert program.process.is_alive()
             time.sleep(0.001)
-        process.send_signal(how)
-        return process.wait()
+        os.kill(program.process.pid, how)
+        return program.finish(check=False).returncode
 
     stop(signal.SIGKILL, (out / "run.json").exists)
     stop(signal.SIGKILL, lambda: newest() >= 10 and any(out.glob("_unfinished-vitkit/checkpoint-*/config.json")))
     assert stop(signal.SIGINT, lambda: newest() >= 35) == 130
     reached = newest()
-    small_disk = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (150_000,) * 2)  # noqa: E731
-    full = python(*command, out, "--resume", check=False, preexec_fn=small_disk)
+    full = forked("-c", ON_A_SMALL_DISK, *command[2:], out, "--resume", check=False)
     assert "free space" in full.stderr.splitlines()[-1] and "Traceback" not in full.stderr and newest() == reached
     assert not (out / "config.json").exists()
-    assert f"checkpoint-{reached}" in python(*command, out, "--resume").stderr
-    python(*command, tmp_path / "unbroken")
+    assert f"checkpoint-{reached}" in forked(*command, out, "--resume").stderr
+    forked(*command, tmp_path / "unbroken")
     assert_same_weights(weights(out), weights(tmp_path / "unbroken"))
 
 
