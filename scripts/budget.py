@@ -20,8 +20,8 @@ from vitkit.data.options import ReadOptions
 from vitkit.features.ridge import log_losses
 from vitkit.optimization import search
 from vitkit.optimization.comparison import Reference, fits
-from vitkit.optimization.judges import ValidationOptions
 from vitkit.optimization.reshaping import SIDES, most_log_loss
+from vitkit.optimization.validation import ValidationOptions
 
 DRAWS = 1000
 

@@ -9,7 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
-if os.environ["WITH_VITKIT"] == "no":
+if sys.argv[2] == "no":
     sys.modules["vitkit"] = None
 if "OLDER_LIBRARIES" in os.environ:  # The installed versions of these do not work beside the older ones.
     sys.modules["kernels"] = sys.modules["datasets"] = None
@@ -18,7 +18,7 @@ import torch
 import transformers as hf
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification, pipeline
 
-if os.environ["WITH_VITKIT"] == "imported":
+if sys.argv[2] == "imported":
     import vitkit  # noqa: F401
 
 TRUST = {"trust_remote_code": True}

@@ -18,7 +18,8 @@ from vitkit.repository import SHIPPED
 WHOLE = {*SHIPPED, "config.json", "model.safetensors", "preprocessor_config.json"}
 
 
-def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(cli, hub, trained, photos, tmp_path):
+def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(cli, forked, trained, photos, tmp_path):
+    hub = forked.hub
     with hub.in_this_process():
         cli("push", trained, "me/first", "--private")
     shutil.copytree(trained, tmp_path / "during", ignore=shutil.ignore_patterns("checkpoint-*"))
@@ -35,7 +36,7 @@ def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(cli, hub, trained,
     Image.fromarray(deep).save(tmp_path / "image.jpg", "PNG")  # The stock pipeline would read this as white.
     snippet = re.search(r"```python\n(.*?)```", hub.repos["me/first"]["README.md"].decode(), re.S)[1]
     stranger = Path(__file__).with_name("stranger.py").read_text()
-    output = python("-c", WITHOUT_VITKIT + snippet + stranger, photos, env=hub.env, cwd=tmp_path).stdout.splitlines()
+    output = forked("-c", WITHOUT_VITKIT + snippet + stranger, photos).stdout.splitlines()
     (expected,) = Classifier(trained).predict(tmp_path / "image.jpg")
     assert json.loads(output[0].replace("'", '"')) == [pytest.approx(each, abs=1e-5) for each in expected]
     mid_training = [files for repo, files in hub.commits if repo == "me/during"]
@@ -66,7 +67,8 @@ def test_card_has_valid_metadata_and_keeps_names_as_text(cli, base, tmp_path):
     assert all((out / name).exists() for name in re.findall(r"!\[.*?\]\((.*?)\)", card.text))
 
 
-def test_card_metadata_is_true_of_a_hub_model_and_dataset(hub, base, photos, tmp_path):
+def test_card_metadata_is_true_of_a_hub_model_and_dataset(forked, base, photos, tmp_path):
+    hub = forked.hub
     hub.put("me/base", base)
     hub.repos["me/base"]["README.md"] = b"---\nlicense: other\nlicense_name: own\nlicense_link: TERMS.md\n---\n"
     hub.repos["me/base"]["TERMS.md"] = b"the terms"
@@ -77,7 +79,7 @@ def test_card_metadata_is_true_of_a_hub_model_and_dataset(hub, base, photos, tmp
     header = json.dumps({"configs": [{"config_name": "small", "data_files": files}]})
     (tmp_path / "set/README.md").write_text(f"---\n{header}\n---\n")
     hub.put("me/set", tmp_path / "set")
-    python("-m", "vitkit", "train", "me/set:small", "--model", "me/base", "--output", tmp_path / "out", env=hub.env)
+    forked("-m", "vitkit", "train", "me/set:small", "--model", "me/base", "--output", tmp_path / "out")
     metadata = ModelCard.load(tmp_path / "out/README.md").data
     assert metadata.license_link.startswith(hub.url)
     assert urlopen(metadata.license_link).read() == b"the terms"

@@ -25,8 +25,9 @@ def case(name, *arguments, **options):
 
 
 @pytest.fixture
-def stranger(hub, tmp_path):
+def stranger(forked, tmp_path):
     """Runs cases of loading_cases.py in a folder with the models `first` and `second`, which the Hub has too."""
+    hub = forked.hub
     picture((200, 90, 30), 0).save(tmp_path / "image.png")
     first = tiny_model(id2label=NAMES)
     first.image_processor = VitkitImageProcessor({"shortest_edge": 18}, 16, image_mean=[0.3] * 3)
@@ -36,10 +37,13 @@ def stranger(hub, tmp_path):
     hub.put("me/model", tmp_path / "first")
 
     def run(cases, vitkit="no", **env):
-        env = hub.env | env | {"WITH_VITKIT": vitkit}
+        program = "-c", Path(__file__).with_name("loading_cases.py").read_text(), json.dumps(cases), vitkit
         if OLDER_LIBRARIES:
             env["PYTHONPATH"] = OLDER_LIBRARIES
-        python(Path(__file__).with_name("loading_cases.py"), json.dumps(cases), env=env, cwd=tmp_path)
+        if env:  # The libraries must load anew.
+            python(*program, env=hub.env | env, cwd=tmp_path)
+        else:
+            forked(*program)
         return json.loads((tmp_path / "outcomes.json").read_text())
 
     def expect(answers, **options):

@@ -27,8 +27,8 @@ from vitkit.optimization import candidates, reshaping
 from vitkit.optimization import search as optimization
 from vitkit.optimization.comparison import Reference, fits
 from vitkit.optimization.int8 import Int8Linear
-from vitkit.optimization.judges import ValidationOptions, choose_validation_set
 from vitkit.optimization.schedules import merging_schedule, share_saved
+from vitkit.optimization.validation import ValidationOptions, choose_validation_set
 
 
 def error(ours, exact):

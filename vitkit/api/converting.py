@@ -69,7 +69,7 @@ class Optimize(ReadOptions, Arguments):
 def optimize(args: Optimize) -> results.Optimization:
     """Find the fastest variant in an accuracy budget."""
     from ..optimization import search
-    from ..optimization.judges import ValidationOptions
+    from ..optimization.validation import ValidationOptions
 
     options = ValidationOptions(args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable)
     output = Path(args.output)

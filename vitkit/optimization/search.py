@@ -28,10 +28,10 @@ from ..support.outputs import output_folder
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from .candidates import Baseline, Candidate, Evaluator, model_for, pixels_of
 from .comparison import Reference
-from .judges import JudgedOn, ValidationOptions, ValidationSet, choose_validation_set
 from .reshaping import Reshaper, Shape
 from .schedules import merging_schedule, share_saved
 from .timing import Runner
+from .validation import JudgedOn, ValidationOptions, ValidationSet, choose_validation_set
 
 _SAVINGS = 0.12, 0.2, 0.27, 0.33, 0.39, 0.45  # shares of the arithmetic; with none, three trials find the limit
 logger = logging.getLogger("vitkit")
