@@ -135,4 +135,4 @@ class Options:
         bool | None, switch("pays for long runs on CUDA (default: off)", action=BooleanOptionalAction)
     ] = None
     allow_pickle: Annotated[bool, switch("accept a model or teacher that has only pytorch_model.bin")] = False
-    started: float = field(default_factory=time.monotonic, init=False)
+    started: float = field(default_factory=lambda: time.monotonic(), init=False)
