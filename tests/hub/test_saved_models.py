@@ -25,9 +25,13 @@ def case(name, *arguments, **options):
 
 
 @pytest.fixture
-def stranger(forked, tmp_path):
+def hub(forked):
+    return forked.hub
+
+
+@pytest.fixture
+def stranger(forked, hub, tmp_path):
     """Runs cases of loading_cases.py in a folder with the models `first` and `second`, which the Hub has too."""
-    hub = forked.hub
     picture((200, 90, 30), 0).save(tmp_path / "image.png")
     first = tiny_model(id2label=NAMES)
     first.image_processor = VitkitImageProcessor({"shortest_edge": 18}, 16, image_mean=[0.3] * 3)

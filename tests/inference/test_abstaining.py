@@ -40,7 +40,7 @@ def test_a_higher_target_answers_less(base, tmp_path):
         for target in (0.6, 0.97)
     )
     assert low["answered"] == 1 > high["answered"]
-    with pytest.raises(ValueError, match="a share below 1"):
+    with pytest.raises(ValueError, match="above 0 and below 1"):
         vitkit.train(rows, tmp_path / "m", model=base, target_accuracy=99)
 
 
