@@ -97,7 +97,10 @@ def _doubt(train: Split, targets: Any, classes: list[str], task: Task, encode: E
 
 
 def _left_out(features: Tensor, problem: Problem) -> Tensor:
-    return solve((features * unit_gain(features)).flatten(1) / features.shape[1] ** 0.5, problem).logits
+    """From the pooled vector alone, or with the summaries, whichever does better."""
+    scaled = features * unit_gain(features)
+    solutions = (solve(parts.flatten(1) / parts.shape[1] ** 0.5, problem) for parts in (scaled[:, :1], scaled))
+    return min(solutions, key=lambda solution: float(solution.losses.sum())).logits
 
 
 def _only_first(truth: Tensor) -> Tensor:
