@@ -55,6 +55,8 @@ def _main(arguments, cwd, env, logs):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     os.environ.update(env)
     os.chdir(cwd)
+    # The search path is the test process's, where transformers may have added its own cache of models' code.
+    sys.path = [folder for folder in sys.path if not Path(folder, "transformers_modules").exists()]
     flag, program, *rest = arguments
     sys.argv = [flag, *rest]
     if flag == "-m":

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -74,7 +74,7 @@ class ViTPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # Our loss is a mean, so Trainer must divide it by the accumulation steps.
     _supports_sdpa = True
-    _no_split_modules: ClassVar[list[str]] = ["Embeddings", "Block", "AttentionPool"]
+    _no_split_modules: list[str] = ["Embeddings", "Block"]  # noqa: RUF012  (never changed in place)
     _image_processor: VitkitImageProcessor | None = None
     _lacks_processor = False  # The checkpoint did not say how its images are prepared.
     was_given_new_head = False  # by `from_pretrained`, and so answers at random until it is trained
@@ -210,6 +210,8 @@ class ViTModel(Trunk, ViTPreTrainedModel):
         config.check()
         super().__init__(config, config=config)
         self.add_pooling_layer = add_pooling_layer
+        if config.pooling == "attention":  # Before accelerate 1.16, FSDP refuses a name that the model lacks.
+            self._no_split_modules = [*self._no_split_modules, "AttentionPool"]
         self.post_init()
 
     def forward(

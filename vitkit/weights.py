@@ -151,7 +151,7 @@ class Adapter:
         expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         cure = "Restore it, or pass the id2label and other options that it was trained with"
         _require_same_tensors(state, expected, f"the adapter {self.source} does not fit its model", cure)
-        peft.set_peft_model_state_dict(model, state)
+        peft.set_peft_model_state_dict(model, dict(state))  # Before 0.21, it takes tensors out of the dict.
         if merge:
             wrapper.merge_and_unload().requires_grad_(True)
         model.eval()
