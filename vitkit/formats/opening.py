@@ -12,6 +12,7 @@ from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
 from ..framing import PROCESSOR_FILE, Framing
 from ..network import ACTIVATIONS, Network
 from ..repository import ADAPTER_CONFIG, State, expanded, find_file, read_config, read_json, read_tensors
+from ..support.outputs import write_json
 from ..support.ownership import INT8_GRAPH
 
 if TYPE_CHECKING:
@@ -141,6 +142,11 @@ def optimized_precision(source: str | Path) -> str:
     if find_file(source, ADAPTER_CONFIG):  # An int8 graph knows nothing of an adapter.
         return "fp32"
     return str(read_config(source).get(PRECISION_KEY, "fp32"))
+
+
+def note_precision(folder: Path, precision: str) -> None:
+    """For `optimized_precision` to read. Saving a model leaves it out."""
+    write_json(folder / "config.json", read_json(folder / "config.json") | {PRECISION_KEY: precision})
 
 
 def int8_graph(source: str | Path) -> Path:

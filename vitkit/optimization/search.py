@@ -1,6 +1,5 @@
 """Search shapes, precision and token merging for the fastest variant that stays inside an accuracy budget."""
 
-import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..architecture import PRECISION_KEY, Task
+from ..architecture import Task
 from ..data.sources import is_several
 from ..data.splits import dense
 from ..formats.destination import model_paths, require_apart
 from ..formats.onnx_format import require_onnx
-from ..formats.opening import open_model
+from ..formats.opening import note_precision, open_model
 from ..hub.card import write_optimized_card
 from ..inference.engines.fp8 import has_fp8
 from ..inference.engines.layers import light_copy
@@ -22,9 +21,8 @@ from ..inference.engines.pytorch import TorchEngine
 from ..inference.streaming import outputs_for
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
-from ..repository import read_json
 from ..support.machine import fast_half_precision, pick_device
-from ..support.outputs import output_folder
+from ..support.outputs import output_folder, write_json
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from .candidates import Baseline, Candidate, Evaluator, model_for, pixels_of
 from .comparison import Reference
@@ -56,7 +54,7 @@ def optimize(
         result = _summary(winner, tried, validation) | {"shapes": reshaper.tried if reshaper else []}
         with folder.replacing() as draft:
             _save(winner, draft)
-            (draft / SEARCH_RECORD).write_text(json.dumps(result, indent=2) + "\n")
+            write_json(draft / SEARCH_RECORD, result)
             write_optimized_card(draft, output.resolve().name, source, result)
     # optimized.json is shared, so it has no paths.
     return result | {"output": str(output), "skipped": validation.skipped}
@@ -191,7 +189,6 @@ def _save(winner: Candidate, folder: Path) -> None:
     # Without merging, the bias is the graph's alone, and these weights run in fp32.
     is_exact_in_fp32 = winner.precision == "int8" and not winner.saving
     (shape.model if is_exact_in_fp32 else model_for(shape.model, winner)).save_pretrained(folder)
-    settings = read_json(folder / "config.json") | {PRECISION_KEY: winner.precision}
-    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    note_precision(folder, winner.precision)
     if shape.known is not None:
         replace(shape.known, farthest=shape.known.farthest + winner.drift).save(folder)

@@ -1,6 +1,5 @@
 """`vitkit calibrate`: fit a finished model's temperature, and its thresholds for abstaining. No answer changes."""
 
-import json
 import logging
 import shutil
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..architecture import PRECISION_KEY, Task
+from ..architecture import Task
 from ..data.options import ReadOptions
 from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, pick_split
@@ -19,7 +18,7 @@ from ..data.splits import LabelledData, Split, dense
 from ..evaluation.metrics import Scorecard
 from ..features.ridge import calibrate
 from ..formats.onnx_format import require_onnx
-from ..formats.opening import int8_graph, open_model, optimized_precision
+from ..formats.opening import int8_graph, note_precision, open_model, optimized_precision
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
 from ..inference.decisions import is_right
@@ -164,8 +163,7 @@ def _save_divided(source: str, temperature: float, folder: Path) -> None:
     model.save_pretrained(folder)
     precision = optimized_precision(source)
     if precision != "fp32":
-        config = read_json(folder / "config.json") | {PRECISION_KEY: precision}
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        note_precision(folder, precision)
     if precision == "int8":
         (folder / INT8_GRAPH).write_bytes(_divided_graph(int8_graph(source), temperature))
 

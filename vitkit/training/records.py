@@ -17,10 +17,6 @@ def new_record(settings: Settings, data: dict[str, Any], skipped: dict[str, str]
     return _as_saved({"format_version": RUN_FORMAT, "settings": asdict(settings), "data": data, "skipped": skipped})
 
 
-def write_record(path: Path, record: Record) -> None:
-    path.write_text(json.dumps(record, indent=2) + "\n")
-
-
 def latest_record_file(folder: Path) -> Path | None:
     return next((folder / name for name in (NEXT_RUN_FILE, RUN_FILE) if (folder / name).is_file()), None)
 

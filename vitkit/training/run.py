@@ -15,7 +15,7 @@ from ..hub import publishing
 from ..inference.training_set import write_summary
 from ..repository import has_weights
 from ..support.machine import pick_device
-from ..support.outputs import OutputFolder, output_folder, remove, staged_file
+from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
 from .building import build_model
 from .inputs import Inputs, read_inputs
@@ -24,7 +24,7 @@ from .methods import get_method
 from .methods.base import Job
 from .names import ClassNames
 from .plan import plan, require_open_to_search, starting_model
-from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed, write_record
+from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
 from .teacher import Teacher
@@ -156,7 +156,7 @@ def _begin(output: Path, record: Record, writes_checkpoints: bool) -> None:
         remove(stale)
     holds_model = (output / "config.json").exists() or (output / NEXT_RUN_FILE).exists()
     with staged_file(output / (NEXT_RUN_FILE if holds_model else RUN_FILE)) as draft:
-        write_record(draft, record)
+        write_json(draft, record)
 
 
 def _prepare_push(settings: Settings, output: Path, options: Options, is_finished: bool) -> None:

@@ -12,14 +12,14 @@ from ..evaluation.metrics import Scorecard
 from ..hub.card import Training, write_card
 from ..inference.decisions import is_right
 from ..inference.training_set import TrainingSet, known_region, least_confidence
-from ..support.outputs import OutputFolder
+from ..support.outputs import OutputFolder, write_json
 from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
 from .doubts import DOUBTFUL, chance_wrong
 from .inputs import Inputs
 from .methods import get_method
 from .methods.base import Fitted, Job, Predictions
 from .objective import label_rows
-from .records import Record, write_record
+from .records import Record
 
 
 def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: list[dict[str, Any]]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
         if fitted.history:
             charts.learning_curves(fitted.history).savefig(draft / CURVES_CHART)
         write_card(draft, job.output.resolve().name, fitted.model, training)
-        write_record(draft / RUN_FILE, record | {"results": results})
+        write_json(draft / RUN_FILE, record | {"results": results})
     return results
 
 
