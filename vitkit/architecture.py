@@ -81,10 +81,13 @@ class Architecture:
         return max(self.num_head_tokens, 1) * self.pooled_size
 
     @property
+    def has_later_encoder(self) -> bool:
+        """Whether, before pooling, it has a part that ViT, DeiT and DINOv2 lack."""
+        return any(getattr(self, name) != getattr(Architecture, name) for name in _LATER_BACKBONE_OPTIONS)
+
+    @property
     def has_later_backbone(self) -> bool:
-        """Whether it has a part that ViT, DeiT and DINOv2 lack."""
-        changed = (getattr(self, name) != getattr(Architecture, name) for name in _LATER_BACKBONE_OPTIONS)
-        return self.pooling == "attention" or any(changed)
+        return self.has_later_encoder or self.pooling == "attention"
 
     @property
     def patch_count(self) -> int:

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 import transformers as hf
-from helpers import SHAPE, TINY, perturb, picture
+from helpers import SHAPE, TINY, perturb, picture, save_towers
 
-from vitkit import ViTForImageClassification, VitkitImageProcessor, ViTModel
+from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor, ViTModel
 
 TEXT = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 MODELS = {
@@ -57,8 +57,24 @@ def test_each_family_trains_explains_and_exports(cli, photos, tmp_path, name):
     assert cli("train", photos, "--model", tmp_path / "base", "--output", tmp_path / "m")["accuracy"] == 1
     assert cli("explain", tmp_path / "m", photos / "red/0.png", "--output", tmp_path / "heat.png")["label"] == "red"
     export = "export", tmp_path / "m", "--output", tmp_path / "out", "--format"
-    assert "use --format onnx" in cli(*export, "transformers", fails=True)
+    if name != "siglip":
+        assert "use --format onnx" in cli(*export, "transformers", fails=True)
     assert cli(*export, "onnx")["max_logit_difference"] < 1e-2
+
+
+def test_siglip_answers_in_transformers_pipeline_as_it_does_here(cli, photos, tmp_path):
+    base, model, stock = save_towers(tmp_path / "base", "siglip"), tmp_path / "m", tmp_path / "stock"
+    cli("train", photos, "--model", base, "--method", "full", "--epochs", 1, "--image-size", 24, "--output", model)
+    cli("export", model, "--format", "transformers", "--output", stock)
+    assert "pip install timm" in cli.err and "pip install timm" in (stock / "README.md").read_text()
+    picture((120, 90, 60), 0, (33, 50)).save(photo := tmp_path / "photo.png")
+    pipeline = hf.pipeline("image-classification", str(stock), trust_remote_code=False)
+    assert type(pipeline.model).__module__.startswith("transformers.")
+    theirs, ours = (
+        {each["label"]: each["score"] for each in answer}
+        for answer in (pipeline(str(photo)), Classifier(model).predict(photo)[0])
+    )
+    assert theirs == pytest.approx(ours, abs=1e-4)
 
 
 @pytest.mark.pretrained

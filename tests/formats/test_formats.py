@@ -17,6 +17,7 @@ from vitkit.formats import importing, transformers_format
 from vitkit.formats.runtime import import_onnxruntime
 
 X = torch.randn(2, 3, 16, 16)
+SIGLIP = {"pooling": "attention", "use_cls_token": False, "hidden_act": "gelu_pytorch_tanh"}
 PHOTO = picture((120, 90, 60), 0, (333, 500))
 
 
@@ -140,6 +141,9 @@ def test_real_weights(name):
         ("transformers", {"qkv_bias": False, "image_size": [16, 24]}),
         ("transformers", {"layerscale_value": 0.3, "use_distillation_token": True}),
         ("transformers", {"pooling": "cls_mean"}),
+        ("transformers", SIGLIP),
+        ("transformers", SIGLIP | {"image_size": [12, 24], "layer_norm_eps": 1e-2}),
+        ("timm", SIGLIP | {"image_size": [24, 12], "intermediate_size": 50}),
         ("timm", {"layer_norm_eps": 1e-2, "intermediate_size": 50}),
         ("timm", {"layerscale_value": 0.3, "use_distillation_token": True}),
         ("timm", {"pooling": "mean", "norm_after_pooling": True, "use_cls_token": False}),

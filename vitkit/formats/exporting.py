@@ -75,8 +75,8 @@ def _write_graph(source: str | Path, file: Path, card: str | None) -> float:
 def _export_folder(source: str | Path, target: str, output: Path, overwrite: bool, plain_head: bool) -> float:
     with output_folder(output, overwrite, ["config.json", "model.safetensors"], inputs=[source]) as folder:
         model = open_model(source, as_transformers=True)
-        if model.config.has_later_backbone:
-            raise NotImplementedError("registers, attention pooling, rotary positions or a norm before the blocks")
+        if model.config.has_later_encoder:
+            raise NotImplementedError("registers, rotary positions, a gated MLP or a norm before the blocks")
         if model.image_processor.bit_depth != 16:
             raise NotImplementedError(f"the reading of {model.image_processor.bit_depth}-bit images (bit_depth)")
         lost_head = HeadScores.of_model(source) if model.config.summary_head else None
@@ -91,7 +91,10 @@ def _export_folder(source: str | Path, target: str, output: Path, overwrite: boo
             if lost_head is not None:  # Only now, so that the flag is not asked for where it would not help.
                 _weigh_plain_head(lost_head, source, target, plain_head)
             answer = exported(sample.pixels)
-            copy_card(source, draft, target, output.resolve().name, lost_head)
+            needs_timm = target == "transformers" and transformers_format.needs_timm(model.config)
+            if needs_timm:
+                logger.info("transformers runs this model through timm, so `pip install timm` wherever it is loaded")
+            copy_card(source, draft, target, output.resolve().name, lost_head, needs_timm)
             return sample.difference(getattr(answer, "logits", answer), target)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from ..modeling import ViTForImageClassification
@@ -31,7 +32,6 @@ _SIZES = {  # width, depth, heads, MLP ratio
 _FEATURES_IN_NAMES = {
     r"reg\d": "register tokens",
     "clip": "a norm before the first block (pre_norm)",
-    "siglip|_map_": "attention pooling",
     "relpos|rope|dinov3": "relative or rotary positions",
     r"_r\d*_|resnet": "a convolutional stem",
     "giant_patch14_dinov2|aimv2": "a SwiGLU feed-forward layer",
@@ -42,7 +42,7 @@ _ONLY_VALUES = {
     **dict.fromkeys(("final_norm", "proj_bias"), (True,)),
     "pos_embed": ("learn",),
     "norm_layer": (None, "layernorm"),
-    "global_pool": ("token", "avg", ""),
+    "global_pool": ("token", "avg", "map", ""),
     "act_layer": (None, "gelu", "gelu_tanh", "quick_gelu", "relu", "silu"),
 }
 _UNDERSTOOD = {
@@ -52,6 +52,7 @@ _UNDERSTOOD = {
     "fix_init",
 }
 _ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}
+_POOLINGS = {"token": "cls", "avg": "mean", "map": "attention"}
 _BLOCK = {"norm1": "norm1", "attn": "attention", "ls1.gamma": "add1.scale", "norm2": "norm2"}
 _BLOCK |= {"mlp.fc1": "fc1", "mlp.fc2": "fc2", "ls2.gamma": "add2.scale"}
 _EPS = 1e-6
@@ -62,6 +63,8 @@ def _names(fc_norm: bool) -> list[tuple[str, str]]:
         ("patch_embed.proj", EMBEDDINGS + "projection"),
         ("pos_embed", POSITIONS),
         ("fc_norm" if fc_norm else "norm", "norm"),
+        *((f"attn_pool.mlp.{layer}", f"pooler.{layer}") for layer in ("fc1", "fc2")),
+        ("attn_pool", "pooler"),
         ("head", "classifier"),
         ("head_dist", "distillation_classifier"),
         *block_names("blocks", _BLOCK),
@@ -121,7 +124,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
         "layerscale_value": args["init_values"] or None,
         "use_cls_token": args["class_token"],
         "use_distillation_token": args["distilled"],
-        "pooling": "mean" if args["global_pool"] == "avg" else "cls",
+        "pooling": _POOLINGS.get(args["global_pool"], "cls"),
         "norm_after_pooling": args["fc_norm"],
         "antialias_positions": True,
         "problem_type": config.get("problem_type"),
@@ -145,6 +148,9 @@ def read_weights(state: State, config: dict[str, Any]) -> State:
     state[TOKENS] = torch.cat([state[POSITIONS][:, :0], *tokens], dim=1)
     if args["no_embed_class"]:  # A token with no position is a token whose position is zero.
         state[POSITIONS] = torch.cat([torch.zeros_like(state[TOKENS]), state[POSITIONS]], dim=1)
+    if args["global_pool"] == "map":  # A learnt vector put through a learnt layer is one learnt vector.
+        latent, weight, bias = (state.pop(f"pooler.{name}") for name in ("latent", "q.weight", "q.bias"))
+        state["pooler.query"] = F.linear(latent.flatten(), weight, bias)
     return state
 
 
@@ -164,16 +170,29 @@ def read_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
 
 def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     """Write timm's Hub layout, and return it as timm loads it."""
+    save(model, folder)
+    return load_with_timm(folder)
+
+
+def save(model: ViTForImageClassification, folder: Path, **more_settings: Any) -> None:
+    write_json(folder / "config.json", _settings(model) | more_settings)
+    save_weights(_tensors(model), folder)
+
+
+def _settings(model: ViTForImageClassification) -> dict[str, Any]:
     config, processor = model.config, model.image_processor
     activation = {ours: theirs for theirs, ours in _ACTIVATIONS.items()}.get(config.hidden_act, config.hidden_act)
     distilled = config.use_distillation_token
     if config.pooling == "cls_mean" or (distilled and (config.pooling != "cls" or config.norm_after_pooling)):
         raise NotImplementedError(f"pooling={config.pooling!r}")
+    if config.pooling == "attention" and config.norm_after_pooling:
+        raise NotImplementedError("a norm after attention pooling (norm_after_pooling)")
     if distilled and not config.use_distillation_head:
         raise NotImplementedError("a distillation token without its head")
     if activation not in _ONLY_VALUES["act_layer"]:
         raise NotImplementedError(f"hidden_act={activation!r}")
-    size, pool = pair(config.image_size), "avg" if config.pooling == "mean" else "token"
+    size = pair(config.image_size)
+    pool = {ours: theirs for theirs, ours in _POOLINGS.items()}[config.pooling]
     args = {
         "img_size": size,
         "patch_size": config.patch_size,
@@ -202,7 +221,7 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         "first_conv": "patch_embed.proj",
         "classifier": ("head", "head_dist") if distilled else "head",
     }
-    settings = {
+    return {
         "architecture": "deit_base_distilled_patch16_224" if distilled else "vit_base_patch16_224",
         "num_classes": config.num_labels,
         "num_features": config.hidden_size,
@@ -212,23 +231,36 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
         "model_args": args,
         "pretrained_cfg": preprocessing,
     }
-    write_json(folder / "config.json", settings)
 
+
+def _tensors(model: ViTForImageClassification) -> State:
+    config = model.config
     state = {key.removeprefix("vit."): value for key, value in model.state_dict().items()}
     # timm's LayerNorm has a fixed eps. Scaling all that is written to the residual stream has the same effect.
     scale = math.sqrt(_EPS / config.layer_norm_eps)
     state = {
         key: value * scale if re.search(r"embeddings|\.proj\.|fc2", key) else value for key, value in state.items()
     }
+    if config.pooling == "attention":
+        state["classifier.weight"] = state["classifier.weight"] / scale  # No norm follows the pooler's own stream.
+        state["pooler.latent"] = state.pop("pooler.query")[None, None]
+        state["pooler.q.weight"], state["pooler.q.bias"] = (
+            torch.eye(config.hidden_size),
+            torch.zeros(config.hidden_size),
+        )
     tokens = state.pop(TOKENS)
     state |= {name: tokens[:, i : i + 1] for i, name in enumerate(("cls_token", "dist_token")[: tokens.shape[1]])}
-    save_weights(rename(state, _names(config.norm_after_pooling), outward=True), folder)
-    return load_with_timm(folder)
+    return rename(state, _names(config.norm_after_pooling), outward=True)
 
 
-def load_with_timm(source: str | Path) -> Any:
+def import_timm() -> Any:
     try:
         import timm
     except ImportError:
         raise ImportError("running a model in timm needs the extra vitkit[timm]; run `pip install timm`") from None
-    return timm.create_model(f"{'local-dir' if Path(source).is_dir() else 'hf-hub'}:{source}", pretrained=True)
+    return timm
+
+
+def load_with_timm(source: str | Path) -> Any:
+    place = "local-dir" if Path(source).is_dir() else "hf-hub"
+    return import_timm().create_model(f"{place}:{source}", pretrained=True)

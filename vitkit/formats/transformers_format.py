@@ -1,4 +1,4 @@
-"""transformers' ViT, DeiT and DINOv2 checkpoints, in and out. Those with registers come in too."""
+"""transformers' ViT, DeiT and DINOv2 checkpoints, in and out. Those with registers come in too; SigLIP goes out."""
 
 import re
 from pathlib import Path
@@ -8,9 +8,11 @@ import torch
 import transformers
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from ..architecture import Architecture
 from ..modeling import ViTForImageClassification
 from ..repository import State
 from ..weights import HEADS
+from . import timm_format
 from .renaming import EMBEDDINGS, POSITIONS, SHAPE_SETTINGS, TOKENS, block_names, fuse, rename, save_weights
 
 _SHARED_SETTINGS = (
@@ -123,8 +125,22 @@ def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[s
     }
 
 
+def needs_timm(config: Architecture) -> bool:
+    """SiglipForImageClassification averages the patches. Only the wrapper of timm's models pools by attention."""
+    return config.pooling == "attention"
+
+
 def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     """Write a stock checkpoint, and return it as transformers loads it."""
+    if needs_timm(model.config):
+        timm_format.import_timm()
+        timm_format.save(model, folder, model_type="timm_wrapper", architectures=["TimmWrapperForImageClassification"])
+    else:
+        _save(model, folder)
+    return transformers.AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=False)
+
+
+def _save(model: ViTForImageClassification, folder: Path) -> None:
     config = model.config
     dino = config.pooling == "cls_mean"
     if config.pooling == "mean" or config.norm_after_pooling or (dino and config.use_distillation_token):
@@ -170,4 +186,3 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     steps = processor.settings() | {"do_center_crop": processor.do_center_crop}
     del steps["round_crop"], steps["bit_depth"]
     stock_processor(**steps, do_convert_rgb=processor.num_channels == 3).save_pretrained(folder)
-    return transformers.AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=False)

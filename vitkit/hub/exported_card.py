@@ -34,7 +34,9 @@ class HeadScores:
         return cls(float(whole[1]) / 100, float(plain[1]) / 100) if whole and plain else cls()
 
 
-def exported_card(source: str | Path, library: str, name: str, lost_head: HeadScores | None = None) -> str | None:
+def exported_card(
+    source: str | Path, library: str, name: str, lost_head: HeadScores | None = None, needs_timm: bool = False
+) -> str | None:
     """The model's card, if it has one. In one of ours, the instructions become those for the other library."""
     content = _read_card(source)
     if content is None:
@@ -48,6 +50,8 @@ def exported_card(source: str | Path, library: str, name: str, lost_head: HeadSc
     card.metadata["library_name"] = library.replace("standalone", "onnx")
     card.text = card.text.replace(f"{TRAINING_SET_NOTE}\n", "")  # No export abstains.
     use = f"{use_section(library, name)}\n"
+    if needs_timm:
+        use += "transformers runs it through timm, so first `pip install timm`.\n\n"
     card.replace_section("Use", use)
     if lost_head is not None:
         if not (is_ours and "\n## Results\n" in card.text):  # The original's scores could be anywhere in it.
@@ -56,9 +60,16 @@ def exported_card(source: str | Path, library: str, name: str, lost_head: HeadSc
     return str(card)
 
 
-def copy_card(source: str | Path, folder: Path, library: str, name: str, lost_head: HeadScores | None = None) -> None:
+def copy_card(
+    source: str | Path,
+    folder: Path,
+    library: str,
+    name: str,
+    lost_head: HeadScores | None = None,
+    needs_timm: bool = False,
+) -> None:
     """With the charts and the licence that it links to."""
-    card = exported_card(source, library, name, lost_head)
+    card = exported_card(source, library, name, lost_head, needs_timm)
     if card is None:
         return
     (folder / CARD).write_text(card, "utf-8")
