@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -24,7 +25,8 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repos, self.blobs, self.commits, self.private = {}, {}, [], set()
         self.versions, self.tags = {}, {}  # commit -> files; (repository, name) -> commit
         self.gated, self.downloads = set(), []
-        self.refuse_commits = False
+        self.refuse_commits, self.serves_ranges = False, True
+        self.sent = Counter()  # file name -> bytes
         self.faults = {}  # a pattern of "METHOD path body" -> status, message and error code; no status hangs up
         self.env = {"HF_ENDPOINT": self.url, "HF_TOKEN": "writer", "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"}
         self.env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
@@ -89,6 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
+            self.server.sent[self.path.rpartition("/")[2]] += len(content)
             self.wfile.write(content)
 
     def body(self):
@@ -173,7 +176,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub.downloads.append(name)
         if name not in files:
             return self.reply(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+        if hub.serves_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             return self.reply(files[name][int(span[1]) : int(span[2]) + 1], 206)
         return self.reply(files[name], ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"', X_Repo_Commit=sha)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 SHIPPED = (
@@ -81,13 +81,13 @@ def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
         is_offline = hub.get("local_files_only") or constants.HF_HUB_OFFLINE  # Then the cache is all that there is.
         if is_offline or status_of(error.__cause__) == 404 or _was_absent(source, name, hub):
             return None
-        raise OSError(_download_fault(source, name, error.__cause__ or error)) from error
+        raise OSError(download_fault(source, name, error.__cause__ or error)) from error
     except EntryNotFoundError:
         return None
     except Exception as error:
         if not (isinstance(error, OSError | ValueError) or is_lost_connection(error)):
             raise
-        raise OSError(_download_fault(source, name, error)) from error
+        raise OSError(download_fault(source, name, error)) from error
 
 
 def _was_absent(repo: str, name: str, hub: dict[str, Any]) -> bool:
@@ -97,7 +97,7 @@ def _was_absent(repo: str, name: str, hub: dict[str, Any]) -> bool:
     return cached is not None and not isinstance(cached, str)
 
 
-def _download_fault(source: str, name: str, error: BaseException) -> str:
+def download_fault(source: str, name: str, error: BaseException) -> str:
     status = status_of(error)
     said = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
     if isinstance(error, GatedRepoError):
@@ -187,21 +187,22 @@ def _read_shards(source: str | Path, index: Path, **hub: Any) -> State:
     return state
 
 
-def read_tensors(path: Path, pickled: bool | None = None) -> State:
-    """By default, the name tells whether the file is a pickle."""
+def read_tensors(path: Path, pickled: bool | None = None, unread: tuple[str, ...] = ()) -> State:
+    """By default, the name tells whether the file is a pickle. Safetensors that start with `unread` are passed over."""
     if pickled is None:
         pickled = path.suffix == ".bin"
     try:
-        return torch.load(path, "cpu", weights_only=True) if pickled else _read_safetensors(path)
+        return torch.load(path, "cpu", weights_only=True) if pickled else _read_safetensors(path, unread)
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
         raise OSError(f"{path} is truncated or damaged ({error}); copy or download it again") from error
 
 
-def _read_safetensors(path: Path) -> State:
+def _read_safetensors(path: Path, unread: tuple[str, ...]) -> State:
     """Unmapped where safetensors can (from 0.8), so that a tensor that is converted or packed frees its memory."""
-    if "backend" in inspect.signature(load_file).parameters:
-        return load_file(path, backend="pread")
-    return load_file(path)
+    options: Any = {"backend": "pread"} if "backend" in inspect.signature(load_file).parameters else {}
+    with safe_open(path, "pt", **options) as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names if not name.startswith(unread)}
 
 
 def is_our_code(file: Path) -> bool:

@@ -79,11 +79,12 @@ class Checkpoint:
         return ViTConfig.from_pretrained(source, return_unused_kwargs=True, **options, **hub)
 
     def weights(self, allow_pickle: bool, variant: str | None) -> State:
-        state = read_weights(self.source, allow_pickle, variant, **self.hub)
         settings = read_config(self.source, **self.hub)
         if settings.get("model_type") == ViTConfig.model_type:
-            return state
-        return converters_for(self.source).convert_weights(state, settings, self.source)
+            return read_weights(self.source, allow_pickle, variant, **self.hub)
+        converters = converters_for(self.source)
+        state = converters.read_needed_weights(self.source, allow_pickle, variant, **self.hub)
+        return converters.convert_weights(state, settings, self.source)
 
     def processor(self) -> VitkitImageProcessor | None:
         source, hub = self._holder(PROCESSOR_FILE)

@@ -4,8 +4,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..repository import State
+from ..repository import State, read_tensors, read_weights
 from . import dinov3_format, text_paired_format, timm_format, transformers_format
+from .downloading import image_tower_file
 
 
 def convert_config(config: dict[str, Any], source: str | Path) -> dict[str, Any]:
@@ -15,6 +16,14 @@ def convert_config(config: dict[str, Any], source: str | Path) -> dict[str, Any]
         raise UnsupportedModel(
             f"{source} uses {feature}, which vitkit cannot represent; choose a ViT, DeiT, DINO, SigLIP or CLIP"
         ) from None
+
+
+def read_needed_weights(source: str | Path, allow_pickle: bool, variant: str | None, **hub: Any) -> State:
+    """A text tower is neither downloaded nor read, where that can be helped."""
+    file = None if variant else image_tower_file(source, **hub)
+    if file is None:
+        return read_weights(source, allow_pickle, variant, **hub)
+    return read_tensors(file, unread=text_paired_format.TEXT_SIDE)
 
 
 def convert_weights(state: State, config: dict[str, Any], source: str | Path) -> State:

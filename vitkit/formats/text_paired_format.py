@@ -24,7 +24,7 @@ _NAMES = [
     ("head.mlp", "pooler"),
     *block_names("encoder.layers", _BLOCK),
 ]
-_TEXT_SIDE = "text_model.", "text_projection.", "visual_projection.", "logit_scale", "logit_bias"
+TEXT_SIDE = "text_model.", "text_projection.", "visual_projection.", "logit_scale", "logit_bias"
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_weights(theirs: State, config: dict[str, Any]) -> State:
-    unused = [key for key in theirs if key.startswith(_TEXT_SIDE) or key.endswith("position_ids")]
+    unused = [key for key in theirs if key.startswith(TEXT_SIDE) or key.endswith("position_ids")]
     for key in unused:
         del theirs[key]
     state = rename({key.removeprefix("vision_model."): theirs.pop(key) for key in list(theirs)}, _NAMES)
