@@ -36,7 +36,11 @@ def test_a_killed_run_of_format_1_resumes_after_a_setting_is_added(cli, tmp_path
     flags = "--recipe", "deit", "--epochs", 4, "--batch-size", 4, "--learning-rate", 0.01
     cli("train", "photos", "--model", "base", *flags, "--output", "run", "--resume")
     assert "resuming from run/checkpoint-6" in cli.err and recipe_of(Path("run"))["sparkle"] == 0.5
-    resumed, unbroken = weights(Path("run")), load_file("unbroken.safetensors")
+    # That release saved the kept checkpoint over its temperature, with no closing phase.
+    temperature = json.loads(Path("run/run.json").read_text())["results"]["temperature"]
+    (kept,) = Path("run").glob("checkpoint-*")
+    resumed = {key: value / temperature if "classifier" in key else value for key, value in weights(kept).items()}
+    unbroken = load_file("unbroken.safetensors")
     # Adam blows up the rounding noise in the keys' bias, whose true gradient is zero.
     steady = [{key: value for key, value in each.items() if "qkv.bias" not in key} for each in (resumed, unbroken)]
     assert_same_weights(*steady, tolerance=2e-3)

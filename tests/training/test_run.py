@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 from forking import Program
-from helpers import assert_same_weights, make_photos, picture, python, weights
+from helpers import COLOURS, assert_same_weights, make_photos, picture, python, weights
 
 from vitkit import ViTForImageClassification
 from vitkit.training.loop.evaluation import Evaluation
@@ -40,7 +40,12 @@ def test_methods_learn_and_change_only_what_they_should(cli, photos, base, tmp_p
     assert cli("evaluate", tmp_path, photos)["accuracy"] == 1
 
 
-def test_saved_model_is_the_best_checkpoint_over_its_temperature(trained):
+def test_with_a_validation_split_the_model_is_the_best_checkpoint_over_its_temperature(cli, base, tmp_path):
+    make_photos(tmp_path / "data/train", 6)
+    for name, colour in COLOURS.items():
+        (tmp_path / "data/validation" / name).mkdir(parents=True)
+        picture(colour, 500).save(tmp_path / "data/validation" / name / "0.png")
+    cli("train", tmp_path / "data", "--model", base, "--epochs", 2, "--output", trained := tmp_path / "model")
     (best,) = trained.glob("checkpoint-*")
     temperature, x = json.loads((trained / "run.json").read_text())["results"]["temperature"], torch.randn(2, 3, 16, 16)
     final, raw = (ViTForImageClassification.from_pretrained(folder)(x).logits for folder in (trained, best))

@@ -1,4 +1,4 @@
-"""One progress bar for a run, on standard error."""
+"""One progress bar for each phase of a run, on standard error."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ from transformers import TrainerCallback
 
 
 class Progress(TrainerCallback):
-    bar: Any = None
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.bar: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         quiet = not state.is_world_process_zero
-        self.bar = tqdm(desc="training", total=state.max_steps, initial=state.global_step, mininterval=1, disable=quiet)
+        self.bar = tqdm(desc=self.title, total=state.max_steps, initial=state.global_step, mininterval=1, disable=quiet)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.bar.update()

@@ -1,7 +1,10 @@
 """Train every weight, with VitkitTrainer."""
 
+import gc
 import logging
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from accelerate import PartialState
 from transformers import PrinterCallback, TrainingArguments
 
 from ...configuration import ViTConfig
+from ...data.splits import Split
 from ...modeling import ViTForImageClassification
 from ...support.costs import BlockCosts
 from ...support.machine import can_compile, fast_half_precision
@@ -20,11 +24,21 @@ from ..loop.trainer import VitkitTrainer
 from ..recipe import RECIPES, Recipe
 from ..settings import Settings
 from .base import Fitted, Job, Method
-from .tuning import calibrated, start_from_fitted_head, train_and_validation, with_examples
+from .closing import ClosingPhase
+from .tuning import Vectors, calibrated, start_from_fitted_head, train_and_validation
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
 _CPU_BF16_FROM_WIDTH = 384  # where a step was measured to take little over half the time
+_EVERY_EPOCH = {  # Score it and save it, and end with the best.
+    "eval_strategy": "epoch",
+    "save_strategy": "epoch",
+    "logging_strategy": "epoch",
+    "save_total_limit": 1,
+    "load_best_model_at_end": True,
+    "metric_for_best_model": "score",
+    "greater_is_better": True,
+}
 logger = logging.getLogger("vitkit")
 
 
@@ -44,8 +58,8 @@ class FineTune(Method):
             return RECIPES["fine-tune"].changed(learning_rate=4e-4, layer_decay=0.6, head_boost=2.0)
         return RECIPES["small-data" if device.type == "cuda" else "quick"]
 
-    def prepare(self, job: Job) -> Any:
-        """The module to train."""
+    def prepare(self, job: Job, checkpoint: Path | None) -> Any:
+        """The module to train, which `checkpoint` is about to be loaded into."""
         return job.model
 
     def restore(self, trained: Any) -> ViTForImageClassification:
@@ -54,55 +68,95 @@ class FineTune(Method):
 
     def fit(self, job: Job) -> Fitted:
         train, validation = train_and_validation(job)
+        trainer = self._train(job, train, validation)
+        logits = torch.from_numpy(trainer.predict(validation).predictions)
+        state, recipe, is_main = trainer.state, trainer.recipe, trainer.is_world_process_zero()
+        if trainer.is_fsdp_enabled:  # Its weights are spread over the processes; the checkpoint has them whole.
+            tuned = model = ViTForImageClassification.from_pretrained(state.best_model_checkpoint)
+        else:
+            tuned, model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False), job.model
+        del trainer
+        gc.collect()  # The optimiser's state is twice the size of the weights.
+
+        vectors = Vectors.of(model, train, validation, job.device) if is_main else None
+        if "validation" not in job.data.splits:
+            epochs = sum("eval_score" in entry for entry in state.log_history)
+            tuned = _close(job, tuned, ClosingPhase.after(epochs, recipe, train, validation, job.unlabelled))
+        model = self.restore(tuned)
+        scored, temperature = calibrated(job, model, validation, logits)
+        history, best = state.log_history, state.best_model_checkpoint
+        fitted = Fitted(
+            model, job.data.splits["train"], scored, temperature, history, best, was_mirrored=recipe.flip is True
+        )
+        if vectors is None:
+            return fitted
+        if "validation" not in job.data.splits:
+            vectors = vectors.carried_to(model, job.device)
+        return replace(fitted, scored=replace(scored, pooled=vectors.unseen), examples=(vectors.examples, vectors.seen))
+
+    def _train(self, job: Job, train: Split, validation: Split) -> VitkitTrainer:
         last = last_whole_checkpoint(job.output) if job.options.resume else None
         if job.options.resume:
             logger.info(f"resuming from {last or 'the start, as there is no checkpoint yet'}")
         if last is None:
             start_from_fitted_head(job, train)
-        progress = Progress()
+        cuda, images_seen = job.device.type == "cuda", len(train) * job.recipe.epochs
+        if cuda and job.options.compile is None and images_seen >= _COMPILE_FROM:
+            logger.info("this is a long run, which --compile may speed up")
+        compiles = bool(job.options.compile) and can_compile(job.device)
         trainer = VitkitTrainer(
-            self.prepare(job),
-            _training_arguments(job),
+            self.prepare(job, last),
+            _training_arguments(
+                job, job.recipe, **_EVERY_EPOCH, torch_compile=compiles, report_to=list(job.options.report_to)
+            ),
             train_dataset=train,
             eval_dataset=validation,
             teacher=job.teacher,
             recipe=job.recipe,
             unlabelled=job.unlabelled,
             cache_bytes=int(job.options.cache_gib * 2**30),
-            callbacks=[progress, PreferLastEpoch()],
+            callbacks=[PreferLastEpoch()],
         )
-        trainer.remove_callback(PrinterCallback)
         if trainer.is_fsdp_enabled:
             saves_whole = "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
             if not (self.works_with_fsdp and saves_whole):
                 raise ValueError("FSDP needs --method full, and accelerate's --fsdp_state_dict_type FULL_STATE_DICT")
-        with closing(progress):
-            trainer.train(str(last) if last else None)
-
-        logits = torch.from_numpy(trainer.predict(validation).predictions)
-        best = trainer.state.best_model_checkpoint
-        if trainer.is_fsdp_enabled:  # Its weights are spread over the processes; the checkpoint has them whole.
-            model = ViTForImageClassification.from_pretrained(best)
-        else:
-            model = self.restore(trainer.model)
-        scored, temperature = calibrated(job, model, validation, logits)
-        fitted = Fitted(
-            model, train, scored, temperature, trainer.state.log_history, best, was_mirrored=trainer.recipe.flip is True
-        )
-        return with_examples(job, fitted) if trainer.is_world_process_zero() else fitted
+        _run(trainer, "training", str(last) if last else None)
+        return trainer
 
 
-def _training_arguments(job: Job) -> TrainingArguments:
-    recipe, options = job.recipe, job.options
+def _close(job: Job, tuned: Any, phase: ClosingPhase) -> Any:
+    """It writes no checkpoint: a run that is stopped in it resumes from the last epoch's, and repeats it."""
+    args = _training_arguments(job, phase.recipe, save_strategy="no", logging_strategy="no", report_to=[])
+    trainer = VitkitTrainer(
+        tuned, args, train_dataset=phase.images, recipe=phase.recipe, unlabelled=phase.unlabelled, cache_bytes=0
+    )
+    trainer.teacher = job.teacher  # As it is. Given as an argument, it would be fitted to these few images anew.
+    _run(trainer, "learning the held-out images")
+    if not trainer.is_fsdp_enabled:
+        return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    whole, weights = ViTForImageClassification(tuned.config), trainer.accelerator.get_state_dict(trainer.model)
+    whole.image_processor = tuned.image_processor
+    if trainer.is_world_process_zero():  # Only it has gathered them, and only it saves the model.
+        whole.load_state_dict(weights)
+    return whole
+
+
+def _run(trainer: VitkitTrainer, title: str, checkpoint: str | None = None) -> None:
+    trainer.remove_callback(PrinterCallback)
+    with closing(Progress(title)) as progress:
+        trainer.add_callback(progress)
+        trainer.train(checkpoint)
+
+
+def _training_arguments(job: Job, recipe: Recipe, **others: Any) -> TrainingArguments:
     processes = PartialState().num_processes
     if recipe.batch_size % processes:
         raise ValueError(f"{processes} processes cannot share a batch of {recipe.batch_size}; change --batch-size")
     per_process = recipe.batch_size // processes
-    size = _device_batch(job.model.config, per_process, options.device_batch_size, job.device)
+    size = _device_batch(job.model.config, per_process, job.options.device_batch_size, job.device)
     cuda = job.device.type == "cuda"
     bf16 = fast_half_precision(job.device) and (cuda or job.model.config.hidden_size >= _CPU_BF16_FROM_WIDTH)
-    if cuda and options.compile is None and len(job.data.splits["train"]) * recipe.epochs >= _COMPILE_FROM:
-        logger.info("this is a long run, which --compile may speed up")
     args = TrainingArguments(
         str(job.output),
         **recipe.schedule(),
@@ -113,18 +167,10 @@ def _training_arguments(job: Job) -> TrainingArguments:
         use_cpu=job.device.type == "cpu",
         bf16=bf16,
         fp16=cuda and not bf16 and not recipe.muon,  # Muon cannot undo the scaling of the loss, so it gets fp32.
-        torch_compile=bool(options.compile) and can_compile(job.device),
         optim="adamw_torch_fused",
         ddp_find_unused_parameters=False,
-        eval_strategy="epoch",
-        save_strategy="epoch",
-        logging_strategy="epoch",
-        save_total_limit=1,
-        load_best_model_at_end=True,
-        metric_for_best_model="score",
-        greater_is_better=True,
-        report_to=list(options.report_to),
         disable_tqdm=True,
+        **others,
     )
     use_one_gpu(args)
     return args

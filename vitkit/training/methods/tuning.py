@@ -1,10 +1,11 @@
 """What the methods that change the backbone share: the images held out, the head to start from, and calibration."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.holdout import hold_out
@@ -12,12 +13,12 @@ from ...data.splits import Split, dense
 from ...features.probing import ProbeData, fit_starting_head
 from ...features.reader import FeatureReader
 from ...features.ridge import calibrate
-from ...inference.engines.layers import light_copy
-from ...inference.engines.pytorch import TorchEngine
+from ...inference.engines import EngineOutputs
+from ...inference.engines.function import FunctionEngine
 from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
 from ..objective import label_rows
-from .base import Fitted, Job, Predictions
+from .base import Job, Predictions
 
 _MOST_STARTING_IMAGES, _MOST_EXAMPLES = 4000, 2000
 logger = logging.getLogger("vitkit")
@@ -29,7 +30,7 @@ def train_and_validation(job: Job) -> tuple[Split, Split]:
         return splits["train"], splits["validation"]
     assert splits["train"].groups is not None
     train, validation = hold_out(splits["train"], splits["train"].groups, job.settings.seed)
-    logger.info(f"holding out {len(validation)} of the images, class by class")
+    logger.info(f"holding out {len(validation)} of the images, class by class, until they have given a score")
     return train, validation
 
 
@@ -54,14 +55,31 @@ def calibrated(
     return Predictions(how, validation, logits / temperature), temperature
 
 
-def with_examples(job: Job, fitted: Fitted) -> Fitted:
-    """With what the tuned model makes of some training images, and of some that it has not seen."""
-    assert fitted.trained_on is not None
-    assert fitted.scored is not None
-    engine = TorchEngine(light_copy(fitted.model), job.device)
-    seen, unseen = fitted.trained_on.even_sample(_MOST_EXAMPLES, 0), fitted.scored.split.sample(_MOST_EXAMPLES // 5)
-    pooled = [outputs_for(split, engine, fitted.model.image_processor, "encoding").pooled for split in (seen, unseen)]
-    return replace(fitted, scored=replace(fitted.scored, pooled=pooled[1]), examples=(seen, pooled[0]))
+@dataclass(frozen=True)
+class Vectors:
+    """What a model makes of some training images, and of some that it has not seen."""
+
+    examples: Split
+    seen: Tensor
+    unseen: Tensor
+
+    @classmethod
+    def of(cls, model: ViTForImageClassification, train: Split, validation: Split, device: torch.device) -> "Vectors":
+        examples, others = train.even_sample(_MOST_EXAMPLES, 0), validation.sample(_MOST_EXAMPLES // 5)
+        return cls(examples, _pooled(model, examples, device), _pooled(model, others, device))
+
+    def carried_to(self, later: ViTForImageClassification, device: torch.device) -> "Vectors":
+        """For a model that has since learnt the unseen images. Each keeps its place beside the nearest example."""
+        seen = _pooled(later, self.examples, device)
+        nearest = (self.unseen @ F.normalize(self.seen).T).argmax(1)
+        return Vectors(self.examples, seen, self.unseen + (seen - self.seen)[nearest])
+
+
+def _pooled(model: ViTForImageClassification, split: Split, device: torch.device) -> Tensor:
+    """By the model as it stands, with any adapters in it."""
+    model.to(device).eval()
+    engine = FunctionEngine(lambda x: EngineOutputs(pooled=model.outputs(x).pooled), model.image_processor, device)
+    return outputs_for(split, engine, model.image_processor, "encoding").pooled
 
 
 @torch.no_grad()
