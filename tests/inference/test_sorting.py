@@ -11,7 +11,8 @@ SORTED = {f"{name}/{name}.png" for name in COLOURS}
 
 
 def files_in(folder):
-    return {str(file.relative_to(folder)) for file in Path(folder).rglob("*") if file.is_file()}
+    files = (file for file in Path(folder).rglob("*") if file.is_file() and not file.name.startswith(".vitkit-sorted"))
+    return {str(file.relative_to(folder)) for file in files}
 
 
 def new_photos(folder):

@@ -67,7 +67,7 @@ def test_a_group_column_keeps_a_patient_on_one_side(base, tmp_path):
     (tmp_path / "labels.csv").write_text("\n".join(rows))
     mixed, apart = (
         vitkit.train(tmp_path / "labels.csv", tmp_path / str(column), model=base, group_column=column).accuracy
-        for column in (None, "patient")
+        for column in ("none", "patient")
     )
     assert apart < 0.75 < 0.9 < mixed
 
@@ -82,12 +82,13 @@ def test_a_validation_split_that_leaks_or_lacks_a_class_is_named(cli, base, tmp_
     (tmp_path / "photos/val/a").mkdir(parents=True)
     scene(0).resize((100, 100)).save(tmp_path / "photos/val/a/copy.jpg")
     cli("train", tmp_path / "photos", "--model", base, "--output", tmp_path / "model")
-    assert "1 of the 1 validation images have near-duplicates" in cli.err and "validation split has no b" in cli.err
+    assert "of the 1 validation images, 1 are copies" in cli.err and "validation split has no b" in cli.err
 
 
 def test_every_score_comes_with_its_context(cli, base, photos, tmp_path):
     said = cli("train", photos, "--model", base, "--output", tmp_path / "model", text=True)
     assert "accuracy 100.0% on 42 images (95% interval 91.6% to 100.0%; the largest class is 33.3%)" in said
     assert "only for photos taken like these" in said and "0 of 42 labels look doubtful" in said
-    assert cli("evaluate", tmp_path / "model", make_photos(tmp_path / "more", 16))["trained_on"] == 42
-    assert "trained on 42 of these 48 images" in cli.err
+    more = cli("evaluate", tmp_path / "model", make_photos(tmp_path / "more", 16))
+    assert (more["trained_on"], more["left_out"]["copies"], more["count"]) == (42, 42, 6)
+    assert cli("evaluate", tmp_path / "model", photos)["count"] == 42 and "trained on 42 of these 42" in cli.err

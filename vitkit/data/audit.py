@@ -5,6 +5,7 @@ import logging
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ..support.machine import batched, map_ahead
 from ..support.text import first_few
 from .duplicates.sketches import SIDE, Sketch
 from .files import natural_order
+from .signs import time_taken
 from .splits import LabelledData, Split
 
 logger = logging.getLogger("vitkit")
@@ -29,6 +31,7 @@ class Audit:
     across_labels: list[list[str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sketches: dict[int, Sketch] = field(default_factory=dict)  # by digest
+    times: dict[int, int] = field(default_factory=dict)  # by digest: when a photo was taken, if it says
     bit_depth: int | None = None  # what the 16-bit training images use of their bits, if there are any
 
 
@@ -40,12 +43,14 @@ def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
         for name, split in data.splits.items():
             digests = found.digests[name] = np.zeros(len(split), np.uint64)
             chunks = map_ahead(lambda images: [_examine(image, with_sketches) for image in images], batched(split, 32))
-            for index, (digest, depth, fault, sketch) in enumerate(result for chunk in chunks for result in chunk):
+            for index, (digest, depth, fault, sketch, time) in enumerate(chain.from_iterable(chunks)):
                 digests[index] = digest
                 if fault:
                     found.unreadable[split.describe(index)] = fault
                 if sketch:
                     found.sketches[digest] = sketch
+                if time:
+                    found.times[digest] = time
                 if depth is not None:
                     depths[name][index] = depth
                 progress.update()
@@ -100,6 +105,7 @@ class _Examined(NamedTuple):
     depth: int | None = None
     fault: str | None = None
     sketch: Sketch | None = None
+    time: int = 0
 
 
 def _examine(image: Any, with_sketch: bool) -> _Examined:
@@ -107,7 +113,8 @@ def _examine(image: Any, with_sketch: bool) -> _Examined:
         picture = read_image(image, min_side=2 * SIDE if with_sketch else 1, bit_depth=None)
     except ImageError as error:
         return _Examined(0, fault=str(error).removeprefix(f"{image_name(image)}: "))
-    return _Examined(digest_of(image), picture.info.get(OWN_DEPTH), None, Sketch.of(picture) if with_sketch else None)
+    sketch = Sketch.of(picture) if with_sketch else None
+    return _Examined(digest_of(image), picture.info.get(OWN_DEPTH), None, sketch, time_taken(image))
 
 
 def digest_of(image: Any) -> int:

@@ -17,9 +17,14 @@ class ReadOptions:
     label_column: Annotated[str | None, text("or one-hot, for a column of 0 and 1 per class")] = None
     split_column: Annotated[str | None, text("or none")] = None
     label_separator: Annotated[str | None, text("between several labels in a cell, or none", "TEXT")] = None
-    group_column: Annotated[str | None, text("a patient, site or camera, whose images are never split up")] = None
+    group_column: Annotated[str | None, text("a patient or site, whose images are never split up; or none")] = None
     layout: Annotated[str | None, text("how to read a folder, such as class-folders or split-folders")] = None
     encoding: Annotated[str | None, text("of a manifest, or of the names in a zip")] = None
     image_folder: Annotated[str | Path | None, path("where a manifest's images are now", "DIR")] = None
     exact_labels: Annotated[bool, switch("make a class of every label as written, and keep rows with none")] = False
+    labels_checked: Annotated[bool, switch("trust the labels that --sort-into gave")] = False
     stream: Annotated[bool, switch("read Parquet or a Hub dataset without copying it to disk")] = False
+
+    @property
+    def named_group(self) -> str | None:
+        return None if self.group_column == "none" else self.group_column

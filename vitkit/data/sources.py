@@ -12,11 +12,13 @@ from ..support.text import clean_label, first_few
 from . import labels
 from .archives import ARCHIVE_SUFFIXES, unpacked
 from .files import has_image_suffix, is_litter, natural_order, walk_images
+from .guesses import leave_out_guesses
 from .in_memory import is_source, read_object
 from .layouts import LAYOUTS
 from .layouts.listed import needs_manifest
 from .layouts.survey import Survey
 from .options import ReadOptions
+from .signs import add_subfolder_signs
 from .splits import LabelledData, Split, split_mentioned, split_named
 from .tables.manifests import MANIFEST_SUFFIXES, read_manifest
 
@@ -56,13 +58,18 @@ def load_data(
     if options.layout not in (None, *LAYOUTS):
         raise ValueError(f"there is no layout {options.layout!r}; pass --layout with one of: {', '.join(LAYOUTS)}")
     data = _read_several(source, options, classes) if is_several(source) else _read(source, options, classes)
+    if options.group_column is None:
+        add_subfolder_signs(data)
+    if not options.labels_checked:
+        leave_out_guesses(data, name)
+    data.group_column = options.group_column
     _question_guesses(data, classes, shows_guesses)
     if not options.exact_labels:
         _settle_labels(data, options, classes, multi_label)
     labels.leave_out_unlabelled_images(data)
     if not data.splits:
         raise ValueError(f"found no images with labels in {name}; see `vitkit inspect --help` for the forms it takes")
-    if options.group_column and next(iter(data.splits.values())).groups is None:
+    if options.named_group and next(iter(data.splits.values())).groups is None:
         raise ValueError(f"--group-column needs a table, and {name} has none; list the images in a manifest")
     if options.image_folder and not data.claims:
         raise ValueError(f"--image-folder needs a table of files, and {name} has none; give the manifest as the data")
@@ -143,7 +150,7 @@ def _read_several(sources: Sequence[Any], options: ReadOptions, classes: Collect
         part = _read(source, options, classes)
         if not part.splits:
             raise ValueError(f"found no images with labels in {describe(source)}; leave it out")
-        if options.group_column and any(split.groups is None for split in part.splits.values()):
+        if options.named_group and any(split.groups is None for split in part.splits.values()):
             raise ValueError(f"--group-column needs a table, and {describe(source)} has none; list its images in one")
         data.join(part)
     return data

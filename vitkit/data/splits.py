@@ -35,23 +35,23 @@ Labels = tuple[str, ...]
 
 def split_named(name: str) -> str | None:
     """Which split a whole name stands for: Valid, test_set and Train_2023 do, "test tube" does not."""
-    words = [word for word in _words(name) if word not in _FILLERS]
+    words = [word for word in words_of(name) if word not in _FILLERS]
     return _SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
 def split_mentioned(name: str) -> str | None:
     """The one split that a file name such as pets-train-00001.parquet mentions."""
-    found = {_SPLIT_WORDS[word] for word in _words(name) if word in _SPLIT_WORDS}
+    found = {_SPLIT_WORDS[word] for word in words_of(name) if word in _SPLIT_WORDS}
     return found.pop() if len(found) == 1 else None
 
 
 def subject_of(name: str) -> str:
     """What a name says besides a split: "pets" for pets_train_aug, and "tube" for "test tube"."""
-    words = (word for word in _words(name) if word not in _SPLIT_WORDS and word not in _FILLERS)
+    words = (word for word in words_of(name) if word not in _SPLIT_WORDS and word not in _FILLERS)
     return " ".join(word for word in words if not _QUALIFIERS.fullmatch(word))
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     spaced = re.sub("([a-z])([A-Z])", r"\1 \2", unicodedata.normalize("NFKC", name))
     return re.findall(r"[^\W\d_]+", spaced.lower())
 
@@ -65,6 +65,13 @@ def has_label(targets: Any) -> np.ndarray:
     return (targets if targets.ndim == 1 else dense(targets[:, [0]])[:, 0]) >= 0
 
 
+class Sign(NamedTuple):
+    """Something that tells on which occasion each image was taken."""
+
+    name: str  # a column's, "subfolder" or "EXIF time"
+    scale: int = 0  # the subfolder's depth, or the gap in time
+
+
 @dataclass(frozen=True)
 class Split:
     """Images and their labels. A part is a sequence of whatever `read_image` takes, or an iterable if it streams."""
@@ -74,11 +81,12 @@ class Split:
     labels: Sequence[Labels | None]  # None marks an unlabelled image
     digests: np.ndarray | None = None  # of each image's content, once it has been checked
     groups: np.ndarray | None = None  # images of one group stay on one side of any split that we make
+    signs: dict[Sign, np.ndarray] = field(default_factory=dict)  # Images of one occasion share a number other than 0.
 
     @classmethod
-    def of(cls, images: Any, labels: Sequence[Labels | None], groups: np.ndarray | None = None) -> "Split":
+    def of(cls, images: Any, labels: Sequence[Labels | None]) -> "Split":
         places = np.stack([np.zeros(len(labels), int), np.arange(len(labels))], axis=1)
-        return cls([images], places, labels, groups=groups)
+        return cls([images], places, labels)
 
     @classmethod
     def unlabelled(cls, images: Any) -> "Split":
@@ -95,12 +103,17 @@ class Split:
             None if ours is None or theirs is None else np.concatenate([ours, theirs])
             for ours, theirs in ((self.digests, other.digests), (self.groups, other.groups))
         )
-        return Split(self.parts + other.parts, places, [*self.labels, *other.labels], digests, groups)
+        signs = {sign: np.concatenate([self.numbers(sign), other.numbers(sign)]) for sign in self.signs | other.signs}
+        return Split(self.parts + other.parts, places, [*self.labels, *other.labels], digests, groups, signs)
+
+    def numbers(self, sign: Sign) -> np.ndarray:
+        return self.signs.get(sign, np.zeros(len(self), np.uint64))
 
     def select(self, indices: Iterable[int]) -> "Split":
         chosen = sorted(indices)
         digests, groups = (None if each is None else each[chosen] for each in (self.digests, self.groups))
-        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups)
+        signs = {sign: numbers[chosen] for sign, numbers in self.signs.items()}
+        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups, signs)
 
     def with_labels(self, labels: Sequence[Labels | None]) -> "Split":
         return Split(self.parts, self.places, labels)
@@ -179,6 +192,11 @@ class Split:
         """The images that are files."""
         return (image for part in self.parts if isinstance(part, list) for image in part if isinstance(image, str))
 
+    def file_names(self) -> list[str | None]:
+        """Each image's, if it is a file."""
+        listed = ((self.parts[part], row) for part, row in self.places.tolist())
+        return [part[row] if isinstance(part, list) and isinstance(part[row], str) else None for part, row in listed]
+
     def counts(self) -> dict[str, int]:
         counts = Counter(name for names in self.labels for name in names or ())
         return {name: counts[name] for name in natural_order(counts)}
@@ -240,6 +258,8 @@ class LabelledData:
     claims: dict[str, Claim] = field(default_factory=dict)  # by file
     guessed_names: dict[str, list[str]] = field(default_factory=dict)  # a guess at an encoding -> labels read by it
     has_annotators: bool = False  # A table says who gave each label.
+    group_column: str | None = None  # as the user gave it; then no other sign of the occasion counts
+    unchecked: dict[str, Split] = field(default_factory=dict)  # by split: left out, since a model guessed their labels
 
     @property
     def learned_splits(self) -> list[Split]:

@@ -14,8 +14,8 @@ from ..inference.decisions import as_tensor
 from ..inference.training_set import confidence
 
 
-def bootstrap_f1(scores: "Scorecard", rounds: int = 300) -> tuple[float, float]:
-    """The 95% confidence interval of macro F1, from the spread over resampled images."""
+def bootstrap_f1(scores: "Scorecard", groups: np.ndarray | None = None, rounds: int = 300) -> tuple[float, float]:
+    """The 95% confidence interval of macro F1, from the spread over resampled images, or `groups` of them."""
     truth, predicted = scores.rows("truth"), scores.rows("predicted")
     hits, both = 2 * (truth * predicted), truth + predicted
 
@@ -25,7 +25,8 @@ def bootstrap_f1(scores: "Scorecard", rounds: int = 300) -> tuple[float, float]:
 
     # Weights, not counts: a class with one image would drop out of resamples, and drag the mean away.
     rng = np.random.default_rng(0)
-    samples = np.array([f1(rng.exponential(size=scores.count)) for _ in range(rounds)])
+    group = np.arange(scores.count) if groups is None else np.unique(groups, return_inverse=True)[1]
+    samples = np.array([f1(rng.exponential(size=group.max() + 1)[group]) for _ in range(rounds)])
     spread = np.quantile(samples - samples.mean(), (0.025, 0.975))
     low, high = np.clip(f1(np.ones(scores.count)) + spread, 0, 1)
     return float(low), float(high)
@@ -36,6 +37,13 @@ def wilson_interval(right: float, count: float) -> tuple[float, float]:
     z = 1.959964
     centre, half = right + z * z / 2, z * (right * (count - right) / count + z * z / 4) ** 0.5
     return max(0.0, (centre - half) / (count + z * z)), min(1.0, (centre + half) / (count + z * z))
+
+
+def grouped_interval(share: float, count: int, groups: np.ndarray | None) -> tuple[float, float]:
+    """The images of one of the `groups` tend to be right or wrong together, so they count for less."""
+    sizes = np.ones(count) if groups is None else np.unique(groups, return_counts=True)[1]
+    independent = float(count**2 / (sizes**2).sum())  # Kish's effective sample size
+    return wilson_interval(share * independent, independent)
 
 
 def with_interval(accuracy: float, count: int) -> str:
@@ -101,13 +109,10 @@ class Scorecard:
     def summary(self, groups: np.ndarray | None = None) -> dict[str, Any]:
         """Fractions. `f1` is the macro mean over the classes that occur in the labels or the predictions.
 
-        `balanced_accuracy` is the mean recall of the classes in the labels. The images of one of the `groups` tend to
-        be right or wrong together, so in the interval they count for less.
+        `balanced_accuracy` is the mean recall of the classes in the labels.
         """
         per_class, accuracy = self._per_class(), float(self["right"].mean())
         recalls = [each["recall"] for each in per_class.values() if each["count"]]
-        sizes = np.ones(self.count) if groups is None else np.unique(groups, return_counts=True)[1]
-        independent = float(self.count**2 / (sizes**2).sum())  # Kish's effective sample size
         top5 = {"top5_accuracy": float(self["in_top5"].mean())} if self.task is Task.SINGLE_LABEL else {}
         return {
             "accuracy": accuracy,
@@ -115,21 +120,19 @@ class Scorecard:
             "balanced_accuracy": float(np.mean(recalls)) if recalls else 0.0,
             "f1": float(np.mean([each["f1"] for each in per_class.values()])),
             "count": self.count,
-            "accuracy_interval": wilson_interval(accuracy * independent, independent),
+            "accuracy_interval": grouped_interval(accuracy, self.count, groups),
             "largest_class_share": max(Counter(map(tuple, self.class_ids("truth"))).values()) / self.count,
             "calibration_error": sum(abs(sure - right) * n for sure, right, n in self.calibration()) / self.count,
             "per_class": per_class,
         }
 
-    def abstention(self, is_sure: np.ndarray) -> dict[str, Any]:
+    def abstention(self, is_sure: np.ndarray, groups: np.ndarray | None = None) -> dict[str, Any]:
         """The share of the images that get a sure answer, and how good those answers are."""
         right = self["right"][is_sure]
         scores: dict[str, Any] = {"answered": len(right) / self.count, "count": len(right)}
         if len(right):
-            scores |= {
-                "accuracy": float(right.mean()),
-                "accuracy_interval": wilson_interval(int(right.sum()), len(right)),
-            }
+            accuracy, own_groups = float(right.mean()), None if groups is None else groups[is_sure]
+            scores |= {"accuracy": accuracy, "accuracy_interval": grouped_interval(accuracy, len(right), own_groups)}
         return scores
 
     def _per_class(self) -> dict[str, dict[str, Any]]:

@@ -10,14 +10,15 @@ from matplotlib.figure import Figure
 
 from ..architecture import Task
 from ..image_reading import read_image
+from ..support.score_notes import score_notes
 from ..support.text import printable
 from . import charts
-from .metrics import bootstrap_f1, wilson_interval
+from .metrics import bootstrap_f1, grouped_interval
 from .scoring import Scored
 
 
 def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
-    scorecard = scored.scorecard
+    scorecard, groups = scored.scorecard, scored.split.groups
     summary, truth, predicted = scored.summary(), scorecard.class_ids("truth"), scorecard.class_ids("predicted")
 
     def names(ids: list[int]) -> str:
@@ -26,8 +27,8 @@ def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
     headlines = [("Accuracy", summary["accuracy"], summary["accuracy_interval"])]
     if scorecard.task is Task.SINGLE_LABEL and len(scorecard.classes) > 5:
         top5 = summary["top5_accuracy"]
-        headlines.append(("Top-5 accuracy", top5, wilson_interval(top5 * scorecard.count, scorecard.count)))
-    headlines.append(("Macro F1", summary["f1"], bootstrap_f1(scorecard)))
+        headlines.append(("Top-5 accuracy", top5, grouped_interval(top5, scorecard.count, groups)))
+    headlines.append(("Macro F1", summary["f1"], bootstrap_f1(scorecard, groups)))
     confused = [(pair, count) for pair, count in charts.confusions(scorecard).most_common() if pair[0] != pair[1]][:12]
     labels = scored.confusion_classes
     templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.evaluation", "."), autoescape=True)
@@ -36,6 +37,7 @@ def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
         model=model,
         data=data,
         summary=summary,
+        notes=score_notes(summary),
         multi_label=scorecard.task is Task.MULTI_LABEL,
         headlines=headlines,
         classes=sorted(summary["per_class"].items(), key=lambda item: (not item[1]["count"], item[1]["f1"])),

@@ -1,7 +1,6 @@
 """Score a classifier on a labelled split."""
 
 import heapq
-import logging
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
@@ -10,17 +9,15 @@ import torch
 from tqdm.auto import tqdm
 
 from ..architecture import Task
-from ..data.audit import digest_of
-from ..data.splits import Split
+from ..data.splits import LabelledData, Split
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
 from ..inference.training_set import SURE, UNKNOWN
 from ..support.machine import batched
-from ..support.text import first_few
 from .metrics import Scorecard
+from .sampling import Sample, fair_sample
 
 _MISTAKES = 24
-logger = logging.getLogger("vitkit")
 
 
 class Mistake(NamedTuple):
@@ -39,31 +36,33 @@ class LabelledAnswer(TypedDict):
 
 @dataclass
 class Scored:
-    split: Split
+    sample: Sample
     scorecard: Scorecard
-    read: list[int] = field(default_factory=list)  # the split's images that are in the scorecard
     mistakes: list[Mistake] = field(default_factory=list)  # the most confident first
-    skipped: dict[str, str] = field(default_factory=dict)
     statuses: list[str] = field(default_factory=list)  # if the model can abstain
-    trained_on: int | None = None  # how many of the images, if the model can tell
+
+    @property
+    def split(self) -> Split:
+        return self.sample.images
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        return self.sample.skipped
 
     def summary(self) -> dict[str, Any]:
-        scores = self.scorecard.summary()
+        scores = self.scorecard.summary(self.split.groups) | self.sample.basis
         if self.statuses:
             statuses = np.array(self.statuses)
             unknown = {"unknown": float((statuses == UNKNOWN).mean())}
-            scores |= {
-                "abstention": self.scorecard.abstention(statuses == SURE) | unknown,
-                "trained_on": self.trained_on,
-            }
+            scores["abstention"] = self.scorecard.abstention(statuses == SURE, self.split.groups) | unknown
         return scores
 
     def answers(self) -> list[LabelledAnswer]:
         card = self.scorecard
-        rows = zip(self.read, card.labels("truth"), card.labels("predicted"), card["confidence"].tolist(), strict=True)
+        rows = zip(card.labels("truth"), card.labels("predicted"), card["confidence"].tolist(), strict=True)
         return [
             {"file": self.split.describe(index), "label": label, "predicted": predicted, "score": score}
-            for index, label, predicted, score in rows
+            for index, (label, predicted, score) in enumerate(rows)
         ]
 
     @property
@@ -80,45 +79,32 @@ class Scored:
         return matrix
 
 
-def score(classifier: Classifier, split: Split, skip_unreadable: bool = False) -> Scored:
+def score(classifier: Classifier, data: LabelledData, name: str, skip_unreadable: bool = False) -> Scored:
+    """On those images of the named split that can judge the model."""
     task, known = classifier.task, classifier.training_set
-    seen = set(known.digests.tolist()) if known else set()
     if task is Task.REGRESSION:
         raise ValueError("this is a regression model, and evaluate scores classes; use `vitkit predict`")
+    data.splits[name].targets(classifier.labels, task)  # Names a label that the model lacks, before the long work.
+    if classifier.channels in (1, 3):
+        sample = fair_sample(data, name, known, skip_unreadable)
+    else:  # Arrays of bands cannot be compared as pictures are.
+        sample = Sample(data.splits[name], {}, {})
+    scored, split = Scored(sample, Scorecard(classifier.labels, task)), sample.images
     targets = split.targets(classifier.labels, task)
-    scored = Scored(split, Scorecard(classifier.labels, task), trained_on=0 if seen else None)
     answers = tqdm(classifier.outputs(split), "evaluating", len(split), unit="img", leave=False, delay=2)
-    for batch in batched(enumerate(answers), 64):
-        read = []
-        for index, (image, outputs) in batch:
+    for batch in batched(answers, 64):
+        start, images, rows = scored.scorecard.count, [], []
+        for index, (image, outputs) in enumerate(batch, start):
             if isinstance(outputs, ImageError):
-                scored.skipped[split.describe(index)] = str(outputs)
-                logger.warning(f"{'skipping' if skip_unreadable else 'cannot read'} {outputs}")
-            else:
-                logits, pooled = outputs.logits, outputs.pooled
-                read.append((index, image, logits))
-                if known:
-                    scored.statuses.append(known.status(logits, pooled, task))
-                if scored.trained_on is not None:
-                    scored.trained_on += digest_of(image) in seen
-        if read:
-            indices, images, rows = zip(*read, strict=True)
-            start = scored.scorecard.count
-            scored.read += indices
-            added = scored.scorecard.add(torch.stack(rows), targets[list(indices)])
-            wrong = [
-                Mistake(float(added["confidence"][i]), start + i, split.describe(indices[i]), images[i])
-                for i in (~added["right"]).nonzero()[0].tolist()
-            ]
-            scored.mistakes = heapq.nlargest(_MISTAKES, scored.mistakes + wrong)
-    if scored.skipped and not (skip_unreadable and scored.scorecard.count):
-        raise ImageError(
-            f"{len(scored.skipped)} unreadable: {first_few(scored.skipped, 3)}; repair or remove them, "
-            "or pass --skip-unreadable"
-        )
-    if scored.trained_on:
-        logger.warning(
-            f"the model was trained on {scored.trained_on} of these {scored.scorecard.count} images, "
-            "so the score is too high; test it on others"
-        )
+                raise split.located(outputs, index)
+            images.append(image)
+            rows.append(outputs.logits)
+            if known:
+                scored.statuses.append(known.status(outputs.logits, outputs.pooled, task))
+        added = scored.scorecard.add(torch.stack(rows), targets[start : start + len(rows)])
+        wrong = [
+            Mistake(float(added["confidence"][i]), start + i, split.describe(start + i), images[i])
+            for i in (~added["right"]).nonzero()[0].tolist()
+        ]
+        scored.mistakes = heapq.nlargest(_MISTAKES, scored.mistakes + wrong)
     return scored

@@ -12,6 +12,7 @@ from ..modeling import ViTForImageClassification
 from ..repository import read_config
 from ..support.ownership import CARD, CURVES_CHART
 from ..support.presets import PRESETS
+from ..support.score_notes import score_notes
 from ..support.text import printable
 from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, literal, render, use_section
 from .earlier_cards import bring_up_to_date
@@ -63,6 +64,7 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         per_class=results.get("per_class", {}),
         multi_label=data.task is Task.MULTI_LABEL,
         has_top5=has_top5,
+        notes=score_notes(results),
         has_curves=(folder / CURVES_CHART).exists(),
         settings=settings,
         **vars(training),

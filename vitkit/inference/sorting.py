@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 
 from ..architecture import Task
 from ..data.files import is_litter, walk_images
+from ..data.guesses import note_guess
+from ..data.layouts.folders import UNDECIDED
 from ..support.outputs import UNFINISHED, writing
 from ..support.ownership import digest
 from .classifier import Classifier
@@ -35,6 +38,7 @@ class Sorter:
     _class_folders: set[str] = field(init=False)  # in one case, since a file system may ignore it
     _sources_in_root: set[Path] = field(init=False)
     _sorted_before: dict[str, str] = field(init=False)  # digest -> file
+    _run: str = field(init=False, default_factory=lambda: secrets.token_hex(4))
 
     def __post_init__(self) -> None:
         if self.classifier.task is Task.REGRESSION:
@@ -108,6 +112,8 @@ class Sorter:
         return folder
 
     def _put(self, source: Path, content: str, folder: Path) -> Path:
+        if folder.name not in UNDECIDED:
+            note_guess(folder, content, self._run)  # First, so that no kill leaves a guess unrecorded.
         if self.link:
             target = _free_name(folder, source)
             target.symlink_to(source.resolve())

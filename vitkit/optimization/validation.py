@@ -1,7 +1,7 @@
 """The images that variants are judged on. A model is too sure of those that it learnt from, so they need care."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ import numpy as np
 from ..architecture import Architecture, Task
 from ..data.layouts.folders import NoLabels
 from ..data.options import ReadOptions
-from ..data.preparation import prepare
+from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
+from ..data.unseen import splits_to_compare, unseen
 from ..features.probing import MOST_WHOLE_ROWS
 from ..formats.destination import require_apart
 from ..inference.training_set import TrainingSet
@@ -61,12 +62,15 @@ def choose_validation_set(
     name = options.split or next((name for name in ("validation", "train") if name in data.splits), None)
     name = pick_split(data, name, describe(options.data))
     known = known if known is not None and known.knows_images else None
-    chosen = {name: data.splits[name].sample(options.most_images)}
+    chosen = splits_to_compare(data, name) | {name: data.splits[name].sample(options.most_images)}
     may_refit = _may_refit(data.splits.get("train"), known)
     if may_refit:
         chosen["train"] = data.splits["train"]
-    prepared = prepare(LabelledData(chosen), options.skip_unreadable, compared=["train"] if may_refit else [])
-    images, skipped = prepared.splits[name].sample(options.most_images), list(prepared.audit.unreadable)
+    compared = list(chosen) if may_refit or len(chosen) > 1 else []
+    needed = list(chosen) if may_refit else [name]
+    prepared = prepare(replace(data, splits=chosen), options.skip_unreadable, compared, needed)
+    images = _without_copies(prepared, name, known).sample(options.most_images)
+    skipped = list(prepared.audit.unreadable)
     train_images = _learnt(prepared.grouped("train"), known) if known and may_refit else None
     if train_images is not None and name == "validation" and options.split is None:
         images += train_images.sample(options.most_images - len(images))
@@ -76,16 +80,28 @@ def choose_validation_set(
     if known is None:
         return ValidationSet(images, JudgedOn.UNKNOWN, skipped=skipped)
 
-    unseen = np.flatnonzero(~np.isin(np.asarray(images.digests), known.digests))
-    if len(unseen) == len(images):
+    new = np.flatnonzero(~np.isin(np.asarray(images.digests), known.digests))
+    if len(new) == len(images):
         return ValidationSet(images, JudgedOn.NEW, train_images, skipped)
     if train_images is not None:
         return ValidationSet(images, JudgedOn.LEFT_OUT, train_images, skipped)
-    if len(unseen) >= _FEWEST_IMAGES:
-        logger.info(f"judging by the {len(unseen)} images that the model was not trained on")
-        return ValidationSet(images.select(unseen), JudgedOn.NEW, skipped=skipped)
+    if len(new) >= _FEWEST_IMAGES:
+        logger.info(f"judging by the {len(new)} images that the model was not trained on")
+        return ValidationSet(images.select(new), JudgedOn.NEW, skipped=skipped)
     logger.warning("the model was trained on these images, so they hide its losses; give others to try token merging")
     return ValidationSet(images, JudgedOn.LEARNT, skipped=skipped)
+
+
+def _without_copies(prepared: Prepared, name: str, known: TrainingSet | None) -> Split:
+    """A validation or test split, less the images that have a twin or an occasion in training, if enough remain."""
+    split = prepared.splits[name]
+    if name == "train":
+        return split
+    kept = unseen(prepared, name, None if known is None else known.digests).kept
+    if not _FEWEST_IMAGES <= len(kept) < len(split):
+        return split
+    logger.info(f"leaving out {len(split) - len(kept)} {name} images that are too like training images")
+    return split.select(kept)
 
 
 def _load(options: ValidationOptions, config: Architecture) -> LabelledData:

@@ -1,17 +1,19 @@
 """A run's images, read and checked before any of them is trained on."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ..data.audit import fingerprint
 from ..data.duplicates.finding import members
+from ..data.guesses import require_checked_classes
 from ..data.holdout import held_out_indices
 from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
+from ..data.unseen import Unseen, are_enough, unseen
 from ..support.text import first_few
 from .settings import Settings
 
@@ -27,6 +29,7 @@ class Inputs:
     has_test_split: bool = False
     near_duplicates: int = 0  # training images that have one
     bit_depth: int | None = None  # what their 16-bit files use, if there are any
+    basis: dict[str, Any] = field(default_factory=dict)  # how the images to score were chosen
 
     def images_to_tune_on(self, seed: int) -> int:
         """The training images, less any that a method with checkpoints would hold out."""
@@ -41,10 +44,14 @@ class Inputs:
 def read_inputs(source: Any, settings: Settings) -> Inputs:
     if source is None:
         return Inputs(LabelledData(named_classes=settings.classes), None, {}, {})
-    data = load_data(source, settings.reading, settings.classes or ())
+    reading = settings.reading
+    if not settings.finds_occasions:
+        reading = replace(reading, group_column=reading.group_column or "none")
+    data = load_data(source, reading, settings.classes or ())
     data.named_classes = settings.classes
     if "train" not in data.splits:
         raise ValueError(f"{describe(source)} has only a {first_few(data.splits)} split; add a train split")
+    require_checked_classes(data)
     test = data.splits.pop("test", None)  # Training never looks at it.
     if settings.unlabelled:
         data.splits["unlabelled"] = load_unlabelled(settings.unlabelled)
@@ -68,24 +75,45 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
         split.targets(classes, data.task)  # Names any label that is not among them.
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())
     logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
-    _warn_of_leaks(prepared, bool(settings.reading.group_column))
     alike = _count_near_duplicates(prepared)
-    data.splits["train"] = prepared.grouped("train")
-    return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth)
+    basis = _choose_what_to_score(data, prepared, settings.finds_occasions)
+    return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis)
 
 
-def _warn_of_leaks(prepared: Prepared, has_named_groups: bool) -> None:
-    train, validation = prepared.splits["train"], prepared.splits.get("validation")
-    if validation is None:
-        return
-    if has_named_groups and np.isin(np.asarray(validation.groups), np.asarray(train.groups)).any():
-        logger.warning("some groups are in both the training and the validation split, so the score is too high")
-    leaked = np.flatnonzero(np.isin(prepared.copies.get("validation", []), prepared.copies.get("train", []))).tolist()
-    if leaked:
+def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out: bool) -> dict[str, Any]:
+    """Group the images of `data`, and keep of its validation split what can judge the model. Returns the record."""
+    train, unchecked = (
+        prepared.occasions("train"),
+        sum(len(data.unchecked.get(name, ())) for name in ("train", "validation")),
+    )
+    data.splits["train"] = train.images
+    if "validation" not in data.splits:
+        return train.record() | Unseen(np.arange(len(train.images))).record(unchecked)
+    validation, found = data.splits["validation"], unseen(prepared, "validation")
+    if not may_leave_out:
+        if found.copies or found.same_occasion or found.shared:
+            logger.warning(
+                "the validation split overlaps the training images, so the score of this older run is too high"
+            )
+        return {}
+    is_mixed_in = not found.is_apart and any(sign in train.signs for sign in found.shared)
+    if is_mixed_in or not are_enough(validation, found.kept):
+        same_occasion = len(validation) - found.copies if is_mixed_in else found.same_occasion
         logger.warning(
-            f"{len(leaked)} of the {len(validation)} validation images have near-duplicates among the training images, "
-            f"such as {validation.describe(leaked[0])}, so the score is too high; `vitkit review` lists them"
+            f"of the {len(validation)} validation images, {found.copies} are copies of training images and "
+            f"{same_occasion} share an occasion with some, so the training images are scored in their place"
         )
+        del data.splits["validation"]
+        set_aside = Unseen(np.empty(0, int), found.copies, same_occasion)
+        return train.record() | set_aside.record(unchecked) | {"validation_set_aside": True}
+    if len(found.kept) < len(validation):
+        logger.warning(
+            f"of the {len(validation)} validation images, {found.copies} are copies of training images and "
+            f"{found.same_occasion} share an occasion with some, so only the other {len(found.kept)} are scored"
+        )
+    scored = prepared.occasions("validation", only=found.kept)
+    data.splits["validation"] = scored.images
+    return scored.record() | found.record(unchecked)
 
 
 def _count_near_duplicates(prepared: Prepared) -> int:

@@ -35,7 +35,8 @@ def read_record(path: Path) -> Record:
 
 def migrated(record: Record) -> Record:
     """With every setting of this release. A new one whose default is not what older runs did is set here."""
-    saved = {"centre_crop": True, "groups_near_duplicates": False, "bit_depth": 16} | record["settings"]
+    older = {"centre_crop": True, "groups_near_duplicates": False, "finds_occasions": False, "bit_depth": 16}
+    saved = older | record["settings"]
     saved["reading"] = {"exact_labels": True} | saved.get("reading", {})
     if "effort" not in saved:
         saved["effort"] = {name: saved.pop(name) for name in ("views", "most_images", "folds") if name in saved}
@@ -56,7 +57,7 @@ def resumed(asked: Settings, earlier: Record) -> Settings:
         left_open.append("method")
     if asked.recipe and saved.recipe and asked.recipe.flip == "auto":
         asked = replace(asked, recipe=asked.recipe.changed(flip=saved.recipe.flip))
-    never_asked = "effort", "groups_near_duplicates"
+    never_asked = "effort", "groups_near_duplicates", "finds_occasions"
     asked = replace(asked, reading=replace(asked.reading, exact_labels=saved.reading.exact_labels))
     return replace(asked, **{name: getattr(saved, name) for name in (*left_open, *never_asked)})
 

@@ -1,22 +1,25 @@
 """Read a table's labels, splits and groups from its cells."""
 
 import ast
-import hashlib
 import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...support.text import clean_label
 from ..options import ReadOptions
-from ..splits import Labels, split_named
+from ..signs import number_of
+from ..splits import Labels, Sign, Split, split_named
 from .columns import Columns, as_flag, is_blank, is_named
 
 Where = Callable[[int], str]  # a row's place, for a message
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|CALC!|ERROR!)")
+_NOT_KNOWN = re.compile(r"unknown|none|null|nan|nat|n/?a|missing|-1|[?-]+", re.IGNORECASE)
+_AFTER_THE_DAY_OR_NUMBER = re.compile(r"(?<=\d)([ T]\d\d?:\d\d.*|\.0)$")
 logger = logging.getLogger("vitkit")
 
 
@@ -94,15 +97,30 @@ def read_splits(cells: Sequence[Any], column: str, where: Where) -> list[str]:
     return [str(known[str(cell)]) for cell in cells]
 
 
-def read_groups(cells: Sequence[Any], column: str, where: Where) -> np.ndarray:
-    """A number for each name, which is the same in every table."""
+def with_occasions(rows: Split, cells: Mapping[str, Sequence[Any]], columns: Columns, where: Where) -> Split:
+    if columns.group:
+        groups = _read_groups(cells[columns.group], columns.group, where)
+        return replace(rows, groups=groups, signs={Sign(columns.group): groups})
+    signs = {Sign(name): np.array(list(map(_occasion_in, cells[name])), np.uint64) for name in columns.occasions}
+    return replace(rows, signs=signs)
+
+
+def _read_groups(cells: Sequence[Any], column: str, where: Where) -> np.ndarray:
     numbers = []
     for row, cell in enumerate(cells):
         names = names_in(cell)
         if not names or _SPREADSHEET_ERROR.fullmatch(names[0]):
             raise ValueError(f"{where(row)} has nothing in the group column {column!r}; fill it in")
-        numbers.append(int.from_bytes(hashlib.sha256(ascii(names).casefold().encode()).digest()[:8]))
+        numbers.append(number_of(names))
     return np.array(numbers, np.uint64)
+
+
+def _occasion_in(cell: Any) -> int:
+    """0 if the cell names none. A time stands for its day."""
+    names = names_in(cell)
+    if not names or _SPREADSHEET_ERROR.fullmatch(names[0]) or _NOT_KNOWN.fullmatch(names[0]):
+        return 0
+    return number_of(tuple(_AFTER_THE_DAY_OR_NUMBER.sub("", name) for name in names))
 
 
 def names_in(cell: Any, separator: str = "none") -> Labels | None:

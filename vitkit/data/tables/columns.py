@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...support.text import first_few
 from ..options import ReadOptions
+from ..signs import is_never_a_label, names_occasion
 from ..spellings import as_number
 from ..splits import split_named
 
@@ -59,7 +60,8 @@ class Columns(NamedTuple):
     image: str
     labels: list[str]
     split: str | None
-    group: str | None
+    group: str | None  # that the user named
+    occasions: list[str]  # without one, those that look like it
 
     @property
     def are_one_hot(self) -> bool:
@@ -68,6 +70,8 @@ class Columns(NamedTuple):
     def by_role(self) -> dict[str, list[str]]:
         optional = {"split": self.split, "group": self.group}
         given = {role: [name] for role, name in optional.items() if name is not None}
+        if self.occasions:
+            given["occasion"] = self.occasions
         return {"image": [self.image], "label": self.labels} | given
 
 
@@ -81,7 +85,7 @@ def find_columns(source: str, cells: Cells, holding_images: list[str], options: 
     """`holding_images` are the columns whose cells look like images."""
     columns = list(cells)
     image = find_image_column(source, columns, holding_images, options)
-    group = None if options.group_column is None else _only(source, "group", options.group_column, [], columns)
+    group = None if options.named_group is None else _only(source, "group", options.named_group, [], columns)
     rest = [column for column in columns if column not in (image, group, options.label_column, options.split_column)]
     split = None
     headless = [
@@ -94,7 +98,9 @@ def find_columns(source: str, cells: Cells, holding_images: list[str], options: 
     if options.split_column != "none" and (likely or options.split_column is not None):
         split = _only(source, "split", options.split_column, likely, columns)
     rest = [column for column in rest if column != split and column not in holding_images]
-    return Columns(image, _label_columns(source, cells, rest, options.label_column), split, group)
+    labels = _label_columns(source, cells, rest, options.label_column)
+    occasions = [name for name in rest if name not in labels and names_occasion(name) and not options.group_column]
+    return Columns(image, labels, split, group, occasions)
 
 
 def names_annotators(cells: Cells, columns: Columns) -> bool:
@@ -106,6 +112,7 @@ def _label_columns(source: str, cells: Cells, free: list[str], given: str | None
     if given in columns:
         return [given]
     unexplained = [column for column in free if not is_named(column, _NO_LABELS)]
+    unexplained = [column for column in unexplained if not is_never_a_label(column)] or unexplained
     flags = [column for column in unexplained if _holds_flags(cells[column])]
     if given == "one-hot" and len(flags) > 1:
         return flags
@@ -177,7 +184,7 @@ def _holds_flags(cells: Sequence[Any]) -> bool:
 
 def find_image_column(source: str, columns: list[str], holding_images: list[str], options: ReadOptions) -> str:
     free = [
-        column for column in columns if column not in (options.label_column, options.split_column, options.group_column)
+        column for column in columns if column not in (options.label_column, options.split_column, options.named_group)
     ]
     candidates = _usually_named(holding_images or free, IMAGE_NAMES) or holding_images
     return _only(source, "image", options.image_column, candidates, columns)

@@ -14,7 +14,7 @@ from ...support.text import first_few
 from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned, split_named
 from .addresses import FileFinder, finder_for, holds_paths
-from .cells import labels_in, read_groups, read_splits
+from .cells import labels_in, read_splits, with_occasions
 from .columns import DETECTION_CURE, ColumnError, find_columns, find_image_column, names_annotators
 from .manifests import leave_out_unlabelled
 
@@ -126,14 +126,16 @@ def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options
         return f"row {row + 1} of {name}"
 
     for shard in shards_of(dataset):
-        cells = read_columns(shard, [*columns.labels, *filter(None, [columns.split, columns.group])])
+        cells = read_columns(
+            shard, [*columns.labels, *columns.occasions, *filter(None, [columns.split, columns.group])]
+        )
         if split == "test" and all(cell is None for cell in cells[columns.labels[0]]):
             leave_out_unlabelled(data, name)
             continue
         labels = labels_in(cells, columns, options, where, may_lack=are_named)
         splits = read_splits(cells[columns.split], columns.split, where) if columns.split else [split] * len(labels)
-        groups = read_groups(cells[columns.group], columns.group, where) if columns.group else None
-        data.add_rows(Split.of(images_of(shard, columns.image, name, finder, split), labels, groups), splits)
+        rows = Split.of(images_of(shard, columns.image, name, finder, split), labels)
+        data.add_rows(with_occasions(rows, cells, columns, where), splits)
 
 
 def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:

@@ -13,7 +13,7 @@ from ...support.text import first_few
 from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned
 from .addresses import finder_for, holds_paths
-from .cells import labels_in, read_groups, read_splits
+from .cells import labels_in, read_splits, with_occasions
 from .columns import ColumnError, find_columns, is_blank, names_annotators
 from .grids import Table
 from .text_tables import read_table
@@ -90,8 +90,7 @@ def add_table(
     if table.guessed_encoding:
         doubtful = {name for names in labels for name in names or () if not name.isascii()}
         data.guessed_names[f"{source} is not UTF-8, and {table.guessed_encoding} is a guess"] = sorted(doubtful)
-    groups = read_groups(cells[columns.group], columns.group, where) if columns.group else None
-    data.add_rows(Split.of(images, labels, groups), splits)
+    data.add_rows(with_occasions(Split.of(images, labels), cells, columns, where), splits)
 
 
 def leave_out_unlabelled(data: LabelledData, source: str) -> None:
