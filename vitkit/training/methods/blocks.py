@@ -48,13 +48,9 @@ class Blocks(Method):
 
     def fit(self, job: Job) -> Fitted:
         tuner = Tuner(job)
-        for _ in range(job.settings.effort.folds or useful_folds(len(job.data.splits["train"]))):
+        for _ in range(job.settings.effort.folds or tuner.useful_folds):
             tuner.score_next_fold()
         return tuner.finish()
-
-
-def useful_folds(images: int) -> int:
-    return min(FOLDS, math.ceil(_ENOUGH_SCORED * FOLDS / images))
 
 
 class Tuner:
@@ -68,6 +64,13 @@ class Tuner:
         self.folds_done = 0
         self._outputs = torch.zeros(len(self.train), len(job.data.classes))  # uncalibrated, where they are scored
         self.store = _Store(job, on_step)
+
+    @property
+    def useful_folds(self) -> int:
+        """Groups count, not images: one fold of a few large ones may lack whole classes."""
+        groups = np.unique(np.asarray(self.train.groups))
+        count = len(groups) if self.job.settings.finds_occasions else len(self.train)
+        return min(FOLDS, math.ceil(_ENOUGH_SCORED * FOLDS / count))
 
     @property
     def scored(self) -> np.ndarray:

@@ -24,7 +24,7 @@ from ...support.ownership import CARD, MODEL_FILES
 from ...vit import pair
 from .. import mirroring
 from ..methods.base import Fitted, Job
-from ..methods.blocks import FOLDS, Tuner, useful_folds
+from ..methods.blocks import FOLDS, Tuner
 from ..methods.blocks import method as blocks
 from ..methods.head import method as head
 from ..methods.head import probe_data, taught, training_images
@@ -265,7 +265,7 @@ class Search:
 
     def _tune_if_better(self, job: Job, tuner: Tuner) -> tuple[Job, Fitted] | None:
         start = time.monotonic()
-        for fold in range(1, useful_folds(len(self._train)) + 1):
+        for fold in range(1, tuner.useful_folds + 1):
             tuner.score_next_fold()
             per_fold = (time.monotonic() - start) / fold
             validation = self.clock.encoding(self._variant(job.settings), self._validation_images)
