@@ -128,7 +128,7 @@ def evaluate(args: Evaluate) -> results.Evaluation:
     scope = f"{source} ({name})" if len(images.splits) > 1 else source
     inputs = chain(model_files(args.model), images.files())
     with output_file(page, args.overwrite, inputs) if page else nullcontext() as draft:
-        scored = score(classifier, images.splits[name], args.skip_unreadable)
+        scored = score(classifier, images, name, args.skip_unreadable)
         if draft:
             from ..evaluation.report import write_report
 
@@ -204,7 +204,7 @@ def review(args: Review) -> results.Review:
     with output_file(page, args.overwrite, images.files()) if page else nullcontext() as draft:
         findings = examine(images, source, args.split, model, args.device, args.skip_unreadable)
         if draft:
-            write_page(draft, findings, source, args.group_column)
+            write_page(draft, findings, source, args.named_group)
     return results.Review(findings.record(), page)
 
 

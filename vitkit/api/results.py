@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
+from ..support.score_notes import score_notes
 from ..support.text import first_few, html_table, printable
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def _scores(metrics: dict[str, Any]) -> dict[str, Any]:
         rows["largest class"] = f"{metrics['largest_class_share']:.1%} of the images"
     if "f1" in metrics:
         rows["macro F1"] = f"{metrics['f1']:.1%}"
-    return rows | {"images scored": metrics["count"]}
+    return rows | {"images scored": metrics["count"], "notes": " ".join(score_notes(metrics)) or None}
 
 
 def _shown(value: Any) -> str:

@@ -85,7 +85,8 @@ def _program() -> str:
 def evaluate(args: Arguments) -> Output:
     result = api.evaluate(**args.given)
     scores = result.metrics
-    lines = [*tables.per_class(scores), "", f"{scores['data']}: {tables.headline(scores)}", *tables.abstention(scores)]
+    lines = [*tables.per_class(scores), "", f"{scores['data']}: {tables.headline(scores)}", *tables.notes(scores)]
+    lines += tables.abstention(scores)
     if result.output:
         lines.append(f"Wrote {result.output}")
     yield scores, lines
@@ -96,6 +97,7 @@ def calibrate(args: Arguments) -> Output:
     errors = f"{result.calibration_error_before:.1%} to {result.calibration_error:.1%}"
     lines = [
         f"Answers as before: {tables.accuracy(result.metrics)}",
+        *tables.notes(result.metrics),
         f"Temperature {result.temperature:.2f}, which takes the calibration error from {errors}",
         *tables.abstention(result.metrics),
         f"Saved in {result.output}",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..support.score_notes import score_notes
 from ..support.text import first_few, printable
 
 _MOST_ROWS = 30
@@ -37,6 +38,10 @@ def headline(scores: dict[str, Any]) -> str:
     return ", ".join([*parts, f"macro F1 {scores['f1']:.1%}"])
 
 
+def notes(scores: dict[str, Any]) -> list[str]:
+    return list(map(printable, score_notes(scores)))
+
+
 def abstention(scores: dict[str, Any]) -> list[str]:
     sure = scores.get("abstention")
     if sure is None:
@@ -54,7 +59,7 @@ def training(results: dict[str, Any], output: object) -> list[str]:
         score = f"Cross-validation: {headline(results)}"
     else:
         score = f"Validation: {headline(results)}"
-    lines = [score]
+    lines = [score, *notes(results)]
     if results.get("has_test_split") is False:
         lines.append("There is no test split, so this score holds only for photos taken like these.")
     return [*lines, *abstention(results), f"Saved in {output}{pushed}"]

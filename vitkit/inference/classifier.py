@@ -62,6 +62,7 @@ class Classifier:
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
         self.labels: list[str] = self._architecture.labels
         self.task = self._architecture.task
+        self.channels = self._framing.num_channels
 
     def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
         source, graph = self._source, int8_graph(self._source)

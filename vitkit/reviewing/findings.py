@@ -84,7 +84,7 @@ def examine(
     data: LabelledData, source: str, split: str | None, model: str | None, device: str | None, skip_unreadable: bool
 ) -> Findings:
     chosen = _splits_to_review(data, split, source)
-    reviewed = LabelledData({name: data.splits[name] for name in chosen})
+    reviewed = LabelledData({name: data.splits[name] for name in chosen}, group_column=data.group_column)
     set_aside = {name: each for name, each in data.splits.items() if name not in chosen}
     if set_aside and split is None:
         logger.info("the test split is not reviewed; --split all includes it")

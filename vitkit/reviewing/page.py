@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 from tqdm.auto import tqdm
 
 from ..architecture import Task
@@ -22,6 +23,10 @@ _MOST_LARGE_PICTURES, _LARGE_SIDE, _SMALL_SIDE = 1500, 256, 96
 def write_page(path: Path, findings: Findings, source: str, group_column: str | None) -> None:
     splits = findings.reviewed.splits | findings.set_aside
     rows = [row for name, split in splits.items() for row in _rows(name, split, group_column is not None)]
+    if group_column is None and findings.images.signs:  # The corrected manifest has none of the original's columns.
+        group_column = "group"
+        for row, group in zip(rows, np.asarray(findings.images.groups).tolist(), strict=False):
+            row["group"] = f"g{group:x}"
     for index, picture in _pictures(findings).items():
         suggested, chance = findings.suggested[index], round(findings.chance_wrong[index], 3)
         rows[index] |= {"picture": picture, "suggested": suggested, "chanceWrong": chance}

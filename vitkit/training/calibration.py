@@ -15,6 +15,7 @@ from ..data.options import ReadOptions
 from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, pick_split
 from ..data.splits import LabelledData, Split, dense
+from ..data.unseen import unseen
 from ..evaluation.metrics import Scorecard
 from ..features.ridge import calibrate
 from ..formats.onnx_format import require_onnx
@@ -81,7 +82,7 @@ class Calibration:
         prepared = prepare(data, self.skip_unreadable)
         earlier = TrainingSet.if_any(self.model)
         learnt = _learnt_digests(self.model, earlier)
-        name, judges = self._unseen_images(data, learnt)
+        name, judges, basis = self._unseen_images(data, prepared, learnt)
         targets = torch.from_numpy(dense(judges.targets(classes, task)))
         logits, pooled = classifier.logits_and_pooled(judges, "calibrating")
         temperature = _temperature(logits, targets, task, may_be_learnt=learnt is None)
@@ -95,11 +96,12 @@ class Calibration:
             farthest = max(earlier.farthest, farthest_known(earlier.distances(pooled)))
             known = replace(earlier, farthest=farthest, least_confidence=threshold, head_settings=head_settings)
         else:
-            region = _region(classifier, prepared, name, pooled)
+            region = _region(classifier, prepared, name, judges, pooled)
             known = TrainingSet(np.empty(0, np.uint64), *region, threshold, head_settings=None)
 
-        abstention = after.abstention(after["confidence"] >= threshold)
-        results = after.summary(judges.groups) | {
+        abstention = after.abstention(after["confidence"] >= threshold, judges.groups)
+        results = after.summary(judges.groups) | basis
+        results |= {
             "abstention": abstention | {"target_accuracy": self.target_accuracy},
             "temperature": temperature,
             "calibration_error_before": before.summary()["calibration_error"],
@@ -108,7 +110,9 @@ class Calibration:
         }
         return results, known
 
-    def _unseen_images(self, data: LabelledData, learnt: np.ndarray | None) -> tuple[str, Split]:
+    def _unseen_images(
+        self, data: LabelledData, prepared: Prepared, learnt: np.ndarray | None
+    ) -> tuple[str, Split, dict[str, Any]]:
         """A model is too sure of the images that it has learnt from. Where those are not known, train comes last."""
         source = describe(self.data)
         usual = ("validation", "test", "train") if learnt is None else ("validation", "train", "test")
@@ -116,11 +120,11 @@ class Calibration:
             [pick_split(data, self.split, source)] if self.split else [name for name in usual if name in data.splits]
         )
         for name in names:
-            split = data.splits[name]
-            unseen = split.select(np.flatnonzero(~np.isin(np.asarray(split.digests), [] if learnt is None else learnt)))
-            if len(unseen) >= _FEWEST_IMAGES:
-                logger.info(f"calibrating on {len(unseen)} of the {len(split)} {name} images")
-                return name, unseen
+            found = unseen(prepared, name, learnt)
+            if len(found.kept) >= _FEWEST_IMAGES:
+                logger.info(f"calibrating on {len(found.kept)} of the {len(data.splits[name])} {name} images")
+                judges = prepared.occasions(name, only=found.kept)
+                return name, judges.images, judges.record() | found.record(len(data.unchecked.get(name, ())))
         raise ValueError(
             f"{source} has fewer than {_FEWEST_IMAGES} images that {self.model} was not trained on; give more of those"
         )
@@ -144,9 +148,10 @@ def _temperature(logits: Tensor, targets: Tensor, task: Task, may_be_learnt: boo
     return temperature
 
 
-def _region(classifier: Classifier, prepared: Prepared, split: str, pooled: Tensor) -> tuple[Tensor, float]:
+def _region(
+    classifier: Classifier, prepared: Prepared, split: str, examples: Split, pooled: Tensor
+) -> tuple[Tensor, float]:
     """Where known images lie, from the split's `pooled` vectors. Training images show that as well as any."""
-    examples = prepared.grouped(split)
     if split != "train" and "train" in prepared.splits:
         train = prepared.grouped("train").even_sample(MOST_VECTORS, seed=0)
         examples, pooled = examples + train, torch.cat([pooled, classifier.logits_and_pooled(train, "encoding")[1]])

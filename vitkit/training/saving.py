@@ -33,9 +33,10 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
         threshold = least_confidence(scorecard["confidence"], scorecard["right"], settings.target_accuracy)
         known = _training_set(job, fitted, threshold)
         results = _scores(job, fitted, scored, scorecard)
-        abstention = scorecard.abstention(scorecard["confidence"] >= threshold)
+        abstention = scorecard.abstention(scorecard["confidence"] >= threshold, scored.split.groups)
         results["abstention"] = abstention | {"target_accuracy": settings.target_accuracy}
         results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
+        results |= inputs.basis
     results |= {"model": settings.model, "method": settings.method, "classes": data.classes}
     results |= {"temperature": fitted.temperature, "output": str(job.output), "skipped": list(record["skipped"])}
     results["mirrored"] = fitted.was_mirrored or "mirrored" in settings.effort.views

@@ -77,6 +77,7 @@ class Settings(Choices):
     recipe: Recipe | None = None
     centre_crop: bool | None = None  # the backbone's own framing, in place of the whole image
     groups_near_duplicates: bool = True  # The first releases kept only identical files together.
+    finds_occasions: bool = True  # Earlier ones grouped only by --group-column, and scored every validation image.
     effort: Effort = field(default_factory=Effort)
 
     def __post_init__(self) -> None:
