@@ -142,6 +142,7 @@ def test_real_weights(name):
         ("transformers", {"layerscale_value": 0.3, "use_distillation_token": True}),
         ("transformers", {"pooling": "cls_mean"}),
         ("transformers", SIGLIP),
+        ("transformers", SIGLIP | {"pooling": "mean"}),
         ("transformers", SIGLIP | {"image_size": [16, 32], "layer_norm_eps": 1e-2}),
         ("timm", SIGLIP | {"image_size": [32, 16], "intermediate_size": 50}),
         ("timm", {"layer_norm_eps": 1e-2, "intermediate_size": 50}),
@@ -173,7 +174,7 @@ def test_out_and_back(tmp_path, cli, target, changes):
     ("target", "changes"),
     [
         ("transformers", {"token_merging": 2}),
-        ("transformers", {"pooling": "mean"}),
+        ("transformers", {"head_hidden_size": 4}),
         ("timm", {"head_hidden_size": 4}),
         ("timm", {"pooling": "cls_mean"}),
     ],

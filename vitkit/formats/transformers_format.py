@@ -126,8 +126,8 @@ def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[s
 
 
 def needs_timm(config: Architecture) -> bool:
-    """SiglipForImageClassification averages the patches. Only the wrapper of timm's models pools by attention."""
-    return config.pooling == "attention"
+    """Only the wrapper of timm's models pools by attention, or averages the patches of an image of any shape."""
+    return config.pooling in ("attention", "mean")
 
 
 def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
@@ -143,7 +143,7 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
 def _save(model: ViTForImageClassification, folder: Path) -> None:
     config = model.config
     dino = config.pooling == "cls_mean"
-    if config.pooling == "mean" or config.norm_after_pooling or (dino and config.use_distillation_token):
+    if config.norm_after_pooling or (dino and config.use_distillation_token):
         raise NotImplementedError(f"pooling={config.pooling!r}")
     if dino and config.intermediate_size % config.hidden_size:
         raise NotImplementedError("pooling='cls_mean' with an MLP that is no whole multiple of the width")
