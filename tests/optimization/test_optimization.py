@@ -271,11 +271,12 @@ def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, speeds, with
     assert stock[0] == pytest.approx(answer["predictions"][0], abs=1e-5)
 
 
-@pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
+@pytest.mark.parametrize("pooling", ["cls", "cls_mean", "attention"])
 @torch.no_grad()
 def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling):
     images = choose_validation_set(ValidationOptions(str(photos), ReadOptions()), tiny_model().config, None).images
-    whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling) for _ in range(2))
+    whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling, use_cls_token="cls" in pooling) for _ in range(2))
+    cut.config.pooling = pooling.replace("attention", "mean")
     del cut.vit.encoder.blocks[2:]
     cut.config.num_hidden_layers = 2
     derived = _FirstBlocks(FeatureReader(whole, torch.device("cpu")), 2).features(images)

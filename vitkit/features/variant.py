@@ -39,9 +39,10 @@ class Variant:
 
     @property
     def can_cut_short(self) -> bool:
-        """Whether a block's summary holds all that pooling reads."""
+        """Whether a block's summary holds all that pooling reads. With no class token, that is the mean patch."""
         config = self.config
-        return config.pooling in ("cls", "cls_mean") and config.num_head_tokens == 1 and not config.norm_after_pooling
+        reads_cls = config.pooling in ("cls", "cls_mean") and config.num_head_tokens == 1
+        return (reads_cls or not config.use_cls_token) and not config.norm_after_pooling
 
     @property
     def cost(self) -> int:
@@ -60,6 +61,9 @@ class _FirstBlocks(FeatureReader):
 
     def __init__(self, whole: FeatureReader, depth: int) -> None:
         model = copy_with_own_heads(whole.model)
+        if model.config.pooling == "attention" and depth < model.config.num_hidden_layers:
+            del model.vit.pooler  # It was trained on the last block's tokens.
+            model.config.pooling = "mean"
         del model.vit.encoder.blocks[depth:]
         model.config.num_hidden_layers = depth
         super().__init__(model, whole.device)
