@@ -15,6 +15,8 @@ from vitkit.evaluation.explanation import heat_map, overlay
 from vitkit.evaluation.metrics import Scorecard
 from vitkit.formats.opening import open_model
 
+SIGLIP = {"pooling": "attention", "use_cls_token": False}
+
 
 def test_rollout_is_the_product_of_attention_with_the_residual():
     model, x = tiny_model(use_distillation_token=True), torch.randn(3, 16, 24)
@@ -22,8 +24,23 @@ def test_rollout_is_the_product_of_attention_with_the_residual():
     torch.testing.assert_close(heat_map(model, x, "rollout")[0], 4 * (second @ first)[:2, 2:].sum(0).view(4, 6))
 
 
-def test_merged_tokens_give_their_heat_back_to_their_own_patches():
-    model, x = tiny_model(), torch.full((3, 16, 24), 0.5)
+@pytest.mark.parametrize("method", ["rollout", "gradient"])
+def test_attention_pooling_is_the_last_layer_of_a_heat_map(method):
+    model, x = tiny_model(num_hidden_layers=1, **SIGLIP), torch.randn(3, 16, 24)
+    pooler, encoded = model.vit.pooler, model.vit(x[None], output_attentions=True)
+    keys, values = pooler.kv(encoded.last_hidden_state[0]).view(24, 2, 2, 16).permute(1, 2, 0, 3)
+    layers = encoded.attentions[0], (pooler.query.view(1, 2, 1, 16) @ keys.mT / 4).softmax(-1)
+    if method == "gradient":
+        y = pooler.proj((layers[1] @ values).flatten())
+        logit = model.classifier(y + pooler.fc2(pooler.activation(pooler.fc1(pooler.norm(y)))))[1]
+        layers = [(a * slope).clamp(min=0) for a, slope in zip(layers, torch.autograd.grad(logit, layers), strict=True)]
+    block, pooling = (each[0].mean(0) for each in layers)
+    torch.testing.assert_close(heat_map(model, x, method, 1)[0], (pooling @ (block + torch.eye(24))).view(4, 6))
+
+
+@pytest.mark.parametrize("changes", [{}, SIGLIP])
+def test_merged_tokens_give_their_heat_back_to_their_own_patches(changes):
+    model, x = tiny_model(**changes), torch.full((3, 16, 24), 0.5)
     model.vit.encoder.embeddings.positions.data.zero_()
     x[:, 4:8, 16:20] = -2  # All other patches are alike, so merging them loses nothing.
     exact = heat_map(model, x, "rollout")[0]

@@ -1,5 +1,7 @@
 """Where a model looked: a heat map over the patches of an image."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..formats.opening import open_model
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
 from ..modeling import ViTForImageClassification
+from ..network import AttentionPool
 from ..support.answers import to_scores
 from ..support.machine import pick_device
 from ..support.outputs import output_file
@@ -34,13 +37,17 @@ def heat_map(
     "gradient" (Chefer et al., 2021) keeps the part that raises the target's logit, by default the highest one.
     """
     config, prefix = model.config, model.config.num_prefix_tokens
-    with torch.enable_grad():
+    with torch.enable_grad(), _keys_and_values(model) as projected:
         pixels = pixel_values[None].to(model.vit.norm.weight.device, copy=True).requires_grad_()
         encoding = model.vit.encode(pixels, with_summaries=config.summary_head, with_weights=True)
         logits = model.answer(model.vit.pool(encoding), encoding.summaries).logits[0]
         attentions = encoding.attentions or ()
-        if method == "gradient":
-            slopes = torch.autograd.grad(logits[logits.argmax() if target is None else target], attentions)
+        logit = logits[logits.argmax() if target is None else target] if method == "gradient" else None
+        pooling = (
+            _pooler_attention(model.vit.pooler, projected[0], encoding.sizes, prefix, logit) if projected else None
+        )
+        if logit is not None:
+            slopes = torch.autograd.grad(logit, attentions)
             attentions = tuple(
                 (weights * slope).clamp(min=0) for weights, slope in zip(attentions, slopes, strict=True)
             )
@@ -59,11 +66,37 @@ def heat_map(
         read[0] = 1
     if config.has_two_heads:
         read[1] = 1
-    if config.pooling != "cls" or config.summary_head:
+    if "mean" in config.pooling or config.summary_head:
         read[prefix:] = sizes[prefix:] / sizes[prefix:].sum()
     relevance = (read @ (flow - direct))[prefix:]
+    if pooling is not None:  # It chooses among the patches, so here a patch's own place counts too.
+        relevance = relevance + (pooling @ flow[prefix:])[prefix:]
     grid = patch_grid(pixel_values.shape[1:], config.patch_size)
     return relevance.view(grid), logits.detach().cpu()
+
+
+@contextmanager
+def _keys_and_values(model: ViTForImageClassification) -> Iterator[list[Tensor]]:
+    """Collects those of attention pooling, if the model has it."""
+    seen: list[Tensor] = []
+    with ExitStack() as hooks:
+        if model.config.pooling == "attention":
+            hooks.enter_context(model.vit.pooler.kv.register_forward_hook(lambda _, __, output: seen.append(output)))
+        yield seen
+
+
+def _pooler_attention(
+    pooler: AttentionPool, projected: Tensor, sizes: Tensor | None, prefix: int, logit: Tensor | None
+) -> Tensor:
+    """For each patch token, averaged over the heads. With a `logit`, only the part that raises it."""
+    shape = -1, 2, pooler.heads, len(pooler.query) // pooler.heads
+    if logit is None:
+        scores = (projected.view(shape)[:, 0] * pooler.query.view(shape[2:])).sum(2) / shape[3] ** 0.5
+        weights = (scores if sizes is None else scores + sizes[0, prefix:, None].log()).softmax(0)  # (patches, heads)
+    else:  # A weight times its gradient equals the value that it weighs times that value's gradient.
+        (slopes,) = torch.autograd.grad(logit, projected, retain_graph=True)
+        weights = (projected * slopes).view(shape)[:, 1].sum(2).clamp(min=0)
+    return weights.detach().mean(1).cpu()
 
 
 def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.Image:
