@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from helpers import TINY, perturb
+from helpers import TINY, perturb, save_towers
 from huggingface_hub import constants, scan_cache_dir
 
 from vitkit import ViTModel
@@ -62,6 +62,14 @@ def test_the_whole_file_serves_if_it_is_there(hub, publish):
     assert download_weights(REPO, with_text_tower=True)
     assert_opens_as(expected)
     assert share_sent(hub) == 1
+
+
+@pytest.mark.parametrize("flags", [(), ("--time-limit", 0.02), ("--classes", "blue,green,red")])
+def test_train_downloads_the_text_tower_only_for_class_names(cli, hub, photos, tmp_path, flags):
+    hub.put(REPO, save_towers(tmp_path / "towers", "siglip"))
+    with hub.in_this_process():
+        cli("train", photos, "--model", REPO, "--output", tmp_path / "model", *flags)
+    assert share_sent(hub) == 1 if "--classes" in flags else 0 < share_sent(hub) < 0.9
 
 
 def test_a_server_without_ranges_sends_the_whole_file(hub, publish):

@@ -85,7 +85,8 @@ class TrainingSet:
 
     @classmethod
     def of_model(cls, source: str | Path) -> "TrainingSet":
-        file, weights = find_file(source, TRAINING_SET), find_file(source, "model.safetensors")
+        file = find_file(source, TRAINING_SET)
+        weights = find_file(source, "model.safetensors") if file else None  # A backbone's may not be needed whole.
         cure = "run `vitkit calibrate MODEL DATA`, or drop --abstain"
         if file is None or weights is None:
             raise NoTrainingSet(f"{source} lacks {TRAINING_SET}, which holds the thresholds for abstaining; {cure}")

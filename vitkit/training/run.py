@@ -11,9 +11,9 @@ import torch
 from accelerate import PartialState
 from transformers import set_seed
 
+from ..formats.downloading import download_weights
 from ..hub import publishing
 from ..inference.training_set import write_summary
-from ..repository import has_weights
 from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
@@ -124,10 +124,12 @@ def _first_job(
 ) -> tuple[Job, Search | None]:
     """The job, and under a time limit the search that starts from it."""
     if not options.time_limit or settings.data is None:
+        if settings.classes:  # Or the image tower would be downloaded twice.
+            download_weights(str(settings.model), with_text_tower=True)
         return job_for(settings), None
     clock = Clock(options.time_limit, options.started, device)
     with clock.paused():
-        has_weights(str(settings.model))  # Downloads them.
+        download_weights(str(settings.model), with_text_tower=bool(settings.classes))
     job = job_for(settings)
     may_change_model = asked.model is None and not (settings.classes or settings.image_size)
     return job, Search(job, clock, job_for, may_change_model, may_mirror=changes.get("flip", True))

@@ -17,6 +17,7 @@ from ...features.probing import Probe
 from ...features.reader import FeatureReader
 from ...features.selection import OutOfFold, cross_selected
 from ...features.variant import Variant
+from ...formats.downloading import download_weights
 from ...inference.decisions import is_right
 from ...repository import find_file
 from ...support.machine import available_memory
@@ -317,10 +318,8 @@ class Search:
         try:
             with self.clock.paused():
                 find_file(model, CARD)
-                names = [
-                    name for name in MODEL_FILES if name.endswith((".json", ".safetensors") if weights else ".json")
-                ]
-                if not all(find_file(model, name) for name in names):
+                has_settings = all(find_file(model, name) for name in MODEL_FILES if name.endswith(".json"))
+                if not has_settings or (weights and not download_weights(model)):
                     raise OSError("it is not in the cache")
         except OSError as error:
             logger.warning(f"{model} is left out of the search, since it cannot be downloaded ({error})")
