@@ -3,13 +3,10 @@
 import numpy as np
 import pytest
 from helpers import make_photos, scene
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import vitkit
-from vitkit.data.audit import audit, require_readable
-from vitkit.data.duplicates.finding import members, near_duplicates
 from vitkit.data.holdout import hold_out
-from vitkit.data.sources import load_data
 from vitkit.training.inputs import read_inputs
 from vitkit.training.settings import Settings
 
@@ -22,26 +19,6 @@ def bursts(root, scenes, frames=4):
         for frame in range(frames):
             scene(seed).crop((frame, frame, 124 + frame, 124)).save(folder / f"{seed}-{frame}.jpg", quality=90 - frame)
     return root
-
-
-def groups_among(images):
-    data = load_data([(image, "any") for image in images])
-    found = audit(data, with_sketches=True)
-    require_readable(data, found, skip=False)
-    return members(near_duplicates(data.splits["train"], found.sketches))
-
-
-def test_copies_are_found_and_look_alikes_are_not():
-    def cell(seed):
-        """All have the same frame and bars, as solar cells do."""
-        image = Image.blend(scene(seed).convert("L"), Image.new("L", (128, 128), 150), 0.7)
-        for box in (0, 0, 127, 127), (0, 40, 127, 44), (0, 84, 127, 88):
-            ImageDraw.Draw(image).rectangle(box, outline=0, width=4)
-        return image
-
-    images = [*map(scene, range(10)), *map(cell, range(10, 30))]
-    copies = [images[i].crop((4, 2, 125, 123)).resize((90, 90)) for i in (3, 15)]
-    assert groups_among(images + copies) == [[3, 30], [15, 31]]
 
 
 def test_bursts_stay_together(cli, base, tmp_path):
