@@ -1,5 +1,6 @@
 """From a picture to the pixels that a model sees. This file needs only numpy and Pillow."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,14 @@ SETTINGS = (
 # A JPEG decoded at this many times the size it is about to be resized to gives the same picture.
 DRAFT_MARGIN = 3
 LONGEST_SIDE = 8192
+_SIZE_KEYS = {"height", "width"}, {"shortest_edge"}, {"max_height", "max_width"}
 
 
 class Framing:
     """How a picture is resized, cropped and normalised.
 
-    `size` is a side, {"height", "width"} or {"shortest_edge"}; `crop_size` is a side, {"height", "width"} or None.
+    `size` is a side, {"height", "width"}, {"shortest_edge"} or {"max_height", "max_width"}.
+    `crop_size` is a side, {"height", "width"} or None. Where the crop is larger than the picture, it is black.
     The length of `image_mean` is the number of channels. `round_crop` centres an odd margin as timm does.
     The `do_` options switch a step off, as in transformers; by default there is a crop if there is a `crop_size`.
     `bit_depth` is how many bits of a 16-bit image's values are in use, such as 12; 8-bit images ignore it.
@@ -58,7 +61,7 @@ class Framing:
         if do_center_crop and self.crop_size is None:
             raise ValueError("do_center_crop needs a crop_size; give one")
         if "height" not in (self.crop_size or self.size) and do_center_crop is not False:
-            raise ValueError("a shortest_edge size gives images of many shapes; add crop_size={'height', 'width'}")
+            raise ValueError(f"a {min(self.size)} size gives images of many shapes; add crop_size={{'height', 'width'}}")
 
     @property
     def do_center_crop(self) -> bool:
@@ -69,8 +72,15 @@ class Framing:
         self._do_center_crop = crops
 
     @property
+    def pads(self) -> bool:
+        """Whether the whole picture keeps its proportions, between black bars."""
+        return "max_height" in self.size
+
+    @property
     def resized_size(self) -> tuple[int, int]:
-        """The (height, width) of a square image before the crop."""
+        """The (height, width) before the crop, of an image that has the crop's shape."""
+        if self.pads:
+            return self.size["max_height"], self.size["max_width"]
         if "shortest_edge" in self.size:
             return self.size["shortest_edge"], self.size["shortest_edge"]
         return self.size["height"], self.size["width"]
@@ -122,10 +132,14 @@ class Framing:
         """The (width, height) that an image is resized to, and the (left, top, right, bottom) then cut from it."""
         if self.do_resize and "shortest_edge" in self.size:
             width, height = [self.size["shortest_edge"] * side // min(width, height) for side in (width, height)]
+        elif self.do_resize and self.pads:
+            scale = min(self.size["max_height"] / height, self.size["max_width"] / width)
+            width, height = [max(1, int(side * scale)) for side in (width, height)]
         elif self.do_resize:
             height, width = self.resized_size
         crop_h, crop_w = self.output_size if self.do_center_crop else (height, width)
-        left, top = (round(gap / 2) if self.round_crop else gap // 2 for gap in (width - crop_w, height - crop_h))
+        to_whole = round if self.round_crop else int if self.pads else math.floor
+        left, top = (to_whole(gap / 2) for gap in (width - crop_w, height - crop_h))
         return (width, height), (left, top, left + crop_w, top + crop_h)
 
     def _frame(self, image: Image.Image) -> Image.Image:
@@ -160,8 +174,8 @@ def _sides(size: Size | dict[str, int]) -> dict[str, int]:
     if isinstance(size, int):
         size = size, size
     sides = dict(size) if isinstance(size, dict) else {"height": size[0], "width": size[1]}
-    if sides.keys() not in ({"height", "width"}, {"shortest_edge"}) or min(sides.values()) < 1:
-        raise ValueError(f"size {size!r} must be a positive side, {{'height', 'width'}} or {{'shortest_edge'}}")
+    if sides.keys() not in _SIZE_KEYS or min(sides.values()) < 1:
+        raise ValueError(f"size {size!r} must be a positive side, or have the keys {list(map(sorted, _SIZE_KEYS))}")
     if max(sides.values()) > LONGEST_SIDE:
         raise ValueError(f"size {size!r} is past the limit of {LONGEST_SIDE:,} pixels a side; choose a smaller one")
     return sides

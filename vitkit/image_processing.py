@@ -23,6 +23,13 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
     def changed(self, **changes: Any) -> "VitkitImageProcessor":
         return type(self)(**self.settings() | changes)
 
+    def whole(self, pads: bool) -> "VitkitImageProcessor":
+        """With nothing cut off: the picture is stretched to fit, or else padded."""
+        height, width = size = self.output_size
+        if pads:
+            return self.changed(size={"max_height": height, "max_width": width}, crop_size=size, do_center_crop=None)
+        return self.changed(size=size, crop_size=None, do_center_crop=None)
+
     def fitted(self, size: Size | None = None, channels: int | None = None) -> "VitkitImageProcessor":
         """The same preprocessing for another input size (keeping the share that is cropped) or channel count."""
         settings = self.settings()
@@ -31,6 +38,8 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
             resized = [round(before_crop * new / old) for before_crop, new, old in sides]
             keeps_shape = "shortest_edge" in self.size and len(set(pair(size))) == 1
             settings["size"] = {"shortest_edge": resized[0]} if keeps_shape else resized
+            if self.pads:
+                settings["size"] = {"max_height": resized[0], "max_width": resized[1]}
             settings["crop_size"] = size if self.crop_size else None
         if channels is not None and channels != self.num_channels:
             for name in "image_mean", "image_std":
