@@ -1,24 +1,23 @@
-"""Solvers on fixed features: ridge regression, scored by leaving each image out, and calibration."""
+"""Ridge regression on fixed features, scored by leaving each image out."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy.optimize import minimize, minimize_scalar
 from scipy.sparse import csr_array, eye_array
 from torch import Tensor
 
 from ..architecture import Task
 from ..data.splits import dense
+from .calibration import calibrate, log_losses
 
 PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for features whose mean squared length is 1
 _PRIOR_SHARES = 0.25, 0.5, 1.0
 _TARGET = 10.0  # A label's target, so that the outputs are about the size of logits.
 _UNINFORMED_PENALTY = 0.1
+_MOST_IMBALANCE = 10  # A class that is rarer than this, beside the largest, is weighted up to it.
 _FEWEST_SCORED, _MOST_SCORED_LOGITS = 1000, 1_000_000
 
 
@@ -62,12 +61,35 @@ class Problem:
         return torch.from_numpy(np.bincount(pairs[0])[ids[self.scored]] > 1)
 
     @cached_property
+    def counts(self) -> Tensor:
+        """The rows of each class."""
+        return torch.from_numpy(self.rows.sum(0))
+
+    @cached_property
+    def class_weights(self) -> Tensor:
+        """Per row, for the rarity of its class."""
+        if self.task is Task.MULTI_LABEL:
+            return torch.ones(len(self.groups))
+        least = self.counts.max() / (1 if self.balance else _MOST_IMBALANCE)
+        return torch.from_numpy(self.rows @ (least / self.counts.clamp(min=1)).clamp(min=1).numpy())
+
+    @cached_property
     def weights(self) -> Tensor:
         """Per row, with a mean of 1."""
-        weights = torch.ones(len(self.groups)) if self.trust is None else self.trust
-        if self.balance and self.task is not Task.MULTI_LABEL:
-            weights = weights * torch.from_numpy(self.rows @ (1 / self.rows.sum(0).clip(1)))
+        weights = self.class_weights if self.trust is None else self.class_weights * self.trust
         return weights / weights.mean()
+
+    def calibrate(self, outputs: Tensor) -> tuple[float, Tensor]:
+        """The temperature, and each class's shift, for the left-out outputs of the scored images."""
+        told, weights = self.informative, self.class_weights[self.scored]
+        temperature, shifts = calibrate(outputs[told], self.truth[told], self.task, self.counts, weights[told])
+        if self.balance and self.task is Task.MULTI_LABEL:  # An image has no one weight, so take out each label's odds.
+            shifts -= (self.counts / len(self.groups)).float().clamp(1e-3, 1 - 1e-3).logit()
+        return temperature, shifts
+
+    def losses(self, logits: Tensor) -> Tensor:
+        """Of the scored images, weighted; 0 where they say nothing."""
+        return log_losses(logits, self.truth, self.task) * self.informative * self.weights[self.scored]
 
 
 @dataclass(frozen=True)
@@ -143,26 +165,19 @@ def solve(features: Tensor, problem: Problem) -> Solution:
     if len(np.unique(problem.groups)) < 2:
         raise ValueError("all the images are copies of one, or in one group; add different images")
     ridge = Ridge(features, problem.groups, problem.weights, problem.scored)
-    truth, informative, task = problem.truth, problem.informative, problem.task
     labels = _TARGET * ridge.condense(problem.rows)
-    middle = _TARGET * (0.5 if task is Task.MULTI_LABEL else 1 / truth.shape[1])
+    middle = _TARGET * (0.5 if problem.task is Task.MULTI_LABEL else 1 / len(problem.counts))
     prior, own_prior = torch.zeros(()), torch.zeros(())
     if problem.prior is not None:
         prior, own_prior = ridge.condense(problem.prior.numpy()), problem.prior[problem.scored]
 
     def trial(penalty: float, share: float) -> tuple[Tensor, Tensor, float, Tensor]:
         outputs = ridge.left_out(labels - share * prior, penalty) + share * own_prior - middle
-        temperature, shift = calibrate(outputs[informative], truth[informative], task)
-        shifts = shift + _balancing_shift(problem)
+        temperature, shifts = problem.calibrate(outputs)
         logits = outputs / temperature + shifts
-        return (
-            logits,
-            log_losses(logits, truth, task) * informative * problem.weights[problem.scored],
-            temperature,
-            shifts,
-        )
+        return logits, problem.losses(logits), temperature, shifts
 
-    penalties = PENALTIES if informative.any() else (problem.penalty or _UNINFORMED_PENALTY,)
+    penalties = PENALTIES if problem.informative.any() else (problem.penalty or _UNINFORMED_PENALTY,)
     shares = (0.0,) if problem.prior is None else _PRIOR_SHARES
     choices = [(penalty, share) for penalty in penalties for share in shares]
     penalty, share = min(choices, key=lambda choice: float(trial(*choice)[1].sum()))
@@ -170,43 +185,6 @@ def solve(features: Tensor, problem: Problem) -> Solution:
     weight, bias = ridge.fit(labels - share * prior, penalty)
     bias = (bias - middle) / temperature + shifts
     return Solution(weight / temperature, bias, share / temperature, temperature, logits, losses)
-
-
-def _balancing_shift(problem: Problem) -> Tensor:
-    """An image with several labels has no one weight, so there each label's own odds are taken out of its logit."""
-    if not problem.balance or problem.task is not Task.MULTI_LABEL:
-        return torch.zeros(problem.rows.shape[1])
-    return -torch.from_numpy(problem.rows.mean(0)).float().clamp(1e-3, 1 - 1e-3).logit()
-
-
-def log_losses(logits: Tensor, rows: Tensor, task: Task) -> Tensor:
-    """Per image."""
-    if task is Task.MULTI_LABEL:
-        return F.binary_cross_entropy_with_logits(logits, rows, reduction="none").mean(1)
-    return -(logits.log_softmax(1) * rows).sum(1)
-
-
-def calibrate(
-    logits: Tensor, rows: Tensor, task: Task = Task.SINGLE_LABEL, may_shift: bool = True
-) -> tuple[float, float]:
-    """The divisor of the logits, and for several labels the shift after it, that minimise their log loss.
-
-    As in Platt scaling, n images can vouch for no more than (n + 1) / (n + 2), so a few images with no mistakes do
-    not drive the temperature to zero.
-    """
-    if not len(logits):
-        return 1.0, 0.0
-    choices = 2 if task is Task.MULTI_LABEL else rows.shape[1]
-    doubt = min(1.0, 1 / (len(logits) + 2) / (1 - 1 / choices))
-    logits, rows = logits.double(), rows.double() * (1 - doubt) + doubt / choices
-
-    def loss(log_temperature: float, shift: float = 0.0) -> float:
-        return float(log_losses(logits / math.exp(log_temperature) + shift, rows, task).mean())
-
-    if task is Task.MULTI_LABEL and may_shift:
-        best = minimize(lambda point: loss(*point), (0.0, 0.0), bounds=[(-3, 3), (-20, 20)])
-        return math.exp(best.x[0]), float(best.x[1])
-    return math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-3}).x), 0.0
 
 
 def unit_gain(features: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from ..data.sources import describe, load_data, pick_split
 from ..data.splits import LabelledData, Split, dense
 from ..data.unseen import unseen
 from ..evaluation.metrics import Scorecard
-from ..features.ridge import calibrate
+from ..features.calibration import fit_temperature
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import int8_graph, note_precision, open_model, optimized_precision
 from ..hub.refresh import is_vitkit_model
@@ -141,7 +141,7 @@ def _learnt_digests(model: str, known: TrainingSet | None) -> np.ndarray | None:
 
 def _temperature(logits: Tensor, targets: Tensor, task: Task, may_be_learnt: bool) -> float:
     rows, _ = label_rows(targets, logits.shape[1], task)
-    temperature, _ = calibrate(logits, rows, task, may_shift=False)  # A shift would change answers.
+    temperature = fit_temperature(logits, rows, task)
     if may_be_learnt and temperature < 1 and is_right(logits, targets, task).all():
         logger.warning("no answer is wrong, as on a model's own training images, so the scores are not made any surer")
         return 1.0

@@ -14,11 +14,12 @@ _LEAST_CHANCE = 1e-12
 def chance_wrong(logits: Tensor, rows: Tensor, task: Task) -> Tensor:
     """Per image. `logits` are left-out ones, and `rows` its labels, one-hot or multi-hot.
 
-    A label is taken to be right, but for some share that is drawn from the other choices at random. That share is not
-    known, and nor is the logits' true scale, since wrong labels make calibration too timid. So Bayes' rule is applied
-    for many values of both, each weighted by how well it explains the labels.
+    A label is taken to be right, but for some share that is drawn at random, a common class more often than a rare one.
+    That share is not known, and nor is the logits' true scale, since wrong labels make calibration too timid. So Bayes'
+    rule is applied for many values of both, each weighted by how well it explains the labels.
     """
     is_multi_label, classes = task is Task.MULTI_LABEL, rows.shape[1]
+    drawn = (rows @ rows.mean(0)).double()[:, None]  # the chance that a random label is this image's
     chances, log_likelihoods = [], []
     for scale in _SCALES:
         scaled = scale * logits.double()
@@ -27,9 +28,11 @@ def chance_wrong(logits: Tensor, rows: Tensor, task: Task) -> Tensor:
         else:
             belief = (scaled.softmax(1) * rows).sum(1, keepdim=True)  # (images, 1)
         for share in _WRONG_SHARES:
-            stays, strays = (
-                (1 - share / classes, share / classes) if is_multi_label else (1 - share, share / (classes - 1))
-            )
+            if is_multi_label:
+                stays, strays = 1 - share / classes, torch.tensor(share / classes)
+            else:
+                redrawn = share * classes / (classes - 1)  # A redrawn label may be the true one.
+                stays, strays = 1 - redrawn * (1 - drawn), redrawn * drawn
             wrong = (1 - belief) * strays
             either = (belief * stays + wrong).clamp(min=_LEAST_CHANCE)
             chances.append((wrong / either).amax(1))

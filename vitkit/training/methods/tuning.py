@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split, dense
+from ...features.calibration import fit_temperature
 from ...features.probing import ProbeData, fit_starting_head
 from ...features.reader import FeatureReader
-from ...features.ridge import calibrate
 from ...inference.engines import EngineOutputs
 from ...inference.engines.function import FunctionEngine
 from ...inference.streaming import outputs_for
@@ -49,7 +49,7 @@ def calibrated(
     """Calibrate the model on its logits for the validation images. Also returns the temperature."""
     classes, task = job.data.classes, job.data.task
     rows, _ = label_rows(torch.from_numpy(dense(validation.targets(classes, task))), len(classes), task)
-    temperature, _ = calibrate(logits, rows, task, may_shift=False)
+    temperature = fit_temperature(logits, rows, task)
     divide_logits(model, temperature)
     how = "validation" if "validation" in job.data.splits else "held out"
     return Predictions(how, validation, logits / temperature), temperature
@@ -83,7 +83,7 @@ def _pooled(model: ViTForImageClassification, split: Split, device: torch.device
 
 
 @torch.no_grad()
-def divide_logits(model: ViTForImageClassification, temperature: float, shift: float = 0.0) -> None:
+def divide_logits(model: ViTForImageClassification, temperature: float, shift: Tensor | float = 0.0) -> None:
     """In the heads' weights, so that every loader and export gets calibrated scores."""
     for head in filter(None, [*model.heads, model.summary_classifier]):
         last: Any = getattr(head, "out", head)
