@@ -56,19 +56,19 @@ def train(args: Train) -> results.Training:
         raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
     with trainer_state_kept():
         from ..training import run
+        from ..training.records import read_record
 
-        settings, changes = _settings_of(args)
+        repeated = read_record(Path(args.settings)) if args.settings else None
+        settings, changes = _settings_of(args, Settings.from_dict(repeated["settings"]) if repeated else Settings(None))
         source = settings.data if args.data is None else args.data
-        return results.Training(run.train(source, settings, Path(args.output), args, changes), args.output)
+        return results.Training(run.train(source, settings, Path(args.output), args, changes, repeated), args.output)
 
 
-def _settings_of(args: Train) -> tuple[Settings, dict[str, Any]]:
+def _settings_of(args: Train, saved: Settings) -> tuple[Settings, dict[str, Any]]:
     """What was given, over the settings of any earlier run; and the changes to the recipe."""
     from ..data.sources import describe, is_several
     from ..training.plan import carried_over
-    from ..training.records import read_settings
 
-    saved = read_settings(Path(args.settings)) if args.settings else Settings(None)
     reading = replace(saved.reading, **part(args.given, ReadOptions))
     asked, changes = replace(saved, reading=reading, **part(args.given, Choices)), part(args.given, RecipeChanges)
     if args.data is not None:

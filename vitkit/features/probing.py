@@ -91,7 +91,10 @@ class _Table(NamedTuple):
 
 @dataclass(frozen=True)
 class _Space:
-    """Centres and scales a vector so that the pooled part, and each kind of summary, count alike."""
+    """Centres and scales a vector so that the pooled part counts as much as all the summaries.
+
+    Only the later half of the blocks count. The others see mostly light and background, which new photos may not share.
+    """
 
     centre: Tensor
     gain: Tensor
@@ -101,9 +104,11 @@ class _Space:
     def of(cls, table: _Table, project: bool) -> "_Space":
         vectors, pooled, summaries = table
         _, blocks, kinds, _ = summaries.shape
+        is_late = torch.arange(blocks)[:, None, None] >= blocks // 2
+        shares = is_late / (kinds * is_late.sum())
         pooled_gain = unit_gain(pooled).expand_as(pooled[0])
-        summary_gain = unit_gain(summaries).expand_as(summaries[0]).flatten() / blocks**0.5
-        centre, gain = vectors.mean(0), torch.cat([pooled_gain, summary_gain]) / (kinds + 1) ** 0.5
+        summary_gain = (unit_gain(summaries) * shares.sqrt()).expand_as(summaries[0]).flatten()
+        centre, gain = vectors.mean(0), torch.cat([pooled_gain, summary_gain]) / 2**0.5
         basis = torch.linalg.qr(((vectors - centre) * gain).T).Q if project else None
         return cls(centre, gain, basis)
 

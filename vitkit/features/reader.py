@@ -21,8 +21,8 @@ from ..modeling import ViTForImageClassification
 from ..network import summary_count
 from . import cache
 
-VIEWS = "whole", "zoomed", "mirrored"
-_ZOOM = 0.8  # of each side
+_ZOOMS = {"zoomed": 0.8, "close": 0.6}  # the share of each side that is seen
+VIEWS = "whole", "mirrored", *_ZOOMS
 _TIMED_BATCHES = 2
 _VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
 _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
@@ -92,9 +92,9 @@ class FeatureReader:
 
     def _processor(self, view: str) -> VitkitImageProcessor:
         processor = self.model.image_processor
-        if view != "zoomed":
+        if view not in _ZOOMS:
             return processor
-        larger = {name: round(side / _ZOOM) for name, side in processor.size.items()}
+        larger = {name: round(side / _ZOOMS[view]) for name, side in processor.size.items()}
         return processor.changed(size=larger, crop_size=processor.output_size, do_center_crop=True)
 
     @cached_property

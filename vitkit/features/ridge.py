@@ -15,6 +15,7 @@ from .calibration import calibrate, log_losses
 
 PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for features whose mean squared length is 1
 _PRIOR_SHARES = 0.25, 0.5, 1.0
+_PRIOR_STURDINESS = 0.02  # in log loss an image. Names hold under a change of scene, which left-out images cannot show.
 _TARGET = 10.0  # A label's target, so that the outputs are about the size of logits.
 _UNINFORMED_PENALTY = 0.1
 _MOST_IMBALANCE = 10  # A class that is rarer than this, beside the largest, is weighted up to it.
@@ -180,7 +181,7 @@ def solve(features: Tensor, problem: Problem) -> Solution:
     penalties = PENALTIES if problem.informative.any() else (problem.penalty or _UNINFORMED_PENALTY,)
     shares = (0.0,) if problem.prior is None else _PRIOR_SHARES
     choices = [(penalty, share) for penalty in penalties for share in shares]
-    penalty, share = min(choices, key=lambda choice: float(trial(*choice)[1].sum()))
+    penalty, share = min(choices, key=lambda choice: float(trial(*choice)[1].mean()) - _PRIOR_STURDINESS * choice[1])
     logits, losses, temperature, shifts = trial(penalty, share)
     weight, bias = ridge.fit(labels - share * prior, penalty)
     bias = (bias - middle) / temperature + shifts

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Effort:
     views: list[str] = field(default_factory=lambda: ["whole"])  # of each training image
+    names: bool = False  # whether the names of the classes are the head's prior
     most_images: int | None = None
     folds: int | None = None  # on which tuning is scored
 

@@ -5,19 +5,40 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
 from ..repository import read_config
+from .settings import Settings
 
 _PROMPTS = "a photo of a {}.", "this is a photo of {}.", "{}"
 _TEXTS_AT_ONCE = 64
+_TELLING = 0.4  # of the way from chance to no mistakes. Names that do less than this add nothing to the images.
+
+
+def has_text_tower(source: str) -> bool:
+    return read_config(source).get("model_type") in ("siglip", "clip")
+
+
+def are_words(classes: list[str]) -> bool:
+    """Whether most are more than numbers or codes."""
+    return 2 * sum(bool(re.search(r"[^\W\d_]{3}", name)) for name in classes) > len(classes)
+
+
+def names_for(settings: Settings, classes: list[str], allow_pickle: bool) -> "ClassNames | None":
+    is_wanted = settings.classes or settings.effort.names
+    return ClassNames(str(settings.model), classes, allow_pickle) if is_wanted else None
+
+
+def open_tokenizer(source: str) -> Any:
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def require_text_tower(source: str) -> None:
-    if read_config(source).get("model_type") not in ("siglip", "clip"):
+    if not has_text_tower(source):
         raise ValueError(f"{source} has no text tower to read --classes; drop --model, or give a whole SigLIP or CLIP")
 
 
@@ -45,6 +66,12 @@ class ClassNames:
         head.load_state_dict({"weight": weight - weight.mean(0), "bias": torch.zeros(len(weight))}, assign=True)
         return head.requires_grad_(False)
 
+    def are_telling(self, pooled: Tensor, ids: np.ndarray) -> bool:
+        """Whether the names alone sort these images well, class for class."""
+        right = self.head(pooled)(pooled).argmax(1).numpy() == ids
+        chance = 1 / len(self.classes)
+        return np.mean([right[ids == each].mean() for each in np.unique(ids)]) >= chance + _TELLING * (1 - chance)
+
     @cached_property
     def _read(self) -> tuple[Tensor, Tensor | None]:
         """Each name's direction, times the model's scale for logits; and any projection of the images."""
@@ -54,8 +81,7 @@ class ClassNames:
             raise ValueError(
                 f"{self.source} lacks the tensor {min(info['missing_keys'])}; restore or download it again"
             )
-        tokenizer = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
-        directions = _text_directions(towers, tokenizer, self.classes) * towers.logit_scale.exp()
+        directions = _text_directions(towers, open_tokenizer(self.source), self.classes) * towers.logit_scale.exp()
         return directions, towers.visual_projection.weight if hasattr(towers, "visual_projection") else None
 
 

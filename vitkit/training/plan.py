@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..features.backbones import default_backbone
+from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
 from ..support.presets import PRESETS
 from ..support.text import first_few
 from .effort import Effort
@@ -42,6 +42,8 @@ def plan(
     if settings.classes:
         require_text_tower(model)
     logger.info(f"model {model}, method {name} ({reason}), on {device.type}")
+    if settings.model is None and model == default_backbone() and not settings.classes:
+        logger.info(f"--model {small_backbone()} is {SMALL_ADVANTAGE}, but loses more under a change of scene")
     if settings.effort.most_images:
         logger.warning(f"training on at most {settings.effort.most_images} images, as the run that this repeats did")
 
@@ -59,7 +61,9 @@ def plan(
 
 
 def starting_model(settings: Settings) -> str:
-    return str(settings.model or default_backbone(with_text_tower=bool(settings.classes)))
+    """A teacher's student is there to be small and fast."""
+    is_student = settings.teacher and not settings.classes
+    return str(settings.model or (small_backbone() if is_student else default_backbone()))
 
 
 def require_open_to_search(settings: Settings, changes: dict[str, Any]) -> None:

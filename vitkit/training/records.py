@@ -62,6 +62,10 @@ def resumed(asked: Settings, earlier: Record) -> Settings:
     return replace(asked, **{name: getattr(saved, name) for name in (*left_open, *never_asked)})
 
 
+def has_same_images(record: Record, data: dict[str, Any]) -> bool:
+    return record.get("data", {}).get("train_fingerprint") == data.get("train_fingerprint")
+
+
 def require_same_run(folder: Path, old: Record, new: Record) -> None:
     """Refuse to resume with other settings or data. The data may have moved, but not changed."""
     was, now = _identity(old), _identity(new)

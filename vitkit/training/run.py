@@ -22,9 +22,9 @@ from .inputs import Inputs, read_inputs
 from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
-from .names import ClassNames
+from .names import names_for
 from .plan import plan, require_open_to_search, starting_model
-from .records import Record, latest_record_file, new_record, read_record, require_same_run, resumed
+from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
 from .teacher import Teacher
@@ -35,8 +35,15 @@ _WRITTEN = *MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART, RUN_FILE, NEXT_RUN
 logger = logging.getLogger("vitkit")
 
 
-def train(source: Any, settings: Settings, output: Path, options: Options, changes: dict[str, Any]) -> dict[str, Any]:
-    """Train, calibrate, save and perhaps push. `changes` alter the recipe.
+def train(
+    source: Any,
+    settings: Settings,
+    output: Path,
+    options: Options,
+    changes: dict[str, Any],
+    repeated: Record | None = None,
+) -> dict[str, Any]:
+    """Train, calibrate, save and perhaps push. `changes` alter the recipe, and `repeated` gave the settings.
 
     Returns the validation scores; of several processes, only the first does.
     """
@@ -51,6 +58,8 @@ def train(source: Any, settings: Settings, output: Path, options: Options, chang
         if processes.is_main_process:
             _prepare_push(settings, output, options, is_finished=bool(earlier and "results" in earlier))
         inputs = read_inputs(source, settings)
+        if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
+            settings = settings.with_effort(most_images=None)
         settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
         record = new_record(settings, inputs.facts, inputs.skipped)
         if earlier:
@@ -102,13 +111,13 @@ def _earlier_run(output: Path, options: Options) -> Record | None:
 def _job_maker(
     first: Settings, inputs: Inputs, output: Path, options: Options, device: torch.device
 ) -> Callable[[Settings], Job]:
-    """All the jobs of a search share one teacher, and one reading of the class names."""
+    """All the jobs of a search share one teacher."""
     teacher = Teacher.load(first.teacher, options.allow_pickle) if first.teacher else None
-    names = ClassNames(str(first.model), inputs.data.classes, options.allow_pickle) if first.classes else None
 
     def job_for(settings: Settings) -> Job:
         set_seed(settings.seed)
         model = build_model(settings, inputs.data, options.allow_pickle, inputs.bit_depth)
+        names = names_for(settings, inputs.data.classes, options.allow_pickle)
         return Job(model, inputs.data, settings, teacher, names, inputs.unlabelled, output, options, device)
 
     return job_for

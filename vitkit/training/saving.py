@@ -83,7 +83,7 @@ def _training_set(job: Job, fitted: Fitted, threshold: float) -> TrainingSet:
     assert fitted.scored is not None
     assert fitted.trained_on is not None
     settings, head_settings = job.settings, None
-    if get_method(settings.method).fits_head_only and not (settings.teacher or settings.classes):
+    if get_method(settings.method).fits_head_only and not (settings.teacher or settings.classes or settings.effort.names):
         balance = job.recipe.balance_classes
         head_settings = {
             "views": settings.effort.views,

@@ -10,6 +10,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from ...data.holdout import assign_folds
 from ...data.splits import Split
 from ...features.probing import ProbeData, answers_for, fit_starting_head, refit_tuned_heads
 from ...features.reader import FeatureReader
-from ...features.ridge import calibrate, log_losses
 from ...features.selection import OutOfFold
 from ...inference.decisions import as_tensor
 from ...inference.engines import EngineOutputs
@@ -83,14 +83,14 @@ class Tuner:
             reader, _ = self._tuned(self.train.select(np.flatnonzero(~inside)), f"tuning, fold {self.folds_done}")
             self._outputs[inside] = answers_for(reader, self.train.select(np.flatnonzero(inside)), "scoring").logits
 
-    def out_of_fold(self) -> tuple[OutOfFold, float, float]:
-        """The calibrated answers for the `scored` images; the temperature; and the shift."""
+    def out_of_fold(self) -> tuple[OutOfFold, float, Tensor]:
+        """The calibrated answers for the `scored` images; the temperature; and each class's shift."""
         data = self.job.data
-        targets = as_tensor(self.train.select(self.scored).targets(data.classes, data.task))
-        rows, _ = label_rows(targets, len(data.classes), data.task)
-        temperature, shift = calibrate(self._outputs[self.scored], rows, data.task)
+        problem = ProbeData(self.train, balance=self.job.recipe.balance_classes).problem(data.classes, data.task)
+        problem = replace(problem, scored=self.scored)
+        temperature, shift = problem.calibrate(self._outputs[self.scored])
         logits = self._outputs[self.scored] / temperature + shift
-        return OutOfFold(logits, log_losses(logits, rows, data.task)), temperature, shift
+        return OutOfFold(logits, problem.losses(logits)), temperature, shift
 
     def finish(self) -> Fitted:
         candidate, temperature, shift = self.out_of_fold()

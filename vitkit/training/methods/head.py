@@ -42,7 +42,8 @@ class Head(Method):
 
 
 def probe_data(job: Job) -> ProbeData:
-    prior = None if job.names is None else job.names.head
+    uses_names = job.settings.classes or job.settings.effort.names
+    prior = job.names.head if job.names and uses_names else None
     return ProbeData(training_images(job), job.settings.effort.views, job.recipe.balance_classes, taught(job), prior)
 
 

@@ -62,6 +62,9 @@ class Clock:
     def per_image(self, variant: Variant) -> float:
         return _SAFETY * variant.cost / self._rates.get(variant.backbone, self._latest_rate)
 
+    def images_per_second(self, variant: Variant) -> float:
+        return _SAFETY / self.per_image(variant)
+
     def solving(self, rows: int) -> float:
         rows = min(rows, MOST_WHOLE_ROWS)
         return _SAFETY * 45 * rows**2 * (rows + 1000) / self._latest_rate

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...architecture import Task
 from ...data.splits import Split
 from ...evaluation.metrics import with_interval
 from ...features.backbones import Role, backbone_named, backbones_for
@@ -29,18 +30,18 @@ from ..methods.blocks import FOLDS, Tuner
 from ..methods.blocks import method as blocks
 from ..methods.head import method as head
 from ..methods.head import probe_data, taught, training_images
+from ..names import are_words, has_text_tower, names_for, open_tokenizer
 from ..recipe import Recipe
 from ..settings import Settings
 from .clock import Clock, OutOfTime
+from .ranking import FEW_MISTAKES, Handicap
 
-# A near tie is noise, so the loser's log loss is multiplied by these. On draws from the benchmark's train/ folders,
-# more views seldom lose; and tuning is scored with a quarter fewer images than it ends up with.
-_FEWER_VIEWS_HANDICAP, _FROZEN_HANDICAP = 1.03, 1.05
-_TUNING_PAYS_FROM = 40  # images a class; with fewer, another view is the better use of the time
-_MOST_GAIN_FROM_TUNING = 2.0  # It about halves the default backbone's log loss, at best.
+_TUNING_PAYS_FROM = 40  # images a class; with fewer, it adds points only to the small backbone
+_MOST_GAIN_FROM_TUNING = 2.0  # It about halves the small backbone's log loss, at best.
 _FEWEST_SCORED = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
-_FEWER_PIXELS = 0.86, 0.71  # of each side. With fewer than half its pixels, SigLIP 2 falls behind the default.
+_SECONDS_FOR_TEXT_TOWER = 6.0  # to load it; each name then costs about as much as an image
+_CLEARLY_SLOWER = 1.5
 logger = logging.getLogger("vitkit")
 
 
@@ -49,12 +50,7 @@ class Trial:
     job: Job
     reader: FeatureReader
     probe: Probe
-    handicap: float
-
-    @property
-    def rank(self) -> tuple[float, float]:
-        """With one image a class there is no loss to go by."""
-        return self.probe.best.loss * self.handicap, self.handicap
+    judged: OutOfFold  # its better head, with its handicap
 
 
 @dataclass
@@ -69,7 +65,8 @@ class Search:
     tried: list[dict[str, Any]] = field(default_factory=list)
     _candidates: list[OutOfFold] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
-    _first_loss: float = math.inf
+    _losses: dict[str, float] = field(default_factory=dict)  # of each backbone, at its best
+    _named: set[str] = field(default_factory=set)  # the backbones whose text tower has been asked
     _usual: Callable[[str], Variant] = field(default_factory=lambda: cache(Variant.usual))
 
     @property
@@ -84,13 +81,22 @@ class Search:
         for settings in self._frozen_candidates():
             self._try_frozen(settings)
         tuned = self._try_tuning()
-        if tuned is None:
-            for settings in self._last_resorts():
-                self._try_frozen(settings)
+        larger = self._scaled(self._leader, _MORE_PIXELS).with_effort(views=["whole"])
+        if tuned is None and self.first.settings.image_size is None and self._makes_mistakes and self._fits(larger):
+            self._try_frozen(larger)
         best = self.best
         job, fitted = tuned or (best.job, head.finish(best.job, best.probe, self._candidates))
-        logger.info(f"chose {self._describe(job.settings)}, after {self.clock.used / 60:.1f} minutes")
+        self._say_choice(job.settings)
         return job, fitted
+
+    @property
+    def _leader(self) -> Settings:
+        return self.best.job.settings
+
+    @property
+    def _makes_mistakes(self) -> bool:
+        """Enough of them for cross-validation to tell a better model."""
+        return float(self.best.probe.best.losses.mean()) > FEW_MISTAKES
 
     @property
     def _train(self) -> Split:
@@ -113,38 +119,67 @@ class Search:
     def _scaled(self, settings: Settings, factor: float) -> Settings:
         return replace(settings, image_size=list(self._variant(settings).scaled(factor).image_size))
 
+    def _slowness(self, settings: Settings) -> float:
+        return self._variant(settings).cost / self._variant(self.first.settings).cost
+
     def _job(self, settings: Settings) -> Job:
-        """The best backbone so far is shared, not loaded again."""
-        if settings == self.first.settings:
-            return self.first
-        if not self._has_best_backbone(settings):
+        """A backbone that is already loaded is shared."""
+        if self._has_best_backbone(settings):
+            job = replace(self.best.job, settings=settings)
+        elif _backbone_of(settings) == _backbone_of(self.first.settings):
+            job = replace(self.first, settings=settings)
+        else:
             return self.job_for(settings)
-        return replace(self.best.job, settings=settings)
+        return replace(job, names=job.names or names_for(settings, job.data.classes, job.options.allow_pickle))
 
     def _has_best_backbone(self, settings: Settings) -> bool:
-        best = self.best.job.settings if self._trials else None
-        return best is not None and (settings.model, settings.image_size) == (best.model, best.image_size)
+        return bool(self._trials) and _backbone_of(settings) == _backbone_of(self._leader)
 
     # Frozen backbones
 
     def _frozen_candidates(self) -> Iterator[Settings]:
-        """Each is made after the one before has been tried, so it can build on the best so far."""
+        """Each is made after the one before has been tried, so it can build on the best so far.
+
+        The order is the same for every limit, so more time tries all that less time would.
+        """
         first = self.first.settings
-        strong = list(filter(None, map(self._with_affordable_pixels, self._backbones(Role.STRONG))))
-        if strong and not self._fits(first, strong[0]):
-            yield strong[0]  # There is time for only one, and this one is usually the better.
-        else:
-            yield first if self._fits(first) else self._on_fewer_images(first)
-            yield from filter(self._fits, strong)
-        yield from self._affordable(Role.LARGE)
-        for view in ("zoomed", "mirrored") if self.may_mirror else ("zoomed",):
-            leader = self.best.job.settings
-            with_view = leader.with_effort(views=[*leader.effort.views, view])
-            will_tune = self._has_many_images and self._may_tune(leader.with_effort(views=["whole"]))
-            tuning = self._tuning_seconds(with_view) if will_tune else 0
-            has_time = not leader.effort.most_images and self._frozen_seconds(with_view) + tuning <= self.clock.left
-            if has_time and (view != "mirrored" or self._is_mirroring_harmless()):
-                yield with_view
+        yield first if self._fits(first) else self._on_fewer_images(first)
+        if self._leader.effort.most_images:
+            return
+        yield from self._with_view("close")
+        yield from self._with_names()
+        if self._makes_mistakes:
+            yield from self._backbones(Role.SMALL)
+        yield from self._backbones(Role.LARGE)
+        for view in ("close", "mirrored", "zoomed") if self.may_mirror else ("close", "zoomed"):
+            yield from self._with_view(view, spare=self._seconds_to_keep_for_tuning())
+        yield from self._with_names()
+
+    def _with_view(self, view: str, spare: float = 0.0) -> Iterator[Settings]:
+        settings = self._leader.with_effort(views=[*self._leader.effort.views, view])
+        is_new = view not in self._leader.effort.views and not self._was_tried(settings)
+        if is_new and self._fits(settings, spare) and (view != "mirrored" or self._is_mirroring_harmless()):
+            yield settings
+
+    def _with_names(self) -> Iterator[Settings]:
+        """The names of the classes as a prior, where they alone already tell the training images apart."""
+        settings, data = self._leader.with_effort(names=True), self.first.data
+        model = str(settings.model)
+        if settings.classes or model in self._named or data.task is not Task.SINGLE_LABEL:
+            return
+        if not (has_text_tower(model) and are_words(data.classes)):
+            return
+        reading = _SECONDS_FOR_TEXT_TOWER + len(data.classes) * self.clock.per_image(self._variant(settings))
+        if self._fits(settings, reading) and self._is_at_hand(model, with_text_tower=True):
+            self._named.add(model)
+            job = self._job(settings)
+            self._trials = [replace(self.best, job=replace(job, settings=self._leader))]  # The tower is read once.
+            assert job.names is not None
+            if job.names.are_telling(self.best.probe.pooled, self._train.targets(data.classes, data.task)):
+                yield settings
+
+    def _was_tried(self, settings: Settings) -> bool:
+        return any(trial["name"] == self._describe(settings) for trial in self.tried)
 
     def _is_mirroring_harmless(self) -> bool:
         classes, task = self.first.data.classes, self.first.data.task
@@ -152,31 +187,16 @@ class Search:
         return mirroring.is_harmless(self._train, self._train.targets(classes, task), classes, task, encode)
 
     def _backbones(self, role: Role) -> Iterator[Settings]:
-        """Those that this search and this machine allow. Their weights may be yet to download."""
+        """Those that this search, this machine and the time allow."""
         for row in backbones_for(role) if self.may_change_model else ():
             if self.clock.minutes < row.least_minutes or available_memory() < row.least_gib * 2**30:
                 continue
-            if role is Role.LARGE and row.family != backbone_named(str(self.best.job.settings.model)).family:
+            if role is Role.LARGE and row.family != backbone_named(str(self._leader.model)).family:
                 continue
-            if self._is_at_hand(row.id, weights=role is Role.STRONG):
-                yield replace(self.first.settings, model=row.id)
-
-    def _affordable(self, role: Role) -> Iterator[Settings]:
-        return (each for each in self._backbones(role) if self._fits(each) and self._is_at_hand(str(each.model)))
-
-    def _with_affordable_pixels(self, usual: Settings) -> Settings | None:
-        smaller = [self._scaled(usual, factor) for factor in _FEWER_PIXELS]
-        return next(filter(self._fits, [usual, *smaller]), None)
-
-    def _last_resorts(self) -> Iterator[Settings]:
-        """Where tuning has lost, or there was no time for it."""
-        leader = self.best.job.settings
-        if leader.effort.most_images or backbone_named(str(leader.model)).role is Role.LARGE:
-            return
-        larger = self._scaled(leader, _MORE_PIXELS).with_effort(views=["whole"])
-        if self.first.settings.image_size is None and self._fits(larger):
-            yield larger
-        yield from self._affordable(Role.LAST_RESORT)
+            settings = replace(self.first.settings, model=row.id)
+            spare = self._seconds_to_keep_for_tuning() if role is Role.LARGE else 0.0
+            if self._is_at_hand(row.id, weights=False) and self._fits(settings, spare) and self._is_at_hand(row.id):
+                yield settings
 
     def _try_frozen(self, settings: Settings) -> None:
         start = time.monotonic()
@@ -185,12 +205,11 @@ class Search:
         probe = variant.probe(reader, probe_data(job))
         if reader.encoded >= 32:  # A longer timing than the first, and of this model.
             self.clock.time_encoding(variant, reader.encoding_seconds / reader.encoded)
-        handicap = backbone_named(variant.backbone).handicap / _FEWER_VIEWS_HANDICAP ** len(variant.views)
-        if settings == self.first.settings:
-            self._first_loss = probe.best.loss
-        self._candidates += [candidate.with_handicap(handicap) for candidate in probe.candidates]
-        trials = [*self._trials, Trial(job, reader, probe, handicap)]
-        self._trials = [min(trials, key=lambda trial: trial.rank)]
+        handicap = Handicap.of(settings, self._slowness(settings))
+        self._losses[variant.backbone] = min(probe.best.loss, self._losses.get(variant.backbone, math.inf))
+        self._candidates += map(handicap.applied, probe.candidates)
+        trials = [*self._trials, Trial(job, reader, probe, handicap.applied(probe.best))]
+        self._trials = [min(trials, key=lambda trial: trial.judged.loss)]
         self._report(settings, training_images(job).select(probe.scored), probe.best, start)
 
     def _frozen_seconds(self, settings: Settings) -> float:
@@ -200,8 +219,9 @@ class Search:
             new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.effort.views)
         return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
 
-    def _fits(self, *candidates: Settings) -> bool:
-        return sum(map(self._frozen_seconds, candidates)) <= self.clock.left
+    def _fits(self, settings: Settings, spare: float = 0.0) -> bool:
+        """With `spare` seconds left over."""
+        return self._frozen_seconds(settings) + spare <= self.clock.left
 
     def _on_fewer_images(self, settings: Settings) -> Settings:
         data, images = self.first.data, len(self._train)
@@ -235,26 +255,27 @@ class Search:
         each = self.clock.tuning(variant, images, self._tuning_recipe.epochs)
         return self.clock.encoding(variant, passes) + tunings * each
 
-    def _may_tune(self, frozen: Settings) -> bool:
-        has_other_sources = frozen.classes or frozen.teacher or frozen.effort.most_images
-        all_are_scored = len(self.best.probe.scored) == len(self._train)
-        has_enough = all_are_scored and min(self._train.counts().values()) >= 2 and len(self._train) >= 8 * FOLDS
-        return not has_other_sources and has_enough and self._tuning_seconds(frozen) <= self.clock.left
+    def _to_tune(self) -> Settings | None:
+        """With as many of the leader's views as there is time for, or None if tuning is not worth a try."""
+        leader, train = self._leader, self._train
+        has_other_sources = leader.classes or leader.teacher or leader.effort.most_images
+        has_enough = min(train.counts().values()) >= 2 and 8 * FOLDS <= len(train) == len(self.best.probe.scored)
+        if has_other_sources or not has_enough or not self._makes_mistakes:
+            return None
+        views = leader.effort.views
+        models = [replace(self.first.settings, model=row.id) for row in backbones_for(Role.SMALL)]
+        within_reach = _MOST_GAIN_FROM_TUNING * self.best.probe.best.loss
+        models = [each for each in models if self._losses.get(str(each.model), math.inf) <= within_reach]
+        models.insert(0 if self._has_many_images else len(models), leader)
+        choices = (each.with_effort(views=views[:n], names=False) for each in models for n in range(len(views), 0, -1))
+        return next((each for each in choices if self._tuning_seconds(each) <= self.clock.left), None)
 
-    def _worth_tuning(self) -> Settings:
-        """From few images, tuning adds points to the default backbone and next to nothing to the stronger ones."""
-        leader = self.best.job.settings
-        may_catch_up = self._first_loss <= _MOST_GAIN_FROM_TUNING * self.best.probe.best.loss
-        if may_catch_up and not self._has_many_images:
-            return self.first.settings.with_effort(views=leader.effort.views)
-        return leader
+    def _seconds_to_keep_for_tuning(self) -> float:
+        frozen = self._to_tune()
+        return 0.0 if frozen is None else self._tuning_seconds(frozen)
 
     def _try_tuning(self) -> tuple[Job, Fitted] | None:
-        chosen = self._worth_tuning()
-        fewer_views = (
-            chosen.with_effort(views=chosen.effort.views[:count]) for count in range(len(chosen.effort.views), 0, -1)
-        )
-        frozen = next(filter(self._may_tune, fewer_views), None)
+        frozen = self._to_tune()
         if frozen is None:
             return None
         job = self._job(replace(frozen, method="blocks", recipe=self._tuning_recipe))
@@ -275,15 +296,12 @@ class Search:
         tuned, _, _ = tuner.out_of_fold()
         scored = self._train.select(tuner.scored)
         self._report(job.settings, scored, tuned, start)
-        # The leader's handicap against tuning takes the place of the one that it had against the other frozen models.
-        handicap = _FROZEN_HANDICAP
-        if not self._has_best_backbone(job.settings):
-            handicap /= backbone_named(str(job.settings.model)).handicap
-        frozen = [each.only(tuner.scored).with_handicap(handicap / self.best.handicap) for each in self._candidates]
-        if tuned.loss >= self.best.probe.best.only(tuner.scored).loss * handicap:
+        tuned = Handicap.of(job.settings, self._slowness(job.settings)).applied(tuned)
+        if tuned.loss >= self.best.judged.only(tuner.scored).loss:
             return None
         fitted = tuner.finish()
         if fitted.scored is not None and fitted.scored.how == "cross-validation":
+            frozen = [each.only(tuner.scored) for each in self._candidates]
             logits = cross_selected([tuned, *frozen], np.asarray(scored.groups))
             fitted = replace(fitted, scored=replace(fitted.scored, logits=logits))
         return replace(job, settings=job.settings.with_effort(folds=tuner.folds_done)), fitted
@@ -294,34 +312,55 @@ class Search:
         first = self.first.settings
         seconds = self.clock.encoding(self._variant(first), len(self._train))
         logger.info(f"{max(self.clock.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
-        backbones = "a stronger backbone, " if self.may_change_model else ""
-        logger.info(f"plan, as far as time allows: {backbones}more views of each image, tuning, more pixels")
+        backbones = "other backbones, " if self.may_change_model else ""
+        logger.info(f"plan, as far as time allows: a closer view, the class names, {backbones}more views, tuning")
         logger.info(f"the largest class is {max(self._train.counts().values()) / len(self._train):.1%} of the images")
+
+    def _say_choice(self, settings: Settings) -> None:
+        rate, slowness = self.clock.images_per_second(self._variant(settings)), self._slowness(settings)
+        logger.info(f"chose {self._describe(settings)}, after {self.clock.used / 60:.1f} minutes")
+        speed = f"it answers about {rate:.2g} photos a second here"
+        if slowness >= _CLEARLY_SLOWER:
+            height, width = self._variant(self.first.settings).image_size
+            flags = f"--model {self.first.settings.model} --image-size {height} {width}"
+            speed += f", and takes {slowness:.1f} times as long as the first model; {flags} keeps to that speed"
+        logger.info(speed)
 
     def _describe(self, settings: Settings) -> str:
         height, width = self._variant(settings).image_size
-        tuned = ", last blocks tuned" if settings.method == "blocks" else ""
-        return f"{settings.model} at {height}x{width}, {' + '.join(settings.effort.views)}{tuned}"
+        parts = [f"{settings.model} at {height}x{width}", " + ".join(settings.effort.views)]
+        if settings.effort.names:
+            parts.append("with the class names")
+        if settings.method == "blocks":
+            parts.append("last blocks tuned")
+        return ", ".join(parts)
 
     def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
         data, seconds = self.first.data, time.monotonic() - start
         targets = split.targets(data.classes, data.task)
         accuracy = float(is_right(candidate.logits, targets, data.task).float().mean())
         name, loss = self._describe(settings), candidate.loss / len(split)
-        self.tried.append(
-            {"name": name, "accuracy": accuracy, "count": len(split), "log_loss": loss, "seconds": seconds}
-        )
+        scores = {"accuracy": accuracy, "count": len(split), "log_loss": loss}
+        rate = self.clock.images_per_second(self._variant(settings))
+        self.tried.append({"name": name, **scores, "seconds": seconds, "images_per_second": rate})
         logger.info(f"{name}: {with_interval(accuracy, len(split))}, log loss {loss:.3f}, in {seconds:.0f} s")
 
-    def _is_at_hand(self, model: str, weights: bool = True) -> bool:
+    def _is_at_hand(self, model: str, weights: bool = True, with_text_tower: bool = False) -> bool:
         """Download a backbone if need be. That happens once, and is not ours to plan, so the clock stands still."""
         try:
             with self.clock.paused():
                 find_file(model, CARD)
                 has_settings = all(find_file(model, name) for name in MODEL_FILES if name.endswith(".json"))
-                if not has_settings or (weights and not download_weights(model)):
+                if not has_settings or (weights and not download_weights(model, with_text_tower)):
                     raise OSError("it is not in the cache")
+                if with_text_tower:
+                    open_tokenizer(model)
         except OSError as error:
-            logger.warning(f"{model} is left out of the search, since it cannot be downloaded ({error})")
+            part = f"the text tower of {model}" if with_text_tower else model
+            logger.warning(f"{part} is left out of the search, since it cannot be downloaded ({error})")
             return False
         return True
+
+
+def _backbone_of(settings: Settings) -> tuple[object, object]:
+    return settings.model, settings.image_size

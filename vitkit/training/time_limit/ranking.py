@@ -1,0 +1,37 @@
+"""Which model is the better: by its left-out log loss, by what that cannot see, and by its speed.
+
+Cross-validation sees only photos taken like the training photos. Where it makes few mistakes, its differences are small
+beside the allowances here, which then decide. Where it makes many, it decides.
+"""
+
+from dataclasses import dataclass
+
+from ...features.backbones import backbone_named
+from ...features.selection import OutOfFold
+from ..settings import Settings
+
+# In log loss an image. A second view and the class names each win points under a change of scene; tuning loses some.
+_VIEW_STURDINESS, _NAMES_STURDINESS, _TUNING_STURDINESS = 0.01, 0.01, -0.02
+_PRICE_OF_SLOWNESS = 0.07  # A model that takes k times as long must have k to this power less log loss.
+_TUNING_ON_FOLDS = 0.9  # It is scored with a quarter fewer images than it ends up with.
+FEW_MISTAKES = 0.15  # Below this log loss, nothing that is less sturdy can show that it is better.
+
+
+@dataclass(frozen=True)
+class Handicap:
+    factor: float
+    allowance: float
+
+    @classmethod
+    def of(cls, settings: Settings, slowness: float) -> "Handicap":
+        """`slowness` is its time to answer, over that of the search's first model."""
+        factor = slowness**_PRICE_OF_SLOWNESS
+        allowance = backbone_named(str(settings.model)).sturdiness + _VIEW_STURDINESS * (len(settings.effort.views) - 1)
+        if settings.effort.names:
+            allowance += _NAMES_STURDINESS
+        if settings.method == "blocks":
+            return cls(factor * _TUNING_ON_FOLDS, allowance + _TUNING_STURDINESS)
+        return cls(factor, allowance)
+
+    def applied(self, candidate: OutOfFold) -> OutOfFold:
+        return OutOfFold(candidate.logits, candidate.losses * self.factor - self.allowance)
