@@ -151,8 +151,20 @@ def test_real_weights(name):
     ],
 )
 def test_out_and_back(tmp_path, cli, target, changes):
-    model, out = tiny_model(id2label={0: "a", 1: "b"}, **changes), tmp_path / "out"
+    model = tiny_model(id2label={0: "a", 1: "b"}, **changes)
     model.image_processor = VitkitImageProcessor(20, 16, image_mean=[0.3] * 3).fitted(model.config.image_size)
+    assert_goes_out_and_back(model, target, tmp_path, cli)
+
+
+@pytest.mark.parametrize(("target", "changes"), [("transformers", {}), ("transformers", SIGLIP), ("timm", SIGLIP)])
+def test_padding_goes_out_and_back(tmp_path, cli, target, changes):
+    model = tiny_model(id2label={0: "a", 1: "b"}, image_size=[16, 32], **changes)
+    model.image_processor = VitkitImageProcessor((16, 32), image_mean=[0.3, 0.4, 0.6]).whole(pads=True)
+    assert_goes_out_and_back(model, target, tmp_path, cli)
+
+
+def assert_goes_out_and_back(model, target, tmp_path, cli):
+    out = tmp_path / "out"
     model.save_pretrained(tmp_path / "ours")
     cli("export", tmp_path / "ours", "--format", target, "--output", out)
     x = model.image_processor(PHOTO, return_tensors="pt").pixel_values
@@ -165,7 +177,7 @@ def test_out_and_back(tmp_path, cli, target, changes):
         logits = theirs(**hf.AutoImageProcessor.from_pretrained(out, backend="pil")(PHOTO, return_tensors="pt")).logits
     close(logits, model(x).logits)
     back = ViTForImageClassification.from_pretrained(out)
-    close(back(x).logits, logits)
+    close(back(**back.image_processor(PHOTO, return_tensors="pt")).logits, logits)
     assert back.config.labels == ["a", "b"]
     assert "--overwrite" in cli("export", tmp_path / "ours", "--format", target, "--output", out, fails=True)
 

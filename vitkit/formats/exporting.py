@@ -85,6 +85,8 @@ def _export_folder(source: str | Path, target: str, output: Path, overwrite: boo
             raise NotImplementedError("token merging (token_merging)")
         if model.config.head_hidden_size is not None:
             raise NotImplementedError("an MLP head (head_hidden_size)")
+        if target == "timm" and model.image_processor.pads:
+            timm_format.make_black_the_mean(model)
         sample = _Sample.of(model)
         with folder.replacing() as draft:
             exported = _WRITERS[target].write(model, draft).eval()

@@ -158,28 +158,37 @@ def read_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     stated = config["pretrained_cfg"]
     height, width = pair((config.get("model_args") or {}).get("img_size") or stated["input_size"][1:])
     full = [math.floor(side / stated.get("crop_pct", 0.875)) for side in (height, width)]
+    size: Any = {"shortest_edge": full[0]} if height == width and stated.get("crop_mode") != "squash" else full
+    pads = stated.get("crop_mode") == "border" and not any(stated.get("mean", [1]))  # with the mean, and we with black
     return {
-        "size": {"shortest_edge": full[0]} if height == width and stated.get("crop_mode") != "squash" else full,
+        "size": {"max_height": full[0], "max_width": full[1]} if pads else size,
         "crop_size": (height, width),
         "resample": Image.Resampling.__members__.get(stated.get("interpolation", "").upper(), Image.Resampling.BICUBIC),
         "image_mean": stated.get("mean", (0.485, 0.456, 0.406)),
         "image_std": stated.get("std", (0.229, 0.224, 0.225)),
-        "round_crop": True,
+        "round_crop": not pads,
     }
 
 
 def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     """Write timm's Hub layout, and return it as timm loads it."""
-    save(model, folder)
+    write_json(folder / "config.json", settings_of(model))
+    save_weights(tensors_of(model), folder)
     return load_with_timm(folder)
 
 
-def save(model: ViTForImageClassification, folder: Path, **more_settings: Any) -> None:
-    write_json(folder / "config.json", _settings(model) | more_settings)
-    save_weights(_tensors(model), folder)
+@torch.no_grad()
+def make_black_the_mean(model: ViTForImageClassification) -> None:
+    """timm pads a picture with the mean colour. So the patch projection takes over the subtraction of ours."""
+    mean, std = model.image_processor.statistics()
+    projection, shift = model.vit.encoder.embeddings.projection, torch.tensor(mean) / torch.tensor(std)
+    assert projection.bias is not None
+    projection.bias -= projection.weight.sum((2, 3)) @ shift
+    steps = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
+    model.image_processor = model.image_processor.changed(image_mean=[0.0] * len(mean), image_std=std, **steps)
 
 
-def _settings(model: ViTForImageClassification) -> dict[str, Any]:
+def settings_of(model: ViTForImageClassification) -> dict[str, Any]:
     config, processor = model.config, model.image_processor
     activation = {ours: theirs for theirs, ours in _ACTIVATIONS.items()}.get(config.hidden_act, config.hidden_act)
     distilled = config.use_distillation_token
@@ -214,7 +223,7 @@ def _settings(model: ViTForImageClassification) -> dict[str, Any]:
         "fixed_input_size": True,
         "interpolation": Image.Resampling(processor.resample).name.lower(),
         "crop_pct": min(size) / min(processor.size.values()),
-        "crop_mode": "center" if "shortest_edge" in processor.size else "squash",
+        "crop_mode": "border" if processor.pads else "center" if "shortest_edge" in processor.size else "squash",
         "mean": mean,
         "std": std,
         "num_classes": config.num_labels,
@@ -233,7 +242,7 @@ def _settings(model: ViTForImageClassification) -> dict[str, Any]:
     }
 
 
-def _tensors(model: ViTForImageClassification) -> State:
+def tensors_of(model: ViTForImageClassification) -> State:
     config = model.config
     state = {key.removeprefix("vit."): value for key, value in model.state_dict().items()}
     # timm's LayerNorm has a fixed eps. Scaling all that is written to the residual stream has the same effect.

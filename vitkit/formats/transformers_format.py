@@ -9,8 +9,10 @@ import transformers
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..architecture import Architecture
+from ..framing import Framing
 from ..modeling import ViTForImageClassification
 from ..repository import State
+from ..support.outputs import write_json
 from ..weights import HEADS
 from . import timm_format
 from .renaming import EMBEDDINGS, POSITIONS, SHAPE_SETTINGS, TOKENS, block_names, fuse, rename, save_weights
@@ -133,11 +135,21 @@ def needs_timm(config: Architecture) -> bool:
 def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
     """Write a stock checkpoint, and return it as transformers loads it."""
     if needs_timm(model.config):
-        timm_format.import_timm()
-        timm_format.save(model, folder, model_type="timm_wrapper", architectures=["TimmWrapperForImageClassification"])
+        _save_wrapped(model, folder)
     else:
         _save(model, folder)
     return transformers.AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=False)
+
+
+def _save_wrapped(model: ViTForImageClassification, folder: Path) -> None:
+    timm_format.import_timm()
+    settings = timm_format.settings_of(model)
+    settings |= {"model_type": "timm_wrapper", "architectures": ["TimmWrapperForImageClassification"]}
+    if model.image_processor.pads:  # timm's preprocessing would pad in another colour.
+        del settings["pretrained_cfg"]
+        _save_processor(model.image_processor, folder)
+    write_json(folder / "config.json", settings)
+    save_weights(timm_format.tensors_of(model), folder)
 
 
 def _save(model: ViTForImageClassification, folder: Path) -> None:
@@ -180,8 +192,10 @@ def _save(model: ViTForImageClassification, folder: Path) -> None:
     if config.has_two_heads:
         names.append(("cls_classifier", "classifier"))
     save_weights(rename(state, names, outward=True), folder)
+    _save_processor(model.image_processor, folder)
 
-    processor = model.image_processor
+
+def _save_processor(processor: Framing, folder: Path) -> None:
     stock_processor = transformers.BitImageProcessor if processor.crop_size else transformers.ViTImageProcessor
     steps = processor.settings() | {"do_center_crop": processor.do_center_crop}
     del steps["round_crop"], steps["bit_depth"]
