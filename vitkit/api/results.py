@@ -84,6 +84,7 @@ class Demo(Result):
 
 class Evaluation(Result):
     split: str
+    drift: bool  # whether the images, taken together, are unlike the training images
     skipped: list[str]
 
     def __init__(self, metrics: dict[str, Any], output: Path | None, scored: "Scored") -> None:
@@ -165,10 +166,11 @@ class Answers(Result):
 
     count: int
     unreadable: dict[str, str]  # path -> why
+    drift: bool  # whether the images, taken together, are unlike the training images
 
-    def __init__(self, answers: list[Answer], output: str | Path | None) -> None:
+    def __init__(self, answers: list[Answer], drift: bool, output: str | Path | None) -> None:
         unreadable = {each["path"]: each["error"] for each in answers if "error" in each}
-        super().__init__({"count": len(answers), "unreadable": unreadable}, output)
+        super().__init__({"count": len(answers), "unreadable": unreadable, "drift": drift}, output)
         self.answers = answers
 
     @property

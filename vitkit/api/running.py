@@ -2,10 +2,11 @@
 
 import logging
 import os
+from argparse import BooleanOptionalAction
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from ..serving.process import Server
 from ..support.common_options import Device, Model, Overwrite
@@ -15,9 +16,19 @@ from . import results
 from .arguments import Arguments, command
 from .shared import Speed, is_path, optional_path
 
+if TYPE_CHECKING:
+    from ..inference.habits import Drift
+
 logger = logging.getLogger("vitkit")
 _PATHS = "image files, or folders to search"
 _PATHS_FLAG = {"metavar": "PATH", "nargs": "+"}
+_ABSTAIN = switch(
+    "say whether each answer is sure, unsure or unknown (default: if the model can)", action=BooleanOptionalAction
+)
+DRIFT_ADVICE = (
+    "taken together, these photos are unlike the training photos, so the model may be wrong more often than its score "
+    "says; label a few of each class, and train on both: vitkit train OLD-PHOTOS NEW-PHOTOS"
+)
 
 
 def _spelt_out(name: str | os.PathLike[str]) -> str:
@@ -35,7 +46,7 @@ class Predict(Speed, Arguments):
     _: KW_ONLY
     top_k: Annotated[int, whole("labels to give for each image", metavar="K")] = 5
     csv: Annotated[str | Path | None, path("also write a table", "FILE")] = None
-    abstain: Annotated[bool, switch("say whether each answer is sure, unsure or unknown")] = False
+    abstain: Annotated[bool | None, _ABSTAIN] = None
     sort_into: Annotated[str | Path | None, path("copy each file into a folder for its class", "DIR")] = None
     link: Annotated[bool, switch("with --sort-into, make links in place of copies")] = False
     overwrite: Overwrite = False
@@ -50,7 +61,11 @@ def predict(args: Predict) -> results.Answers:
     `images` may also be bytes, PIL images, arrays or tensors. One that cannot be read gets an "error" in place of its
     answer. To open a model once for many calls, or to get the answers as they come, use `Classifier`.
     """
-    answers = results.Answers(list(each_answer(args)), args.csv or args.sort_into)
+    from ..inference.habits import Drift
+
+    drift = Drift()
+    records = list(each_answer(args, drift))
+    answers = results.Answers(records, drift.is_found, args.csv or args.sort_into)
     for name, error in answers.unreadable.items():
         if len(answers.unreadable) == len(answers):
             raise ValueError(f"no image could be read; {name}: {error}")
@@ -58,7 +73,7 @@ def predict(args: Predict) -> results.Answers:
     return answers
 
 
-def each_answer(args: Predict) -> Iterator[Any]:
+def each_answer(args: Predict, drift: "Drift") -> Iterator[Any]:
     """The records of `predict` as they come, in bounded memory."""
     from ..data.files import expand_folders
     from ..image_reading import each_image
@@ -77,19 +92,22 @@ def each_answer(args: Predict) -> Iterator[Any]:
         if args.sort_into and len(paths) < len(images):
             raise ValueError("--sort-into copies files, and some of these images are in memory; save them, or drop it")
     ignored: dict[str, str] = {}
-    with prediction_table(optional_path(args.csv), args.overwrite, str(args.model), paths, args.abstain) as add_row:
-        classifier = Classifier(args.model, **part(args.given, Speed))
+    classifier = Classifier(args.model, **part(args.given, Speed))
+    abstains = classifier.training_set is not None if args.abstain is None else args.abstain
+    with prediction_table(optional_path(args.csv), args.overwrite, str(args.model), paths, abstains) as add_row:
         images, top_k = expand_folders(images, ignored), args.top_k
         sorter = Sorter(Path(args.sort_into), classifier, paths, args.link) if args.sort_into else None
         if sorter:
             images, top_k = sorter.not_yet_sorted(images), len(classifier.labels)
-        for number, (image, answer) in enumerate(classifier.stream(images, top_k, args.abstain), 1):
+        for number, (image, answer) in enumerate(classifier.stream(images, top_k, abstains, drift), 1):
             record = as_record(image if is_path(image) else f"image {number}", answer)
             if sorter and "error" not in record:
                 record["sorted_to"] = sorter.place(record)
                 del record["predictions"][args.top_k :]
             add_row(record)
             yield record
+    if drift.is_found:
+        logger.warning(DRIFT_ADVICE)
     if sorter:
         logger.info(sorter.summary())
     if ignored:

@@ -87,6 +87,8 @@ def evaluate(args: Arguments) -> Output:
     scores = result.metrics
     lines = [*tables.per_class(scores), "", f"{scores['data']}: {tables.headline(scores)}", *tables.notes(scores)]
     lines += tables.abstention(scores)
+    if result.drift:
+        lines.append("These photos are unlike the training photos. To do better on such photos, train on both.")
     if result.output:
         lines.append(f"Wrote {result.output}")
     yield scores, lines
@@ -107,13 +109,14 @@ def calibrate(args: Arguments) -> Output:
 
 def predict(args: running.Predict) -> Output:
     from ..formats.opening import read_plain
+    from ..inference.habits import Drift
     from ..support.answers import SOME_UNREADABLE
 
     if not read_plain(args.model):  # Otherwise transformers is never imported.
         hide_loading_bars()
     keep_threads_to_cores()
     failures = 0
-    for record in running.each_answer(args):
+    for record in running.each_answer(args, Drift()):
         failures += "error" in record
         yield record, [f"{record['path']}: {answer_text(record)}"]
     if failures:

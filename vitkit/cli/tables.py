@@ -47,8 +47,8 @@ def abstention(scores: dict[str, Any]) -> list[str]:
     if sure is None:
         return []
     if not sure["count"]:
-        return ["With --abstain, no answer is sure enough; train on more images, or with a lower --target-accuracy"]
-    return [f"With --abstain, {sure['answered']:.0%} of the answers are sure: {accuracy(sure)}"]
+        return ["No answer is sure enough; train on more images, or with a lower --target-accuracy"]
+    return [f"{sure['answered']:.0%} of the answers are sure: {accuracy(sure)}"]
 
 
 def training(results: dict[str, Any], output: object) -> list[str]:

@@ -12,6 +12,7 @@ from ..architecture import Task
 from ..data.splits import LabelledData, Split
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
+from ..inference.habits import Drift
 from ..inference.training_set import SURE, UNKNOWN
 from ..support.machine import batched
 from .metrics import Scorecard
@@ -40,6 +41,7 @@ class Scored:
     scorecard: Scorecard
     mistakes: list[Mistake] = field(default_factory=list)  # the most confident first
     statuses: list[str] = field(default_factory=list)  # if the model can abstain
+    drift: Drift = field(default_factory=Drift)
 
     @property
     def split(self) -> Split:
@@ -50,7 +52,7 @@ class Scored:
         return self.sample.skipped
 
     def summary(self) -> dict[str, Any]:
-        scores = self.scorecard.summary(self.split.groups) | self.sample.basis
+        scores = self.scorecard.summary(self.split.groups) | self.sample.basis | {"drift": self.drift.is_found}
         if self.statuses:
             statuses = np.array(self.statuses)
             unknown = {"unknown": float((statuses == UNKNOWN).mean())}
@@ -101,6 +103,8 @@ def score(classifier: Classifier, data: LabelledData, name: str, skip_unreadable
             rows.append(outputs.logits)
             if known:
                 scored.statuses.append(known.status(outputs.logits, outputs.pooled, task))
+            if known and known.habits:
+                scored.drift.add(known.habits, outputs.logits, outputs.pooled, task)
         added = scored.scorecard.add(torch.stack(rows), targets[start : start + len(rows)])
         wrong = [
             Mistake(float(added["confidence"][i]), start + i, split.describe(start + i), images[i])

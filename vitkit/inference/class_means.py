@@ -1,5 +1,10 @@
 """The vectors of a model's training images as one mean for each class, which gives no image away."""
 
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,28 +17,44 @@ FEWEST_IMAGES = 5  # in any mean
 _SAME_IMAGE = 2e-3  # the distance between the unit vectors of two copies, in half precision
 
 
+@dataclass(frozen=True)
+class ClassMeans:
+    vectors: Tensor  # (images, width), at unit length
+    classes: Tensor  # (images,): the mean that each is part of
+    groups: np.ndarray  # (images,)
+
+    @classmethod
+    def of(cls, pooled: Tensor, labels: Sequence[Hashable], groups: np.ndarray) -> "ClassMeans | None":
+        """None if there are too few images to hide each among the others."""
+        vectors = F.normalize(pooled)
+        kept = _first_copies(vectors)
+        if len(kept) < FEWEST_IMAGES:
+            return None
+        numbers: dict[Hashable, int] = {}
+        classes = torch.tensor([numbers.setdefault(labels[index], len(numbers)) for index in kept.tolist()])
+        return cls(vectors[kept], _merge_small(vectors[kept], classes), groups[kept])
+
+    @property
+    def means(self) -> Tensor:
+        """At unit length."""
+        return F.normalize(_sums(self.vectors, self.classes))
+
+    def distances(self, pooled: Tensor, groups: np.ndarray | None = None) -> Tensor:
+        """Each image's cosine distance to the nearest mean. Given their `groups`, each is left out of the means."""
+        sums, vectors = _sums(self.vectors, self.classes), F.normalize(pooled)
+        cosines = vectors @ F.normalize(sums).T  # (images, means)
+        asking = _members([] if groups is None else groups.tolist())
+        for (group, mean), inside in _members(list(zip(self.groups.tolist(), self.classes.tolist(), strict=True))).items():
+            if rows := asking.get(group):
+                is_whole_class = len(inside) == (self.classes == mean).sum()
+                others = F.normalize(sums[mean] - self.vectors[inside].sum(0), dim=0)
+                cosines[rows, mean] = 0.0 if is_whole_class else vectors[rows] @ others
+        return 1 - cosines.amax(1)
+
+
 @torch.no_grad()
-def class_means(vectors: Tensor, model: Network) -> tuple[Tensor, Tensor] | None:
-    """Unit means, and each image's cosine distance to the nearest one, were it left out of its own."""
-    vectors = _without_copies(vectors)
-    if len(vectors) < FEWEST_IMAGES:
-        return None
-    groups = _merge_small(vectors, _classes(vectors, model))
-    sums = _sums(vectors, groups)
-    means = F.normalize(sums)
-    cosines = vectors @ means.T  # (images, means)
-    cosines[torch.arange(len(vectors)), groups] = F.cosine_similarity(vectors, sums[groups] - vectors)
-    return means, 1 - cosines.amax(1)
-
-
-def _without_copies(vectors: Tensor) -> Tensor:
-    """The mean of one image's copies would be that image."""
-    is_copy = (torch.cdist(vectors.double(), vectors.double()) < _SAME_IMAGE).tril(-1).any(1)
-    return vectors[~is_copy]
-
-
-def _classes(vectors: Tensor, model: Network) -> Tensor:
-    """The plain head's answers, numbered from 0 up. In a multi-label model, each set of labels is a class.
+def answered_classes(vectors: Tensor, model: Network) -> list[int]:
+    """The plain head's answers to unit vectors. In a multi-label model, each set of labels is a class.
 
     The vectors were stored without their labels, and without their length, which a final norm makes alike for all.
     """
@@ -41,7 +62,20 @@ def _classes(vectors: Tensor, model: Network) -> Tensor:
     blank = model.outputs(torch.zeros(1, config.num_channels, *pair(config.image_size))).pooled
     logits = model.answer(vectors * blank.norm()).logits
     answers = logits > 0 if config.task is Task.MULTI_LABEL else logits.argmax(1)
-    return answers.unique(dim=0, return_inverse=True)[1]
+    return answers.unique(dim=0, return_inverse=True)[1].tolist()
+
+
+def _members(keys: Sequence) -> dict:
+    members = defaultdict(list)
+    for index, key in enumerate(keys):
+        members[key].append(index)
+    return members
+
+
+def _first_copies(vectors: Tensor) -> np.ndarray:
+    """The mean of one image's copies would be that image."""
+    is_copy = (torch.cdist(vectors.double(), vectors.double()) < _SAME_IMAGE).tril(-1).any(1)
+    return np.flatnonzero(~is_copy.numpy())
 
 
 def _merge_small(vectors: Tensor, classes: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine, EngineOutputs
 from .engines.onnx_runtime import OnnxEngine
 from .engines.pytorch import TorchEngine
+from .habits import Drift
 from .streaming import outputs_for, stream_outputs
 from .training_set import TrainingSet
 
@@ -100,8 +101,13 @@ class Classifier:
             answers.append(answer)
         return answers
 
-    def stream(self, images: Any, top_k: int = 5, abstain: bool = False) -> Iterator[tuple[Any, Any]]:
-        """Yield (image, its answer or its error) in order, holding only a few batches at a time."""
+    def stream(
+        self, images: Any, top_k: int = 5, abstain: bool = False, drift: Drift | None = None
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yield (image, its answer or its error) in order, holding only a few batches at a time.
+
+        With `abstain`, each image is also added to `drift`.
+        """
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
         known = (self.training_set or TrainingSet.of_model(self._source)) if abstain else None  # That says why not.
@@ -114,6 +120,8 @@ class Classifier:
                 yield image, predictions
             else:
                 status = known.status(outputs.logits, outputs.pooled, self.task)
+                if drift and known.habits:
+                    drift.add(known.habits, outputs.logits, outputs.pooled, self.task)
                 yield image, {"predictions": predictions, "status": status}
 
     def outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, EngineOutputs | ImageError]]:

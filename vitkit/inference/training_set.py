@@ -14,7 +14,8 @@ from torch import Tensor
 from ..architecture import Task
 from ..repository import ADAPTER_CONFIG, find_file, read_tensors
 from ..support.ownership import TRAINING_SET, digest
-from .class_means import class_means
+from .class_means import ClassMeans, answered_classes
+from .habits import Habits
 
 if TYPE_CHECKING:
     from ..data.splits import Split
@@ -42,6 +43,7 @@ class TrainingSet:
     farthest: float  # An image at a greater cosine distance from all of those is unknown.
     least_confidence: float  # Below this an answer is unsure.
     head_settings: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
+    habits: Habits | None = None  # None with very few images, and in format 2
 
     @property
     def knows_images(self) -> bool:
@@ -54,7 +56,15 @@ class TrainingSet:
     def status(self, logits: Tensor, pooled: Tensor, task: Task) -> str:
         if self.distances(pooled[None]) > self.farthest:
             return UNKNOWN
-        return SURE if confidence(logits[None], task) >= self.least_confidence else UNSURE
+        distances = None if self.habits is None else self.habits.distances(pooled[None])
+        return SURE if self.is_sure(logits[None], distances, task) else UNSURE
+
+    def is_sure(self, logits: Tensor, distances: Tensor | None, task: Task) -> Tensor:
+        """Per image. `distances` are to the nearest class mean."""
+        is_confident = confidence(logits, task) >= self.least_confidence
+        if self.habits is None or distances is None:
+            return is_confident
+        return is_confident & (self.habits.strangeness(logits, distances, task) <= self.habits.most)
 
     def save(self, folder: Path) -> None:
         """Beside the weights that it belongs to."""
@@ -72,16 +82,19 @@ class TrainingSet:
             "vectors": self.vectors.half().contiguous(),
             "notes": torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8),
         }
-        save_file(tensors, file)
+        save_file(tensors | (self.habits.tensors() if self.habits else {}), file)
 
     def summarised(self, model: "Network") -> "TrainingSet | None":
         """With no record of any one image, or None if there are too few to hide each among the others."""
-        found = class_means(self.vectors, model)
+        each_alone = np.arange(len(self.vectors))
+        found = ClassMeans.of(self.vectors, answered_classes(self.vectors, model), each_alone)
         if found is None:
             return None
-        means, distances = found
+        distances = found.distances(found.vectors, found.groups)
         farthest = max(farthest_known(distances), self.farthest)  # The old one allows for held-out images too.
-        return TrainingSet(self.digests[:0], means, farthest, self.least_confidence, None)
+        # Two sets of means that differ by one image would give that image away.
+        means = found.means if self.habits is None else self.habits.means
+        return TrainingSet(self.digests[:0], means, farthest, self.least_confidence, None, self.habits)
 
     @classmethod
     def of_model(cls, source: str | Path) -> "TrainingSet":
@@ -94,7 +107,8 @@ class TrainingSet:
             tensors = read_tensors(file)
             notes = json.loads(tensors["notes"].numpy().tobytes())
             made_for, notes["head_settings"] = notes.pop("weights"), notes.pop(_HEAD_SETTINGS_KEY)
-            found = cls(tensors["digests"].numpy().view(np.uint64), tensors["vectors"].float(), **notes)
+            digests, habits = tensors["digests"].numpy().view(np.uint64), Habits.among(tensors)
+            found = cls(digests, tensors["vectors"].float(), **notes, habits=habits)
         except (KeyError, ValueError, TypeError) as error:
             raise OSError(f"{file} is damaged ({error!r}); copy or download it again") from error
         if made_for != digest(weights) or find_file(source, ADAPTER_CONFIG):
@@ -125,6 +139,22 @@ def confidence(logits: Tensor, task: Task) -> Tensor:
     return logits.abs().sigmoid().prod(1) if task is Task.MULTI_LABEL else logits.softmax(1).amax(1)
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """A model's answers to images that it has not learnt from. Its thresholds are fitted to these."""
+
+    logits: Tensor
+    right: Tensor
+    distances: Tensor | None  # to the nearest of the `means`
+    means: Tensor | None
+
+    def thresholds(self, task: Task, target_accuracy: float) -> tuple[float, Habits | None]:
+        least = least_confidence(confidence(self.logits, task).numpy(), self.right.numpy(), target_accuracy)
+        if self.distances is None or self.means is None:
+            return least, None
+        return least, Habits.of(self.logits, self.right, self.distances, self.means, task, target_accuracy)
+
+
 def least_confidence(confidences: np.ndarray, right: np.ndarray, target: float) -> float:
     """The lowest threshold above which the answers reach the target: as they turned out, and by their own scores."""
     order = np.argsort(-confidences, kind="stable")
@@ -132,7 +162,11 @@ def least_confidence(confidences: np.ndarray, right: np.ndarray, target: float) 
     accuracies = np.minimum(np.cumsum(right[order]), np.cumsum(confidences[order], dtype=float)) / counts
     ends_a_tie = np.append(np.diff(confidences[order]) < 0, True)
     enough = np.flatnonzero((accuracies >= target) & ends_a_tie)
-    return float(confidences[order[enough[-1]]]) if len(enough) else 2.0  # No score reaches that.
+    threshold = float(confidences[order[enough[-1]]]) if len(enough) else 2.0  # No score reaches that.
+    # A few images may hold no high score at all. Scores from here to 1 average the target, unless they prove wrong.
+    high = 2 * target - 1
+    is_high = confidences >= high
+    return min(threshold, high) if right[is_high].sum() >= target * is_high.sum() and high > 0.5 else threshold
 
 
 def distances_to_other_groups(vectors: Tensor, groups: np.ndarray, reference: np.ndarray, count: int = 1) -> Tensor:
@@ -145,9 +179,19 @@ def distances_to_other_groups(vectors: Tensor, groups: np.ndarray, reference: np
     return torch.cat(distances)
 
 
+def class_means_of(examples: "Split", pooled: Tensor) -> ClassMeans | None:
+    kept = _kept(examples)
+    labels = [frozenset(examples.labels[index] or ()) for index in kept.tolist()]
+    return ClassMeans.of(pooled[kept], labels, np.asarray(examples.groups)[kept])
+
+
+def _kept(examples: "Split") -> np.ndarray:
+    return np.sort(examples.even_order(seed=0)[:MOST_VECTORS])
+
+
 def known_region(examples: "Split", pooled: Tensor, held_out: Tensor | None = None) -> tuple[Tensor, float]:
     """The `vectors` and `farthest` of a training set, from the pooled vectors of its images and of any others."""
-    kept = np.sort(examples.even_order(seed=0)[:MOST_VECTORS])
+    kept = _kept(examples)
     vectors = F.normalize(pooled[kept])
     distances = [distances_to_other_groups(vectors, np.asarray(examples.groups)[kept], np.arange(len(kept)))]
     if held_out is not None:

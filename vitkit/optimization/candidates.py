@@ -41,7 +41,8 @@ class Candidate:
     overall: dict[str, Any] | None = None
     fits: bool = False
     bias: Tensor | None = None  # what it adds to each logit, on average
-    drift: float = 0.0  # the cosine distance by which it moves nearly every pooled vector, at most
+    displacement: float = 0.0  # the cosine distance by which it moves nearly every pooled vector, at most
+    strangeness: float = 0.0  # what it adds to that of an answer, on average
 
     @property
     def name(self) -> str:
@@ -145,12 +146,20 @@ class Evaluator:
                 break
         return logits, so_far.pooled, bias
 
+    def _strangeness(self, logits: Tensor, pooled: Tensor) -> float:
+        habits = self.shape.known and self.shape.known.habits
+        if habits is None:
+            return 0.0
+        return float(habits.strangeness(logits, habits.distances(pooled), self.shape.model.config.task).mean())
+
     def _judge(self, candidate: Candidate, engine: Engine) -> dict[str, Any]:
         order, max_drop = self.baseline.order, self.baseline.max_drop
         logits, own_pooled = self.shape.logits[order], self.shape.pooled[order]
         if not candidate.is_plain:
             logits, pooled, candidate.bias = self.answers(engine, max_drop)
-            candidate.drift = float((1 - F.cosine_similarity(pooled, own_pooled[: len(pooled)])).quantile(0.95))
+            own_pooled, own_logits = own_pooled[: len(pooled)], self.shape.logits[order[: len(pooled)]]
+            candidate.displacement = float((1 - F.cosine_similarity(pooled, own_pooled)).quantile(0.95))
+            candidate.strangeness = self._strangeness(logits, pooled) - self._strangeness(own_logits, own_pooled)
         reference, half = self.baseline.reference[order[: len(logits)]], len(order) // 2
         candidate.overall = reference.judge(logits)
         candidate.search = reference[:half].judge(logits[:half])

@@ -15,7 +15,7 @@ from ..features.reader import FeatureReader
 from ..features.variant import Variant
 from ..inference.decisions import is_right
 from ..inference.engines.layers import light_copy
-from ..inference.training_set import TrainingSet, confidence, known_region, least_confidence
+from ..inference.training_set import LeftOut, TrainingSet, class_means_of, known_region
 from ..modeling import ViTForImageClassification
 from .comparison import Reference, fits
 
@@ -119,6 +119,8 @@ class Reshaper:
         """With thresholds for abstaining that suit the new features."""
         config, train, logits = self._model.config, self._data.train, probe.best.logits
         right = is_right(logits, train.targets(config.labels, config.task), config.task)
-        threshold = least_confidence(confidence(logits, config.task).numpy(), right.numpy(), self._target_accuracy)
+        means = class_means_of(train, probe.pooled)
+        left_out = LeftOut(logits, right, means and means.distances(probe.pooled, train.groups), means and means.means)
+        least, habits = left_out.thresholds(config.task, self._target_accuracy)
         vectors, farthest = known_region(train, probe.pooled)
-        return replace(self._known, vectors=vectors, farthest=farthest, least_confidence=threshold)
+        return replace(self._known, vectors=vectors, farthest=farthest, least_confidence=least, habits=habits)

@@ -191,4 +191,5 @@ def _save(winner: Candidate, folder: Path) -> None:
     (shape.model if is_exact_in_fp32 else model_for(shape.model, winner)).save_pretrained(folder)
     note_precision(folder, winner.precision)
     if shape.known is not None:
-        replace(shape.known, farthest=shape.known.farthest + winner.drift).save(folder)
+        habits = shape.known.habits and shape.known.habits.allowing(winner.strangeness)
+        replace(shape.known, farthest=shape.known.farthest + winner.displacement, habits=habits).save(folder)

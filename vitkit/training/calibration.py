@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..formats.opening import int8_graph, note_precision, open_model, optimized_
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
 from ..inference.decisions import is_right
-from ..inference.training_set import MOST_VECTORS, TrainingSet, farthest_known, known_region, least_confidence
+from ..inference.training_set import MOST_VECTORS, LeftOut, TrainingSet, class_means_of, farthest_known, known_region
 from ..repository import ADAPTER_CONFIG, find_file, read_json
 from ..support.outputs import output_folder
 from ..support.ownership import (
@@ -90,16 +90,24 @@ class Calibration:
         before, after = Scorecard(classes, task), Scorecard(classes, task)
         before.add(logits, targets)
         after.add(logits / temperature, targets)
-        threshold = least_confidence(after["confidence"], after["right"], self.target_accuracy)
-        if earlier is not None and earlier.knows_images:
+        distances: Tensor | None
+        means: Tensor | None
+        knows_images = earlier is not None and earlier.knows_images
+        examples = (judges, pooled) if knows_images else _examples(classifier, prepared, name, judges, pooled)
+        if earlier is not None and knows_images and earlier.habits:
+            distances, means = earlier.habits.distances(pooled), earlier.habits.means
+        else:
+            distances, means = _distances_to_means(*examples, len(judges))
+        left_out = LeftOut(logits / temperature, is_right(logits, targets, task), distances, means)
+        least, habits = left_out.thresholds(task, self.target_accuracy)
+        if earlier is not None and knows_images:
             head_settings = earlier.head_settings and earlier.head_settings | {"target_accuracy": self.target_accuracy}
             farthest = max(earlier.farthest, farthest_known(earlier.distances(pooled)))
-            known = replace(earlier, farthest=farthest, least_confidence=threshold, head_settings=head_settings)
+            known = TrainingSet(earlier.digests, earlier.vectors, farthest, least, head_settings, habits)
         else:
-            region = _region(classifier, prepared, name, judges, pooled)
-            known = TrainingSet(np.empty(0, np.uint64), *region, threshold, head_settings=None)
+            known = TrainingSet(np.empty(0, np.uint64), *known_region(*examples), least, None, habits)
 
-        abstention = after.abstention(after["confidence"] >= threshold, judges.groups)
+        abstention = after.abstention(known.is_sure(left_out.logits, distances, task).numpy(), judges.groups)
         results = after.summary(judges.groups) | basis
         results |= {
             "abstention": abstention | {"target_accuracy": self.target_accuracy},
@@ -148,10 +156,10 @@ def _temperature(logits: Tensor, targets: Tensor, task: Task, may_be_learnt: boo
     return temperature
 
 
-def _region(
+def _examples(
     classifier: Classifier, prepared: Prepared, split: str, examples: Split, pooled: Tensor
-) -> tuple[Tensor, float]:
-    """Where known images lie, from the split's `pooled` vectors. Training images show that as well as any."""
+) -> tuple[Split, Tensor]:
+    """The split's images and `pooled` vectors, then any training images, which show where known ones lie too."""
     if split != "train" and "train" in prepared.splits:
         train = prepared.grouped("train").even_sample(MOST_VECTORS, seed=0)
         examples, pooled = examples + train, torch.cat([pooled, classifier.logits_and_pooled(train, "encoding")[1]])
@@ -159,7 +167,15 @@ def _region(
     missing = [name for name in classifier.labels if name not in counts]
     if missing:
         logger.warning(f"there are no images of {first_few(missing)}, so --abstain may call those unknown; add some")
-    return known_region(examples, pooled)
+    return examples, pooled
+
+
+def _distances_to_means(examples: Split, pooled: Tensor, count: int) -> tuple[Tensor | None, Tensor | None]:
+    """For the first `count` examples, each left out; and the class means."""
+    found = class_means_of(examples, pooled)
+    if found is None:
+        return None, None
+    return found.distances(pooled[:count], np.asarray(examples.groups)[:count]), found.means
 
 
 def _save_divided(source: str, temperature: float, folder: Path) -> None:

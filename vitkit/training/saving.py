@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..data.splits import dense
 from ..evaluation import charts
 from ..evaluation.metrics import Scorecard
 from ..hub.card import Training, write_card
 from ..inference.decisions import is_right
-from ..inference.training_set import TrainingSet, known_region, least_confidence
+from ..inference.training_set import LeftOut, TrainingSet, class_means_of, known_region
 from ..support.outputs import OutputFolder, write_json
 from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
 from .doubts import DOUBTFUL, chance_wrong
@@ -30,10 +31,9 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
     if scored is not None:
         scorecard = Scorecard(data.classes, data.task)
         scorecard.add(scored.logits, scored.split.targets(data.classes, data.task))
-        threshold = least_confidence(scorecard["confidence"], scorecard["right"], settings.target_accuracy)
-        known = _training_set(job, fitted, threshold)
+        known, distances = _training_set(job, fitted, scored)
         results = _scores(job, fitted, scored, scorecard)
-        abstention = scorecard.abstention(scorecard["confidence"] >= threshold, scored.split.groups)
+        abstention = scorecard.abstention(known.is_sure(scored.logits, distances, data.task).numpy(), scored.split.groups)
         results["abstention"] = abstention | {"target_accuracy": settings.target_accuracy}
         results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
         results |= inputs.basis
@@ -78,9 +78,9 @@ def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard)
     return scores | {"doubtful_labels": int((chance_wrong(scored.logits, rows, task) > DOUBTFUL).sum())}
 
 
-def _training_set(job: Job, fitted: Fitted, threshold: float) -> TrainingSet:
+def _training_set(job: Job, fitted: Fitted, scored: Predictions) -> tuple[TrainingSet, Tensor | None]:
+    """And the distance of each scored image to the nearest class mean."""
     assert fitted.examples is not None
-    assert fitted.scored is not None
     assert fitted.trained_on is not None
     settings, head_settings = job.settings, None
     if get_method(settings.method).fits_head_only and not (settings.teacher or settings.classes or settings.effort.names):
@@ -90,5 +90,11 @@ def _training_set(job: Job, fitted: Fitted, threshold: float) -> TrainingSet:
             "balance": balance,
             "target_accuracy": settings.target_accuracy,
         }
-    vectors, farthest = known_region(*fitted.examples, fitted.scored.pooled)
-    return TrainingSet(np.asarray(fitted.trained_on.digests), vectors, farthest, threshold, head_settings)
+    means, distances, task = class_means_of(*fitted.examples), scored.distances, job.data.task
+    if means and scored.pooled is not None:
+        distances = means.distances(scored.pooled)
+    logits = scored.logits if scored.own_logits is None else scored.own_logits
+    right = is_right(logits, scored.split.targets(job.data.classes, task), task)
+    least, habits = LeftOut(logits, right, distances, means and means.means).thresholds(task, settings.target_accuracy)
+    digests, region = np.asarray(fitted.trained_on.digests), known_region(*fitted.examples, scored.pooled)
+    return TrainingSet(digests, *region, least, head_settings, habits), distances

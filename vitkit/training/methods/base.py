@@ -43,6 +43,8 @@ class Predictions:
     logits: Tensor
     plain_logits: Tensor | None = None  # of the plain head, where a summary head answers
     pooled: Tensor | None = None  # if these are not training images
+    distances: Tensor | None = None  # if they are: to the nearest class mean, as if they were not
+    own_logits: Tensor | None = None  # of the chosen model, where `logits` also allow for the luck of that choice
 
 
 @dataclass(frozen=True)

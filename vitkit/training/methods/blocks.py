@@ -26,6 +26,7 @@ from ...features.reader import FeatureReader
 from ...features.selection import OutOfFold
 from ...inference.decisions import as_tensor
 from ...inference.engines import EngineOutputs
+from ...inference.training_set import class_means_of
 from ...support.machine import fast_half_precision
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
@@ -63,6 +64,7 @@ class Tuner:
         self.fold_of = assign_folds(self.train, self.train.groups, FOLDS, job.settings.seed)
         self.folds_done = 0
         self._outputs = torch.zeros(len(self.train), len(job.data.classes))  # uncalibrated, where they are scored
+        self._distances = torch.full((len(self.train),), torch.nan)  # to the nearest class mean of the other folds
         self.store = _Store(job, on_step)
 
     @property
@@ -80,8 +82,12 @@ class Tuner:
         inside = self.fold_of == self.folds_done
         self.folds_done += 1
         if inside.any():
-            reader, _ = self._tuned(self.train.select(np.flatnonzero(~inside)), f"tuning, fold {self.folds_done}")
-            self._outputs[inside] = answers_for(reader, self.train.select(np.flatnonzero(inside)), "scoring").logits
+            others = self.train.select(np.flatnonzero(~inside))
+            reader, pooled = self._tuned(others, f"tuning, fold {self.folds_done}")
+            answers = answers_for(reader, self.train.select(np.flatnonzero(inside)), "scoring")
+            self._outputs[inside] = answers.logits
+            if means := class_means_of(others, pooled):
+                self._distances[inside] = means.distances(answers.pooled)
 
     def out_of_fold(self) -> tuple[OutOfFold, float, Tensor]:
         """The calibrated answers for the `scored` images; the temperature; and each class's shift."""
@@ -99,7 +105,9 @@ class Tuner:
         divide_logits(model, temperature, shift)
         validation = self.job.data.splits.get("validation")
         if validation is None:
-            scored = Predictions("cross-validation", self.train.select(self.scored), candidate.logits)
+            split, logits, distances = self.train.select(self.scored), candidate.logits, self._distances[self.scored]
+            known = None if distances.isnan().any() else distances
+            scored = Predictions("cross-validation", split, logits, distances=known, own_logits=logits)
         else:
             answers = answers_for(FeatureReader(model, self.job.device), validation, "encoding validation")
             scored = Predictions("validation", validation, *answers)

@@ -10,6 +10,7 @@ from ...data.splits import Split
 from ...features.probing import Probe, ProbeData, answers_for, fit_heads
 from ...features.reader import FeatureReader
 from ...features.selection import OutOfFold, cross_selected
+from ...inference.training_set import class_means_of
 from ..teacher import Labelled
 from .base import Fitted, Job, Method, Predictions
 
@@ -35,7 +36,10 @@ class Head(Method):
         else:
             split = train.select(probe.scored)
             logits = cross_selected(candidates, np.asarray(split.groups))
-            scored = Predictions("cross-validation", split, logits, probe.candidates[0].logits)
+            means = class_means_of(train, probe.pooled)
+            distances = means and means.distances(probe.pooled[probe.scored], split.groups)
+            plain, own = probe.candidates[0].logits, probe.best.logits
+            scored = Predictions("cross-validation", split, logits, plain, distances=distances, own_logits=own)
             if job.teacher is not None:
                 logger.warning("if the teacher was trained on these images, the score is too high; test on others")
         return Fitted(probe.reader.model, train, scored, probe.temperature, examples=(train, probe.pooled))

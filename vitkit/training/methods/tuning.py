@@ -57,7 +57,7 @@ def calibrated(
 
 @dataclass(frozen=True)
 class Vectors:
-    """What a model makes of some training images, and of some that it has not seen."""
+    """What a model makes of some training images, and of those that it has not seen."""
 
     examples: Split
     seen: Tensor
@@ -65,8 +65,8 @@ class Vectors:
 
     @classmethod
     def of(cls, model: ViTForImageClassification, train: Split, validation: Split, device: torch.device) -> "Vectors":
-        examples, others = train.even_sample(_MOST_EXAMPLES, 0), validation.sample(_MOST_EXAMPLES // 5)
-        return cls(examples, _pooled(model, examples, device), _pooled(model, others, device))
+        examples = train.even_sample(_MOST_EXAMPLES, 0)
+        return cls(examples, _pooled(model, examples, device), _pooled(model, validation, device))
 
     def carried_to(self, later: ViTForImageClassification, device: torch.device) -> "Vectors":
         """For a model that has since learnt the unseen images. Each keeps its place beside the nearest example."""
