@@ -91,6 +91,7 @@ def desk(trained, photos, base, forked, tmp_path):
         picture([*COLOURS.values(), (220, 220, 40), (30, 30, 30)][i % 5], i).save(published / f"leaf/{i}.jpg")
     (published / "dataset.csv").write_text("id,predominant_stress\n" + "".join(f"{i},{i % 5}\n" for i in range(200)))
     forked.hub.put("facebook/dinov2-small", base)
+    forked.hub.put("google/siglip2-base-patch16-224", save_towers(tmp_path / "towers", "siglip"))
     return folder
 
 
@@ -141,7 +142,6 @@ def stock_the_hub(hub, desk):
     """With the other models and the dataset that the commands name."""
     for name in "microsoft/resnet-50", "timm/regnety_160.deit_in1k", "google/vit-base-patch16-224":
         hub.put(name, desk / "my-model")
-    hub.put("google/siglip2-base-patch16-224", save_towers(desk / "towers", "siglip"))
     files = sorted(desk.glob("photos/*/*"))
     rows = {"image": [{"bytes": file.read_bytes()} for file in files], "label": [file.parent.name for file in files]}
     Dataset.from_dict(rows).cast_column("image", Image()).to_parquet(desk / "imagenet/train.parquet")

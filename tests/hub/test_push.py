@@ -6,6 +6,7 @@ import shutil
 import socket
 
 import peft
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from safetensors.torch import load, load_file, save_file
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification
-from vitkit.inference.class_means import class_means
+from vitkit.inference.class_means import ClassMeans, answered_classes
 from vitkit.inference.training_set import TrainingSet
 from vitkit.support.ownership import RECEIPT, receipt_for
 
@@ -212,9 +213,9 @@ def test_a_rare_class_gives_no_photo_away(rare):
     model.classifier.weight.data = torch.eye(3, 32)
     photos = F.normalize(torch.eye(3, 32)[:, None] + 0.1 * torch.randn(3, 10, 32), dim=2)  # (classes, photos, width)
     vectors = torch.cat([photos[0], photos[1], photos[2, rare]])
-    means, _ = class_means(vectors, model)
+    means = ClassMeans.of(vectors, answered_classes(vectors, model), np.arange(len(vectors))).means
     assert len(means) == 2 and (means @ F.normalize(photos[2, rare].mean(0), dim=0)).max() < 0.6
-    assert class_means(photos[2, rare], model) is None
+    assert ClassMeans.of(photos[2, rare], [2] * len(rare), np.arange(len(rare))) is None
 
 
 def test_a_push_replaces_the_last_releases_without_its_record_of_each_photo(cli, hub, model):

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from sklearn import linear_model
 
 from vitkit.architecture import Task
-from vitkit.features.ridge import Problem, Ridge, calibrate, solve
+from vitkit.features.calibration import calibrate, fit_temperature
+from vitkit.features.ridge import Problem, Ridge, solve
 from vitkit.features.selection import OutOfFold, cross_selected
+from vitkit.reviewing.labels import judge_labels
 
 
 @pytest.mark.parametrize("width", [6, 90])
@@ -46,18 +48,45 @@ def test_balancing_finds_the_rare_class():
     for balance in False, True:
         solution = solve(x, replace(Problem.of(ids.numpy(), 2, Task.SINGLE_LABEL), balance=balance))
         recalls.append(solution.logits.argmax(1)[ids == 1].float().mean())
-    assert recalls[0] < 0.3 < 0.75 < recalls[1]
+    assert recalls[0] < 0.55 < 0.75 < recalls[1]
+
+
+def rare_and_common(counts, seed):
+    """Wide features, which ridge regression fits exactly however they are weighted."""
+    ids = torch.repeat_interleave(torch.tensor(counts))
+    x = torch.randn(len(ids), 1000, generator=torch.Generator().manual_seed(seed))
+    x[:, :50] += 1.3 * ids[:, None]
+    return x / 1000**0.5, ids
+
+
+@pytest.mark.parametrize("balance", [False, True])
+@pytest.mark.parametrize("task", [Task.SINGLE_LABEL, Task.MULTI_LABEL])
+def test_five_images_among_two_hundred_are_enough_to_be_predicted(balance, task):
+    (x, ids), (new, new_ids) = rare_and_common([200, 5], 0), rare_and_common([200, 200], 1)
+    targets = ids.numpy() if task is Task.SINGLE_LABEL else F.one_hot(ids).numpy()
+    solution = solve(x, replace(Problem.of(targets, 2, task), balance=balance))
+    right = (new @ solution.weight.T + solution.bias).argmax(1) == new_ids
+    assert right[new_ids == 0].float().mean() > 0.95 and right[new_ids == 1].float().mean() > 0.85
+    assert (linear_model.RidgeClassifier(class_weight="balanced").fit(x, ids).predict(new) == 0).all()
+
+
+def test_review_trusts_a_rare_class_and_still_finds_a_wrong_label():
+    x, ids = rare_and_common([200, 7], 0)
+    ids[-1] = 0
+    doubts = judge_labels(x, Problem.of(ids.numpy(), 2, Task.SINGLE_LABEL)).chance_wrong
+    assert (doubts > 0.5).nonzero().flatten().tolist() == [206]
 
 
 def test_temperature_is_recovered_and_stays_finite_without_mistakes():
     torch.manual_seed(0)
     logits = 2 * torch.randn(5000, 4)
     rows = F.one_hot(logits.softmax(1).multinomial(1)[:, 0]).float()
-    assert calibrate(3 * logits, rows)[0] == pytest.approx(3, rel=0.07)
+    assert fit_temperature(3 * logits, rows) == pytest.approx(3, rel=0.07)
     hot = (logits - 2).sigmoid().bernoulli()
-    assert calibrate(3 * logits, hot, Task.MULTI_LABEL) == pytest.approx((3, -2), rel=0.07)
+    temperature, shifts = calibrate(3 * logits, hot, Task.MULTI_LABEL, torch.ones(4), torch.ones(5000))
+    assert [temperature, *shifts] == pytest.approx([3, -2, -2, -2, -2], rel=0.07)
     rows = torch.eye(4).repeat(2, 1)
-    assert (5 * rows / calibrate(5 * rows, rows)[0]).softmax(1).max() == pytest.approx(0.9, abs=0.01)
+    assert (5 * rows / fit_temperature(5 * rows, rows)).softmax(1).max() == pytest.approx(0.9, abs=0.01)
 
 
 def test_a_search_among_guessers_is_scored_as_a_guess():

@@ -59,7 +59,7 @@ def _what_to_review(args: Train, metrics: dict[str, Any]) -> list[str]:
         if value := getattr(args, name):
             words.append(flag_of(name) if value is True else f"{flag_of(name)}={value}")
     words += ["--report", "review.html"]
-    has_own_features = metrics["model"] != default_backbone() or args.crop or args.image_size
+    has_own_features = metrics["model"] != default_backbone() or args.crop or args.image_size or args.pad is not None
     if has_own_features and get_method(metrics["method"]).fits_head_only:
         words += ["--model", str(Path(args.output))]  # Its features are in the cache.
     doubtful = f"{metrics['doubtful_labels']} of {metrics['count']} labels look doubtful"

@@ -32,7 +32,11 @@ class Audit:
     warnings: list[str] = field(default_factory=list)
     sketches: dict[int, Sketch] = field(default_factory=dict)  # by digest
     times: dict[int, int] = field(default_factory=dict)  # by digest: when a photo was taken, if it says
+    aspects: dict[int, float] = field(default_factory=dict)  # by digest: width over height
     bit_depth: int | None = None  # what the 16-bit training images use of their bits, if there are any
+
+    def aspects_of(self, split: Split) -> np.ndarray:
+        return np.array([self.aspects[digest] for digest in np.asarray(split.digests).tolist()])
 
 
 def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
@@ -43,8 +47,8 @@ def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
         for name, split in data.splits.items():
             digests = found.digests[name] = np.zeros(len(split), np.uint64)
             chunks = map_ahead(lambda images: [_examine(image, with_sketches) for image in images], batched(split, 32))
-            for index, (digest, depth, fault, sketch, time) in enumerate(chain.from_iterable(chunks)):
-                digests[index] = digest
+            for index, (digest, depth, fault, sketch, time, aspect) in enumerate(chain.from_iterable(chunks)):
+                digests[index], found.aspects[digest] = digest, aspect
                 if fault:
                     found.unreadable[split.describe(index)] = fault
                 if sketch:
@@ -106,6 +110,7 @@ class _Examined(NamedTuple):
     fault: str | None = None
     sketch: Sketch | None = None
     time: int = 0
+    aspect: float = 1.0
 
 
 def _examine(image: Any, with_sketch: bool) -> _Examined:
@@ -114,7 +119,8 @@ def _examine(image: Any, with_sketch: bool) -> _Examined:
     except ImageError as error:
         return _Examined(0, fault=str(error).removeprefix(f"{image_name(image)}: "))
     sketch = Sketch.of(picture) if with_sketch else None
-    return _Examined(digest_of(image), picture.info.get(OWN_DEPTH), None, sketch, time_taken(image))
+    aspect = picture.width / picture.height
+    return _Examined(digest_of(image), picture.info.get(OWN_DEPTH), None, sketch, time_taken(image), aspect)
 
 
 def digest_of(image: Any) -> int:

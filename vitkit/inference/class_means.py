@@ -44,7 +44,8 @@ class ClassMeans:
         sums, vectors = _sums(self.vectors, self.classes), F.normalize(pooled)
         cosines = vectors @ F.normalize(sums).T  # (images, means)
         asking = _members([] if groups is None else groups.tolist())
-        for (group, mean), inside in _members(list(zip(self.groups.tolist(), self.classes.tolist(), strict=True))).items():
+        parts = _members(list(zip(self.groups.tolist(), self.classes.tolist(), strict=True)))
+        for (group, mean), inside in parts.items():
             if rows := asking.get(group):
                 is_whole_class = len(inside) == (self.classes == mean).sum()
                 others = F.normalize(sums[mean] - self.vectors[inside].sum(0), dim=0)

@@ -21,7 +21,7 @@ _SHARES = torch.tensor([1.0, 0.5])  # of the misfit and the distance, in an answ
 _PRIOR_IMAGES = 3  # A class's usual values are drawn towards those of all classes, as if by this many images.
 _LEAST_DISTANCE, _LEAST_SPREAD = 1e-4, 1e-2
 _NO_DOUBT_UP_TO = 0.8  # Past this target accuracy, each point more casts doubt on a point more of the usual photos.
-# In standard deviations of strangeness. One photo counts for no more than the first; a batch's mean must pass the second.
+# In standard deviations of strangeness: the most that one photo counts for, and what a batch's mean must pass
 _MOST_STRANGENESS, _USUAL_DRIFT = 3.0, 0.25
 _ONE_SIDED_95 = 1.645
 

@@ -145,8 +145,8 @@ class LeftOut:
 
     logits: Tensor
     right: Tensor
-    distances: Tensor | None  # to the nearest of the `means`
-    means: Tensor | None
+    distances: Tensor | None = None  # to the nearest of the `means`
+    means: Tensor | None = None
 
     def thresholds(self, task: Task, target_accuracy: float) -> tuple[float, Habits | None]:
         least = least_confidence(confidence(self.logits, task).numpy(), self.right.numpy(), target_accuracy)

@@ -147,7 +147,7 @@ class Evaluator:
         return logits, so_far.pooled, bias
 
     def _strangeness(self, logits: Tensor, pooled: Tensor) -> float:
-        habits = self.shape.known and self.shape.known.habits
+        habits = self.shape.known.habits if self.shape.known else None
         if habits is None:
             return 0.0
         return float(habits.strangeness(logits, habits.distances(pooled), self.shape.model.config.task).mean())

@@ -120,7 +120,9 @@ class Reshaper:
         config, train, logits = self._model.config, self._data.train, probe.best.logits
         right = is_right(logits, train.targets(config.labels, config.task), config.task)
         means = class_means_of(train, probe.pooled)
-        left_out = LeftOut(logits, right, means and means.distances(probe.pooled, train.groups), means and means.means)
+        left_out = LeftOut(logits, right)
+        if means:
+            left_out = LeftOut(logits, right, means.distances(probe.pooled, train.groups), means.means)
         least, habits = left_out.thresholds(config.task, self._target_accuracy)
         vectors, farthest = known_region(train, probe.pooled)
         return replace(self._known, vectors=vectors, farthest=farthest, least_confidence=least, habits=habits)

@@ -22,6 +22,7 @@ from ..support.presets import PRESETS
 from ..support.text import first_few
 from ..training.building import build_model
 from ..training.doubts import DOUBTFUL
+from ..training.proportions import needs_padding
 from ..training.settings import Settings
 from .labels import confused_classes, judge_labels, suggestions
 from .outliers import find_outliers
@@ -94,7 +95,8 @@ def examine(
     images, found = prepared.grouped(*chosen), prepared.audit
     alike = np.concatenate(list(prepared.copies.values())) if prepared.copies else np.asarray(images.digests)
 
-    reader = feature_reader(model or default_backbone(), reviewed, device, found.bit_depth)
+    pads = needs_padding(images, found.aspects_of(images))
+    reader = feature_reader(model or default_backbone(), reviewed, device, found.bit_depth, pads)
     probe_data = ProbeData(images, scores_all=True)
     pooled, features, _ = read_features(reader, probe_data, len(images))
     verdicts = judge_labels(features, probe_data.problem(reviewed.classes, reviewed.task))
@@ -117,11 +119,13 @@ def _splits_to_review(data: LabelledData, asked: str | None, source: str) -> lis
     return list(data.splits) if asked == "all" else [pick_split(data, asked, source)]
 
 
-def feature_reader(model: str, data: LabelledData, device: str | None, bit_depth: int | None = None) -> FeatureReader:
+def feature_reader(
+    model: str, data: LabelledData, device: str | None, bit_depth: int | None = None, pads: bool = False
+) -> FeatureReader:
     """Built as `train` builds it, so that the cache serves both. A trained model keeps its own framing."""
     if model in PRESETS:
         raise ValueError(f"review needs pretrained weights, and {model} has none; drop --model")
     was_trained = find_file(model, TRAINING_SET) is not None
-    settings = Settings(None, model=model, method="head", centre_crop=was_trained)
+    settings = Settings(None, model=model, method="head", centre_crop=was_trained, pad=pads and not was_trained)
     built = build_model(settings, data, allow_pickle=False, found_depth=bit_depth)
     return FeatureReader(built.eval(), pick_device(device))

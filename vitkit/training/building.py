@@ -33,8 +33,9 @@ def build_model(
         model = _pretrained(str(settings.model), options, allow_pickle)
 
     processor = model.image_processor
-    if processor.do_center_crop and not (settings.centre_crop and _is_worth_cropping(data, processor)):
-        model.image_processor = processor.changed(size=processor.output_size, crop_size=None, do_center_crop=None)
+    drops_crop = processor.do_center_crop and not (settings.centre_crop and _is_worth_cropping(data, processor))
+    if settings.pad or drops_crop:
+        model.image_processor = processor.whole(pads=bool(settings.pad))
     bit_depth = settings.bit_depth or _bit_depth(found_depth, processor.bit_depth)
     model.image_processor = model.image_processor.changed(bit_depth=bit_depth)
     return model
@@ -48,6 +49,8 @@ def _bit_depth(found: int | None, known: int) -> int:
 
 
 def _is_worth_cropping(data: LabelledData, processor: VitkitImageProcessor) -> bool:
+    if processor.pads:  # A trained model's own framing, which cuts nothing off
+        return True
     if "train" in data.splits and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:
         logger.info("the images are thumbnails, so they are resized whole, without a centre crop")
         return False

@@ -29,7 +29,8 @@ def chance_wrong(logits: Tensor, rows: Tensor, task: Task) -> Tensor:
             belief = (scaled.softmax(1) * rows).sum(1, keepdim=True)  # (images, 1)
         for share in _WRONG_SHARES:
             if is_multi_label:
-                stays, strays = 1 - share / classes, torch.tensor(share / classes)
+                strays = torch.tensor(share / classes)
+                stays = 1 - strays
             else:
                 redrawn = share * classes / (classes - 1)  # A redrawn label may be the true one.
                 stays, strays = 1 - redrawn * (1 - drawn), redrawn * drawn

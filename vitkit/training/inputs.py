@@ -15,6 +15,7 @@ from ..data.sources import describe, load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
 from ..data.unseen import Unseen, are_enough, unseen
 from ..support.text import first_few
+from .proportions import needs_padding
 from .settings import Settings
 
 logger = logging.getLogger("vitkit")
@@ -30,6 +31,11 @@ class Inputs:
     near_duplicates: int = 0  # training images that have one
     bit_depth: int | None = None  # what their 16-bit files use, if there are any
     basis: dict[str, Any] = field(default_factory=dict)  # how the images to score were chosen
+    aspects: np.ndarray = field(default_factory=lambda: np.ones(1))  # of the training images: width over height
+
+    @property
+    def needs_padding(self) -> bool:
+        return "train" in self.data.splits and needs_padding(self.data.splits["train"], self.aspects)
 
     def images_to_tune_on(self, seed: int) -> int:
         """The training images, less any that a method with checkpoints would hold out."""
@@ -77,7 +83,8 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
     alike = _count_near_duplicates(prepared)
     basis = _choose_what_to_score(data, prepared, settings.finds_occasions)
-    return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis)
+    aspects = found.aspects_of(data.splits["train"])
+    return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects)
 
 
 def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out: bool) -> dict[str, Any]:

@@ -60,6 +60,15 @@ def plan(
     return replace(settings, model=model, method=name, recipe=recipe, centre_crop=bool(settings.centre_crop))
 
 
+def with_framing(settings: Settings, needs_padding: bool) -> Settings:
+    if settings.pad is not None:
+        return settings
+    pads = needs_padding and not settings.centre_crop
+    if pads:
+        logger.info("the proportions of the images may tell the classes apart, so they are padded, not stretched")
+    return replace(settings, pad=pads)
+
+
 def starting_model(settings: Settings) -> str:
     """A teacher's student is there to be small and fast."""
     is_student = settings.teacher and not settings.classes

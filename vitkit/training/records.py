@@ -35,8 +35,8 @@ def read_record(path: Path) -> Record:
 
 def migrated(record: Record) -> Record:
     """With every setting of this release. A new one whose default is not what older runs did is set here."""
-    older = {"centre_crop": True, "groups_near_duplicates": False, "finds_occasions": False, "bit_depth": 16}
-    saved = older | record["settings"]
+    switched_off = dict.fromkeys(("groups_near_duplicates", "finds_occasions", "pad"), False)
+    saved = {"centre_crop": True, "bit_depth": 16} | switched_off | record["settings"]
     saved["reading"] = {"exact_labels": True} | saved.get("reading", {})
     if "effort" not in saved:
         saved["effort"] = {name: saved.pop(name) for name in ("views", "most_images", "folds") if name in saved}
@@ -51,7 +51,7 @@ def read_settings(path: Path) -> Settings:
 def resumed(asked: Settings, earlier: Record) -> Settings:
     """What is left open was settled when the run began, perhaps by a search, or by a release with other defaults."""
     saved = Settings.from_dict(earlier["settings"])
-    may_be_open = "model", "image_size", "recipe", "centre_crop", "bit_depth"
+    may_be_open = "model", "image_size", "recipe", "centre_crop", "pad", "bit_depth"
     left_open = [name for name in may_be_open if getattr(asked, name) is None]
     if asked.method == "auto":
         left_open.append("method")

@@ -23,7 +23,8 @@ from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
 from .names import names_for
-from .plan import plan, require_open_to_search, starting_model
+from .plan import plan, require_open_to_search, starting_model, with_framing
+from .proportions import shapes_vary
 from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
@@ -60,6 +61,7 @@ def train(
         inputs = read_inputs(source, settings)
         if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
             settings = settings.with_effort(most_images=None)
+        settings = with_framing(settings, inputs.needs_padding)
         settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
         record = new_record(settings, inputs.facts, inputs.skipped)
         if earlier:
@@ -70,7 +72,7 @@ def train(
             results = earlier["results"]
         else:
             job_for = _job_maker(settings, inputs, output, options, device)
-            job, search = _first_job(job_for, settings, asked, changes, options, device)
+            job, search = _first_job(job_for, settings, asked, changes, inputs, options, device)
             results = _carry_out(job, search, inputs, record, processes, is_new=earlier is None)
         if not processes.is_main_process:
             return {}
@@ -128,6 +130,7 @@ def _first_job(
     settings: Settings,
     asked: Settings,
     changes: dict[str, Any],
+    inputs: Inputs,
     options: Options,
     device: torch.device,
 ) -> tuple[Job, Search | None]:
@@ -141,7 +144,8 @@ def _first_job(
         download_weights(str(settings.model), with_text_tower=bool(settings.classes))
     job = job_for(settings)
     may_change_model = asked.model is None and not (settings.classes or settings.image_size)
-    return job, Search(job, clock, job_for, may_change_model, may_mirror=changes.get("flip", True))
+    may_pad = asked.pad is None and not (settings.pad or settings.centre_crop) and shapes_vary(inputs.aspects)
+    return job, Search(job, clock, job_for, may_change_model, may_pad, may_mirror=changes.get("flip", True))
 
 
 def _carry_out(

@@ -33,7 +33,8 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
         scorecard.add(scored.logits, scored.split.targets(data.classes, data.task))
         known, distances = _training_set(job, fitted, scored)
         results = _scores(job, fitted, scored, scorecard)
-        abstention = scorecard.abstention(known.is_sure(scored.logits, distances, data.task).numpy(), scored.split.groups)
+        is_sure = known.is_sure(scored.logits, distances, data.task)
+        abstention = scorecard.abstention(is_sure.numpy(), scored.split.groups)
         results["abstention"] = abstention | {"target_accuracy": settings.target_accuracy}
         results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
         results |= inputs.basis
@@ -83,7 +84,8 @@ def _training_set(job: Job, fitted: Fitted, scored: Predictions) -> tuple[Traini
     assert fitted.examples is not None
     assert fitted.trained_on is not None
     settings, head_settings = job.settings, None
-    if get_method(settings.method).fits_head_only and not (settings.teacher or settings.classes or settings.effort.names):
+    has_other_sources = settings.teacher or settings.classes or settings.effort.names
+    if get_method(settings.method).fits_head_only and not has_other_sources:
         balance = job.recipe.balance_classes
         head_settings = {
             "views": settings.effort.views,
@@ -95,6 +97,7 @@ def _training_set(job: Job, fitted: Fitted, scored: Predictions) -> tuple[Traini
         distances = means.distances(scored.pooled)
     logits = scored.logits if scored.own_logits is None else scored.own_logits
     right = is_right(logits, scored.split.targets(job.data.classes, task), task)
-    least, habits = LeftOut(logits, right, distances, means and means.means).thresholds(task, settings.target_accuracy)
+    left_out = LeftOut(logits, right, distances, means.means if means else None)
+    least, habits = left_out.thresholds(task, settings.target_accuracy)
     digests, region = np.asarray(fitted.trained_on.digests), known_region(*fitted.examples, scored.pooled)
     return TrainingSet(digests, *region, least, head_settings, habits), distances

@@ -34,6 +34,7 @@ _CLASSES = Option(
     _class_names,
     {"metavar": "NAMES"},
 )
+_PAD = switch("keep proportions, between black bars (default: if they may matter)", action=BooleanOptionalAction)
 _LOGGERS = Option(
     "tensorboard, wandb, mlflow, ...",
     "one or more loggers' names",
@@ -57,6 +58,7 @@ class Choices:
     teacher: Annotated[str | Path | None, path("any image classifier to learn from: a folder or Hub id", "T")] = None
     unlabelled: Annotated[str | Path | None, path("more images, for the teacher to label", "DIR")] = None
     image_size: ImageSize = None
+    pad: Annotated[bool | None, _PAD] = None
     channels: Annotated[int | None, choice((1, 3))] = None
     bit_depth: Annotated[int | None, whole("how many bits 16-bit files use, such as 12", 8, 16)] = None
     skip_unreadable: SkipUnreadable = False
@@ -82,6 +84,10 @@ class Settings(Choices):
 
     def __post_init__(self) -> None:
         checked(Choices, vars(self), flag_of)  # A run.json may have been edited.
+        if self.pad and self.centre_crop:
+            raise ValueError(
+                "--pad keeps the whole image, and --crop cuts it; drop --crop, or pass --no-pad"
+            )
         counts = Counter(name.casefold() for name in self.classes or ())
         if repeated := [name for name, count in counts.items() if count > 1]:
             raise ValueError(f"--classes names {first_few(repeated)} more than once; give each name once")

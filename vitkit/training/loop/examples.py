@@ -32,7 +32,7 @@ class Images:
     """Images that we decode ourselves, at most once each if all of them fit in `cache_bytes` bytes.
 
     With `for_crops` the whole picture is kept, squeezed onto a canvas a little larger than the model's input.
-    Otherwise each is preprocessed for evaluation.
+    Otherwise, and where that would undo the processor's padding, each is preprocessed for evaluation.
     """
 
     def __init__(
@@ -40,11 +40,11 @@ class Images:
     ) -> None:
         self.split, self.targets, self.processor = split, targets, processor
         self.size = processor.output_size
-        self.canvas = self._choose_canvas() if for_crops else None
+        self.canvas = self._choose_canvas() if for_crops and not processor.pads else None
         shape = len(split), processor.num_channels, *(self.canvas or processor.output_size)
         self.cache = np.empty(shape, np.uint8) if np.prod(shape) <= cache_bytes else None
         self.cached = np.zeros(len(split), bool)
-        self.aspects = np.ones(len(split))
+        self.aspects = np.full(len(split), self.size[1] / self.size[0] if processor.pads else 1.0)
 
     def _choose_canvas(self) -> tuple[int, int]:
         height, width = (round(side / 0.875) for side in self.processor.output_size)

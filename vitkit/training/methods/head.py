@@ -37,7 +37,7 @@ class Head(Method):
             split = train.select(probe.scored)
             logits = cross_selected(candidates, np.asarray(split.groups))
             means = class_means_of(train, probe.pooled)
-            distances = means and means.distances(probe.pooled[probe.scored], split.groups)
+            distances = means.distances(probe.pooled[probe.scored], split.groups) if means else None
             plain, own = probe.candidates[0].logits, probe.best.logits
             scored = Predictions("cross-validation", split, logits, plain, distances=distances, own_logits=own)
             if job.teacher is not None:

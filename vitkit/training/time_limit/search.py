@@ -61,6 +61,7 @@ class Search:
     clock: Clock
     job_for: Callable[[Settings], Job]
     may_change_model: bool
+    may_pad: bool
     may_mirror: bool
     tried: list[dict[str, Any]] = field(default_factory=list)
     _candidates: list[OutOfFold] = field(default_factory=list)
@@ -119,6 +120,9 @@ class Search:
     def _scaled(self, settings: Settings, factor: float) -> Settings:
         return replace(settings, image_size=list(self._variant(settings).scaled(factor).image_size))
 
+    def _with_backbone(self, model: str) -> Settings:
+        return replace(self.first.settings, model=model, pad=self._leader.pad)
+
     def _slowness(self, settings: Settings) -> float:
         return self._variant(settings).cost / self._variant(self.first.settings).cost
 
@@ -146,6 +150,9 @@ class Search:
         yield first if self._fits(first) else self._on_fewer_images(first)
         if self._leader.effort.most_images:
             return
+        padded = replace(first, pad=True)
+        if self.may_pad and self._makes_mistakes and self._fits(padded):
+            yield padded
         yield from self._with_view("close")
         yield from self._with_names()
         if self._makes_mistakes:
@@ -193,7 +200,7 @@ class Search:
                 continue
             if role is Role.LARGE and row.family != backbone_named(str(self._leader.model)).family:
                 continue
-            settings = replace(self.first.settings, model=row.id)
+            settings = self._with_backbone(row.id)
             spare = self._seconds_to_keep_for_tuning() if role is Role.LARGE else 0.0
             if self._is_at_hand(row.id, weights=False) and self._fits(settings, spare) and self._is_at_hand(row.id):
                 yield settings
@@ -263,7 +270,7 @@ class Search:
         if has_other_sources or not has_enough or not self._makes_mistakes:
             return None
         views = leader.effort.views
-        models = [replace(self.first.settings, model=row.id) for row in backbones_for(Role.SMALL)]
+        models = [self._with_backbone(row.id) for row in backbones_for(Role.SMALL)]
         within_reach = _MOST_GAIN_FROM_TUNING * self.best.probe.best.loss
         models = [each for each in models if self._losses.get(str(each.model), math.inf) <= within_reach]
         models.insert(0 if self._has_many_images else len(models), leader)
@@ -329,6 +336,8 @@ class Search:
     def _describe(self, settings: Settings) -> str:
         height, width = self._variant(settings).image_size
         parts = [f"{settings.model} at {height}x{width}", " + ".join(settings.effort.views)]
+        if settings.pad:
+            parts.append("padded")
         if settings.effort.names:
             parts.append("with the class names")
         if settings.method == "blocks":
@@ -362,5 +371,5 @@ class Search:
         return True
 
 
-def _backbone_of(settings: Settings) -> tuple[object, object]:
-    return settings.model, settings.image_size
+def _backbone_of(settings: Settings) -> tuple[object, ...]:
+    return settings.model, settings.image_size, settings.pad
