@@ -34,11 +34,11 @@ _LAUNCHER = (
 )
 
 
-def measure(*arguments: object) -> dict:
+def measure(*arguments: object, **variables: str) -> dict:
     """Run Python with the arguments; return the JSON on its last line, its seconds and its peak memory."""
     start = time.perf_counter()
     command = [sys.executable, "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TQDM_DISABLE": "1"})
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TQDM_DISABLE": "1"} | variables)
     if done.returncode:
         raise SystemExit(f"{' '.join(map(str, arguments))} failed:\n{done.stderr[-3000:]}")
     *_, result, peak = done.stdout.splitlines()

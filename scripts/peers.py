@@ -2,8 +2,9 @@
 
     python scripts/peers.py fastai|timm|trainer MANIFEST MINUTES
 
-The manifest has the columns file, label and split. Prints the test accuracy, and the seconds from the start of the
-process to a trained model. A short probe of the machine's speed sets the length of a schedule, and is not counted.
+The manifest has the columns file, label and split. Prints the test answers and accuracy, and the seconds from the start
+of the process to a trained model. A short probe of the machine's speed sets the length of a schedule, and is
+not counted.
 """
 
 import time
@@ -49,7 +50,7 @@ def fastai(train, test, classes, minutes):
         learner.fine_tune(max(1, round(steps / len(loaders.train)) - 1))
         seconds = time.perf_counter() - STARTED - probing
         scores, _ = learner.get_preds(dl=loaders.test_dl(test[["file"]]))
-    return [loaders.vocab[i] for i in scores.argmax(1)], seconds
+    return scores[:, [loaders.vocab.o2i[name] for name in classes]], seconds
 
 
 def timm(train, test, classes, minutes):
@@ -73,7 +74,8 @@ def timm(train, test, classes, minutes):
     seconds = time.perf_counter() - STARTED - probing
     with torch.no_grad():
         model.eval()
-        return [classes[model(centre(Image.open(file).convert("RGB"))[None]).argmax()] for file in test.file], seconds
+        logits = torch.cat([model(centre(Image.open(file).convert("RGB"))[None]) for file in test.file])
+    return logits.softmax(1), seconds
 
 
 def trainer(train, test, classes, minutes):
@@ -94,7 +96,7 @@ def trainer(train, test, classes, minutes):
         stock = Trainer(model, TrainingArguments(output, **options), train_dataset=train)
         stock.train()
         seconds = time.perf_counter() - STARTED - probing
-        return [classes[i] for i in stock.predict(test).predictions.argmax(1)], seconds
+        return torch.from_numpy(stock.predict(test).predictions).softmax(1), seconds
 
 
 def main(peer, manifest, minutes):
@@ -103,8 +105,11 @@ def main(peer, manifest, minutes):
     rows["file"] = [str(Path(manifest).resolve().parent / file) for file in rows.file]
     train, test = rows[rows.split == "train"], rows[rows.split == "test"]
     run = {"fastai": fastai, "timm": timm, "trainer": trainer}[peer]
-    answers, seconds = run(train, test, sorted(set(train.label)), float(minutes))
-    print(json.dumps({"accuracy": float((test.label == answers).mean()), "seconds": seconds}))
+    classes = sorted(set(train.label))
+    chances, seconds = run(train, test, classes, float(minutes))
+    answers, scores = [classes[i] for i in chances.argmax(1)], chances.amax(1).tolist()
+    accuracy = float((test.label == answers).mean())
+    print(json.dumps({"accuracy": accuracy, "seconds": seconds, "answers": answers, "scores": scores}))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from common import cached_answers, draw, hardware, set_names
 
 import vitkit
 from vitkit.data.sources import load_data
-from vitkit.features.backbones import default_backbone
+from vitkit.features.backbones import small_backbone
 
 PER_CLASS, SEEDS = 10, 3
 
@@ -41,8 +41,8 @@ def teacher(sets, only):
                 more = Path(scratch, "more")
                 pairs, left_over = draw(sets / name / "train", PER_CLASS, seed)
                 link_into(more, left_over)
-                large = vitkit.train(pairs, Path(scratch, "large"), model=default_backbone(with_text_tower=True))
-                alone = vitkit.train(pairs, Path(scratch, "alone"))
+                large = vitkit.train(pairs, Path(scratch, "large"))
+                alone = vitkit.train(pairs, Path(scratch, "alone"), model=small_backbone())
                 taught = vitkit.train(pairs, Path(scratch, "taught"), teacher=large.output, unlabelled=more)
                 rows.append([accuracy(each, sets / name / "test") for each in (large, alone, taught)])
         means = [f"{statistics.mean(column):.1f}" for column in zip(*rows, strict=True)]
@@ -59,9 +59,7 @@ def names(manifest):
             pairs = [(image, label) for image, (label,) in zip(train, train.labels, strict=True)]
             for title, classes in ("images alone", None), ("with the names", data.classes):
                 output = Path(scratch, f"{per_class} {title}")
-                runs[f"{per_class} a class, {title}"] = vitkit.train(
-                    pairs, output, model=default_backbone(with_text_tower=True), classes=classes
-                )
+                runs[f"{per_class} a class, {title}"] = vitkit.train(pairs, output, classes=classes)
         for title, result in runs.items():
             print(f"{title}: {accuracy(result, manifest):.1f}", flush=True)
 

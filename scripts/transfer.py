@@ -11,15 +11,17 @@ import argparse
 import csv
 import itertools
 import json
-import os
 import statistics
 import tempfile
 from pathlib import Path
 
-from common import hardware, measure, set_names
+from common import cached_answers, hardware, measure, set_names
+
+from vitkit.architecture import Task
 
 VITKIT = {
     "vitkit": [],
+    "vitkit, small": ["--model", "facebook/dinov2-small"],
     "vitkit, 3 min": ["--time-limit", 3],
     "vitkit, 10 min": ["--time-limit", 10],
     **{f"vitkit, {method}": ["--method", method] for method in ("blocks", "lora", "full")},
@@ -39,12 +41,14 @@ def manifest_for(sets, name, draw, scratch):
 def run(contender, manifest, scratch):
     if contender in PEERS:
         peer, minutes = PEERS[contender]
-        return measure(Path(__file__).with_name("peers.py"), peer, manifest, minutes)
-    os.environ["VITKIT_CACHE"] = str(scratch / "cache")
-    trained = measure("-m", "vitkit", "train", manifest, "--output", scratch / "model", "--json", *VITKIT[contender])
-    tested = measure("-m", "vitkit", "evaluate", scratch / "model", manifest, "--json")
+        result = measure(Path(__file__).with_name("peers.py"), peer, manifest, minutes)
+        return {key: result[key] for key in ("seconds", "peak_gb", "accuracy")}
+    command = "-m", "vitkit", "train", manifest, "--output", scratch / "model", "--json", *VITKIT[contender]
+    trained = measure(*command, VITKIT_CACHE=str(scratch / "cache"))
+    answers, test = cached_answers(scratch / "model", manifest)  # Most contenders share a backbone.
+    right = answers.logits.argmax(1).numpy() == test.targets(trained["classes"], Task.SINGLE_LABEL)
     kept = {key: trained[key] for key in ("seconds", "peak_gb", "model", "method", "tried") if key in trained}
-    return kept | {"accuracy": tested["accuracy"], "printed_accuracy": trained["accuracy"]}
+    return kept | {"accuracy": float(right.mean()), "printed_accuracy": trained["accuracy"]}
 
 
 def complete_rows(results, names, draw):
@@ -108,13 +112,13 @@ def main():
 
     names = args.only or set_names(args.sets)
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    print(hardware(), flush=True)
+    print(results.setdefault("hardware", hardware()), flush=True)
     for draw, contender, name in itertools.product(args.draws, args.contenders, names):
         key = f"{draw}/{name}/{contender}"
         if key not in results:
             with tempfile.TemporaryDirectory() as scratch:
                 results[key] = run(contender, manifest_for(args.sets, name, draw, Path(scratch)), Path(scratch))
-            args.results.write_text(json.dumps(results, indent=1))
+            args.results.write_text(json.dumps(results, indent=1) + "\n")
             print(f"{key}: {results[key]['accuracy']:.1%} in {results[key]['seconds']:.0f} s", flush=True)
     for draw in args.draws:
         print(f"\n{draw}")

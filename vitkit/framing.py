@@ -61,9 +61,7 @@ class Framing:
         if do_center_crop and self.crop_size is None:
             raise ValueError("do_center_crop needs a crop_size; give one")
         if "height" not in (self.crop_size or self.size) and do_center_crop is not False:
-            raise ValueError(
-                f"size {self.size} gives images of many shapes; add crop_size={{'height', 'width'}}"
-            )
+            raise ValueError(f"size {self.size} gives images of many shapes; add crop_size={{'height', 'width'}}")
 
     @property
     def do_center_crop(self) -> bool:

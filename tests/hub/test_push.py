@@ -5,8 +5,8 @@ import json
 import shutil
 import socket
 
-import peft
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F

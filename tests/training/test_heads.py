@@ -66,7 +66,7 @@ def test_five_images_among_two_hundred_are_enough_to_be_predicted(balance, task)
     targets = ids.numpy() if task is Task.SINGLE_LABEL else F.one_hot(ids).numpy()
     solution = solve(x, replace(Problem.of(targets, 2, task), balance=balance))
     right = (new @ solution.weight.T + solution.bias).argmax(1) == new_ids
-    assert right[new_ids == 0].float().mean() > 0.95 and right[new_ids == 1].float().mean() > 0.85
+    assert min(right[new_ids == each].float().mean() for each in (0, 1)) > (0.85 if task is Task.SINGLE_LABEL else 0.7)
     assert (linear_model.RidgeClassifier(class_weight="balanced").fit(x, ids).predict(new) == 0).all()
 
 

@@ -1,20 +1,23 @@
 """`--time-limit`, on a clock that only work moves. scripts/transfer.py times it on a real one."""
 
 import json
+import logging
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_same_weights, marked, tiny_model, weights
+import torch.nn.functional as F
+from helpers import COLOURS, assert_same_weights, marked, save_towers, tiny_model, weights
 
 import vitkit
+from vitkit import VitkitImageProcessor
 from vitkit.features import backbones
 from vitkit.features.ridge import Ridge
 from vitkit.features.variant import Variant
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.support.costs import BlockCosts
-from vitkit.training.time_limit import search
+from vitkit.training.time_limit import ranking, search
 
 
 @pytest.fixture
@@ -48,9 +51,10 @@ def clock(monkeypatch, tmp_path, base):
     monkeypatch.setattr(TorchEngine, "__call__", encode)
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
     monkeypatch.setattr("time.monotonic", lambda: Clock.now)
+    monkeypatch.setattr(search, "FEW_MISTAKES", 0)
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
     # Only the first two have a model in their folder.
-    folders = [tmp_path / "weak", base, tmp_path / "large", tmp_path / "wide"]
+    folders = [base, tmp_path / "weak", tmp_path / "large", tmp_path / "wide"]
     for folder in folders[2:]:
         folder.mkdir()
     rows = zip(backbones.BACKBONES, folders, strict=True)
@@ -61,13 +65,13 @@ def clock(monkeypatch, tmp_path, base):
     return Clock
 
 
-@pytest.mark.parametrize(("minutes", "dearer"), [(0.45, 20_000), (0.8, 20_000), (12, 20_000), (1.6, 2)])
+@pytest.mark.parametrize(("minutes", "dearer"), [(0.35, 20_000), (0.8, 20_000), (12, 20_000), (1.6, 2)])
 def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path, minutes, dearer):
     clock.dearer = dearer  # At 2, solving takes longer than encoding, and decides how many views fit.
     result = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes)
     names = [trial["name"] for trial in result.metrics["tried"]]
     assert clock.now <= 60 * minutes and result.metrics["model"] == str(base) and result.accuracy > 0.8
-    assert (len(names) == 1) == (minutes == 0.45) and any("tuned" in name for name in names) == (minutes == 12)
+    assert (len(names) == 1) == (minutes == 0.35) and any("tuned" in name for name in names) == (minutes == 12)
     again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
     assert "tried" not in again.metrics
     assert_same_weights(weights(again.output), weights(result.output), 1e-3)
@@ -76,14 +80,13 @@ def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path
 
 def test_a_new_row_is_tried_and_the_first_is_the_default(clock, base, tmp_path):
     added = shutil.copytree(base, tmp_path / "added")
-    backbones.BACKBONES.append(backbones.Backbone(str(added), backbones.Role.STRONG, handicap=0.5))
-    assert vitkit.train(marked(60), tmp_path / "m", time_limit=1).metrics["model"] == str(added)
-    backbones.BACKBONES[:2] = [replace(backbones.BACKBONES[1], role=backbones.Role.DEFAULT)]
+    backbones.BACKBONES.append(backbones.Backbone(str(added), backbones.Role.SMALL, sturdiness=0.5))
+    assert vitkit.train(marked(60), tmp_path / "m", time_limit=1.5).metrics["model"] == str(added)
     assert vitkit.train(marked(60), tmp_path / "plain").metrics["model"] == str(base)
 
 
 def test_a_tuned_winner_repeats_too(clock, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_FROZEN_HANDICAP", 100)
+    monkeypatch.setattr(ranking, "_TUNING_STURDINESS", 100)
     result = vitkit.train(marked(60), tmp_path / "m", time_limit=12)
     again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
     assert result.metrics["method"] == "blocks"
@@ -101,14 +104,61 @@ def test_too_little_time_for_all_the_images_is_said(clock, base, tmp_path, caplo
     used = json.loads((result.output / "run.json").read_text())["settings"]["effort"]["most_images"]
     assert clock.now <= 60 and f"time for only {used} of the 900 images" in caplog.text
     assert result.metrics["count"] == used
+    repeat = {"settings": result.output / "run.json", "overwrite": True}
+    assert vitkit.train(marked(900), tmp_path / "again", **repeat).metrics["count"] == used
+    assert vitkit.train(marked(700, 1), tmp_path / "again", **repeat).metrics["count"] == 700
 
 
-def test_the_strong_backbone_gets_fewer_pixels_if_all_would_not_fit(clock, base, tmp_path):
-    result = vitkit.train(marked(600), tmp_path / "m", time_limit=1)
-    assert clock.now <= 60 and result.metrics["count"] == 600
-    assert result.metrics["tried"][0]["name"].startswith(f"{base} at 12x12")
-    again = vitkit.train(marked(600), tmp_path / "again", settings=result.output / "run.json")
+def names_tried(rows, folder, minutes):
+    shutil.rmtree(folder.parent / "cache", ignore_errors=True)
+    return [trial["name"] for trial in vitkit.train(rows, folder, time_limit=minutes).metrics["tried"]]
+
+
+def test_more_time_tries_all_that_less_time_does_and_more_images_keep_the_backbone(clock, base, tmp_path):
+    short, long = (names_tried(marked(60), tmp_path / str(minutes), minutes) for minutes in (0.6, 12))
+    assert len(short) > 1 and long[: len(short)] == short
+    assert names_tried(marked(900), tmp_path / "many", 0.6) == short[:1] == [f"{base} at 16x16, whole"]
+
+
+def test_nothing_less_sturdy_is_tried_where_there_are_few_mistakes(clock, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "FEW_MISTAKES", ranking.FEW_MISTAKES)
+    result = vitkit.train(photos, tmp_path / "m", time_limit=30)
+    assert not any("weak" in trial["name"] or "tuned" in trial["name"] for trial in result.metrics["tried"])
+    assert "close" in json.loads((result.output / "run.json").read_text())["settings"]["effort"]["views"]
+
+
+@pytest.mark.parametrize(("sturdiness", "wins"), [(0.0, False), (0.5, True)])
+def test_a_slower_model_must_earn_its_time_and_is_named_as_slower(
+    clock, base, tmp_path, caplog, monkeypatch, sturdiness, wins
+):
+    monkeypatch.setattr(search, "_MORE_PIXELS", 1)
+    slow = tiny_model(0, intermediate_size=640)  # The same function, with idle units.
+    for name, tensor in weights(base).items():
+        own = slow.get_parameter(name).data.zero_()
+        own[tuple(map(slice, tensor.shape))] = tensor
+    slow.save_pretrained(tmp_path / "large")
+    backbones.BACKBONES[2] = replace(backbones.BACKBONES[2], sturdiness=sturdiness)
+    with caplog.at_level(logging.INFO, "vitkit"):
+        result = vitkit.train(marked(20), tmp_path / "m", time_limit=12)
+    assert result.metrics["model"] == str(tmp_path / "large" if wins else base)
+    assert (f"--model {base} --image-size 16 16 keeps to that speed" in caplog.text) == wins
+    rates = {trial["name"].split(" at ")[0]: trial["images_per_second"] for trial in result.metrics["tried"]}
+    assert rates[str(base)] == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize("are_telling", [False, True])
+def test_names_that_tell_the_classes_apart_become_the_prior(clock, photos, tmp_path, monkeypatch, are_telling):
+    def directions(towers, tokenizer, classes):
+        images = [next((photos / name).iterdir()) for name in classes]
+        pooled = towers.get_image_features(VitkitImageProcessor(16)(images, "pt").pixel_values).pooler_output
+        return F.normalize(pooled).roll(0 if are_telling else 1, 0)
+
+    monkeypatch.setattr("vitkit.training.names._text_directions", directions)
+    result = vitkit.train(photos, tmp_path / "m", model=save_towers(tmp_path / "towers", "siglip"), time_limit=12)
+    assert json.loads((result.output / "run.json").read_text())["settings"]["effort"]["names"] == are_telling
+    again = vitkit.train(photos, tmp_path / "again", settings=result.output / "run.json")
     assert_same_weights(weights(again.output), weights(result.output), 1e-3)
+    assert result.classes == list(COLOURS) and result.accuracy == 1
 
 
 def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
@@ -130,7 +180,9 @@ def test_the_large_backbone_waits_for_a_long_limit(clock, tmp_path, minutes):
 
 
 @pytest.mark.parametrize(("gain", "images", "tuned"), [(1e9, 60, "weak"), (1.0, 60, "base"), (1e9, 160, "base")])
-def test_few_images_tune_the_default_if_it_could_catch_up(clock, base, tmp_path, monkeypatch, gain, images, tuned):
+def test_few_images_tune_the_small_backbone_if_it_could_catch_up(
+    clock, base, tmp_path, monkeypatch, gain, images, tuned
+):
     monkeypatch.setattr(search, "_MOST_GAIN_FROM_TUNING", gain)
     result = vitkit.train(marked(images), tmp_path / "m", time_limit=30)
     (name,) = [trial["name"] for trial in result.metrics["tried"] if "tuned" in trial["name"]]

@@ -262,14 +262,8 @@ def tensors_of(model: ViTForImageClassification) -> State:
     return rename(state, _names(config.norm_after_pooling), outward=True)
 
 
-def import_timm() -> Any:
-    try:
-        import timm
-    except ImportError:
-        raise ImportError("running a model in timm needs the extra vitkit[timm]; run `pip install timm`") from None
-    return timm
-
-
 def load_with_timm(source: str | Path) -> Any:
+    import timm  # It takes seconds.
+
     place = "local-dir" if Path(source).is_dir() else "hf-hub"
-    return import_timm().create_model(f"{place}:{source}", pretrained=True)
+    return timm.create_model(f"{place}:{source}", pretrained=True)

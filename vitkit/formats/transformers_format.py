@@ -142,7 +142,6 @@ def write(model: ViTForImageClassification, folder: Path) -> torch.nn.Module:
 
 
 def _save_wrapped(model: ViTForImageClassification, folder: Path) -> None:
-    timm_format.import_timm()
     settings = timm_format.settings_of(model)
     settings |= {"model_type": "timm_wrapper", "architectures": ["TimmWrapperForImageClassification"]}
     if model.image_processor.pads:  # timm's preprocessing would pad in another colour.

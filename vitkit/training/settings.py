@@ -85,9 +85,7 @@ class Settings(Choices):
     def __post_init__(self) -> None:
         checked(Choices, vars(self), flag_of)  # A run.json may have been edited.
         if self.pad and self.centre_crop:
-            raise ValueError(
-                "--pad keeps the whole image, and --crop cuts it; drop --crop, or pass --no-pad"
-            )
+            raise ValueError("--pad keeps the whole image, and --crop cuts it; drop --crop, or pass --no-pad")
         counts = Counter(name.casefold() for name in self.classes or ())
         if repeated := [name for name, count in counts.items() if count > 1]:
             raise ValueError(f"--classes names {first_few(repeated)} more than once; give each name once")

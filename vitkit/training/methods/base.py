@@ -44,7 +44,7 @@ class Predictions:
     plain_logits: Tensor | None = None  # of the plain head, where a summary head answers
     pooled: Tensor | None = None  # if these are not training images
     distances: Tensor | None = None  # if they are: to the nearest class mean, as if they were not
-    own_logits: Tensor | None = None  # of the chosen model, where `logits` also allow for the luck of that choice
+    own_logits: Tensor | None = None  # as the saved model would give them, where `logits` are a fairer score
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from ..recipe import RECIPES, Recipe
 from ..settings import Settings
 from .base import Fitted, Job, Method
 from .closing import ClosingPhase
-from .tuning import Vectors, calibrated, start_from_fitted_head, train_and_validation
+from .tuning import Responses, calibrated, start_from_fitted_head, train_and_validation
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
@@ -78,21 +78,22 @@ class FineTune(Method):
         del trainer
         gc.collect()  # The optimiser's state is twice the size of the weights.
 
-        vectors = Vectors.of(model, train, validation, job.device) if is_main else None
+        responses = Responses.of(model, train, validation, job.device) if is_main else None
         if "validation" not in job.data.splits:
             epochs = sum("eval_score" in entry for entry in state.log_history)
             tuned = _close(job, tuned, ClosingPhase.after(epochs, recipe, train, validation, job.unlabelled))
         model = self.restore(tuned)
+        if responses and "validation" not in job.data.splits:
+            responses = responses.carried_to(model, job.device)
         scored, temperature = calibrated(job, model, validation, logits)
         history, best = state.log_history, state.best_model_checkpoint
         fitted = Fitted(
             model, job.data.splits["train"], scored, temperature, history, best, was_mirrored=recipe.flip is True
         )
-        if vectors is None:
+        if responses is None:
             return fitted
-        if "validation" not in job.data.splits:
-            vectors = vectors.carried_to(model, job.device)
-        return replace(fitted, scored=replace(scored, pooled=vectors.unseen), examples=(vectors.examples, vectors.seen))
+        scored = replace(scored, pooled=responses.unseen.pooled, own_logits=responses.unseen.logits / temperature)
+        return replace(fitted, scored=scored, examples=(responses.examples, responses.seen.pooled))
 
     def _train(self, job: Job, train: Split, validation: Split) -> VitkitTrainer:
         last = last_whole_checkpoint(job.output) if job.options.resume else None

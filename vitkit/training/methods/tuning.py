@@ -56,30 +56,36 @@ def calibrated(
 
 
 @dataclass(frozen=True)
-class Vectors:
-    """What a model makes of some training images, and of those that it has not seen."""
+class Responses:
+    """A model's `logits` and `pooled` vectors for some training images, and for those that it has not seen."""
 
     examples: Split
-    seen: Tensor
-    unseen: Tensor
+    seen: EngineOutputs
+    unseen: EngineOutputs
 
     @classmethod
-    def of(cls, model: ViTForImageClassification, train: Split, validation: Split, device: torch.device) -> "Vectors":
+    def of(cls, model: ViTForImageClassification, train: Split, validation: Split, device: torch.device) -> "Responses":
         examples = train.even_sample(_MOST_EXAMPLES, 0)
-        return cls(examples, _pooled(model, examples, device), _pooled(model, validation, device))
+        return cls(examples, _outputs(model, examples, device), _outputs(model, validation, device))
 
-    def carried_to(self, later: ViTForImageClassification, device: torch.device) -> "Vectors":
+    def carried_to(self, later: ViTForImageClassification, device: torch.device) -> "Responses":
         """For a model that has since learnt the unseen images. Each keeps its place beside the nearest example."""
-        seen = _pooled(later, self.examples, device)
-        nearest = (self.unseen @ F.normalize(self.seen).T).argmax(1)
-        return Vectors(self.examples, seen, self.unseen + (seen - self.seen)[nearest])
+        seen = _outputs(later, self.examples, device)
+        nearest = (self.unseen.pooled @ F.normalize(self.seen.pooled).T).argmax(1)
+        logits = self.unseen.logits + (seen.logits - self.seen.logits)[nearest]
+        pooled = self.unseen.pooled + (seen.pooled - self.seen.pooled)[nearest]
+        return Responses(self.examples, seen, EngineOutputs(logits, pooled))
 
 
-def _pooled(model: ViTForImageClassification, split: Split, device: torch.device) -> Tensor:
+def _outputs(model: ViTForImageClassification, split: Split, device: torch.device) -> EngineOutputs:
     """By the model as it stands, with any adapters in it."""
+
+    def respond(pixel_values: Tensor) -> EngineOutputs:
+        outputs = model.outputs(pixel_values)
+        return EngineOutputs(outputs.logits, outputs.pooled)
+
     model.to(device).eval()
-    engine = FunctionEngine(lambda x: EngineOutputs(pooled=model.outputs(x).pooled), model.image_processor, device)
-    return outputs_for(split, engine, model.image_processor, "encoding").pooled
+    return outputs_for(split, FunctionEngine(respond, model.image_processor, device), model.image_processor, "encoding")
 
 
 @torch.no_grad()

@@ -1,0 +1,158 @@
+"""Whether `sure` holds under a change of scene, on spoilt photos and for a class left out; and whether drift is seen.
+
+    python scripts/shifts.py SETS --results shifts.json [--folds 5] [--no-timm]
+
+SETS is as for transfer.py, and the models learn from its few-image draws. Each fold leaves out every fifth class.
+The peers are the distance to the nearest training image in vitkit's features, and the softmax of timm's ResNet-18 after
+a minute's training. Each gets the threshold at which it calls as many of the test photos sure as vitkit does.
+"""
+
+import argparse
+import csv
+import io
+import json
+import random
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from common import cached_answers, hardware, measure, set_names
+from PIL import Image, ImageEnhance, ImageFilter
+
+import vitkit
+from vitkit.architecture import Task
+from vitkit.inference.habits import FEWEST_FOR_DRIFT, Drift
+from vitkit.inference.training_set import SURE, TrainingSet
+
+SPOILT_PHOTOS, BATCHES, FOLDS = 60, 200, 5
+
+
+def compressed(image):
+    image.save(file := io.BytesIO(), "JPEG", quality=8)
+    return Image.open(file)
+
+
+CHANGES = {
+    "darkened": lambda image: ImageEnhance.Brightness(image).enhance(0.35),
+    "blurred": lambda image: image.filter(ImageFilter.GaussianBlur(max(image.size) / 120)),
+    "tinted": lambda image: Image.fromarray((np.asarray(image) * [1.15, 1, 0.65]).clip(0, 255).astype(np.uint8)),
+    "compressed": compressed,
+}
+
+
+class Photo(NamedTuple):
+    file: str
+    label: str
+    kind: str  # "train", "test" or one of the changes
+
+
+def read_draw(manifest):
+    with manifest.open() as file:
+        return [Photo(str(manifest.parent / row["file"]), row["label"], row["split"]) for row in csv.DictReader(file)]
+
+
+def spoilt(photos, scratch):
+    for name, change in CHANGES.items():
+        for number, photo in enumerate(random.Random(0).sample(photos, SPOILT_PHOTOS)):
+            change(Image.open(photo.file).convert("RGB")).save(file := scratch / f"{name}-{number}.png")
+            yield Photo(str(file), photo.label, name)
+
+
+def timm_answers(train, photos, scratch):
+    rows = [(each.file, each.label, "train" if each.kind == "train" else "test") for each in train + photos]
+    with (scratch / "timm.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("file", "label", "split"), *rows])
+    result = measure(Path(__file__).with_name("peers.py"), "timm", scratch / "timm.csv", 1)
+    return np.array(result["answers"]), np.array(result["scores"])
+
+
+def judge(train, photos, scratch, with_timm):
+    """For each contender, which answers are sure and which right; and a test of any batch for drift."""
+    model = vitkit.train([(each.file, each.label) for each in train], scratch / "model", overwrite=True)
+    known, (outputs, _) = (
+        TrainingSet.of_model(model.output),
+        cached_answers(model.output, [each[:2] for each in photos]),
+    )
+    rows = [(*row, Task.SINGLE_LABEL) for row in zip(outputs.logits, outputs.pooled, strict=True)]
+    truth, answers = np.array([each.label for each in photos]), np.array(model.classes)[outputs.logits.argmax(1)]
+    is_sure = np.array([known.status(*row) == SURE for row in rows])
+    peers = {"nearest neighbour": (answers, -known.distances(outputs.pooled).numpy())}
+    if with_timm:
+        peers["timm's softmax"] = timm_answers(train, photos, scratch)
+    is_usual = np.array([each.kind == "test" and each.label in model.classes for each in photos])
+    verdicts = {"vitkit": (is_sure, answers == truth)}
+    for name, (answers, scores) in peers.items():
+        verdicts[name] = scores > np.quantile(scores[is_usual], 1 - is_sure[is_usual].mean()), answers == truth
+
+    def drifts(batch):
+        drift = Drift()
+        for index in batch:
+            drift.add(known.habits, *rows[index])
+        return drift.is_found
+
+    return verdicts, drifts
+
+
+def share_of_alarms(drifts, pools):
+    """Among batches of the fewest photos that can show drift, each from one of the pools."""
+    rng, pools = random.Random(0), [list(pool) for pool in pools if len(pool) >= FEWEST_FOR_DRIFT]
+    alarms = [drifts(rng.sample(rng.choice(pools), FEWEST_FOR_DRIFT)) for _ in range(BATCHES if pools else 0)]
+    return float(np.mean(alarms)) if alarms else None
+
+
+def measure_set(manifest, folds, with_timm, scratch):
+    train, test = ([each for each in read_draw(manifest) if each.kind == kind] for kind in ("train", "test"))
+    photos = [*test, *spoilt(test, scratch)]
+    kinds, labels = np.array([each.kind for each in photos]), np.array([each.label for each in test])
+    verdicts, drifts = judge(train, photos, scratch, with_timm)
+    rows = {}
+    for name, (is_sure, is_right) in verdicts.items():
+        sure = is_sure & (kinds == "test")
+        rows[f"{name}: sure"] = sure.sum() / len(test)
+        rows[f"{name}: right, of those"] = is_right[sure].mean() if sure.any() else None
+        wrong = [(is_sure & ~is_right)[kinds == change].mean() for change in CHANGES]
+        rows[f"{name}: sure and wrong, under the worst change"] = max(wrong)
+
+    classes, strangers = sorted(set(labels)), {name: [] for name in verdicts}
+    for fold in range(folds if len(classes) > 2 else 0):
+        left_out = classes[fold::FOLDS]
+        others = [each for each in train if each.label not in left_out]
+        for name, (is_sure, _) in judge(others, test, scratch, with_timm)[0].items():
+            strangers[name] += list(is_sure[np.isin(labels, left_out)])
+    rows |= {f"{name}: sure, of a class left out": np.mean(sure) if sure else None for name, sure in strangers.items()}
+
+    rows["drift: batches of test photos"] = share_of_alarms(drifts, [range(len(test))])
+    rows["drift: batches of one class"] = share_of_alarms(drifts, [np.flatnonzero(labels == name) for name in classes])
+    rows["drift: batches of spoilt photos"] = share_of_alarms(
+        drifts, [np.flatnonzero(kinds == each) for each in CHANGES]
+    )
+    rows["drift: all the test photos"] = float(drifts(range(len(test))))
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sets", type=Path)
+    parser.add_argument("--results", type=Path, required=True, help="saved set by set, so the same command resumes")
+    parser.add_argument("--folds", type=int, choices=range(FOLDS + 1), default=FOLDS)
+    parser.add_argument("--timm", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_args()
+    results = json.loads(args.results.read_text()) if args.results.exists() else {}
+    print(hardware(), flush=True)
+    for name in set_names(args.sets):
+        if name not in results:
+            with tempfile.TemporaryDirectory() as scratch:
+                manifest = args.sets.resolve() / f"{name}-few.csv"
+                results[name] = measure_set(manifest, args.folds, args.timm, Path(scratch))
+            args.results.write_text(json.dumps(results, indent=1))
+    print("| % |", " | ".join(results), "| Mean |\n|---|" + "---:|" * (len(results) + 1))
+    for title in sorted(next(iter(results.values())), key=lambda title: title.split(": ")[::-1]):
+        shares = [rows[title] for rows in results.values()]
+        known = [share for share in shares if share is not None]
+        shares.append(np.mean(known) if known else None)
+        print(f"| {title} |", " | ".join("" if share is None else f"{100 * share:.1f}" for share in shares), "|")
+
+
+if __name__ == "__main__":
+    main()
