@@ -37,7 +37,7 @@ def cleanlab_ranking(pairs):
     data = load_data(pairs)
     require_readable(data, audit(data), skip=False)
     split = data.splits["train"]
-    _, features, _ = read_features(feature_reader(default_backbone(), data, None), ProbeData(split), len(split))
+    features = read_features(feature_reader(default_backbone(), data, None), ProbeData(split), len(split)).placed
     values, vectors = torch.linalg.eigh((features @ features.T).double())  # The same inner products in fewer columns.
     features, labels = (vectors * values.clamp(min=0).sqrt()).numpy(), split.targets(data.classes, data.task)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)

@@ -14,6 +14,7 @@ import vitkit
 from vitkit import VitkitImageProcessor
 from vitkit.features import backbones
 from vitkit.features.ridge import Ridge
+from vitkit.features.selection import FEW_MISTAKES
 from vitkit.features.variant import Variant
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.support.costs import BlockCosts
@@ -121,7 +122,7 @@ def test_more_time_tries_all_that_less_time_does_and_more_images_keep_the_backbo
 
 
 def test_nothing_less_sturdy_is_tried_where_there_are_few_mistakes(clock, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "FEW_MISTAKES", ranking.FEW_MISTAKES)
+    monkeypatch.setattr(search, "FEW_MISTAKES", FEW_MISTAKES)
     result = vitkit.train(photos, tmp_path / "m", time_limit=30)
     assert not any("weak" in trial["name"] or "tuned" in trial["name"] for trial in result.metrics["tried"])
     assert "close" in json.loads((result.output / "run.json").read_text())["settings"]["effort"]["views"]

@@ -18,12 +18,13 @@ from ..inference.streaming import stack_each
 from ..modeling import ViTForImageClassification
 from .reader import FeatureReader
 from .ridge import Problem, Solution, solve, unit_gain
-from .selection import OutOfFold
+from .selection import FEW_MISTAKES, OutOfFold
 
 MOST_WHOLE_ROWS = 4000  # Past this the cost would grow with its square, so vectors are projected as they come.
 _BASIS_IMAGES, _TYPICAL_IMAGES = 1024, 32
 _STARTING_PENALTY, _TUNED_PENALTY = 1.0, 0.05
 _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
+_EVERY_BLOCK_HANDICAP = 1.1  # Early blocks cost sturdiness, so they must help clearly.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Probe:
     """How a model's heads did on images that they had not seen."""
 
     reader: FeatureReader  # Its model has those heads.
-    candidates: list[OutOfFold]  # the plain head, and the summary head if one was tried
+    candidates: list[OutOfFold]  # the plain head, and any summary heads that were tried
     temperature: float
     scored: np.ndarray  # which of the training images those answer for
     pooled: Tensor  # of every training image
@@ -91,30 +92,40 @@ class _Table(NamedTuple):
 
 @dataclass(frozen=True)
 class _Space:
-    """Centres and scales a vector so that the pooled part counts as much as all the summaries.
-
-    Only the later half of the blocks count. The others see mostly light and background, which new photos may not share.
-    """
+    """Centres and scales a vector so that the pooled part counts as much as all the summaries."""
 
     centre: Tensor
     gain: Tensor
     basis: Tensor | None  # (width, fewer), with orthonormal columns
 
     @classmethod
-    def of(cls, table: _Table, project: bool) -> "_Space":
+    def of(cls, table: _Table, project: bool = False, every_block: bool = False) -> "_Space":
+        """Unless asked, the earlier half of the blocks count for nothing: they see mostly light and background."""
         vectors, pooled, summaries = table
         _, blocks, kinds, _ = summaries.shape
-        is_late = torch.arange(blocks)[:, None, None] >= blocks // 2
-        shares = is_late / (kinds * is_late.sum())
+        counts = torch.arange(blocks)[:, None, None] >= (0 if every_block else blocks // 2)
+        shares = counts / (kinds * counts.sum())
         pooled_gain = unit_gain(pooled).expand_as(pooled[0])
         summary_gain = (unit_gain(summaries) * shares.sqrt()).expand_as(summaries[0]).flatten()
         centre, gain = vectors.mean(0), torch.cat([pooled_gain, summary_gain]) / 2**0.5
         basis = torch.linalg.qr(((vectors - centre) * gain).T).Q if project else None
         return cls(centre, gain, basis)
 
+    def place_all(self, table: _Table) -> Tensor:
+        return (table.vectors - self.centre).mul_(self.gain)
+
     def place(self, row: EngineOutputs) -> Tensor:
         standard = (torch.cat([row.pooled, row.summaries.flatten()]) - self.centre) * self.gain
         return standard if self.basis is None else standard @ self.basis
+
+
+class Features(NamedTuple):
+    """Of every row."""
+
+    pooled: Tensor
+    placed: Tensor  # the whole vector, in the `space`
+    space: _Space
+    table: _Table | None  # as they were read, if there are few enough to keep
 
 
 @torch.no_grad()
@@ -122,7 +133,7 @@ def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
     """Fit the plain head of the reader's model, and give it a summary head too if that does better."""
     model, config = reader.model, reader.model.config
     problem = data.problem(config.labels, config.task)
-    pooled, placed, space = read_features(reader, data, len(problem.groups))
+    pooled, placed, space, table = read_features(reader, data, len(problem.groups))
     prior = None
     if data.prior is not None:
         typical = reader.features(data.train.peek(_TYPICAL_IMAGES))
@@ -138,6 +149,13 @@ def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
 
     summary = solve(placed, problem)
     candidates = [plain_answers.with_handicap(_PLAIN_HANDICAP), OutOfFold(summary.logits, summary.losses)]
+    del placed
+    if table is not None and summary.losses.mean() > FEW_MISTAKES:
+        wider = _Space.of(table, every_block=True)
+        other = solve(wider.place_all(table), problem)
+        candidates.append(OutOfFold(other.logits, other.losses).with_handicap(_EVERY_BLOCK_HANDICAP))
+        if candidates[2].loss < candidates[1].loss:
+            summary, space = other, wider
     probe = replace(probe, candidates=candidates)
     if probe.best is candidates[0]:
         return probe
@@ -165,7 +183,7 @@ def refit_tuned_heads(reader: FeatureReader, data: ProbeData) -> Tensor:
     """
     model = reader.model
     problem = replace(data.problem(model.config.labels, model.config.task), penalty=_TUNED_PENALTY)
-    pooled, placed, space = read_features(reader, data, len(problem.groups))
+    pooled, placed, space, _ = read_features(reader, data, len(problem.groups))
     _fit_plain(model, pooled, problem, None)
     _set_summary_head(model, solve(placed, problem), space, None)
     return pooled[: len(data.train)]
@@ -180,16 +198,15 @@ def answers_for(reader: FeatureReader, split: Split, title: str) -> Answers:
     return Answers(*stack_each(answers, len(split)))
 
 
-def read_features(reader: FeatureReader, data: ProbeData, count: int) -> tuple[Tensor, Tensor, _Space]:
-    """Every row's pooled vector, and its whole vector in the space that is returned."""
+def read_features(reader: FeatureReader, data: ProbeData, count: int) -> Features:
     if count <= MOST_WHOLE_ROWS:
         table = _Table.of(data.features(reader), count, reader.layout)
-        space = _Space.of(table, project=False)
-        return table.pooled.clone(), table.vectors.sub_(space.centre).mul_(space.gain), space
+        space = _Space.of(table)
+        return Features(table.pooled.clone(), space.place_all(table), space, table)
     sample = data.train.sample(_BASIS_IMAGES)
     space = _Space.of(_Table.of(reader.features(sample), len(sample), reader.layout), project=True)
     pooled, placed = stack_each(((row.pooled, space.place(row)) for row in data.features(reader)), count)
-    return pooled, placed, space
+    return Features(pooled, placed, space, None)
 
 
 def _fit_plain(model: ViTForImageClassification, pooled: Tensor, problem: Problem, prior: nn.Linear | None) -> Solution:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+FEW_MISTAKES = 0.15  # Below this log loss an image, nothing that is less sturdy can show that it is better.
 _FOLDS = 10
 
 

@@ -98,7 +98,7 @@ def examine(
     pads = needs_padding(images, found.aspects_of(images))
     reader = feature_reader(model or default_backbone(), reviewed, device, found.bit_depth, pads)
     probe_data = ProbeData(images, scores_all=True)
-    pooled, features, _ = read_features(reader, probe_data, len(images))
+    pooled, features = read_features(reader, probe_data, len(images))[:2]
     verdicts = judge_labels(features, probe_data.problem(reviewed.classes, reviewed.task))
     return Findings(
         reviewed,

@@ -14,7 +14,6 @@ from ..settings import Settings
 _VIEW_STURDINESS, _NAMES_STURDINESS, _TUNING_STURDINESS = 0.01, 0.01, -0.02
 _PRICE_OF_SLOWNESS = 0.07  # A model that takes k times as long must have k to this power less log loss.
 _TUNING_ON_FOLDS = 0.9  # It is scored with a quarter fewer images than it ends up with.
-FEW_MISTAKES = 0.15  # Below this log loss, nothing that is less sturdy can show that it is better.
 
 
 @dataclass(frozen=True)

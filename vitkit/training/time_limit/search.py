@@ -16,7 +16,7 @@ from ...evaluation.metrics import with_interval
 from ...features.backbones import Role, backbone_named, backbones_for
 from ...features.probing import Probe
 from ...features.reader import FeatureReader
-from ...features.selection import OutOfFold, cross_selected
+from ...features.selection import FEW_MISTAKES, OutOfFold, cross_selected
 from ...features.variant import Variant
 from ...formats.downloading import download_weights
 from ...inference.decisions import is_right
@@ -34,7 +34,7 @@ from ..names import are_words, has_text_tower, names_for, open_tokenizer
 from ..recipe import Recipe
 from ..settings import Settings
 from .clock import Clock, OutOfTime
-from .ranking import FEW_MISTAKES, Handicap
+from .ranking import Handicap
 
 _TUNING_PAYS_FROM = 40  # images a class; with fewer, it adds points only to the small backbone
 _MOST_GAIN_FROM_TUNING = 2.0  # It about halves the small backbone's log loss, at best.
