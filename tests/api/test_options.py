@@ -25,7 +25,15 @@ def test_every_flag_is_a_keyword(command):
     function = getattr(vitkit, command)
     names = list(inspect.signature(function).parameters)
     assert names[: len(arguments)] == arguments
-    assert set(names[len(arguments) :]) == flags - {"help", "json", "no_compile", "no_flip", "public"}
+    assert set(names[len(arguments) :]) == flags - {
+        "help",
+        "json",
+        "public",
+        "no_abstain",
+        "no_compile",
+        "no_flip",
+        "no_pad",
+    }
     assert all(f"    {name}: " in pydoc.render_doc(function) for name in names)
 
 

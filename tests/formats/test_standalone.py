@@ -63,7 +63,7 @@ def test_it_prints_predicts_lines_with_only_its_requirements(cli, headed, tmp_pa
         [isolated, "-E", tmp_path / "out/predict.py", *paths], capture_output=True, text=True, cwd="/"
     )
 
-    assert (done.returncode, done.stderr.strip()) == (1, cli("predict", headed, *paths, fails=True))
+    assert (done.returncode, done.stderr.strip()) == (1, cli("predict", headed, *paths, "--no-abstain", fails=True))
     expected = [json.loads(line) for line in cli.out.splitlines()]
     for each in (each for record in expected for each in record.get("predictions", ())):
         each["score"] = pytest.approx(each["score"], abs=1e-4)

@@ -74,8 +74,9 @@ def test_card_metadata_is_true_of_a_hub_model_and_dataset(forked, base, photos, 
     hub.repos["me/base"]["TERMS.md"] = b"the terms"
     rows = load_dataset("imagefolder", data_files=f"{photos}/**", split="train", cache_dir=tmp_path / "cache")
     embedded = rows.map(lambda row: {"image": row["image"].copy()})
-    embedded.to_parquet(tmp_path / "set/all.parquet")
-    files = [{"split": split, "path": "all.parquet"} for split in ("train", "dev")]
+    for number, split in enumerate(("train", "dev")):
+        embedded.shard(2, number, contiguous=False).to_parquet(tmp_path / f"set/{split}.parquet")
+    files = [{"split": split, "path": f"{split}.parquet"} for split in ("train", "dev")]
     header = json.dumps({"configs": [{"config_name": "small", "data_files": files}]})
     (tmp_path / "set/README.md").write_text(f"---\n{header}\n---\n")
     hub.put("me/set", tmp_path / "set")

@@ -68,7 +68,7 @@ def test_the_labelling_loop(cli, headed, base, photos, tmp_path, link):
     (into / "red").mkdir(parents=True)
     scene(0).save(into / "red/0.png")
     mine = (into / "red/0.png").read_bytes()
-    sort = "predict", headed, new, "--abstain", "--sort-into", into, *link
+    sort = "predict", headed, new, "--sort-into", into, *link
     records = cli(*sort, "--csv", tmp_path / "table.csv", "--top-k", 1)
     assert len(records) == 43 and (into / "red/0.png").read_bytes() == mine
     for record in records:
@@ -82,7 +82,8 @@ def test_the_labelling_loop(cli, headed, base, photos, tmp_path, link):
     corrected = sorted(into.rglob("*"))
     cli(*sort)
     assert sorted(into.rglob("*")) == corrected
-    assert cli("train", into, "--model", base, "--output", tmp_path / "again")["classes"] == list(COLOURS)
+    again = cli("train", into, "--labels-checked", "--model", base, "--output", tmp_path / "again")
+    assert again["classes"] == list(COLOURS)
 
 
 def test_no_class_name_leads_out_of_the_folder(cli, photos, tmp_path):

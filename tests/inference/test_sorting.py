@@ -5,9 +5,16 @@ from pathlib import Path
 import pytest
 from helpers import COLOURS, picture
 
+import vitkit
 from vitkit.data.files import walk_images
 
 SORTED = {f"{name}/{name}.png" for name in COLOURS}
+
+
+@pytest.fixture(scope="module")
+def headed(tmp_path_factory, photos, base):
+    """At this target it doubts none of the usual photos."""
+    return vitkit.train(photos, tmp_path_factory.mktemp("models") / "m", model=base, target_accuracy=0.8).output
 
 
 def files_in(folder):

@@ -151,7 +151,7 @@ def test_int8_winner_runs_everywhere_and_is_not_inherited(cli, speeds, trained, 
     faster, out = iter([2, 3]), tmp_path / "out"
     speeds(lambda engine: next(faster) if isinstance(engine, OnnxEngine) else 1)
     result = cli("optimize", trained, unseen, "--max-drop", 3, "--output", out, "--device", "cpu")
-    assert (result["chosen"], result["search_images"], result["confirmation_images"]) == ("int8, merging 27%", 42, 42)
+    assert (result["chosen"], result["search_images"], result["confirmation_images"]) == ("int8, merging 27%", 39, 39)
     assert cli("evaluate", out, photos)["accuracy"] == 1
     (fast,), (exact,) = (
         Classifier(out, precision=p).predict(photos / "red/0.png", abstain=True) for p in (None, "fp32")

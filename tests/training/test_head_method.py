@@ -106,7 +106,9 @@ def test_many_images_are_projected_as_they_come(base, tmp_path, monkeypatch):
 
 def test_a_given_validation_split_stays_held_out(photos, base, tmp_path):
     shutil.copytree(photos, tmp_path / "data/train")
-    shutil.copytree(photos / "red", tmp_path / "data/val/blue")
+    (tmp_path / "data/val/blue").mkdir(parents=True)
+    for i in range(14):
+        picture(COLOURS["red"], 9000 + i).save(tmp_path / f"data/val/blue/{i}.png")
     split = vitkit.train(tmp_path / "data", tmp_path / "split", model=base)
     assert (split.accuracy, split.metrics["count"], split.metrics["scored_by"]) == (0, 14, "validation")
     assert_same_weights(weights(split.output), weights(vitkit.train(photos, tmp_path / "alone", model=base).output))

@@ -184,7 +184,7 @@ def test_the_labelling_loop_does_not_score_its_own_guesses(cli, base, tmp_path):
     flags = "--model", base, "--output", tmp_path / "model", "--overwrite"
     first = cli("train", tmp_path / "photos", *flags)
     for _ in range(2):
-        cli("predict", tmp_path / "model", tmp_path / "new", "--sort-into", tmp_path / "photos")
+        cli("predict", tmp_path / "model", tmp_path / "new", "--sort-into", tmp_path / "photos", "--no-abstain")
     photos = (tmp_path / "photos").rename(tmp_path / "moved")
     (photos / "a").rename(photos / "apple")
     second = cli("train", photos, *flags)

@@ -52,4 +52,4 @@ def test_a_search_of_format_2_keeps_what_it_found(cli, headed, tmp_path):
     found = {"views": ["whole", "zoomed"], "most_images": 30, "folds": None}
     (tmp_path / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | found}))
     assert cli("train", "--settings", tmp_path / "run.json", "--output", tmp_path / "again")["count"] == 30
-    assert json.loads((tmp_path / "again/run.json").read_text())["settings"]["effort"] == found
+    assert json.loads((tmp_path / "again/run.json").read_text())["settings"]["effort"] == found | {"names": False}
