@@ -29,7 +29,7 @@ BACKBONES = [
     Backbone("google/siglip2-large-patch16-256", Role.LARGE, "SigLIP 2", sturdiness=0.02, least_minutes=5, least_gib=8),
     Backbone("facebook/dinov2-base", Role.LARGE, "DINOv2", sturdiness=-0.08),
 ]
-SMALL_ADVANTAGE = "a quarter of the size and about three times as fast"  # the first small one, beside the default
+SMALL_ADVANTAGE = "88 MB in place of 372, and about three times as fast"  # the first small one, beside the default
 
 
 def default_backbone() -> str:

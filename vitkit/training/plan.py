@@ -14,7 +14,7 @@ from ..support.text import first_few
 from .effort import Effort
 from .methods import get_method
 from .methods.base import Method
-from .names import require_text_tower
+from .names import has_text_tower, require_text_tower
 from .recipe import Recipe
 from .settings import Settings
 
@@ -41,6 +41,8 @@ def plan(
     _require_usable(name, method, settings)
     if settings.classes:
         require_text_tower(model)
+    elif settings.effort.names and (from_scratch or not has_text_tower(model)):  # They were for another model.
+        settings = settings.with_effort(names=False)
     logger.info(f"model {model}, method {name} ({reason}), on {device.type}")
     if settings.model is None and model == default_backbone() and not settings.classes:
         logger.info(f"--model {small_backbone()} is {SMALL_ADVANTAGE}, but loses more under a change of scene")

@@ -67,7 +67,6 @@ class Search:
     _candidates: list[OutOfFold] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
     _losses: dict[str, float] = field(default_factory=dict)  # of each backbone, at its best
-    _named: set[str] = field(default_factory=set)  # the backbones whose text tower has been asked
     _usual: Callable[[str], Variant] = field(default_factory=lambda: cache(Variant.usual))
 
     @property
@@ -83,7 +82,8 @@ class Search:
             self._try_frozen(settings)
         tuned = self._try_tuning()
         larger = self._scaled(self._leader, _MORE_PIXELS).with_effort(views=["whole"])
-        if tuned is None and self.first.settings.image_size is None and self._makes_mistakes and self._fits(larger):
+        is_open = self.first.settings.image_size is None and not larger.effort.most_images
+        if tuned is None and is_open and self._makes_mistakes and self._fits(larger):
             self._try_frozen(larger)
         best = self.best
         job, fitted = tuned or (best.job, head.finish(best.job, best.probe, self._candidates))
@@ -149,6 +149,7 @@ class Search:
         first = self.first.settings
         yield first if self._fits(first) else self._on_fewer_images(first)
         if self._leader.effort.most_images:
+            yield from self._with_names()
             return
         padded = replace(first, pad=True)
         if self.may_pad and self._makes_mistakes and self._fits(padded):
@@ -160,7 +161,6 @@ class Search:
         yield from self._backbones(Role.LARGE)
         for view in ("close", "mirrored", "zoomed") if self.may_mirror else ("close", "zoomed"):
             yield from self._with_view(view, spare=self._seconds_to_keep_for_tuning())
-        yield from self._with_names()
 
     def _with_view(self, view: str, spare: float = 0.0) -> Iterator[Settings]:
         settings = self._leader.with_effort(views=[*self._leader.effort.views, view])
@@ -172,17 +172,15 @@ class Search:
         """The names of the classes as a prior, where they alone already tell the training images apart."""
         settings, data = self._leader.with_effort(names=True), self.first.data
         model = str(settings.model)
-        if settings.classes or model in self._named or data.task is not Task.SINGLE_LABEL:
-            return
-        if not (has_text_tower(model) and are_words(data.classes)):
+        may_tell = data.task is Task.SINGLE_LABEL and are_words(data.classes) and has_text_tower(model)
+        if settings.classes or not may_tell:
             return
         reading = _SECONDS_FOR_TEXT_TOWER + len(data.classes) * self.clock.per_image(self._variant(settings))
         if self._fits(settings, reading) and self._is_at_hand(model, with_text_tower=True):
-            self._named.add(model)
             job = self._job(settings)
             self._trials = [replace(self.best, job=replace(job, settings=self._leader))]  # The tower is read once.
             assert job.names is not None
-            if job.names.are_telling(self.best.probe.pooled, self._train.targets(data.classes, data.task)):
+            if job.names.are_telling(self.best.probe.pooled, training_images(job).targets(data.classes, data.task)):
                 yield settings
 
     def _was_tried(self, settings: Settings) -> bool:
@@ -221,9 +219,10 @@ class Search:
 
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
-        rows = new = len(self._train) * len(settings.effort.views) + len(self.first.unlabelled or ())
+        train = training_images(replace(self.first, settings=settings))
+        rows = new = len(train) * len(settings.effort.views) + len(self.first.unlabelled or ())
         if self._has_best_backbone(settings):
-            new = sum(len(self.best.reader.missing(self._train, view)) for view in settings.effort.views)
+            new = sum(len(self.best.reader.missing(train, view)) for view in settings.effort.views)
         return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
 
     def _fits(self, settings: Settings, spare: float = 0.0) -> bool:
