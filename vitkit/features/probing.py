@@ -24,7 +24,6 @@ MOST_WHOLE_ROWS = 4000  # Past this the cost would grow with its square, so vect
 _BASIS_IMAGES, _TYPICAL_IMAGES = 1024, 32
 _STARTING_PENALTY, _TUNED_PENALTY = 1.0, 0.05
 _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
-_EVERY_BLOCK_HANDICAP = 1.1  # Early blocks cost sturdiness, so they must help clearly.
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class _Table(NamedTuple):
 
 @dataclass(frozen=True)
 class _Space:
-    """Centres and scales a vector so that the pooled part counts as much as all the summaries."""
+    """Centres and scales a vector so that its parts count as they should."""
 
     centre: Tensor
     gain: Tensor
@@ -100,14 +99,19 @@ class _Space:
 
     @classmethod
     def of(cls, table: _Table, project: bool = False, every_block: bool = False) -> "_Space":
-        """Unless asked, the earlier half of the blocks count for nothing: they see mostly light and background."""
+        """The sturdy way gives half the weight to the pooled vector, and half to the later blocks.
+
+        With `every_block`, the pooled vector and each kind of summary count alike. That sees more of texture and small
+        marks, but also of the light and background, which new photos may not share.
+        """
         vectors, pooled, summaries = table
         _, blocks, kinds, _ = summaries.shape
         counts = torch.arange(blocks)[:, None, None] >= (0 if every_block else blocks // 2)
-        shares = counts / (kinds * counts.sum())
-        pooled_gain = unit_gain(pooled).expand_as(pooled[0])
+        pooled_share = 1 / (kinds + 1) if every_block else 0.5
+        shares = (1 - pooled_share) * counts / (kinds * counts.sum())
+        pooled_gain = unit_gain(pooled).expand_as(pooled[0]) * pooled_share**0.5
         summary_gain = (unit_gain(summaries) * shares.sqrt()).expand_as(summaries[0]).flatten()
-        centre, gain = vectors.mean(0), torch.cat([pooled_gain, summary_gain]) / 2**0.5
+        centre, gain = vectors.mean(0), torch.cat([pooled_gain, summary_gain])
         basis = torch.linalg.qr(((vectors - centre) * gain).T).Q if project else None
         return cls(centre, gain, basis)
 
@@ -153,7 +157,7 @@ def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
     if table is not None and summary.losses.mean() > FEW_MISTAKES:
         wider = _Space.of(table, every_block=True)
         other = solve(wider.place_all(table), problem)
-        candidates.append(OutOfFold(other.logits, other.losses).with_handicap(_EVERY_BLOCK_HANDICAP))
+        candidates.append(OutOfFold(other.logits, other.losses))
         if candidates[2].loss < candidates[1].loss:
             summary, space = other, wider
     probe = replace(probe, candidates=candidates)
