@@ -1,8 +1,8 @@
 """Whether `sure` holds under a change of scene, on spoilt photos and for a class left out; and whether drift is seen.
 
-    python scripts/shifts.py SETS --results shifts.json [--folds 5] [--no-timm]
+    python scripts/shifts.py SETS --results shifts.json [--timm scenes]
 
-SETS is as for transfer.py, and the models learn from its few-image draws. Each fold leaves out every fifth class.
+SETS is as for transfer.py, and the models learn from its few-image draws. Five more each lack every fifth class.
 The peers are the distance to the nearest training image in vitkit's features, and the softmax of timm's ResNet-18 after
 a minute's training. Each gets the threshold at which it calls as many of the test photos sure as vitkit does.
 """
@@ -101,11 +101,11 @@ def share_of_alarms(drifts, pools):
     return float(np.mean(alarms)) if alarms else None
 
 
-def measure_set(manifest, folds, with_timm, scratch):
+def measure_set(manifest, timm, scratch):
     train, test = ([each for each in read_draw(manifest) if each.kind == kind] for kind in ("train", "test"))
     photos = [*test, *spoilt(test, scratch)]
     kinds, labels = np.array([each.kind for each in photos]), np.array([each.label for each in test])
-    verdicts, drifts = judge(train, photos, scratch, with_timm)
+    verdicts, drifts = judge(train, photos, scratch, with_timm=timm != "none")
     rows = {}
     for name, (is_sure, is_right) in verdicts.items():
         sure = is_sure & (kinds == "test")
@@ -115,10 +115,10 @@ def measure_set(manifest, folds, with_timm, scratch):
         rows[f"{name}: sure and wrong, under the worst change"] = max(wrong)
 
     classes, strangers = sorted(set(labels)), {name: [] for name in verdicts}
-    for fold in range(folds if len(classes) > 2 else 0):
+    for fold in range(FOLDS if len(classes) > 2 else 0):
         left_out = classes[fold::FOLDS]
         others = [each for each in train if each.label not in left_out]
-        for name, (is_sure, _) in judge(others, test, scratch, with_timm)[0].items():
+        for name, (is_sure, _) in judge(others, test, scratch, with_timm=timm == "all")[0].items():
             strangers[name] += list(is_sure[np.isin(labels, left_out)])
     rows |= {f"{name}: sure, of a class left out": np.mean(sure) if sure else None for name, sure in strangers.items()}
 
@@ -135,8 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sets", type=Path)
     parser.add_argument("--results", type=Path, required=True, help="saved set by set, so the same command resumes")
-    parser.add_argument("--folds", type=int, choices=range(FOLDS + 1), default=FOLDS)
-    parser.add_argument("--timm", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--timm", choices=("all", "scenes", "none"), default="all", help="scenes saves 20 minutes")
     args = parser.parse_args()
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     print(hardware(), flush=True)
@@ -144,7 +143,7 @@ def main():
         if name not in results:
             with tempfile.TemporaryDirectory() as scratch:
                 manifest = args.sets.resolve() / f"{name}-few.csv"
-                results[name] = measure_set(manifest, args.folds, args.timm, Path(scratch))
+                results[name] = measure_set(manifest, args.timm, Path(scratch))
             args.results.write_text(json.dumps(results, indent=1))
     print("| % |", " | ".join(results), "| Mean |\n|---|" + "---:|" * (len(results) + 1))
     for title in sorted(next(iter(results.values())), key=lambda title: title.split(": ")[::-1]):
