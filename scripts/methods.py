@@ -1,4 +1,4 @@
-"""From how many images each `--method` is the most accurate.
+"""From how many images each `--method` is the most accurate, for the small backbone.
 
     python scripts/methods.py SETS --results methods.json     # SETS as for transfer.py
 
@@ -18,6 +18,7 @@ from pathlib import Path
 from common import draw, hardware, set_names
 
 import vitkit
+from vitkit.features.backbones import small_backbone
 
 METHODS = "head", "blocks", "lora", "full"
 
@@ -26,7 +27,7 @@ def run(folder, per_class, method, image_size):
     pairs, _ = draw(folder / "train", per_class, seed=0)
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
-        trained = vitkit.train(pairs, scratch, method=method, image_size=image_size)
+        trained = vitkit.train(pairs, scratch, model=small_backbone(), method=method, image_size=image_size)
         seconds = time.perf_counter() - start
         return {"accuracy": vitkit.evaluate(trained.output, folder / "test").accuracy, "seconds": seconds}
 
