@@ -43,7 +43,7 @@ class TrainingSet:
     farthest: float  # An image at a greater cosine distance from all of those is unknown.
     least_confidence: float  # Below this an answer is unsure.
     head_settings: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
-    habits: Habits | None = None  # None with very few images, and in format 2
+    habits: Habits | None = None  # None with very few images, and in files of earlier releases
 
     @property
     def knows_images(self) -> bool:
