@@ -102,9 +102,7 @@ def score(classifier: Classifier, data: LabelledData, name: str, skip_unreadable
             images.append(image)
             rows.append(outputs.logits)
             if known:
-                scored.statuses.append(known.status(outputs.logits, outputs.pooled, task))
-            if known and known.habits:
-                scored.drift.add(known.habits, outputs.logits, outputs.pooled, task)
+                scored.statuses.append(known.status(outputs.logits, outputs.pooled, task, scored.drift))
         added = scored.scorecard.add(torch.stack(rows), targets[start : start + len(rows)])
         wrong = [
             Mistake(float(added["confidence"][i]), start + i, split.describe(start + i), images[i])

@@ -119,9 +119,7 @@ class Classifier:
             if known is None:
                 yield image, predictions
             else:
-                status = known.status(outputs.logits, outputs.pooled, self.task)
-                if drift and known.habits:
-                    drift.add(known.habits, outputs.logits, outputs.pooled, self.task)
+                status = known.status(outputs.logits, outputs.pooled, self.task, drift)
                 yield image, {"predictions": predictions, "status": status}
 
     def outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, EngineOutputs | ImageError]]:

@@ -15,7 +15,7 @@ from ..architecture import Task
 from ..repository import ADAPTER_CONFIG, find_file, read_tensors
 from ..support.ownership import TRAINING_SET, digest
 from .class_means import ClassMeans, answered_classes
-from .habits import Habits
+from .habits import Drift, Habits
 
 if TYPE_CHECKING:
     from ..data.splits import Split
@@ -53,7 +53,10 @@ class TrainingSet:
     def distances(self, pooled: Tensor) -> Tensor:
         return 1 - (F.normalize(pooled) @ self.vectors.T).amax(1)
 
-    def status(self, logits: Tensor, pooled: Tensor, task: Task) -> str:
+    def status(self, logits: Tensor, pooled: Tensor, task: Task, drift: Drift | None = None) -> str:
+        """Of one image, which is also added to `drift`."""
+        if drift and self.habits:
+            drift.add(self.habits, logits, pooled, task)
         if self.distances(pooled[None]) > self.farthest:
             return UNKNOWN
         distances = None if self.habits is None else self.habits.distances(pooled[None])
