@@ -187,7 +187,7 @@ def refit_tuned_heads(reader: FeatureReader, data: ProbeData) -> Tensor:
     """
     model = reader.model
     problem = replace(data.problem(model.config.labels, model.config.task), penalty=_TUNED_PENALTY)
-    pooled, placed, space, _ = read_features(reader, data, len(problem.groups))
+    pooled, placed, space = read_features(reader, data, len(problem.groups))[:3]  # This frees the table.
     _fit_plain(model, pooled, problem, None)
     _set_summary_head(model, solve(placed, problem), space, None)
     return pooled[: len(data.train)]
