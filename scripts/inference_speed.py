@@ -1,8 +1,9 @@
-"""Inference against transformers, timm and ONNX Runtime: speed, peak memory and accuracy with real weights.
+"""Inference against transformers, timm, ONNX Runtime and OpenVINO: speed, peak memory and accuracy with real weights.
 
     python scripts/inference_speed.py PHOTOS [--model MODEL] [--optimized DIR ...] [--plot FILE.png]
     python scripts/inference_speed.py PHOTOS --batch-sizes 256      # on a GPU; also try 1
     python scripts/inference_speed.py PHOTOS --files                # JPEG files to labels, against the pipeline
+    python scripts/inference_speed.py PHOTOS --encoding             # files to features, as `train` encodes
     python scripts/inference_speed.py PHOTOS --start-up             # one photo, as a whole process
 
 MODEL is ViT-B/16, or a folder from `vitkit train`. PHOTOS is a labelled dataset in its classes, of which the last split
@@ -17,21 +18,23 @@ import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from common import hardware, measure, synchronize
+from runtimes import onnx_runtime, openvino
 
 from vitkit.data.sources import load_data
 from vitkit.formats.runtime import import_onnxruntime
 from vitkit.support.costs import model_costs
-from vitkit.support.machine import cores, keep_freed_memory, pick_device
+from vitkit.support.machine import batched, cores, fast_half_precision, keep_freed_memory, map_ahead, pick_device
 
 VIT_BASE = "google/vit-base-patch16-224"
 CUDA = torch.cuda.is_available()
+RUNTIMES = "ONNX Runtime", "OpenVINO"
 DTYPE = torch.bfloat16 if CUDA else torch.float32
 
 
@@ -42,6 +45,7 @@ class Work:
     model: str
     photos: Path
     folder: Path
+    encoding: bool
 
     @property
     def stock_source(self):
@@ -79,7 +83,7 @@ def prepare(work, names):
         export_model(work.model, "transformers", work.stock_source)
     if any(name.startswith("timm") for name in names):
         export_model(work.model, "timm", work.folder / "timm")
-    if any(name.startswith("ONNX") for name in names):
+    if any(name.startswith(RUNTIMES) for name in names):
         prepare_onnx(work, with_int8=any("Runtime int8" in name for name in names))
 
 
@@ -106,23 +110,13 @@ def prepare_onnx(work, with_int8):
         quantize_dynamic(exact, work.folder / "int8.onnx")
 
 
-def build_onnx(path, image_per_core, offset, gain):
-    runtime = import_onnxruntime()
-    options, pool = runtime.SessionOptions(), ThreadPoolExecutor(cores())
-    options.intra_op_num_threads = 1 if image_per_core else cores()
-    session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-    def run(x):
-        return torch.from_numpy(session.run(None, {"pixel_values": x.numpy() * gain + offset})[0])
-
-    return (lambda x: torch.cat(list(pool.map(run, x.split(1))))) if image_per_core else run
-
-
-def build(name, work, image_per_core=False):
+def build(name, work, batch, image_per_core):
     """A function from uint8 pixels on the host to logits on the host."""
     device, framing = pick_device(), work.framing()
     if name.startswith("ONNX Runtime"):
-        return build_onnx(work.folder / f"{name.split()[-1]}.onnx", image_per_core, *framing.normalisation())
+        return onnx_runtime(work.folder / f"{name.split()[-1]}.onnx", framing, image_per_core)
+    if name.startswith("OpenVINO"):
+        return openvino(work.folder / "fp32.onnx", framing, name.split()[-1], batch, image_per_core)
     if name.startswith("vitkit"):
         from vitkit import Classifier
 
@@ -153,7 +147,26 @@ def build(name, work, image_per_core=False):
     return forward
 
 
-def build_from_files(name, work, batch):
+def build_encoder(name, work, batch, image_per_core):
+    """A function from a split to features. A peer gives logits, which is the same work, and decodes ahead too."""
+    if name == "vitkit":
+        from vitkit.features.reader import FeatureReader
+        from vitkit.formats.opening import open_model
+
+        reader = FeatureReader(open_model(work.model), pick_device())
+        return lambda split: list(reader.encode(split, "whole"))
+    forward, framing = build(name, work, batch, image_per_core), work.framing()
+
+    def encode(split):
+        batches = batched(map_ahead(framing.pixels, split), batch)
+        return torch.cat([forward(torch.from_numpy(np.stack(each))) for each in batches])
+
+    return encode
+
+
+def build_from_files(name, work, batch, image_per_core):
+    if work.encoding:
+        return build_encoder(name, work, batch, image_per_core)
     if name.startswith("vitkit"):
         from vitkit import Classifier
 
@@ -197,12 +210,12 @@ def warm_up(forward, inputs):
 @torch.no_grad()
 def best_settings(name, work, batch_sizes):
     """The (batch size, whether each core takes its own image) that is fastest, over three turns each."""
-    pixels, forward = work.pixels(name), build(name, work)
-    trials = {(batch, False): (forward, pixels[:batch]) for batch in batch_sizes}
-    if name.startswith("ONNX Runtime"):
-        trials[4 * cores(), True] = build(name, work, image_per_core=True), pixels[: 4 * cores()]
-    for trial in trials.values():
-        warm_up(*trial)
+    pixels, settings = work.pixels(name), [(batch, False) for batch in batch_sizes]
+    if name.startswith(RUNTIMES):
+        settings.append((8 * cores(), True))
+    trials = {each: (build(name, work, *each), pixels[: each[0]]) for each in settings}
+    for forward, inputs in trials.values():
+        warm_up(forward, inputs)
     turns = [{key: undisturbed_rate(*trial, 1) for key, trial in trials.items()} for _ in range(3)]
     return max(trials, key=lambda key: statistics.median(turn[key] for turn in turns))
 
@@ -219,8 +232,8 @@ def peak_gb():
 def serve(name, work, batch, image_per_core, files, pipe):
     """Answer the parent's requests; between them this process is idle."""
     pixels = work.pixels(name)
-    forward = build_from_files(name, work, batch) if files else build(name, work, image_per_core)
-    batch = batch or forward.batch_size
+    forward = (build_from_files if files else build)(name, work, batch, image_per_core)
+    batch = batch or getattr(forward, "batch_size", None)
     warm_up(forward, inputs := files or pixels[:batch])
     pipe.send(batch)
     while request := pipe.recv():
@@ -257,7 +270,7 @@ def plot(rows, title, path):
             x, y, ours = row["rate"], 100 * row["accuracy"], row["name"].startswith("vitkit")
             axes.errorbar(x, y, xerr=[[x - row["low"]], [row["high"] - x]], fmt="o", color="C0" if ours else "C7")
             place = {"xytext": (-4, 7), "ha": "left"} if ours else {"xytext": (4, -14), "ha": "right"}
-            place = {"xytext": (12, -3)} if row["name"].startswith("ONNX") else place
+            place = {"xytext": (12, -3)} if row["name"].startswith(RUNTIMES) else place
             axes.annotate(row["label"], (x, y), textcoords="offset points", size=9, **place)
     axes.set(xlabel="images per second (median and quartiles)", ylabel="top-1 accuracy, %", title=title)
     low, high = axes.get_ylim()
@@ -290,6 +303,7 @@ def main():
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[256] if CUDA else [1, 4, 8])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--files", action="store_true")
+    parser.add_argument("--encoding", action="store_true")
     parser.add_argument("--no-accuracy", action="store_true")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
@@ -300,19 +314,25 @@ def main():
     if args.files:
         names = ["transformers", "vitkit", *["vitkit, GPU decoding"] * CUDA]
     else:
-        others = ["timm, compiled"] if CUDA else [f"ONNX Runtime {kind}" for kind in ("fp32", "int8", "int8-tuned")]
+        runtimes = [f"ONNX Runtime {kind}" for kind in ("fp32", "int8", "int8-tuned")] + ["OpenVINO f32"]
+        if fast_half_precision(torch.device("cpu")):
+            runtimes.append("OpenVINO bf16")
+        others = ["timm, compiled"] if CUDA else runtimes
         timm = ["timm"] if config.pooling == "cls" else []
         peers = args.peers or ["transformers", "transformers, compiled", *timm, *others]
         names = [*peers, "vitkit", *(f"vitkit: {folder}" for folder in args.optimized)]
 
     with tempfile.TemporaryDirectory() as scratch:
-        work, context = Work(args.model, args.photos, Path(scratch)), multiprocessing.get_context("spawn")
+        work = Work(args.model, args.photos, Path(scratch), args.encoding)
+        context = multiprocessing.get_context("spawn")
         if args.start_up:
             return start_up(work, args.rounds)
         split, pipes, rows = work.images(), {}, {}
         labels, truth = np.array(config.labels), np.array([names[0] for names in split.labels])
         flops = model_costs(work.framing().output_size, config.patch_size, 3, *shape)["flops"]
         files = (list(split) * 10 if CUDA else list(split)[:32]) if args.files else None
+        if args.encoding:
+            files = split.peek(16 * cores())
         prepare(work, names)
         for name in names:
             settings = args.batch_sizes[-1], False
@@ -344,7 +364,8 @@ def main():
             row["times"] = {peer: quartiles(each[name] / each[peer] for each in rounds) for peer in peers}
             row |= {"share_of_matmul_rate": row["rate"] * flops / peak_rate, "peak_gb": ask(name, "memory")}
             # The exact peers give the answers of exact vitkit, so they are not scored.
-            if not (args.files or args.no_accuracy) and (name.startswith("vitkit") or "int8" in name):
+            is_scored = name.startswith("vitkit") or name.endswith(("int8", "int8-tuned", "bf16"))
+            if is_scored and not (files or args.no_accuracy):
                 row["accuracy"] = float((labels[ask(name, "answers").argmax(1)] == truth).mean())
             if ": " in name:
                 search = json.loads(Path(name.partition(": ")[2], "optimized.json").read_text())

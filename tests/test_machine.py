@@ -8,7 +8,6 @@ import pytest
 import torch
 from helpers import tiny_model
 
-from vitkit.inference.engines import packing
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.support import machine
 from vitkit.support.global_state import global_state_kept
@@ -111,12 +110,6 @@ def test_cores_with_images_of_their_own_give_the_same_logits():
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
-
-
-@pytest.mark.parametrize("attend", [packing.attend_by_convolution, packing.attend_by_products])
-def test_attention_kernels_follow_the_formula(attend):
-    q, k, v = torch.randn(3, 2, 3, 130, 8)
-    torch.testing.assert_close(attend(q, k, v, None, 0), (q @ k.mT / 8**0.5).softmax(3) @ v)
 
 
 def test_run_refuses_an_old_python_and_leaves_nothing_broken(tmp_path):

@@ -84,10 +84,6 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
         self.proj = nn.Linear(width, width)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
-        """An engine may put a faster kernel here."""
-        return F.scaled_dot_product_attention(q, k, v, bias, dropout)
-
     def forward(
         self, x: Tensor, sizes: Tensor | None, keep: int | None, with_weights: bool, angles: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -104,7 +100,7 @@ class Attention(nn.Module):
             weights = (scores if bias is None else scores + bias).softmax(-1)
             out = F.dropout(weights, dropout) @ v
         else:
-            out = self.attend(q, k, v, bias, dropout)
+            out = F.scaled_dot_product_attention(q, k, v, bias, dropout)
         return self.proj(out.transpose(1, 2).flatten(2)), k, weights
 
 

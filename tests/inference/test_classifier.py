@@ -1,7 +1,6 @@
 import csv
 import itertools
 import json
-import pickle
 import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -17,7 +16,6 @@ from sklearn import metrics
 
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
 from vitkit.evaluation.metrics import Scorecard, bootstrap_f1, wilson_interval
-from vitkit.inference.engines.packing import PackedLinear
 from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
 from vitkit.inference.streaming import stream_outputs
@@ -107,35 +105,6 @@ def test_half_precision_is_close_and_gpu_options_are_refused_on_a_cpu(trained, p
     ):
         with pytest.raises((ValueError, OSError), match=says):
             Classifier(trained, device="cpu", **options)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("changes", [{}, {"hidden_act": "gelu_new", "qkv_bias": False}, {"token_merging": 3}])
-def test_packed_layers_give_the_models_logits_and_can_be_pickled(monkeypatch, changes):
-    monkeypatch.setattr("vitkit.inference.engines.pytorch.packing_pays", lambda *_: True)
-    model, pixels = tiny_model(**changes), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
-    expected = model(model.image_processor.standardize(pixels)).logits
-    engine = TorchEngine(model, torch.device("cpu"))
-    assert sum(isinstance(module, PackedLinear) for module in engine.model.modules()) == 8
-    for each in engine, pickle.loads(pickle.dumps(engine)):
-        torch.testing.assert_close(each(pixels).logits, expected)
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
-@pytest.mark.parametrize("targets", [["qkv"], ["fc1"], ["blocks.1.fc2"]])
-def test_packing_keeps_an_unmerged_adapter(monkeypatch, targets, precision, tolerance):
-    from peft import LoraConfig
-
-    if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        pytest.skip("this processor cannot pack bf16")
-    monkeypatch.setattr("vitkit.inference.engines.pytorch.packing_pays", lambda *_: True)
-    model, pixels = tiny_model(), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
-    plain = model(model.image_processor.standardize(pixels)).logits
-    model.add_adapter(LoraConfig(target_modules=targets, lora_alpha=64, init_lora_weights=False))
-    expected = model.eval()(model.image_processor.standardize(pixels)).logits
-    assert (expected - plain).abs().max() > 0.2
-    engine = TorchEngine(model, torch.device("cpu"), precision)
-    torch.testing.assert_close(engine(pixels).logits, expected, atol=tolerance, rtol=0)
 
 
 def test_a_short_batch_replays_the_graph_of_a_full_one(monkeypatch):

@@ -24,7 +24,7 @@ import vitkit
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
 from vitkit.features import cache, probing
 from vitkit.features.reader import FeatureReader
-from vitkit.formats.onnx_format import to_onnx
+from vitkit.formats.onnx_format import to_engine_graph
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.optimization.int8 import to_int8
 from vitkit.training.names import as_words
@@ -215,7 +215,7 @@ def test_a_summary_head_survives_merging_and_int8(summarising, tmp_path):
     model = ViTForImageClassification.from_pretrained(summarising.output, token_merging=1).requires_grad_(False)
     pixels = torch.from_numpy(np.stack([model.image_processor.pixels(image) for image, _ in marked(40, 1)]))
     values = model.image_processor.standardize(pixels)
-    engine = OnnxEngine(to_onnx(to_int8(model, values), any_batch=False), model.image_processor)
+    engine = OnnxEngine(to_engine_graph(to_int8(model, values)), model.image_processor)
     assert (engine(pixels).logits.argmax(1) == model(values).logits.argmax(1)).float().mean() > 0.85
 
 

@@ -12,10 +12,9 @@ from tqdm.auto import tqdm
 
 from ..data.splits import Split
 from ..image_processing import VitkitImageProcessor
-from ..inference.engines import EngineOutputs
+from ..inference.engines import Engine, EngineOutputs, openvino
+from ..inference.engines.choice import engine_for, warm_up
 from ..inference.engines.layers import light_copy
-from ..inference.engines.packing import packing_pays
-from ..inference.engines.pytorch import TorchEngine
 from ..inference.streaming import rows_for
 from ..modeling import ViTForImageClassification
 from ..network import summary_count
@@ -23,7 +22,7 @@ from . import cache
 
 _ZOOMS = {"zoomed": 0.8, "close": 0.6}  # the share of each side that is seen
 VIEWS = "whole", "mirrored", *_ZOOMS
-_TIMED_BATCHES = 2
+_FEWEST_TIMED = 16
 _VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
 _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
 
@@ -41,8 +40,7 @@ class FeatureReader:
             [("pooled", np.float32, (config.pooled_width,)), ("summaries", np.float32, summary_shape)]
         )
         # The head that is fitted to these features answers as well from exact ones.
-        is_halved = device.type == "cpu" and packing_pays(config.hidden_size, torch.bfloat16)
-        self.precision = "bf16" if is_halved else "fp32"
+        self.precision = "bf16" if openvino.suits(model, device, "bf16") else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
 
     def features(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[EngineOutputs]:
@@ -84,8 +82,8 @@ class FeatureReader:
 
     def seconds_per_image(self, split: Split) -> float:
         """On this machine, with decoding."""
-        few = split.peek(_TIMED_BATCHES * self._engine.batch_size)
-        list(self.encode(few.peek(2), "whole"))  # The first call also prepares the kernels.
+        few, processor = split.peek(max(_FEWEST_TIMED, self._engine.batch_size)), self.model.image_processor
+        warm_up(self._engine, torch.zeros(2, processor.num_channels, *processor.output_size, dtype=torch.uint8))
         start = time.monotonic()
         list(self.encode(few, "whole"))
         return (time.monotonic() - start) / len(few)
@@ -98,9 +96,9 @@ class FeatureReader:
         return processor.changed(size=larger, crop_size=processor.output_size, do_center_crop=True)
 
     @cached_property
-    def _engine(self) -> TorchEngine:
+    def _engine(self) -> Engine:
         model = light_copy(self.model)
-        return TorchEngine(model, self.device, self.precision, features_only=True, tokens_before=self._tokens_before)
+        return engine_for(model, self.device, self.precision, features_only=True, tokens_before=self._tokens_before)
 
     def _cache(self, view: str) -> cache.FeatureCache:
         config = self.model.config

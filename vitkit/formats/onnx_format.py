@@ -1,4 +1,4 @@
-"""A model as an ONNX graph: `pixel_values` in, `logits` out, with any batch size."""
+"""A model as an ONNX graph: `pixel_values` in, `logits` out."""
 
 import importlib
 import json
@@ -10,21 +10,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ..network import Network
 from ..support.machine import cores
+from .network_graph import NetworkGraph
 from .runtime import import_onnxruntime
 
 if TYPE_CHECKING:  # Running a graph needs no transformers.
     from ..modeling import ViTForImageClassification
 
 
-class _Outputs(nn.Module):
-    def __init__(self, model: "ViTForImageClassification", count: int) -> None:
+class _Logits(nn.Module):
+    def __init__(self, model: "ViTForImageClassification") -> None:
         super().__init__()
-        self.model, self.count = model, count
+        self.model = model
 
-    def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.model.outputs(pixel_values)
-        return (outputs.logits, outputs.pooled)[: self.count]
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.model.outputs(pixel_values).logits
 
 
 def require_onnx(to_write: bool = True) -> None:
@@ -38,26 +39,23 @@ def require_onnx(to_write: bool = True) -> None:
         ) from None
 
 
-def to_onnx(
-    model: "ViTForImageClassification", any_batch: bool = True, card: str | None = None, with_pooled: bool = False
-) -> bytes:
-    """The graph, with the labels, preprocessing and card in its metadata. Without `any_batch` it takes one image."""
+def to_onnx(model: "ViTForImageClassification", card: str | None = None) -> bytes:
+    """For any runtime and batch size, with the labels, preprocessing and card in its metadata."""
     require_onnx()
-    if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2**31 - 2**24:
-        raise NotImplementedError("more than 2 GB of weights in one file")
-    processor, outputs = model.image_processor, ["logits", "pooled"] if with_pooled else ["logits"]
-    example = torch.zeros(2 if any_batch else 1, processor.num_channels, *processor.output_size)
+    _require_one_file(model)
+    processor = model.image_processor
+    example = torch.zeros(2, processor.num_channels, *processor.output_size)
     exporter = logging.getLogger("torch.onnx")
     level = exporter.level
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About torch's own internals.
             exporter.setLevel(logging.ERROR)
             program = torch.onnx.export(
-                _Outputs(model, len(outputs)).eval(),
+                _Logits(model).eval(),
                 (example,),
                 input_names=["pixel_values"],
-                output_names=outputs,
-                dynamic_shapes=({0: "batch"},) if any_batch else None,
+                output_names=["logits"],
+                dynamic_shapes=({0: "batch"},),
                 opset_version=20,  # The first with a Gelu operator.
                 verbose=False,
             )
@@ -66,14 +64,33 @@ def to_onnx(
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    program.model.metadata_props.update(_notes(model))
+    program.model.doc_string = card
+    return bytes(program.model_proto.SerializeToString())
+
+
+def to_engine_graph(model: Network) -> bytes:
+    """For `OnnxEngine`: one image in, and its `logits` and `pooled` vector out. Layers may be quantised."""
+    require_onnx()
+    _require_one_file(model)
+    network = NetworkGraph(model)
+    network.give_logits()
+    network.give_pooled()
+    return network.graph.serialised(_notes(model))
+
+
+def _require_one_file(model: Network) -> None:
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2**31 - 2**24:
+        raise NotImplementedError("more than 2 GB of weights in one file")
+
+
+def _notes(model: Network) -> dict[str, str]:
     notes = {
         "labels": model.config.labels,
         "problem_type": model.config.problem_type,
-        "preprocessing": processor.settings(),
+        "preprocessing": model.image_processor.settings(),
     }
-    program.model.metadata_props.update({name: json.dumps(value) for name, value in notes.items()})
-    program.model.doc_string = card
-    return bytes(program.model_proto.SerializeToString())
+    return {name: json.dumps(value) for name, value in notes.items()}
 
 
 def open_session(graph: bytes | Path, threads: int = 0) -> Any:

@@ -17,8 +17,8 @@ from ..repository import expanded
 from ..support.answers import ranked
 from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine, EngineOutputs
+from .engines.choice import engine_for
 from .engines.onnx_runtime import OnnxEngine
-from .engines.pytorch import TorchEngine
 from .habits import Drift
 from .streaming import outputs_for, stream_outputs
 from .training_set import TrainingSet
@@ -82,7 +82,7 @@ class Classifier:
             chosen = "fp32"
         model = open_model(self._source)
         self._architecture, self._framing = model.config, model.image_processor
-        self.engine = TorchEngine(model, device, asked or chosen, compile, batch_size)
+        self.engine = engine_for(model, device, asked or chosen, compile, batch_size)
 
     @cached_property
     def training_set(self) -> TrainingSet | None:

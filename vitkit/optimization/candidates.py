@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.splits import Split
-from ..formats.onnx_format import to_onnx
+from ..formats.onnx_format import to_engine_graph
 from ..inference.engines import Engine, EngineOutputs
+from ..inference.engines.choice import engine_for
 from ..inference.engines.layers import light_copy
 from ..inference.engines.onnx_runtime import OnnxEngine
-from ..inference.engines.pytorch import TorchEngine
 from ..modeling import ViTForImageClassification
 from ..support.machine import map_ahead
 from .comparison import Reference, fits, is_clearly_out
@@ -106,7 +106,7 @@ class Evaluator:
         return to_int8(model, model.image_processor.standardize(self.pixels[:_CALIBRATION_IMAGES]))
 
     def graph(self, candidate: Candidate) -> bytes:
-        return to_onnx(model_for(self._int8, candidate), any_batch=False, with_pooled=True)
+        return to_engine_graph(model_for(self._int8, candidate))
 
     def engine(self, candidate: Candidate) -> Engine:
         if candidate.name == "exact":
@@ -114,7 +114,7 @@ class Evaluator:
         if candidate.precision == "int8":
             return OnnxEngine(self.graph(candidate), self.shape.model.image_processor)
         model = model_for(self.shape.model, candidate)
-        return TorchEngine(model, self.baseline.exact.engine.device, candidate.precision)
+        return engine_for(model, self.baseline.exact.engine.device, candidate.precision)
 
     def measure(self, candidate: Candidate, to_beat: float) -> None:
         """Its speed, and unless that rules it out, its loss."""

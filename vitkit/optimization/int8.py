@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ..formats.graph import Graph, Value
 from ..inference.engines.layers import block_layers, replace_layers
 from ..modeling import ViTForImageClassification
 
@@ -15,7 +16,7 @@ _MOST_ERROR = 0.1  # relative error of a layer's output, past which it stays in 
 
 
 class Int8Linear(nn.Module):
-    """Weights in int8 per output, and inputs in uint8 per image. Outside an ONNX export, it simulates that.
+    """Weights in int8 per output, and inputs in uint8 per image. `forward` simulates what `write` puts in a graph.
 
     A few input channels of a ViT are far larger than the rest, and would use up the 8 bits. Dividing each channel by
     a power of its range, and multiplying its weights by the same, shares the trouble (SmoothQuant, Xiao et al., 2023).
@@ -36,14 +37,13 @@ class Int8Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.gain
-        if torch.onnx.is_in_onnx_export():
-            inputs, shape = (x, self.weight, self.step, None, self.bias), (*x.shape[:-1], len(self.step))
-            return torch.onnx.ops.symbolic(
-                "com.microsoft::DynamicQuantizeMatMul", inputs, dtype=x.dtype, shape=shape, version=1
-            )
         low, high = x.amin((1, 2), keepdim=True).clamp(max=0), x.amax((1, 2), keepdim=True).clamp(min=0)
         step = (high - low).clamp(min=1e-12) / 255
         return ((x / step).round() * step) @ (self.weight * self.step) + self.bias
+
+    def write(self, g: Graph, x: Value) -> Value:
+        weights = self.weight, self.step, None, self.bias
+        return g("DynamicQuantizeMatMul", g("Mul", x, self.gain), *weights, domain="com.microsoft")
 
 
 @torch.no_grad()

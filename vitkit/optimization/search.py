@@ -15,9 +15,9 @@ from ..formats.destination import model_paths, require_apart
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import note_precision, open_model
 from ..hub.card import write_optimized_card
+from ..inference.engines.choice import engine_for
 from ..inference.engines.fp8 import has_fp8
 from ..inference.engines.layers import light_copy
-from ..inference.engines.pytorch import TorchEngine
 from ..inference.streaming import outputs_for
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
@@ -67,7 +67,7 @@ def prepare(
     known = TrainingSet.if_any(source)
     model = _open_exact(source)
     validation = choose_validation_set(options, model.config, known, output)
-    images, config, exact = validation.images, model.config, TorchEngine(light_copy(model), device)
+    images, config, exact = validation.images, model.config, engine_for(light_copy(model), device)
     targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
     reshaper = None
     if known is not None and validation.train_images is not None:

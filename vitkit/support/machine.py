@@ -102,10 +102,6 @@ def _processor() -> str:
     return info.read_text() if info.exists() else platform.processor()
 
 
-def is_amd() -> bool:
-    return "AuthenticAMD" in _processor()
-
-
 def fast_half_precision(device: "torch.device") -> bool:
     """Whether the device has instructions for bf16. Emulated, it is slower than fp32."""
     import torch

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...formats.onnx_format import open_session
 from ...framing import Framing
 from . import EngineOutputs
-from .workers import worker_count, workers
+from .workers import IMAGES_PER_WORKER, worker_count, workers
 
 
 class OnnxEngine:
@@ -22,7 +22,7 @@ class OnnxEngine:
 
     def __init__(self, graph: bytes | Path, framing: Framing, batch_size: int | None = None) -> None:
         self.session = open_session(graph, threads=1)
-        self.batch_size = batch_size or 8 * worker_count()
+        self.batch_size = batch_size or IMAGES_PER_WORKER * worker_count()
         self._offset, self._gain = framing.normalisation()
 
     def __call__(self, pixels: Tensor) -> EngineOutputs:

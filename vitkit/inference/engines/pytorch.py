@@ -15,7 +15,6 @@ from ...vit import patch_grid
 from ..memory import MemoryGuard
 from . import EngineOutputs, usual_batch_size
 from .fp8 import has_fp8, to_fp8
-from .packing import pack_blocks, packing_pays
 from .workers import worker_count, workers
 
 _NARROWEST_SHARED = 192  # A narrower model spends its time in Python, which runs one thread at a time.
@@ -49,8 +48,7 @@ class TorchEngine:
             )
         dtype, width, framing = _DTYPES[precision], model.config.hidden_size, model.image_processor
         self._compiles = compile and can_compile(device)
-        packs = device.type == "cpu" and not self._compiles and packing_pays(width, dtype)
-        model = model.to(device, torch.float32 if packs else dtype).eval()
+        model = model.to(device, dtype).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
         self.device = device
         self._features_only, self._tokens_before = features_only, tokens_before
@@ -65,8 +63,6 @@ class TorchEngine:
         self._memory = MemoryGuard()
         if self._compiles:
             compile_blocks(self.model)
-        elif packs:
-            pack_blocks(self.model, per_worker * tokens, dtype)
 
     @torch.no_grad()
     def _forward(self, pixels: Tensor) -> EngineOutputs:

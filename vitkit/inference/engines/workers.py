@@ -12,6 +12,8 @@ import torch
 
 from ...support.machine import cores
 
+IMAGES_PER_WORKER = 8  # in a batch that is shared out an image at a time. With fewer, cores wait at its end.
+
 
 def worker_count() -> int:
     return min(torch.get_num_threads(), cores())

@@ -1,0 +1,74 @@
+"""Write an ONNX graph an operator at a time."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+Value = str  # the name of a tensor in the graph
+_OPSETS = {"": 20, "com.microsoft": 1}  # 20 is the first with a Gelu operator.
+_IR_VERSION = 9
+_FEWEST_WEIGHTS = 4096  # A smaller constant may be a shape or an index, which a runtime needs as it reads the graph.
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: list[Any] = []
+        self._inputs: dict[Value, tuple[int, ...]] = {}
+        self.outputs: dict[Value, tuple[int, ...]] = {}
+        self._constants: dict[Value, np.ndarray] = {}
+
+    def input(self, name: str, shape: tuple[int, ...]) -> Value:
+        self._inputs[name] = shape
+        return name
+
+    def output(self, name: str, value: Value, shape: tuple[int, ...]) -> None:
+        self._add("Reshape", [value, list(shape)], [name])
+        self.outputs[name] = shape
+
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
+        """An input is a value, None for one that is left out, or a constant: a tensor, a float or a list of ints."""
+        return self.several(1, operator, *inputs, **attributes)[0]
+
+    def several(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[Value]:
+        outputs = [f"{operator}_{len(self._nodes)}_{index}" for index in range(count)]
+        self._add(operator, list(inputs), outputs, **attributes)
+        return outputs
+
+    def _add(self, operator: str, inputs: list[Any], outputs: list[Value], **attributes: Any) -> None:
+        from onnx.helper import make_node
+
+        self._nodes.append(make_node(operator, list(map(self._value, inputs)), outputs, **attributes))
+
+    def _value(self, given: Any) -> Value:
+        if given is None or isinstance(given, Value):
+            return given or ""
+        name = f"constant_{len(self._constants)}"
+        if isinstance(given, Tensor):
+            self._constants[name] = given.detach().contiguous().numpy()
+        else:
+            self._constants[name] = np.array(given, np.float32 if isinstance(given, float) else np.int64)
+        return name
+
+    @property
+    def weights(self) -> dict[Value, np.ndarray]:
+        """The large constants. They share the memory of the tensors that they came from."""
+        constants = self._constants.items()
+        return {name: each for name, each in constants if each.dtype == np.float32 and each.size >= _FEWEST_WEIGHTS}
+
+    def serialised(self, notes: dict[str, str] | None = None, with_weights: bool = True) -> bytes:
+        """Without its `weights`, the graph takes them as inputs, and they are not copied."""
+        from onnx import TensorProto, helper, numpy_helper
+
+        def described(shapes: dict[Value, tuple[int, ...]]) -> list[Any]:
+            return [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+
+        outside = {} if with_weights else {name: each.shape for name, each in self.weights.items()}
+        inside = [numpy_helper.from_array(each, name) for name, each in self._constants.items() if name not in outside]
+        inputs, outputs = described(self._inputs | outside), described(self.outputs)
+        graph = helper.make_graph(self._nodes, "vitkit", inputs, outputs, inside)
+        domains = {node.domain for node in self._nodes}
+        opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items() if domain in domains]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        helper.set_model_props(model, notes or {})
+        return bytes(model.SerializeToString())
