@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..inference.engines import Engine
+from ..inference.engines.choice import warm_up
 from ..inference.engines.workers import worker_count
 
 _ROUNDS, _LEAST_SECONDS = 5, 0.15
@@ -33,7 +34,8 @@ class Runner(NamedTuple):
 def race(variant: Runner, exact: Runner) -> dict[str, Any]:
     """Time the two in turns, so that a change in the machine's load falls on both."""
     is_exact = variant.engine is exact.engine
-    variant.rate()  # The first call also prepares the kernels.
+    for each in variant, exact:
+        warm_up(each.engine, each.pixels[:2])
     own, exact_rates = [], []
     for _ in range(_ROUNDS):
         own.append(variant.rate())
