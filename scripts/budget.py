@@ -1,15 +1,16 @@
 """How often `vitkit optimize` keeps its budget, by resampling stored predictions.
 
-    python scripts/max_drop.py MODEL DATA --store FILE.pt
+    python scripts/budget.py MODEL DATA --store FILE.pt
 
 Each variant answers all the images once. Those images then stand for the world: the search sees a sample of them, drawn
-with replacement, and its choice is scored on all. A default model's variants are its shapes; any other's are int8 with
-ever more merging.
+with replacement, and its choice is scored on all. The variants are int8 with ever more merging, or with `--blocks`
+a default model's first blocks. The guard against a change of scene, which only turns variants down, is left out.
 """
 
 import argparse
 import math
 import statistics
+import time
 from pathlib import Path
 
 import torch
@@ -17,27 +18,33 @@ from common import hardware
 
 from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
-from vitkit.features.ridge import log_losses
 from vitkit.optimization import search
+from vitkit.optimization.candidates import Evaluator
 from vitkit.optimization.comparison import Reference, fits
-from vitkit.optimization.reshaping import SIDES, most_log_loss
+from vitkit.optimization.original import prepare
+from vitkit.optimization.reshaping import depths_of
 from vitkit.optimization.validation import ValidationOptions
+from vitkit.training.time_limit.clock import Clock
 
 DRAWS = 1000
 
 
 @torch.no_grad()
-def predictions(model, data, rungs):
+def predictions(model, data, rungs, by_blocks):
     """The exact logits, the targets, whether the variants form a ladder, and their logits by the work they save."""
-    evaluator, _, reshaper = search.prepare(model, ValidationOptions(data, ReadOptions()), 1, torch.device("cpu"))
-    if reshaper is None:
-        reference = evaluator.baseline.reference[evaluator.baseline.order]
+    clock = Clock(600, time.monotonic(), torch.device("cpu"))
+    original = prepare(model, ValidationOptions(data, ReadOptions()), 1, clock)
+    baseline, trunk = original.baseline, original.trunk
+    if not by_blocks:
+        evaluator, reference = Evaluator(original.shape, baseline), baseline.reference[baseline.order]
         ladder = search.ladder_for(evaluator, "int8")[:rungs]
         variants = {rung.saving: evaluator.answers(evaluator.engine(rung), math.inf)[0] for rung in ladder}
-    else:
-        reference, shapes = evaluator.baseline.reference, (shape for side in SIDES for shape in reshaper.shapes(side))
-        variants = {shape.saving: shape.logits for shape in shapes}
-    return reference.logits, reference.targets, reshaper is None, variants
+        return reference.logits, reference.targets, True, variants
+    if trunk is None:
+        raise SystemExit("--blocks needs a model from the default method, and all its training images")
+    probes = {1 - depth / trunk.variant.depth: trunk.probe(depth) for depth in depths_of(trunk.variant)[1:]}
+    variants = {saving: trunk.shape(each, each.reader, baseline.images, None).logits for saving, each in probes.items()}
+    return baseline.reference.logits, baseline.reference.targets, False, variants
 
 
 def by_bisection(sample, variants, max_drop):
@@ -52,14 +59,7 @@ def by_bisection(sample, variants, max_drop):
 
 
 def cheapest_shape(sample, variants, max_drop):
-    truth = torch.eye(sample.logits.shape[1])[sample.targets]
-
-    def log_loss(logits):
-        return float(log_losses(logits, truth, Task.SINGLE_LABEL).mean())
-
-    allowed = most_log_loss(log_loss(sample.logits), max_drop)
-    sure_enough = {saving: logits for saving, logits in variants.items() if log_loss(logits) <= allowed}
-    return max((saving for saving, logits in sure_enough.items() if fits(sample.judge(logits), max_drop)), default=None)
+    return max((saving for saving, logits in variants.items() if fits(sample.judge(logits), max_drop)), default=None)
 
 
 def main():
@@ -68,9 +68,10 @@ def main():
     parser.add_argument("data")
     parser.add_argument("--store", type=Path, required=True)
     parser.add_argument("--rungs", type=int, help="store only the first so many")
+    parser.add_argument("--blocks", action="store_true")
     args = parser.parse_args()
     if not args.store.exists():
-        torch.save(predictions(args.model, args.data, args.rungs), args.store)
+        torch.save(predictions(args.model, args.data, args.rungs, args.blocks), args.store)
     exact, targets, is_ladder, variants = torch.load(args.store)
     world, choose = Reference(exact, targets, Task.SINGLE_LABEL), by_bisection if is_ladder else cheapest_shape
     drops = {saving: world.judge(logits)["drop"] for saving, logits in variants.items()}

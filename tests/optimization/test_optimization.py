@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -23,12 +24,13 @@ from vitkit.features.variant import _FirstBlocks
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.training_set import TrainingSet
-from vitkit.optimization import candidates, reshaping
+from vitkit.optimization import candidates, original, reshaping
 from vitkit.optimization import search as optimization
 from vitkit.optimization.comparison import Reference, fits
 from vitkit.optimization.int8 import Int8Linear
 from vitkit.optimization.schedules import merging_schedule, share_saved
 from vitkit.optimization.validation import ValidationOptions, choose_validation_set
+from vitkit.training.time_limit.clock import Clock
 
 
 def error(ours, exact):
@@ -66,14 +68,41 @@ def test_loss_counts_paired_answers():
     assert Reference(exact, None, Task.SINGLE_LABEL).judge(variant)["drop"] == 8
 
 
-@pytest.mark.parametrize(("count", "max_drop"), [(100, 2), (500, 1), (500, 2)])
+def test_a_slight_change_needs_few_images_and_a_large_one_many():
+    torch.manual_seed(0)
+    exact = 3 * torch.randn(60, 5)
+    far = 20 * torch.eye(5)[exact.argmax(1)]  # No answer is near the boundary, so none shows a loss.
+    near, sure = (Reference(each, exact.softmax(1).multinomial(1)[:, 0], Task.SINGLE_LABEL) for each in (exact, far))
+    assert fits(near.judge(exact + 0.02 * torch.randn_like(exact)), 1)
+    assert sure.judge(far / 2)["drop"] == 0 and not fits(sure.judge(far / 2), 1)
+
+
+def test_a_shape_is_judged_on_all_images_though_its_variant_stops_short():
+    exact, targets = 9 * torch.eye(2)[[0] * 1000], torch.zeros(1000, dtype=torch.long)
+    shape = exact.clone()
+    shape[-30:] = shape[-30:].flip(1)
+    variant = shape[:100].clone()
+    variant[:2] = variant[:2].flip(1)
+    loss = Reference(exact, targets, Task.SINGLE_LABEL).judge(variant, shape)
+    assert (loss["drop"], loss["expected_drop"], loss["count"]) == pytest.approx((3 + 2, 3 + 2, 100))
+    assert loss["standard_error"] == pytest.approx(100 * (0.03 * 0.97 / 1000 + 0.02 * 0.98 / 100) ** 0.5, rel=0.05)
+
+
+def test_a_large_gain_on_a_few_images_is_taken_for_luck():
+    targets = torch.zeros(40, dtype=torch.long)
+    exact, variant = (9 * torch.eye(2)[[1] * wrong + [0] * (40 - wrong)] for wrong in (12, 6))
+    loss = Reference(exact, targets, Task.SINGLE_LABEL).judge(variant)
+    assert loss["most_drop"] < 0 and not fits(loss, 1) and fits(loss, 5)
+
+
+@pytest.mark.parametrize(("count", "max_drop"), [(100, 1), (100, 2), (500, 1), (500, 2)])
 def test_the_budget_holds_nine_times_in_ten(count, max_drop):
     """A calibrated model, and ever noisier variants. The last that passes on a sample is judged on all."""
     torch.manual_seed(0)
     exact = 3 * torch.randn(40_000, 5)
     everything = Reference(exact, exact.softmax(1).multinomial(1)[:, 0], Task.SINGLE_LABEL)
     noise = torch.randn_like(exact)
-    ladder = [exact + strength * noise for strength in (0, 0.2, 0.35, 0.5, 0.65, 0.8, 1)]
+    ladder = [exact + strength * noise for strength in (0, 0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 1)]
     true_drops, chosen = [everything.judge(rung)["drop"] for rung in ladder], []
     for rows in torch.randint(len(exact), (200, count)):
         passing = itertools.takewhile(
@@ -106,10 +135,13 @@ class PretendEvaluator:
     def __init__(self, gain, limit):
         self.gain, self.limit = gain, limit
         self.shape = SimpleNamespace(name="", model=SimpleNamespace(config=ViTConfig()))
-        self.baseline = SimpleNamespace(exact=SimpleNamespace(engine=SimpleNamespace(device=None)))
+        self.baseline = SimpleNamespace(
+            exact=SimpleNamespace(engine=SimpleNamespace(device=None)), clock=Clock(3, time.monotonic(), None)
+        )
 
-    def measure(self, candidate, to_beat):
+    def measure(self, candidate, to_beat, seconds=None):
         candidate.speed = {"speedup": (self.gain if candidate.precision == "int8" else 1) / (1 - candidate.saving)}
+        candidate.speed["images_per_second"] = 100
         if candidate.speed["speedup"] > to_beat or candidate.name == "exact":
             candidate.overall, candidate.fits = {}, candidate.saving <= self.limit
 
@@ -133,7 +165,12 @@ def speeds(monkeypatch):
     def use(speedup):
         def race(variant, exact):
             ratio = 1.0 if variant.engine is exact.engine else speedup(variant.engine)
-            return {"images_per_second": ratio, "speed_range": (ratio, ratio), "speedup": ratio, "faster": ratio > 1}
+            return {
+                "images_per_second": 100 * ratio,
+                "speed_range": (ratio, ratio),
+                "speedup": ratio,
+                "faster": ratio > 1,
+            }
 
         monkeypatch.setattr(candidates, "race", race)
         monkeypatch.setattr(optimization, "_SAVINGS", (0.1, 0.3))
@@ -151,7 +188,7 @@ def test_int8_winner_runs_everywhere_and_is_not_inherited(cli, speeds, trained, 
     faster, out = iter([2, 3]), tmp_path / "out"
     speeds(lambda engine: next(faster) if isinstance(engine, OnnxEngine) else 1)
     result = cli("optimize", trained, unseen, "--max-drop", 3, "--output", out, "--device", "cpu")
-    assert (result["chosen"], result["search_images"], result["confirmation_images"]) == ("int8, merging 27%", 39, 39)
+    assert (result["chosen"], result["images"]) == ("int8, merging 27%", 78)
     assert cli("evaluate", out, photos)["accuracy"] == 1
     (fast,), (exact,) = (
         Classifier(out, precision=p).predict(photos / "red/0.png", abstain=True) for p in (None, "fp32")
@@ -191,7 +228,7 @@ def test_a_slower_variant_is_never_chosen(cli, speeds, without_int8, trained, un
 def test_too_few_images_get_the_safer_variant(cli, speeds, trained, photos, tmp_path, monkeypatch):
     speeds(lambda _: 2)
     monkeypatch.setattr(optimization, "_precisions", lambda _: ["bf16"])
-    text = cli("optimize", trained, photos, "--max-drop", 1, "--output", tmp_path, text=True)
+    text = cli("optimize", trained, photos, "--max-drop", 0.01, "--output", tmp_path, text=True)
     assert "too few to vouch" in text and "exact model" in text and "merging" not in text
     assert "trained on these images" in cli.err
 
@@ -290,9 +327,9 @@ def test_images_that_the_head_learnt_from_are_judged_as_new_ones(base, tmp_path)
         picture((99, 99, 99), i).save(tmp_path / f"photos/{i % 2}/{i}.png")
     model = vitkit.train(tmp_path / "photos", tmp_path / "model", model=base).output
     options = ValidationOptions(str(tmp_path / "photos"), ReadOptions())
-    evaluator, _, _ = optimization.prepare(str(model), options, 1, torch.device("cpu"))
-    answers = evaluator.shape.logits, evaluator.shape.fitted_logits
-    left_out, fitted = (evaluator.baseline.reference.judge(logits)["accuracy"] for logits in answers)
+    found = original.prepare(str(model), options, 1, Clock(3, time.monotonic(), torch.device("cpu")))
+    answers = found.shape.logits, found.shape.fitted_logits
+    left_out, fitted = (found.baseline.reference.judge(logits)["accuracy"] for logits in answers)
     assert left_out < min(0.65, fitted - 0.05)
 
 

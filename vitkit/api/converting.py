@@ -1,5 +1,6 @@
 """The commands that weigh a model, or make another form of it."""
 
+import time
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -58,6 +59,8 @@ class Optimize(ReadOptions, Arguments):
     max_drop: Annotated[float, number("accuracy to give up at most, in points", "POINTS")]
     output: Annotated[str | Path, path("the faster model's folder", "DIR")]
     split: Annotated[str | None, text("default: validation and train, as far as they can judge the model")] = None
+    unlabelled: Annotated[str | Path | None, path("more images, for the model to teach its student on", "DIR")] = None
+    time_limit: Annotated[float, number("search for this long at most", "MINUTES", "minutes", above=0)] = 3
     max_images: Annotated[int, whole(least=20)] = 1000
     seed: Seed = 0
     overwrite: Overwrite = False
@@ -68,12 +71,17 @@ class Optimize(ReadOptions, Arguments):
 @command(Optimize)
 def optimize(args: Optimize) -> results.Optimization:
     """Find the fastest variant in an accuracy budget."""
+    started = time.monotonic()
     from ..optimization import search
     from ..optimization.validation import ValidationOptions
+    from ..support.machine import pick_device
+    from ..training.time_limit.clock import Clock
 
-    options = ValidationOptions(args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable)
-    output = Path(args.output)
-    metrics = search.optimize(str(args.model), options, args.max_drop, output, args.device, args.overwrite)
+    options = ValidationOptions(
+        args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable, args.unlabelled
+    )
+    output, clock = Path(args.output), Clock(args.time_limit, started, pick_device(args.device))
+    metrics = search.optimize(str(args.model), options, args.max_drop, output, clock, args.overwrite)
     return results.Optimization(metrics, output)
 
 

@@ -72,8 +72,9 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
     (folder / CARD).write_text(card, "utf-8")
 
 
-def write_optimized_card(folder: Path, name: str, source: str, result: dict[str, Any]) -> None:
-    lineage = lineage_of(source, folder)
+def write_optimized_card(folder: Path, name: str, source: str, result: dict[str, Any], student: str | None) -> None:
+    """A `student` is the backbone that has taken the place of the source's own."""
+    lineage = lineage_of(student or source, folder)
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag="image-classification",
@@ -82,7 +83,8 @@ def write_optimized_card(folder: Path, name: str, source: str, result: dict[str,
     )
     use = use_section("vitkit", name, read_config(source).get("problem_type") == Task.MULTI_LABEL.value)
     values = {"name": name, "source": _public_name(source), "result": result, "use": use}
-    card = render("optimized.md.jinja", metadata=metadata.to_yaml(line_break="\n"), **values)
+    backbone = student and _public_name(student)
+    card = render("optimized.md.jinja", metadata=metadata.to_yaml(line_break="\n"), student=backbone, **values)
     (folder / CARD).write_text(card, "utf-8")
 
 

@@ -19,9 +19,11 @@ from ..inference.engines.layers import light_copy
 from ..inference.engines.onnx_runtime import OnnxEngine
 from ..modeling import ViTForImageClassification
 from ..support.machine import map_ahead
+from ..training.time_limit.clock import Clock
 from .comparison import Reference, fits, is_clearly_out
 from .int8 import to_int8
-from .reshaping import Shape
+from .scenes import distant_answers, loss_elsewhere
+from .shapes import Shape
 from .timing import Runner, race
 
 _CALIBRATION_IMAGES, _IMAGES_BETWEEN_LOOKS = 24, 32
@@ -35,10 +37,9 @@ class Candidate:
     token_merging: int | list[int] = 0
     saving: float = 0.0  # the share of the arithmetic that merging removes
     speed: dict[str, Any] = field(default_factory=dict)
-    # Its loss on the first half of the images, on the second, and on all that it was run on
-    search: dict[str, Any] | None = None
-    confirmation: dict[str, Any] | None = None
-    overall: dict[str, Any] | None = None
+    overall: dict[str, Any] | None = None  # its loss, on the images that it was run on
+    drop_elsewhere: float | None = None  # what its merging may lose under a change of scene
+    seconds_to_build: float = 0.0  # and to time
     fits: bool = False
     bias: Tensor | None = None  # what it adds to each logit, on average
     displacement: float = 0.0  # the cosine distance by which it moves nearly every pooled vector, at most
@@ -60,7 +61,7 @@ class Candidate:
 
     def record(self) -> dict[str, Any]:
         settings = {"name": self.name, "precision": self.precision, "token_merging": self.token_merging}
-        losses = {"search": self.search, "confirmation": self.confirmation, "overall": self.overall}
+        losses = {"overall": self.overall, "drop_elsewhere": self.drop_elsewhere}
         return settings | self.speed | losses | {"fits": self.fits}
 
 
@@ -73,6 +74,7 @@ class Baseline:
     reference: Reference
     exact: Runner
     max_drop: float
+    clock: Clock
 
 
 def model_for(model: ViTForImageClassification, candidate: Candidate) -> ViTForImageClassification:
@@ -98,7 +100,11 @@ class Evaluator:
 
     @cached_property
     def pixels(self) -> Tensor:
-        return pixels_of(self.baseline.images, self.shape.model)[self.baseline.order]
+        """The first few images."""
+        return self._pixels_at(self.baseline.order[: max(_CALIBRATION_IMAGES, self.baseline.exact.engine.batch_size)])
+
+    def _pixels_at(self, rows: np.ndarray) -> Tensor:
+        return pixels_of(self.baseline.images.select(rows), self.shape.model)[rows.argsort().argsort()]
 
     @cached_property
     def _int8(self) -> ViTForImageClassification:
@@ -116,35 +122,54 @@ class Evaluator:
         model = model_for(self.shape.model, candidate)
         return engine_for(model, self.baseline.exact.engine.device, candidate.precision)
 
-    def measure(self, candidate: Candidate, to_beat: float) -> None:
-        """Its speed, and unless that rules it out, its loss."""
+    def measure(self, candidate: Candidate, to_beat: float, seconds: float = math.inf) -> None:
+        """Its speed, and unless that rules it out, its loss on as many images as the `seconds` allow."""
+        clock, started = self.baseline.clock, self.baseline.clock.used
         engine = self.engine(candidate)
         candidate.speed = race(Runner(engine, self.pixels), self.baseline.exact)
+        candidate.seconds_to_build = clock.used - started
         said = f"{candidate.name}: {candidate.speed['speedup']:.2f}x"
         if candidate.name == "exact" or (candidate.speed["faster"] and candidate.speed["speedup"] > to_beat):
-            loss = self._judge(candidate, engine)
+            deadline = min(
+                started + seconds, clock.used + clock.left - candidate.seconds_to_build
+            )  # Saving builds too.
+            loss = self._judge(candidate, engine, deadline)
             verdict = "fits" if candidate.fits else "is too lossy"
             said += f", {loss['drop']:.1f} lost on {loss['count']} images; it {verdict}"
         logger.info(said)
 
-    def answers(self, engine: Engine, max_drop: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits and pooled vectors in the baseline's order, until the loss is clearly past the budget; and the bias.
+    def answers(self, engine: Engine, max_drop: float, deadline: float = math.inf) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits and pooled vectors in the baseline's order, and the bias.
 
-        On an image that the head has learnt from, the variant's effect is added to the answer that left it out.
+        It stops once the loss is clearly past the budget, or the clock past the deadline. On an image that the head
+        has learnt from, the variant's effect is added to the answer that left it out.
         """
         order, shape = self.baseline.order, self.shape
         step = engine.batch_size * math.ceil(_IMAGES_BETWEEN_LOOKS / engine.batch_size)
         outputs = []
-        for part in self.pixels.split(step):
-            outputs += [engine(batch) for batch in part.split(engine.batch_size)]
+        for start in range(0, len(order), step):
+            outputs += [
+                engine(batch) for batch in self._pixels_at(order[start : start + step]).split(engine.batch_size)
+            ]
             so_far = EngineOutputs.joined(outputs)
             done = order[: len(so_far.logits)]
             effects = so_far.logits - shape.fitted_logits[done]
             bias = effects.mean(0)
             logits = shape.logits[done] + effects - bias
-            if is_clearly_out(self.baseline.reference[done].losses(logits), len(order), max_drop):
+            if is_clearly_out(self._loss(logits), len(order), max_drop) or self.baseline.clock.used > deadline:
                 break
         return logits, so_far.pooled, bias
+
+    def _loss(self, logits: Tensor) -> dict[str, Any]:
+        order = self.baseline.order
+        return self.baseline.reference[order].judge(logits, self.shape.logits[order])
+
+    def _drop_elsewhere(self, own_pooled: Tensor, pooled: Tensor) -> float:
+        """With a standard error more, since the pooled vectors alone were found to show too little."""
+        labels = self.baseline.reference[self.baseline.order[: len(pooled)]]
+        own, disturbed = distant_answers(own_pooled, labels, pooled).chunk(2)
+        loss = loss_elsewhere(own, disturbed, labels)
+        return float(loss["expected_drop"] + loss["standard_error"])
 
     def _strangeness(self, logits: Tensor, pooled: Tensor) -> float:
         habits = self.shape.known.habits if self.shape.known else None
@@ -152,20 +177,17 @@ class Evaluator:
             return 0.0
         return float(habits.strangeness(logits, habits.distances(pooled), self.shape.model.config.task).mean())
 
-    def _judge(self, candidate: Candidate, engine: Engine) -> dict[str, Any]:
+    def _judge(self, candidate: Candidate, engine: Engine, deadline: float) -> dict[str, Any]:
         order, max_drop = self.baseline.order, self.baseline.max_drop
         logits, own_pooled = self.shape.logits[order], self.shape.pooled[order]
         if not candidate.is_plain:
-            logits, pooled, candidate.bias = self.answers(engine, max_drop)
+            logits, pooled, candidate.bias = self.answers(engine, max_drop, deadline)
             own_pooled, own_logits = own_pooled[: len(pooled)], self.shape.logits[order[: len(pooled)]]
             candidate.displacement = float((1 - F.cosine_similarity(pooled, own_pooled)).quantile(0.95))
             candidate.strangeness = self._strangeness(logits, pooled) - self._strangeness(own_logits, own_pooled)
-        reference, half = self.baseline.reference[order[: len(logits)]], len(order) // 2
-        candidate.overall = reference.judge(logits)
-        candidate.search = reference[:half].judge(logits[:half])
-        if len(logits) == len(order):
-            candidate.confirmation = reference[half:].judge(logits[half:])
-            candidate.fits = fits(candidate.overall, max_drop)
-        if candidate.name == "exact":
-            candidate.overall["most_drop"], candidate.fits = 0.0, True
+        candidate.overall = self._loss(logits)
+        candidate.fits = fits(candidate.overall, max_drop)
+        if candidate.fits and candidate.saving and self.baseline.reference.targets is not None:
+            candidate.drop_elsewhere = self._drop_elsewhere(own_pooled, pooled)
+            candidate.fits = candidate.drop_elsewhere <= max_drop
         return candidate.overall

@@ -14,6 +14,8 @@ from ..inference.decisions import decide, is_right
 _SOFTNESS = 0.5  # in logits: an answer this near to changing counts as partly changed
 _STANDARD_ERRORS = 1.5  # A one-sided 93%, since the search has more than one try at 90%.
 _UNSEEN_CHANGES = 0.5  # Where no answer has changed yet, some still may.
+# Times the budget. An estimate with a greater standard error fits only through a large gain, which is usually luck.
+_MOST_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -41,57 +43,72 @@ class Reference:
         was, now = ((_margins(each, self.targets, self.task) / _SOFTNESS).sigmoid() for each in (self.logits, logits))
         return (was - now).double()
 
-    def judge(self, logits: Tensor) -> dict[str, Any]:
+    def judge(self, logits: Tensor, plain: Tensor | None = None) -> dict[str, Any]:
         """In points of accuracy, or without labels in percent of the answers.
 
         `drop` is what these images show, with its 95% `interval`. `most_drop` is what the budget is held against.
+        The `logits` may stop short. What they lose beyond the `plain` ones, of the same shape in fp32, then stands
+        for all the images.
         """
-        count, changed, losses = len(self), int(self._changed(logits).sum()), self.losses(logits).nan_to_num(1)
-        result = {
-            "count": count,
-            "changed": 100 * changed / count,
+        plain, count = self.logits if plain is None else plain, len(logits)
+        first, weight = self[:count], len(self) / count
+        losses = self.losses(plain)
+        added = first.losses(logits).nan_to_num(1) - losses[:count]
+        losses += added.mean()
+        losses[:count] += weight * (added - added.mean())
+        unseen = self._unseen_changes(self.logits, plain) + weight**2 * first._unseen_changes(plain[:count], logits)
+        expected = 100 * float(losses.mean())
+        error = 100 * math.sqrt(float((losses - losses.mean()).square().sum()) + unseen) / len(self)
+        result = first._count(logits)
+        rest = self._count(plain)["drop"] - first._count(plain[:count])["drop"]
+        drop, bound = result["drop"] + rest, expected + _STANDARD_ERRORS * error
+        return result | {
             "finite": bool(logits.isfinite().all()),
-            "expected_drop": 100 * float(losses.mean()),
-            "most_drop": most_drop(losses),
+            "drop": drop,
+            "interval": [end + rest for end in result["interval"]],
+            "expected_drop": expected,
+            "standard_error": error,
+            "most_drop": max(drop, bound),
         }
+
+    def _count(self, logits: Tensor) -> dict[str, Any]:
+        count, changed = len(self), int(self._changed(logits).sum())
+        result = {"count": count, "changed": 100 * changed / count}
         if self.targets is None:
             return result | {"drop": result["changed"], "interval": [100 * x for x in wilson_interval(changed, count)]}
         was, now = is_right(self.logits, self.targets, self.task), is_right(logits, self.targets, self.task)
         lost, won = int((was & ~now).sum()), int((now & ~was).sum())
-        drop = 100 * (lost - won) / count
         # Agresti and Min's interval for paired proportions, which stays open when no answer has changed.
         centre = (lost - won) / (count + 2)
         half = 1.96 * math.sqrt(lost + won + 1 - (lost - won) ** 2 / (count + 2)) / (count + 2)
         return result | {
             "accuracy": int(now.sum()) / count,
-            "drop": drop,
-            "most_drop": max(drop, result["most_drop"]),
+            "drop": 100 * (lost - won) / count,
             "interval": [100 * (centre - half), 100 * (centre + half)],
         }
+
+    def _unseen_changes(self, before: Tensor, after: Tensor) -> float:
+        """The squared losses of images on the boundary, which these may lack. Slight moves would cost those little."""
+        answers = decide(before, self.task) if self.targets is None else self.targets
+        moves = _margins(after, answers, self.task) - _margins(before, answers, self.task)
+        sizes = (moves / (2 * _SOFTNESS)).tanh().nan_to_num(1)
+        # Without labels a change counts whole, so it is the chance of one that shrinks with the move.
+        return _UNSEEN_CHANGES * float((sizes.abs() if self.targets is None else sizes.square()).mean())
 
     def _changed(self, logits: Tensor) -> Tensor:
         return (decide(logits, self.task) != decide(self.logits, self.task)).reshape(len(self), -1).any(1)
 
 
 def fits(loss: dict[str, Any], max_drop: float) -> bool:
-    return bool(loss["finite"]) and loss["most_drop"] <= max_drop
+    is_precise = loss["standard_error"] <= _MOST_ERROR * max_drop
+    return bool(loss["finite"]) and is_precise and loss["most_drop"] <= max_drop
 
 
-def most_drop(losses: Tensor) -> float:
-    """An upper confidence bound on the mean, in points."""
-    return 100 * (float(losses.mean()) + _STANDARD_ERRORS * _standard_error(losses))
-
-
-def is_clearly_out(losses: Tensor, total: int, max_drop: float) -> bool:
+def is_clearly_out(loss: dict[str, Any], total: int, max_drop: float) -> bool:
     """Whether the bound would pass the budget even if the rest of the `total` images went a good deal better."""
-    error = _standard_error(losses)
-    hopeful_mean = float(losses.mean()) - error * math.sqrt(1 - len(losses) / total)
-    final_error = float(losses.std(correction=0)) / math.sqrt(total)
-    return not 100 * (hopeful_mean + _STANDARD_ERRORS * final_error) <= max_drop
-
-
-def _standard_error(losses: Tensor) -> float:
-    return math.sqrt(float((losses - losses.mean()).square().sum()) + _UNSEEN_CHANGES) / len(losses)
+    share, error = loss["count"] / total, loss["standard_error"]
+    hopeful_drop = loss["expected_drop"] - error * math.sqrt(1 - share)
+    return not loss["finite"] or hopeful_drop + _STANDARD_ERRORS * error * math.sqrt(share) > max_drop
 
 
 def _margins(logits: Tensor, targets: Tensor, task: Task) -> Tensor:

@@ -1,128 +1,163 @@
-"""Fewer pixels and fewer blocks, each with its head fitted again. A few classes rarely need all that a backbone has."""
+"""Fewer blocks, the small backbone, or fewer pixels, each with a head of its own. Few tasks need all of a backbone."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.splits import Split
-from ..features.probing import Probe, ProbeData, answers_for
+from ..features.probing import ProbeData, read_features
 from ..features.reader import FeatureReader
 from ..features.variant import Variant
-from ..inference.decisions import is_right
 from ..inference.engines.layers import light_copy
-from ..inference.training_set import LeftOut, TrainingSet, class_means_of, known_region
-from ..modeling import ViTForImageClassification
-from .comparison import Reference, fits
+from . import student
+from .comparison import fits
+from .original import Original
+from .scenes import distant_answers, loss_elsewhere
+from .shapes import Shape, Trunk
 
-SIDES, _DEPTHS = (1, 0.75, 0.5), (1, 0.75, 0.5, 1 / 3)  # shares of the model's own
-# Cross-validation can be near 100% where photos from another day are not. A shape that is less sure of the right
-# answers loses there first, so its log loss may rise by only this share for each point of the budget.
-_LOG_LOSS_PER_POINT = 0.05
-_HOPELESS_LOG_LOSS = 1.25  # times what is allowed; fewer pixels still will not mend that
+SIDES, _DEPTHS = (0.75, 0.5), (1, 0.75, 2 / 3, 0.5, 1 / 3)  # shares of the backbone's own
+_KEPT_FOR_PRECISION = 0.25  # of the time limit
+_FIRST_LOOK, _FIRST_LOOK_A_CLASS, _MOST_IN_SCENES = 96, 4, 1000  # images
+_FITS_PLANNED = 3
 logger = logging.getLogger("vitkit")
 
 
-@dataclass(frozen=True)
-class Shape:
-    """A model in fp32, and its answers to the judging images."""
-
-    model: ViTForImageClassification
-    name: str  # "" for the model as it came
-    known: TrainingSet | None
-    logits: Tensor  # as if it had not learnt from that image
-    fitted_logits: Tensor  # as it does answer
-    pooled: Tensor
-    log_loss: float = 0.0  # left out, on its training images
-    saving: float = 0.0  # the share of the original's arithmetic
-
-
-def most_log_loss(original: float, max_drop: float) -> float:
-    return original * (1 + _LOG_LOSS_PER_POINT * max_drop)
+def depths_of(variant: Variant) -> list[int]:
+    """Its own, then ever shallower."""
+    shares = _DEPTHS if variant.can_cut_short else (1,)
+    return sorted({max(1, round(share * variant.depth)) for share in shares}, reverse=True)
 
 
 class Reshaper:
-    """Each image that the head learns from is judged by a fit that left it out."""
+    """Finds the cheapest shape that fits the budget, both on the judging images and under a change of scene."""
 
-    @torch.no_grad()
-    def __init__(
-        self,
-        source: str,
-        model: ViTForImageClassification,
-        known: TrainingSet,
-        learnt: Split,
-        validation: Split,
-        device: torch.device,
-    ) -> None:
-        assert known.head_settings is not None
-        self._model, self._known, self._validation, self._device = model, known, validation, device
-        config, settings = model.config, known.head_settings
-        size, views = model.image_processor.output_size, tuple(settings["views"])
-        self._variant = Variant(source, size, config.num_hidden_layers, views, config)
-        self._data = ProbeData(learnt, balance=settings["balance"], scores_all=True)
-        self._target_accuracy = settings["target_accuracy"]
+    def __init__(self, original: Original) -> None:
+        self._original, self._baseline, self._clock = original, original.baseline, original.baseline.clock
+        self._best, self._least_cost = original.shape, original.variant.cost
+        self._exact_elsewhere: dict[int, Tensor] = {}  # by the number of images
+        self._seconds_a_shape = 0.0
         self.tried: list[dict[str, Any]] = []
-        reader = FeatureReader(model, device)
-        self.original = self._shape(reader, self._variant.probe(reader, self._data), known)
 
     @torch.no_grad()
-    def cheapest(self, reference: Reference, max_drop: float) -> Shape:
-        """Of those that fit the budget."""
-        best, allowed = self.original, most_log_loss(self.original.log_loss, max_drop)
+    def cheapest(self) -> Shape:
+        trunk = self._original.trunk
+        if trunk is not None:
+            self._try_depths(trunk)
+        if not student.is_small(self._original.variant):
+            self._try_student()
+            return self._best
+        if self._original.validation.unlabelled is not None:
+            logger.warning("the model is as small as its student would be, so the unlabelled images are not needed")
         for side in SIDES:
-            log_losses = []
-            for shape in self.shapes(side):
-                loss = reference.judge(shape.logits)
-                passes = fits(loss, max_drop) and shape.log_loss <= allowed
-                self.tried.append(
-                    {"name": shape.name, "saving": shape.saving, "log_loss": shape.log_loss, "fits": passes} | loss
-                )
-                verdict = "fits" if passes else "is less sure of the labels" if fits(loss, max_drop) else "is too lossy"
-                logger.info(f"{shape.name}: {loss['drop']:.1f} lost, bound {loss['most_drop']:.1f}; it {verdict}")
-                best = shape if passes and shape.saving > best.saving else best
-                log_losses.append(shape.log_loss)
-                if shape.log_loss > _HOPELESS_LOG_LOSS * allowed:
-                    break
-            if side < 1 and log_losses and min(log_losses) > _HOPELESS_LOG_LOSS * allowed:
+            if trunk is None or not self._try_resized(trunk, side):
                 break
-        return best
+        return self._best
 
-    def shapes(self, side: float) -> Iterator[Shape]:
-        """At one size, ever shallower. Only the deepest encodes any image."""
-        resized = self._variant.scaled(side)
-        model, (height, width) = light_copy(self._model), resized.image_size
-        model.image_processor = model.image_processor.fitted(resized.image_size)
-        model.vit.resize(resized.image_size)
-        reader = FeatureReader(model, self._device)
-        shares = _DEPTHS if resized.can_cut_short else (1,)
-        for depth in sorted({max(1, round(share * resized.depth)) for share in shares}, reverse=True):
-            variant = replace(resized, depth=depth)
-            if variant != self._variant:
-                probe = variant.probe(reader, self._data)
-                shape = self._shape(probe.reader, probe, self._known_by(probe))
-                saving = 1 - variant.cost / self._variant.cost
-                yield replace(shape, name=f"{depth} blocks at {height}x{width}", saving=saving)
+    @property
+    def _seconds(self) -> float:
+        return self._clock.left - _KEPT_FOR_PRECISION * 60 * self._clock.minutes
 
-    def _shape(self, reader: FeatureReader, probe: Probe, known: TrainingSet) -> Shape:
-        answers = answers_for(reader, self._validation, "encoding")
-        row_of = {digest: row for row, digest in enumerate(np.asarray(self._data.train.digests).tolist())}
-        rows = torch.tensor([row_of.get(digest, -1) for digest in np.asarray(self._validation.digests).tolist()])
-        logits = torch.where(rows[:, None] >= 0, probe.best.logits[rows], answers.logits)
-        log_loss = probe.best.loss / len(probe.scored)
-        return Shape(reader.model, "", known, logits, answers.logits, answers.pooled, log_loss)
+    def _try_resized(self, trunk: Trunk, side: float) -> bool:
+        """Returns whether any depth fits."""
+        variant, model = trunk.variant.scaled(side), light_copy(trunk.reader.model)
+        model.image_processor = model.image_processor.fitted(variant.image_size)
+        model.vit.resize(variant.image_size)
+        trunk = replace(trunk, variant=variant, reader=FeatureReader(model, self._clock.device))
+        encoding = self._clock.encoding(variant, trunk.images_to_encode(self._baseline.images))
+        if encoding + _FITS_PLANNED * self._seconds_a_shape > self._seconds:
+            return False
+        return self._looks_hopeful(trunk) and self._try_depths(trunk)
 
-    def _known_by(self, probe: Probe) -> TrainingSet:
-        """With thresholds for abstaining that suit the new features."""
-        config, train, logits = self._model.config, self._data.train, probe.best.logits
-        right = is_right(logits, train.targets(config.labels, config.task), config.task)
-        means = class_means_of(train, probe.pooled)
-        left_out = LeftOut(logits, right)
-        if means:
-            left_out = LeftOut(logits, right, means.distances(probe.pooled, train.groups), means.means)
-        least, habits = left_out.thresholds(config.task, self._target_accuracy)
-        vectors, farthest = known_region(train, probe.pooled)
-        return replace(self._known, vectors=vectors, farthest=farthest, least_confidence=least, habits=habits)
+    def _try_student(self) -> None:
+        if obstacle := student.obstacle(self._original):
+            logger.warning(f"the small student is left out of the search: {obstacle}")
+            return
+        trunk = student.open_student(self._original, self._clock)
+        if trunk is None:
+            return
+        lessons = None
+        if self._clock.encoding(trunk.variant, len(self._sample(self._first_look))) <= self._seconds:
+            if not self._looks_hopeful(trunk):
+                return
+            seconds = self._seconds - _FITS_PLANNED * self._seconds_a_shape
+            lessons = student.Lessons.within(seconds, trunk, self._original, self._clock)
+        if lessons is None:
+            logger.warning("there is no time for the small student; raise --time-limit, or lower --max-images")
+            return
+        self._try_depths(lessons.trunk, lessons.unspoilt)
+
+    @property
+    def _first_look(self) -> int:
+        return max(_FIRST_LOOK, _FIRST_LOOK_A_CLASS * len(self._baseline.images.counts()))
+
+    def _looks_hopeful(self, trunk: Trunk) -> bool:
+        """By a few images, before all are encoded."""
+        elsewhere = self._elsewhere(trunk.reader, self._first_look)
+        if not self._is_hopeless(elsewhere):
+            return True
+        self._record(trunk.variant, None, elsewhere, passes=False)
+        return False
+
+    def _try_depths(self, trunk: Trunk, unspoilt: Callable[[Shape], Shape] = lambda shape: shape) -> bool:
+        """Ever shallower, until that is hopeless. Returns whether any fits."""
+        best_before, max_drop = self._best, self._baseline.max_drop
+        for index, depth in enumerate(depths_of(trunk.variant)):
+            variant = replace(trunk.variant, depth=depth)
+            if variant.cost >= self._least_cost:
+                continue
+            if index and max(self._seconds_a_shape, self._clock.solving(trunk.rows)) > self._seconds:
+                break
+            started, encoding = self._clock.used, trunk.reader.encoding_seconds
+            probe = trunk.probe(depth)
+            shape = unspoilt(trunk.shape(probe, probe.reader, self._baseline.images, None))
+            loss, elsewhere = self._baseline.reference.judge(shape.logits), self._elsewhere(probe.reader)
+            self._seconds_a_shape = self._clock.used - started - (trunk.reader.encoding_seconds - encoding)
+            passes = fits(loss, max_drop) and elsewhere["expected_drop"] <= max_drop
+            self._record(variant, loss, elsewhere, passes)
+            if passes:
+                backbone = variant.backbone if self._is_student(variant) else None
+                shape = replace(shape, name=self._name(variant), known=trunk.training_set(probe), backbone=backbone)
+                self._best, self._least_cost = shape, variant.cost
+            if self._is_hopeless(loss) or self._is_hopeless(elsewhere):
+                break
+        return self._best is not best_before
+
+    def _is_hopeless(self, loss: dict[str, Any]) -> bool:
+        return bool(loss["expected_drop"] - loss["standard_error"] > self._baseline.max_drop)
+
+    def _sample(self, count: int) -> np.ndarray:
+        return np.sort(self._baseline.images.even_order(seed=0)[:count])
+
+    def _elsewhere(self, reader: FeatureReader, count: int = _MOST_IN_SCENES) -> dict[str, Any]:
+        """What the reader's features lose under a change of scene, by up to `count` of the judging images."""
+        rows = self._sample(count)
+        images, labels = self._baseline.images.select(rows), self._baseline.reference[rows]
+
+        def answers(reader: FeatureReader) -> Tensor:
+            return distant_answers(read_features(reader, ProbeData(images), len(images)).placed, labels)
+
+        if len(rows) not in self._exact_elsewhere:
+            self._exact_elsewhere[len(rows)] = answers(self._original.reader)
+        return loss_elsewhere(self._exact_elsewhere[len(rows)], answers(reader), labels)
+
+    def _is_student(self, variant: Variant) -> bool:
+        return variant.backbone != self._original.variant.backbone
+
+    def _name(self, variant: Variant) -> str:
+        height, width = variant.image_size
+        name = f"{variant.depth} blocks at {height}x{width}"
+        return f"small student, {name}" if self._is_student(variant) else name
+
+    def _record(self, variant: Variant, loss: dict[str, Any] | None, elsewhere: dict[str, Any], passes: bool) -> None:
+        name, saving = self._name(variant), 1 - variant.cost / self._original.variant.cost
+        drop_elsewhere = elsewhere["expected_drop"]
+        self.tried.append(
+            {"name": name, "saving": saving, "drop_elsewhere": drop_elsewhere, "fits": passes} | (loss or {})
+        )
+        measured = f"{loss['drop']:.1f} lost, bound {loss['most_drop']:.1f}, and " if loss else ""
+        verdict = "fits" if passes else "does not fit"
+        logger.info(f"{name}: {measured}{drop_elsewhere:.1f} lost under a change of scene; it {verdict}")

@@ -5,89 +5,51 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..architecture import Task
 from ..data.sources import is_several
-from ..data.splits import dense
 from ..formats.destination import model_paths, require_apart
 from ..formats.onnx_format import require_onnx
-from ..formats.opening import note_precision, open_model
+from ..formats.opening import note_precision
 from ..hub.card import write_optimized_card
-from ..inference.engines.choice import engine_for
 from ..inference.engines.fp8 import has_fp8
-from ..inference.engines.layers import light_copy
-from ..inference.streaming import outputs_for
-from ..inference.training_set import TrainingSet
-from ..modeling import ViTForImageClassification
-from ..support.machine import fast_half_precision, pick_device
+from ..support.machine import fast_half_precision
 from ..support.outputs import output_folder, write_json
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
-from .candidates import Baseline, Candidate, Evaluator, model_for, pixels_of
-from .comparison import Reference
-from .reshaping import Reshaper, Shape
+from ..training.time_limit.clock import Clock
+from .candidates import Candidate, Evaluator, model_for
+from .original import prepare
+from .reshaping import Reshaper
 from .schedules import merging_schedule, share_saved
-from .timing import Runner
-from .validation import JudgedOn, ValidationOptions, ValidationSet, choose_validation_set
+from .validation import JudgedOn, ValidationOptions, ValidationSet
 
+_BUILDING_IMAGES, _TRIAL_IMAGES = 48, 48  # as long as which a first build may take; the fewest worth a trial
 _SAVINGS = 0.12, 0.2, 0.27, 0.33, 0.39, 0.45  # shares of the arithmetic; with none, three trials find the limit
 logger = logging.getLogger("vitkit")
 
 
 def optimize(
-    source: str, options: ValidationOptions, max_drop: float, output: Path, device: str | None, overwrite: bool = False
+    source: str, options: ValidationOptions, max_drop: float, output: Path, clock: Clock, overwrite: bool = False
 ) -> dict[str, Any]:
     """Save the winner, or else the exact model."""
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
     sources = options.data if is_several(options.data) else [options.data]
-    paths = [each for each in sources if isinstance(each, str | Path)]
+    paths = [each for each in (*sources, options.unlabelled) if isinstance(each, str | Path)]
     require_apart(output, [*paths, *model_paths(source)])
     with output_folder(output, overwrite, files, inputs=[source, *paths]) as folder:
-        evaluator, validation, reshaper = prepare(source, options, max_drop, pick_device(device), output)
-        evaluators = [evaluator]
-        if reshaper is not None:
-            cheapest = reshaper.cheapest(evaluator.baseline.reference, max_drop)
-            if cheapest.name:
-                evaluators.append(Evaluator(cheapest, evaluator.baseline))
+        original = prepare(source, options, max_drop, clock, output)
+        reshaper, validation = Reshaper(original), original.validation
+        cheapest = reshaper.cheapest()
+        shapes = [original.shape, cheapest] if cheapest.name else [original.shape]
+        evaluators = [Evaluator(shape, original.baseline) for shape in shapes]
         winner, tried = _search(evaluators, may_merge=validation.kind is not JudgedOn.LEARNT)
-        result = _summary(winner, tried, validation) | {"shapes": reshaper.tried if reshaper else []}
+        result = _summary(winner, tried, validation) | {"shapes": reshaper.tried}
         with folder.replacing() as draft:
             _save(winner, draft)
             write_json(draft / SEARCH_RECORD, result)
-            write_optimized_card(draft, output.resolve().name, source, result)
+            write_optimized_card(draft, output.resolve().name, source, result, winner.evaluator.shape.backbone)
     # optimized.json is shared, so it has no paths.
     return result | {"output": str(output), "skipped": validation.skipped}
-
-
-def prepare(
-    source: str, options: ValidationOptions, max_drop: float, device: torch.device, output: Path | None = None
-) -> tuple[Evaluator, ValidationSet, Reshaper | None]:
-    """Choose the images, and get the exact model's answers to them."""
-    known = TrainingSet.if_any(source)
-    model = _open_exact(source)
-    validation = choose_validation_set(options, model.config, known, output)
-    images, config, exact = validation.images, model.config, engine_for(light_copy(model), device)
-    targets = None if images.labels[0] is None else torch.from_numpy(dense(images.targets(config.labels, config.task)))
-    reshaper = None
-    if known is not None and validation.train_images is not None:
-        reshaper = Reshaper(source, model, known, validation.train_images, images, device)
-        shape = reshaper.original
-    else:
-        outputs = outputs_for(images, exact, model.image_processor, "the exact model")
-        shape = Shape(model, "", known, outputs.logits, outputs.logits, outputs.pooled)
-    order = np.random.default_rng(options.seed).permutation(len(images))
-    runner = Runner(exact, pixels_of(images.peek(exact.batch_size), model))
-    baseline = Baseline(images, order, Reference(shape.logits, targets, config.task), runner, max_drop)
-    return Evaluator(shape, baseline), validation, reshaper
-
-
-def _open_exact(source: str) -> ViTForImageClassification:
-    model = open_model(source, as_transformers=True)
-    if model.config.task is Task.REGRESSION:
-        raise ValueError(f"{source} is a regression model, and the budget is on classes; set token_merging")
-    model.config.token_merging = 0
-    return model
 
 
 def _precisions(device: torch.device) -> list[str]:
@@ -129,7 +91,7 @@ def _search(evaluators: list[Evaluator], may_merge: bool) -> tuple[Candidate, li
             if not best.is_plain:  # Then merging is what set the limit, and it costs the same at any precision.
                 too_much = min((each.saving for each in tried if each.is_too_lossy and each.saving), default=1)
                 ladder = [rung for rung in ladder if rung.saving < too_much]
-            tried += _bisect(ladder, best.speed["speedup"])
+            tried += _bisect(ladder, tried)
         if not _fastest(tried).is_plain:
             break  # The model as it came would be slower at the same precision.
     return _fastest(tried), tried
@@ -139,22 +101,34 @@ def _fastest(candidates: list[Candidate]) -> Candidate:
     return max((each for each in candidates if each.fits), key=lambda each: each.speed["speedup"])
 
 
-def _bisect(ladder: list[Candidate], to_beat: float) -> list[Candidate]:
-    """Returns the rungs that it measured. Each rung loses more than the one below, and is faster."""
-    measured = []
-    while ladder:
-        middle = (len(ladder) - 1) // 2
-        rung = ladder[middle]
-        rung.evaluator.measure(rung, to_beat)
+def _bisect(ladder: list[Candidate], tried: list[Candidate]) -> list[Candidate]:
+    """Returns the rungs that it measured. Each rung loses more than the one below, and is faster.
+
+    Time that is short takes off the top rungs. A cheaper shape starts at the bottom, since it may have used up the
+    budget, and the model as it came must then have its turn.
+    """
+    measured: list[Candidate] = []
+    while ladder and (trials := _trials_left(tried + measured)):
+        ladder = ladder[: 2 ** min(trials, len(ladder)) - 1]
+        evaluator = ladder[0].evaluator
+        middle = 0 if evaluator.shape.name and not ladder[0].saving else (len(ladder) - 1) // 2
+        rung, seconds = ladder[middle], evaluator.baseline.clock.left / min(len(ladder).bit_length(), 2)
+        evaluator.measure(rung, _fastest(tried + measured).speed["speedup"], seconds)
         measured.append(rung)
         ladder = ladder[:middle] if rung.is_too_lossy else ladder[middle + 1 :]
-        to_beat = rung.speed["speedup"] if rung.fits else to_beat
     return measured
+
+
+def _trials_left(tried: list[Candidate]) -> int:
+    """Each builds a variant and runs a few images, and the winner is built once more."""
+    clock, rate = tried[0].evaluator.baseline.clock, _fastest(tried).speed["images_per_second"]
+    building = next((each.seconds_to_build for each in reversed(tried) if not each.is_plain), _BUILDING_IMAGES / rate)
+    return max(0, int((clock.left - building) / (building + _TRIAL_IMAGES / rate)))
 
 
 def _summary(winner: Candidate, tried: list[Candidate], validation: ValidationSet) -> dict[str, Any]:
     baseline, config = winner.evaluator.baseline, winner.evaluator.shape.model.config
-    improved, count = winner is not tried[0], len(baseline.images)
+    improved = winner is not tried[0]
     loss = winner.overall if improved and winner.overall else {"drop": 0.0, "interval": [0.0, 0.0], "most_drop": 0.0}
     rejected = [each.overall for each in tried if each.overall and each.is_too_lossy and not each.saving]
     return {
@@ -162,6 +136,7 @@ def _summary(winner: Candidate, tried: list[Candidate], validation: ValidationSe
         "improved": improved,
         "precision": winner.precision,
         "token_merging": winner.token_merging,
+        "student": winner.evaluator.shape.backbone is not None,
         "blocks": config.num_hidden_layers,
         "image_size": list(winner.evaluator.shape.model.image_processor.output_size),
         "speedup": winner.speed["speedup"],
@@ -172,12 +147,11 @@ def _summary(winner: Candidate, tried: list[Candidate], validation: ValidationSe
         "max_drop": baseline.max_drop,
         # Some variant seems to lose little, and only the uncertainty rules it out.
         "too_few_images": any(each["expected_drop"] <= baseline.max_drop / 2 for each in rejected),
+        "out_of_time": not _trials_left(tried) and winner.is_plain,
         "labelled": baseline.reference.targets is not None,
         "device": baseline.exact.engine.device.type,
-        "images": count,
+        "images": loss.get("count", len(baseline.images)),
         "skipped_images": len(validation.skipped),
-        "search_images": count // 2,
-        "confirmation_images": count - count // 2,
         "candidates": [candidate.record() for candidate in tried],
     }
 

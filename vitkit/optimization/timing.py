@@ -11,7 +11,7 @@ from ..inference.engines import Engine
 from ..inference.engines.choice import warm_up
 from ..inference.engines.workers import worker_count
 
-_ROUNDS, _LEAST_SECONDS = 5, 0.15
+_ROUNDS, _LEAST_SECONDS = 3, 0.25
 
 
 class Runner(NamedTuple):
@@ -19,10 +19,10 @@ class Runner(NamedTuple):
     pixels: Tensor  # a few images, at the engine's size
 
     def rate(self) -> float:
-        """Images a second. A CPU is fully at work with two images a core, and a longer turn would tell no more."""
+        """Images a second. A CPU is at work with an image a core, and a longer turn would tell little more."""
         size = self.engine.batch_size
         if self.engine.device.type == "cpu":
-            size = min(size, 2 * worker_count())
+            size = min(size, worker_count())
         batch = self.pixels[torch.arange(size) % len(self.pixels)]
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < _LEAST_SECONDS:
@@ -32,10 +32,9 @@ class Runner(NamedTuple):
 
 
 def race(variant: Runner, exact: Runner) -> dict[str, Any]:
-    """Time the two in turns, so that a change in the machine's load falls on both."""
+    """Time the two in turns, so that a change in the machine's load falls on both. The exact one is warm already."""
     is_exact = variant.engine is exact.engine
-    for each in variant, exact:
-        warm_up(each.engine, each.pixels[:2])
+    warm_up(variant.engine, variant.pixels[:2])
     own, exact_rates = [], []
     for _ in range(_ROUNDS):
         own.append(variant.rate())
@@ -44,7 +43,7 @@ def race(variant: Runner, exact: Runner) -> dict[str, Any]:
     return {
         "images_per_second": statistics.median(own),
         "speed_range": (min(own), max(own)),
-        # Other work only ever slows a round down, and not both alike, so the second-best rounds are compared.
-        "speedup": sorted(own)[-2] / sorted(exact_rates)[-2],
+        # Other work only ever slows a round down, and not both alike, so the best rounds are compared.
+        "speedup": max(own) / max(exact_rates),
         "faster": ratios[1] > 1.03,  # in all rounds but one, and by more than noise
     }
