@@ -142,10 +142,13 @@ def optimization(result: dict[str, Any]) -> list[str]:
         if loss is None:
             rows.append([*row, "", "", "", "too slow"])
         else:
-            verdict = "fits" if each["fits"] else "too lossy"
+            fault = "too lossy" if each["drop_elsewhere"] is None else "too lossy in other scenes"
+            verdict = "fits" if each["fits"] else fault
             rows.append([*row, loss["count"], _drop(loss), f"{loss['most_drop']:.1f}", verdict])
     lines = [*table(rows), "", *_verdict(result, lost)]
-    if result["too_few_images"]:
+    if result["out_of_time"]:
+        lines.append("The time ran out before a faster precision was found; raise --time-limit.")
+    elif result["too_few_images"]:
         lines.append("The images are too few to vouch for a faster variant, so this is the safer one; more would tell.")
     if result["skipped"]:
         lines += _listed({"unreadable, and skipped": result["skipped"]}, _MOST_ROWS)
