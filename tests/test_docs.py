@@ -174,7 +174,7 @@ def test_commands(name, desk, forked):
             assert "visited: 200" in forked("-c", VISIT, *words, "--port", free_port(), cwd=desk).stdout
             continue
         output = forked("-m", "vitkit", *words, cwd=desk).stdout
-        if args.command == "predict":
+        if args.command == "predict" and not args.output:
             assert re.search(r"red/0.png: red |\.jpg: rust ", output)
 
 

@@ -8,6 +8,7 @@ lies far from every class's mean. Only statistics of whole classes are kept, so 
 import math
 from collections import Counter
 from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -114,6 +115,19 @@ class Drift:
         self._strangeness += float(strangeness.clamp(-_MOST_STRANGENESS, _MOST_STRANGENESS))
         self._answers[answer] += 1
         self._known[answer] = float(habits.counts[answer]) + _PRIOR_IMAGES
+
+    def take_sums(self) -> dict[str, Any]:
+        """As JSON, for `add_sums`. It then starts again from nothing."""
+        answers = [(answer, count, self._known[answer]) for answer, count in self._answers.items()]
+        sums = {"strangeness": self._strangeness, "answers": answers}
+        self._strangeness, self._answers = 0.0, Counter()
+        return sums
+
+    def add_sums(self, sums: dict[str, Any]) -> None:
+        self._strangeness += sums["strangeness"]
+        for answer, count, known in sums["answers"]:
+            self._answers[answer] += count
+            self._known[answer] = known
 
     @property
     def is_found(self) -> bool:

@@ -11,6 +11,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in str(text))
 
 
+def valid_unicode(text: object) -> str | None:
+    """For Parquet: the bytes of a file's name that are no UTF-8 are spelled out. None stays None."""
+    return None if text is None else str(text).encode(errors="backslashreplace").decode()
+
+
 def markdown(text: object) -> str:
     return re.sub(r"([\\`*_{}\[\]<>()#!|&~$:@])", r"\\\1", printable(text))
 
