@@ -181,7 +181,8 @@ def _zip_members(archive: Path, encoding: str) -> Iterator[_Member]:
 
 def _tar_members(archive: Path, encoding: str) -> Iterator[_Member]:
     with tarfile.open(archive, encoding="utf-8", errors="surrogateescape") as tar:
-        for entry in tar:
+        while entry := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
             if not entry.isdir():
                 entry.name = _tar_name(entry.name, encoding).replace("\\", "/")
                 yield entry, tar.extractfile(entry) if entry.isfile() else None

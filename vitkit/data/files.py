@@ -1,12 +1,16 @@
 """Find the image files under a folder."""
 
+import heapq
 import os
+import pickle
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from natsort import natsorted, ns
+from natsort import natsort_keygen, natsorted, ns
 
 from ..support.image_files import UNSUPPORTED_SUFFIXES, looks_like_image
 
@@ -20,6 +24,9 @@ IMAGE_SUFFIXES = frozenset(
 )
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 _DEEPEST, _MOST_VISITS = 100, 100
+_NAMES_IN_MEMORY = 10_000
+_natural_key = natsort_keygen(alg=ns.IGNORECASE)
+_Entry = tuple[str, bool]  # a name, and whether it is a folder's
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
@@ -44,27 +51,54 @@ def _walk(folder: str, ignored: dict[str, str], parents: tuple[str, ...], visits
     if real in parents:
         ignored[folder] = "a link to a folder that contains it"
         return
-    visits[real] += 1
+    if Path(folder).is_symlink():
+        visits[real] += 1
     if visits[real] > _MOST_VISITS:  # Links to folders of links multiply.
         raise ValueError(f"links lead to {real} in more than {_MOST_VISITS} ways; remove the extra links")
     if len(parents) > _DEEPEST:
         raise ValueError(f"{parents[0]} has folders more than {_DEEPEST} deep; move the images up")
-    with os.scandir(folder) as entries:
-        is_folder = {entry.name: _is_folder(entry) for entry in entries}
-    if parents and is_folder.keys() >= {"config.json", "model.safetensors"}:
+    if parents and all(os.path.lexists(Path(folder, name)) for name in ("config.json", "model.safetensors")):
         ignored[folder] = "a saved model"  # Its charts are not a class.
         return
-    for name in natural_order(is_folder):
+    for name, is_folder in _entries(folder):
         path = f"{folder.rstrip(os.sep)}{os.sep}{name}"
         if is_litter(name):
             ignored[path] = "hidden or system file"
-        elif is_folder[name]:
+        elif is_folder:
             yield from _walk(path, ignored, (*parents, real), visits)
         # Pictures that we cannot decode are reported as unreadable, not passed over as if they were notes.
         elif has_image_suffix(name) or Path(name).suffix.lower() in UNSUPPORTED_SUFFIXES or looks_like_image(path):
             yield path
         else:
             ignored[path] = "not an image" if Path(path).exists() else "a link that leads nowhere"
+
+
+def _entries(folder: str) -> Iterator[_Entry]:
+    """In natural order. Those of a large folder are sorted in runs on the disk, so that memory stays flat."""
+
+    def key(entry: _Entry) -> Any:
+        return _natural_key(entry[0]), entry[0]
+
+    with os.scandir(folder) as found:
+        entries = ((entry.name, _is_folder(entry)) for entry in found)
+        run = sorted(islice(entries, _NAMES_IN_MEMORY), key=key)
+        if len(run) < _NAMES_IN_MEMORY:
+            yield from run
+            return
+        with tempfile.TemporaryFile() as file:
+            runs = []
+            while run:
+                runs.append(_read_run(file, file.tell(), len(run)))
+                file.writelines(map(pickle.dumps, run))
+                run = sorted(islice(entries, _NAMES_IN_MEMORY), key=key)
+            yield from heapq.merge(*runs, key=key)
+
+
+def _read_run(file: IO[bytes], offset: int, count: int) -> Iterator[_Entry]:
+    for _ in range(count):
+        file.seek(offset)
+        entry, offset = pickle.load(file), file.tell()
+        yield entry
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

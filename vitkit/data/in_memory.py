@@ -14,28 +14,28 @@ from .tables.cells import read_labels
 from .tables.grids import Table
 from .tables.manifests import add_table
 
-_DATASETS = "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"
+DATASETS = "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"
 
 
 def is_source(item: Any) -> bool:
     """Whether an item of a list is data of its own. An image file is a row that lacks its label."""
     if isinstance(item, str | os.PathLike):
         return not has_image_suffix(os.fspath(item))
-    return _is_instance(item, "datasets", *_DATASETS) or _is_instance(item, "pandas", "DataFrame")
+    return is_instance(item, "datasets", *DATASETS) or is_instance(item, "pandas", "DataFrame")
 
 
 def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
     def where(row: int) -> str:
         return f"row {row + 1} of {name}"
 
-    if _is_instance(source, "datasets", *_DATASETS):
+    if is_instance(source, "datasets", *DATASETS):
         from .tables import hub_datasets as tables
 
         return tables.read_dataset(source, name, options, Path())
     data = LabelledData()
-    if _is_instance(source, "pandas", "DataFrame"):
+    if is_instance(source, "pandas", "DataFrame"):
         if len(source):
-            add_table(data, Table(_columns_of(source), list(range(len(source)))), name, Path(), where, options)
+            add_table(data, Table(columns_of(source), list(range(len(source)))), name, Path(), where, options)
         return data
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise TypeError(f"{name} is not data; give a path, a DataFrame, a Dataset or a list of (image, label) pairs")
@@ -54,27 +54,27 @@ def images_and_cells(rows: Any) -> tuple[Split, list[Any], list[str] | None]:
 
     `rows` are a `datasets` dataset, or a sequence of (image, label) pairs, of dicts, or of images.
     """
-    if _is_instance(rows, "datasets", "Dataset", "IterableDataset"):
+    if is_instance(rows, "datasets", "Dataset", "IterableDataset"):
         from .tables import hub_datasets as tables
 
         return tables.images_and_cells(rows)
     if isinstance(rows, list | tuple):
-        pairs = [_image_and_label(row) for row in rows]
+        pairs = [image_and_label(row) for row in rows]
         images: Any = [image for image, _ in pairs]
         cells = [cell for _, cell in pairs]
     else:  # It may decode a row each time, so its images are fetched when they are needed.
         images = _ImageColumn(rows)
-        cells = [_image_and_label(rows[index])[1] for index in range(len(rows))]
+        cells = [image_and_label(rows[index])[1] for index in range(len(rows))]
     return Split.unlabelled(images), cells, None
 
 
-def _is_instance(source: Any, library: str, *kinds: str) -> bool:
+def is_instance(source: Any, library: str, *kinds: str) -> bool:
     """Without importing the library, which is slow, and done already if `source` comes from it."""
     module = sys.modules.get(library)
     return module is not None and isinstance(source, tuple(getattr(module, kind) for kind in kinds))
 
 
-def _columns_of(frame: Any) -> dict[str, list[Any]]:
+def columns_of(frame: Any) -> dict[str, list[Any]]:
     filled = frame.astype(object).where(frame.notna(), None)
     return {str(name): [_plain(cell) for cell in column] for name, column in filled.items()}
 
@@ -86,7 +86,7 @@ def _plain(cell: Any) -> Any:
     return cell.tolist() if hasattr(cell, "tolist") and cell.ndim < 2 else cell
 
 
-def _image_and_label(row: Any) -> tuple[Any, Any]:
+def image_and_label(row: Any) -> tuple[Any, Any]:
     if isinstance(row, Mapping):
         if "image" not in row:
             raise ValueError(f"a row has the keys {list(row)}; give it 'image' or 'pixel_values', and 'label'")
@@ -106,4 +106,4 @@ class _ImageColumn:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Any:
-        return _image_and_label(self.rows[index])[0]
+        return image_and_label(self.rows[index])[0]

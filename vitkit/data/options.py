@@ -28,3 +28,26 @@ class ReadOptions:
     @property
     def named_group(self) -> str | None:
         return None if self.group_column == "none" else self.group_column
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """Those of `predict` and `embed`, which read no labels."""
+
+    heading = ReadOptions.heading
+
+    split: Annotated[str | None, text("only this one (default: all)")] = None
+    image_column: Annotated[str | None, text()] = None
+    id_column: Annotated[str | None, text("what names each row in the output, or none")] = None
+    split_column: Annotated[str | None, text("or none")] = None
+    encoding: Annotated[str | None, text("of a manifest, or of the names in a zip")] = None
+    image_folder: Annotated[str | Path | None, path("where a manifest's images are now", "DIR")] = None
+
+    @property
+    def reading(self) -> ReadOptions:
+        return ReadOptions(
+            image_column=self.image_column,
+            split_column=self.split_column,
+            encoding=self.encoding,
+            image_folder=self.image_folder,
+        )

@@ -23,6 +23,7 @@ from .splits import LabelledData, Split, split_mentioned, split_named
 from .tables.manifests import MANIFEST_SUFFIXES, read_manifest
 
 IN_MEMORY = "an in-memory"
+PARQUET_SUFFIXES = ".parquet", ".pq"
 logger = logging.getLogger("vitkit")
 
 
@@ -53,8 +54,7 @@ def load_data(
     Names that rest on a guessed encoding are an error, or a warning for a caller that only `shows_guesses`.
     """
     options, name, classes = options or ReadOptions(), describe(source), dict.fromkeys(map(clean_label, classes))
-    if options.image_folder and not Path(options.image_folder).expanduser().is_dir():
-        raise FileNotFoundError(f"--image-folder {options.image_folder} is not a folder; give the one with the images")
+    require_image_folder(options)
     if options.layout not in (None, *LAYOUTS):
         raise ValueError(f"there is no layout {options.layout!r}; pass --layout with one of: {', '.join(LAYOUTS)}")
     data = _read_several(source, options, classes) if is_several(source) else _read(source, options, classes)
@@ -76,6 +76,11 @@ def load_data(
     for line in describe_reading(data):
         logger.info(line)
     return data
+
+
+def require_image_folder(options: ReadOptions) -> None:
+    if options.image_folder and not Path(options.image_folder).expanduser().is_dir():
+        raise FileNotFoundError(f"--image-folder {options.image_folder} is not a folder; give the one with the images")
 
 
 def _question_guesses(data: LabelledData, classes: Collection[str], shows_guesses: bool) -> None:
@@ -173,7 +178,7 @@ def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> Labelle
         return _read_folder(unpacked(path, options.encoding), options, classes)
     if path.is_file() and has_image_suffix(path.name):
         raise ValueError(f"{path} is a single image; give a folder of class folders, or a manifest")
-    if path.is_file() and path.suffix.lower() not in (".parquet", ".pq"):
+    if path.is_file() and path.suffix.lower() not in PARQUET_SUFFIXES:
         data = LabelledData(layout="manifests")
         read_manifest(path, options, data)
         return data
@@ -182,7 +187,7 @@ def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> Labelle
 
 def _read_folder(folder: Path, options: ReadOptions, classes: Collection[str]) -> LabelledData:
     survey = Survey.of(folder)
-    inner = _unwrapped(survey, classes)
+    inner = unwrapped(survey, classes)
     if inner is not survey and options.layout != "class-folders":
         logger.info(f"looking inside {inner.root}; if that is a class, pass --layout class-folders")
         survey = inner
@@ -194,27 +199,33 @@ def _read_folder(folder: Path, options: ReadOptions, classes: Collection[str]) -
     return data
 
 
-def _unwrapped(survey: Survey, classes: Collection[str]) -> Survey:
+def unwrapped(survey: Survey, classes: Collection[str]) -> Survey:
     """Inside any folders that only wrap the data, as archive/pets/ does."""
     if len(survey.subfolders) != 1 or survey.loose or needs_manifest(survey):
         return survey
     ((name, inner),) = survey.subfolders.items()
     if split_named(name) or clean_label(name) in classes or not (inner.only_folders or needs_manifest(inner)):
         return survey
-    return _unwrapped(inner, classes)
+    return unwrapped(inner, classes)
+
+
+def parquet_matches(pattern: str) -> list[Path]:
+    matches = glob.glob(pattern) if pattern.endswith(".parquet") else []  # noqa: PTH207
+    return [Path(name) for name in natural_order(matches) if not is_litter(Path(name).name)]
+
+
+def is_hub_id(source: str) -> bool:
+    is_file_name = source.endswith((*MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES, ".parquet"))
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", source)) and not is_file_name
 
 
 def _read_dataset(source: str, path: Path, options: ReadOptions) -> LabelledData:
     """Parquet files, or a dataset on the Hub."""
-    matches = glob.glob(source) if source.endswith(".parquet") else []  # noqa: PTH207
-    if path.is_file():
-        matches = [str(path)]
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", source)
-    if not matches and (not is_hub_id or source.endswith((*MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES, ".parquet"))):
+    files = [path] if path.is_file() else parquet_matches(source)
+    if not files and not is_hub_id(source):
         raise FileNotFoundError(f"{source} does not exist; give a folder, a manifest, Parquet files or a Hub id")
     from .tables import hub_datasets as tables  # Slow to import, and not needed for files.
 
-    files = [Path(name) for name in natural_order(matches) if not is_litter(Path(name).name)]
-    data = tables.read_parquet(files, None, options) if matches else tables.read_hub(source, options)
-    data.layout = "parquet" if matches else "hub"
+    data = tables.read_parquet(files, None, options) if files else tables.read_hub(source, options)
+    data.layout = "parquet" if files else "hub"
     return data

@@ -11,7 +11,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,9 +68,7 @@ def output_folder(
     path: Path, overwrite: bool, names: Iterable[str] = (), inputs: Iterable[str | Path] = ()
 ) -> Iterator["OutputFolder"]:
     """Claim a folder. `names` are the files that the command will write, so that a clash is found before the work."""
-    if path.exists() and not path.is_dir():
-        raise FileExistsError(f"{path} is a file; give a folder as the output")
-    with _locked(path, lock=path / f"{UNFINISHED}.lock"):
+    with locked_folder(path, f"{UNFINISHED}.lock"):
         _settle(path)
         _refuse_input(path, inputs)
         if not overwrite and any(not entry.name.startswith(UNFINISHED) for entry in path.iterdir()):
@@ -78,6 +76,12 @@ def output_folder(
         folder = OutputFolder(path)
         folder.refuse_clashes(names)
         yield folder
+
+
+def locked_folder(path: Path, lock: str) -> AbstractContextManager[None]:
+    if path.exists() and not path.is_dir():
+        raise FileExistsError(f"{path} is a file; give a folder as the output")
+    return _locked(path, path / lock)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ CONFUSION_CHART, CURVES_CHART = "confusion_matrix.png", "learning_curves.png"
 SEARCH_RECORD, INT8_GRAPH = "optimized.json", "model.onnx"
 RUN_FILE = "run.json"
 NEXT_RUN_FILE = "next-run.json"  # a run's record, while the folder still holds the model of an earlier one
+JOB_RECORD = ".vitkit-job.json"  # marks the folder of a large job
 MODEL_FILES = "config.json", PROCESSOR_FILE, "model.safetensors", *SHIPPED
 WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 CHECKPOINT = re.compile(r"checkpoint-\d+")

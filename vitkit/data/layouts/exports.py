@@ -75,6 +75,11 @@ def _class_in(file: Path) -> str:
     return "" if "\n" in name or "\ufffd" in name else name
 
 
+def packed_images(survey: Survey) -> list[Path]:
+    """The shards, or the archives of each class's samples."""
+    return _archives(survey, *_SHARDS, _SAMPLES_OF_A_CLASS)
+
+
 def _archives(survey: Survey, *endings: str) -> list[Path]:
     return [file for file in survey.other_files if file.name.lower().endswith(endings)]
 

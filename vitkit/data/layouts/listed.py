@@ -25,12 +25,12 @@ def has_usual_manifest(survey: Survey) -> bool:
 
 def needs_manifest(survey: Survey) -> bool:
     """Whether the folders leave unlabelled what some table may label."""
-    return bool(_manifests(survey))
+    return bool(manifests_of(survey))
 
 
 def read(survey: Survey, options: ReadOptions) -> LabelledData:
-    manifests = _manifests(survey) or _tables(survey)
-    splits = [_split_of(manifest, survey) for manifest in manifests]
+    manifests = manifests_of(survey) or _tables(survey)
+    splits = [split_of(manifest, survey) for manifest in manifests]
     if len(set(splits)) < len(splits):
         names = first_few(manifest.name for manifest in manifests)
         raise ValueError(f"{survey.root} holds several manifests ({names}); give the one to read")
@@ -49,16 +49,16 @@ def read(survey: Survey, options: ReadOptions) -> LabelledData:
     return data
 
 
-def _manifests(survey: Survey) -> list[Path]:
+def manifests_of(survey: Survey) -> list[Path]:
     """Those with usual names, and others for the splits that neither those nor class folders label."""
     tables, folders = _tables(survey), _split_folders(survey)
     usual = list(filter(_is_usual, tables))
-    labelled = {_split_of(table, survey) for table in usual}
+    labelled = {split_of(table, survey) for table in usual}
     labelled |= {str(split_mentioned(name)) for name, folder in folders.items() if has_classes(folder)}
     names = [name for name in survey.subfolders if name not in folders and not is_plumbing(name)]
     if not labelled and len(names) > 1 and not survey.loose:
         return []
-    return usual + [table for table in tables if _split_of(table, survey) not in labelled]
+    return usual + [table for table in tables if split_of(table, survey) not in labelled]
 
 
 def _split_folders(survey: Survey) -> dict[str, Survey]:
@@ -69,8 +69,8 @@ def _tables(survey: Survey) -> list[Path]:
     places = [survey, *(folder for name, folder in survey.subfolders.items() if split_named(name))]
     tables = [file for place in places for file in place.files_here(TABLE_SUFFIXES)]
     others = [file for place in places for file in place.files_here(_OTHER_SUFFIXES) if _lists_images(file)]
-    covered = {_split_of(table, survey) for table in tables}
-    tables += [file for file in others if _split_of(file, survey) not in covered]
+    covered = {split_of(table, survey) for table in tables}
+    tables += [file for file in others if split_of(file, survey) not in covered]
     return [table for table in tables if "submission" not in table.name.lower()]
 
 
@@ -90,5 +90,5 @@ def _is_usual(table: Path) -> bool:
     return bool(is_usual) and table.suffix.lower() in TABLE_SUFFIXES
 
 
-def _split_of(table: Path, survey: Survey) -> str:
+def split_of(table: Path, survey: Survey) -> str:
     return split_mentioned(str(table.relative_to(survey.root))) or "train"

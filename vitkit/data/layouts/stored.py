@@ -8,16 +8,16 @@ from .survey import Survey
 
 
 def is_saved_dataset(survey: Survey) -> bool:
-    return _saved_root(survey) is not None
+    return saved_root(survey) is not None
 
 
 def read_saved_dataset(survey: Survey, options: ReadOptions) -> LabelledData:
     from ..tables import hub_datasets as tables
 
-    return tables.read_saved(_saved_root(survey) or survey.root, options)
+    return tables.read_saved(saved_root(survey) or survey.root, options)
 
 
-def _saved_root(survey: Survey) -> Path | None:
+def saved_root(survey: Survey) -> Path | None:
     """With no image files to follow, wrappers are still in place."""
     marks = list(filter(_marks_saved_dataset, survey.other_files))
     roots = sorted({file.parent for file in marks}, key=lambda root: len(root.parts))
@@ -32,14 +32,14 @@ def _marks_saved_dataset(file: Path) -> bool:
 
 def is_parquet(survey: Survey) -> bool:
     """A Parquet file beside folders of images is not the dataset."""
-    return not survey.subfolders and bool(_parquet_files(survey))
+    return not survey.subfolders and bool(parquet_files(survey))
 
 
 def read_parquet(survey: Survey, options: ReadOptions) -> LabelledData:
     from ..tables import hub_datasets as tables
 
-    return tables.read_parquet(_parquet_files(survey), survey.root, options)
+    return tables.read_parquet(parquet_files(survey), survey.root, options)
 
 
-def _parquet_files(survey: Survey) -> list[Path]:
+def parquet_files(survey: Survey) -> list[Path]:
     return [file for file in survey.other_files if file.suffix == ".parquet"]

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,14 @@ def finder_for(folder: Path, options: ReadOptions, claims: dict[str, Claim]) -> 
     return FileFinder(folder, claims)
 
 
+def require_one_claim(place: str, file: str, claim: Claim, earlier: Claim) -> None:
+    if earlier.address != claim.address and (earlier.is_partial or claim.is_partial):
+        raise ValueError(
+            f"{place}: {claim.address} and {earlier.address} would both be {file}; "
+            "keep the images in the folders that their addresses name, or correct the paths"
+        )
+
+
 class FileFinder:
     """Finds a listed file as written, or else the only one whose path ends as the address does.
 
@@ -46,19 +54,14 @@ class FileFinder:
     def find_all(self, cells: Sequence[Any], where: Callable[[int], str], splits: Sequence[str]) -> list[str]:
         """Where train/ and test/ both hold a name, the row's split tells which is meant."""
         addresses = ["" if cell is None else str(cell).strip() for cell in cells]
-        found = [self._match(address, split) for address, split in zip(addresses, splits, strict=True)]
+        found = self._matches(addresses, splits)
         if not self.is_sole_place and not any(paths for paths, _ in found) and not self._index:
-            found = self._found_next_door(addresses, splits) or found
+            found = (self._next_door(addresses, splits) or self)._matches(addresses, splits)
         faults = [row for row, (paths, _) in enumerate(found) if len(paths) != 1]
         if faults:
             raise self._fault(where(faults[0]), [addresses[row] for row in faults], found[faults[0]][0])
         for row, ((file,), claim) in enumerate(found):
-            earlier = self.claims.setdefault(file, claim)
-            if earlier.address != claim.address and (earlier.is_partial or claim.is_partial):
-                raise ValueError(
-                    f"{where(row)}: {claim.address} and {earlier.address} would both be {file}; "
-                    "keep the images in the folders that their addresses name, or correct the paths"
-                )
+            require_one_claim(where(row), file, claim, self.claims.setdefault(file, claim))
         return [paths[0] for paths, _ in found]
 
     def _fault(self, place: str, addresses: list[str], candidates: list[str]) -> Exception:
@@ -78,19 +81,17 @@ class FileFinder:
             "correct the path or remove the row, or pass --image-folder if the images have moved"
         )
 
-    def _found_next_door(self, addresses: list[str], splits: Sequence[str]) -> list[tuple[list[str], Claim]] | None:
+    def _next_door(self, addresses: list[str], splits: Sequence[str]) -> "FileFinder | None":
         """As for annotations/labels.csv beside images/. One folder must hold them all."""
-        complete = {}
-        for folder in self._neighbours(addresses[0]):
-            finder = FileFinder(folder, self.claims)
-            found = [finder._match(address, split) for address, split in zip(addresses, splits, strict=True)]
-            if all(len(paths) == 1 for paths, _ in found):
-                complete[folder] = found
+        finders = (FileFinder(folder, self.claims) for folder in self._neighbours(addresses[0]))
+        complete = [each for each in finders if all(len(paths) == 1 for paths, _ in each._matches(addresses, splits))]
         if len(complete) != 1:
             return None
-        folder, found = complete.popitem()
-        logger.info(f"the images are in {folder}; if those are the wrong ones, pass --image-folder")
-        return found
+        logger.info(f"the images are in {complete[0].folder}; if those are the wrong ones, pass --image-folder")
+        return complete[0]
+
+    def _matches(self, addresses: list[str], splits: Sequence[str]) -> list[tuple[list[str], Claim]]:
+        return [self._match(address, split) for address, split in zip(addresses, splits, strict=True)]
 
     def _neighbours(self, address: str) -> Iterator[Path]:
         """The folders beside this one that are named as folders of images are, or as one in the address is."""
@@ -142,7 +143,7 @@ class FileFinder:
         return Path(file).parent.relative_to(self.folder).parts
 
     @cached_property
-    def _files(self) -> list[str]:
+    def _files(self) -> Iterable[str]:
         return list(walk_images(str(self.folder), {}))
 
     @cached_property
@@ -150,21 +151,24 @@ class FileFinder:
         return {_key(name) for file in self._files for name in self._folders_of(file)[-1:]}
 
     @cached_property
-    def _index(self) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for file in self._files:
-            path = Path(file).relative_to(self.folder)
-            tails = [Path(*path.parts[i:]) for i in range(len(path.parts))]
-            for key in {_key(tail.as_posix()) for tail in tails + [tail.with_suffix("") for tail in tails]}:
-                index[key].append(file)
-        return index
+    def _index(self) -> Mapping[str, list[str]]:
+        return self._indexed((key, file) for file in self._files for key in self._keys_of(file))
+
+    def _keys_of(self, file: str) -> set[str]:
+        path = Path(file).relative_to(self.folder)
+        tails = [Path(*path.parts[i:]) for i in range(len(path.parts))]
+        return {_key(tail.as_posix()) for tail in tails + [tail.with_suffix("") for tail in tails]}
 
     @cached_property
-    def _uploaded_names(self) -> dict[str, list[str]]:
+    def _uploaded_names(self) -> Mapping[str, list[str]]:
         """An upload's name has underscores for spaces, and loses other marks."""
+        names = ((_key(Path(file).name).replace(" ", "_"), file) for file in self._files)
+        return self._indexed((re.sub(r"[^-\w.]", "", name), file) for name, file in names)
+
+    def _indexed(self, pairs: Iterable[tuple[str, str]]) -> Mapping[str, list[str]]:
         index = defaultdict(list)
-        for file in self._files:
-            index[re.sub(r"[^-\w.]", "", _key(Path(file).name).replace(" ", "_"))].append(file)
+        for key, file in pairs:
+            index[key].append(file)
         return index
 
 

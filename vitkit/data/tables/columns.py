@@ -26,6 +26,7 @@ _LABEL_NAMES = (
 )
 _WEAK_LABEL_NAMES = r"y|type|annotation"  # These as often name something else.
 _SPLIT_NAMES = r"(data)?(split|set)|subset|partition|usage|mluse", r"phase|stage"
+_ID_NAMES = "id", r"(image|img|photo|picture|file|sample|row)id", r"uu?id|key"
 _ANNOTATORS = r"(annotator|label+er|rater|reviewer|grader|reader|worker|user)(id|name)?|(completed|label+ed)by"
 _NO_LABELS = r"|id|index|unnamed\d*|annotator|" + IMAGE_NAMES[0]
 _BOOKKEEPING = (
@@ -188,6 +189,21 @@ def find_image_column(source: str, columns: list[str], holding_images: list[str]
     ]
     candidates = _usually_named(holding_images or free, IMAGE_NAMES) or holding_images
     return _only(source, "image", options.image_column, candidates, columns)
+
+
+def find_id_column(source: str, columns: list[str], given: str | None) -> str | None:
+    return _if_any(source, "id", given, _usually_named(columns, _ID_NAMES), columns)
+
+
+def find_split_column(source: str, columns: list[str], given: str | None) -> str | None:
+    """By its name alone."""
+    return _if_any(source, "split", given, _usually_named(columns, _SPLIT_NAMES), columns)
+
+
+def _if_any(source: str, role: str, given: str | None, candidates: list[str], columns: list[str]) -> str | None:
+    if given == "none" or (given is None and not candidates):
+        return None
+    return _only(source, role, given, candidates, columns)
 
 
 def _usually_named(columns: list[str], patterns: Sequence[str]) -> list[str]:

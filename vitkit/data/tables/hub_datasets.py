@@ -80,16 +80,22 @@ def read_saved(folder: Path, options: ReadOptions) -> LabelledData:
     return read_dataset(datasets.load_from_disk(str(folder)), str(folder), options, folder)
 
 
-@_unreported()
-def read_hub(repo: str, options: ReadOptions) -> LabelledData:
-    """`repo` is owner/name, or owner/name:configuration."""
+@contextmanager
+def reaching(repo: str) -> Iterator[None]:
     try:
-        loaded = datasets.load_dataset(*repo.split(":", 1), streaming=options.stream)
+        with _unreported():
+            yield
     except Exception as error:  # Each layer below has errors of its own.
         raise OSError(
             f"{repo} is not a file or folder, nor a Hub dataset within reach; check the name, the connection "
             f"and `hf auth login` ({str(error).strip().partition(chr(10))[0]})"
         ) from error
+
+
+def read_hub(repo: str, options: ReadOptions) -> LabelledData:
+    """`repo` is owner/name, or owner/name:configuration."""
+    with reaching(repo):
+        loaded = datasets.load_dataset(*repo.split(":", 1), streaming=options.stream)
     data = read_dataset(loaded, repo, options, Path())
     data.hub_id = repo
     return data
@@ -111,10 +117,10 @@ def read_dataset(loaded: Any, source: str, options: ReadOptions, folder: Path) -
 
 
 def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options: ReadOptions, folder: Path) -> None:
-    dataset = _unformatted(dataset)
+    dataset = unformatted(dataset)
     if "objects" in dataset.features and "bbox" in str(dataset.features["objects"]) and not options.label_column:
         raise ValueError(f"{name} is a detection set; {DETECTION_CURE}")
-    columns = find_columns(name, _first_rows(dataset), _image_columns(dataset), options)
+    columns = find_columns(name, _first_rows(dataset), image_columns(dataset), options)
     data.columns[name] = columns.by_role()
     data.has_annotators |= names_annotators(dataset.features, columns)
     finder = finder_for(folder, options, data.claims)
@@ -141,8 +147,8 @@ def add_dataset(data: LabelledData, dataset: Any, name: str, split: str, options
 def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
     """A dataset's images, its label cells (None where it has none), and the names of its classes if it states them."""
     name, options = "the dataset", ReadOptions(split_column="none")
-    dataset = _unformatted(dataset)
-    columns, holding = list(dataset.features), _image_columns(dataset)
+    dataset = unformatted(dataset)
+    columns, holding = list(dataset.features), image_columns(dataset)
     label = None
     try:
         image = find_image_column(name, columns, holding, options)
@@ -162,12 +168,12 @@ def images_and_cells(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
     )
 
 
-def _unformatted(dataset: Any) -> Any:
+def unformatted(dataset: Any) -> Any:
     dataset = dataset.with_format(None)
     return dataset if dataset.features else dataset._resolve_features()
 
 
-def _image_columns(dataset: Any) -> list[str]:
+def image_columns(dataset: Any) -> list[str]:
     """Those that hold images, or else those that hold their paths."""
     holding = [
         column

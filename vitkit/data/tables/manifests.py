@@ -14,7 +14,7 @@ from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned
 from .addresses import finder_for, holds_paths
 from .cells import labels_in, read_splits, with_occasions
-from .columns import ColumnError, find_columns, is_blank, names_annotators
+from .columns import Cells, ColumnError, find_columns, is_blank, names_annotators
 from .grids import Table
 from .text_tables import read_table
 from .workbooks import is_workbook, read_workbook
@@ -67,9 +67,8 @@ def add_table(
 ) -> None:
     """The table's images are paths from `folder`, or images themselves."""
     cells, options = table.columns, replace(options, label_column=options.label_column or table.label_column)
-    holding = [name for name, column in cells.items() if holds_paths(column[:100]) or _holds_images(column)]
     try:
-        columns = find_columns(source, cells, holding, options)
+        columns = find_columns(source, cells, image_columns(cells), options)
     except ColumnError as error:
         if split == "test" and error.role == "label" and (options.label_column or not error.candidates):
             return leave_out_unlabelled(data, source)
@@ -81,7 +80,7 @@ def add_table(
     splits = read_splits(cells[columns.split], columns.split, where) if columns.split else None
     splits = splits or [split] * len(cells[columns.image])
     images = cells[columns.image]
-    if not _holds_images(images):
+    if not holds_images(images):
         images = finder_for(folder, options, data.claims).find_all(images, where, splits)
     labels = labels_in(cells, columns, options, where, table.may_lack_labels)
     for row, names in enumerate(labels):
@@ -98,7 +97,12 @@ def leave_out_unlabelled(data: LabelledData, source: str) -> None:
     data.ignored[source] = "a test split with no labels"
 
 
-def _holds_images(cells: Sequence[Any]) -> bool:
-    first = cells[0]
+def image_columns(cells: Cells) -> list[str]:
+    """Those that hold images, or their paths."""
+    return [name for name, column in cells.items() if holds_paths(column[:100]) or holds_images(column)]
+
+
+def holds_images(cells: Sequence[Any]) -> bool:
+    first: Any = next((cell for cell in cells if cell is not None), None)
     encoded = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
     return encoded or isinstance(first, Image.Image) or (is_array(first) and first.ndim > 1)

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -30,13 +30,59 @@ from .grids import (
 
 _SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.+)", re.IGNORECASE)
 MOST_LINE_LENGTH = 2**20
+_PIECE_LENGTH = 2**18
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
     require_small(path, path.stat().st_size)
     if path.suffix.lower() == ".xml":
         return tools.read_cvat(path)
-    text, guess = _decode(path, options.encoding)
+    return _table_in(path, *_decode(path, options.encoding), options)
+
+
+def read_in_pieces(path: Path, options: ReadOptions) -> Iterator[Table]:
+    """A table of any length, some thousand rows at a time. One that is not a row to a line comes whole."""
+    encoding = options.encoding or "utf-8"
+    is_long = path.suffix.lower() not in (".json", ".xml") and path.stat().st_size > _PIECE_LENGTH
+    if not (is_long and _is_in(path, encoding)):
+        yield read_table(path, options)
+        return
+    header = None
+    with path.open(encoding=encoding) as file:
+        for lines in _pieces(file, is_json=path.suffix.lower() in (".jsonl", ".ndjson")):
+            try:
+                table = _table_in(path, "".join([*(header or ()), *lines]).lstrip("\ufeff"), None, options)
+            except ValueError:
+                read_table(path, options)  # This names the line by its number in the whole file.
+                raise
+            if header is None and table.lines:
+                header = lines[: table.lines[0] - 1]
+            yield table
+
+
+def _is_in(path: Path, encoding: str) -> bool:
+    try:
+        with path.open(encoding=encoding) as file:
+            return all("\0" not in text for text in iter(lambda: file.read(_PIECE_LENGTH), ""))
+    except (UnicodeError, LookupError):
+        return False
+
+
+def _pieces(file: Iterable[str], is_json: bool) -> Iterator[list[str]]:
+    """Cut only between rows: before an object, or outside quotes."""
+    lines: list[str] = []
+    length = quotes = 0
+    for line in file:
+        if length > _PIECE_LENGTH and (line.startswith("{") if is_json else quotes % 2 == 0):
+            yield lines
+            lines, length = [], 0
+        lines.append(line)
+        length += len(line)
+        quotes += line.count('"')
+    yield lines
+
+
+def _table_in(path: Path, text: str, guess: str | None, options: ReadOptions) -> Table:
     text = without_excel_returns(text, options)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return replace(_read_json(path, text, options), guessed_encoding=guess)

@@ -1,0 +1,65 @@
+"""DATA as `predict` and `embed` read it: one image after another, each with its id, and in flat memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ...image_reading import ImageError, image_name
+
+
+class Input(NamedTuple):
+    id: str | int | None
+    name: str  # for people: the file's path, or else the id
+    image: Any  # whatever `read_image` takes
+    source: str | None = None  # the table that lists it,
+    row: int | None = None  # and its row there, from 0
+    error: str | None = None  # why a listed file was not found
+    stamp: str | None = None  # changes with the content, where the file's time does not tell
+
+    @classmethod
+    def of_file(cls, path: str) -> "Input":
+        return cls(path, path, path)
+
+
+class Roles(NamedTuple):
+    """The columns of a table that are read."""
+
+    image: str
+    id: str | None
+    split: str | None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in dict.fromkeys(self) if name is not None]
+
+
+class Shard(NamedTuple):
+    """A Parquet or Arrow file that holds its images. It stands for its rows until they are needed."""
+
+    name: str
+    path: str  # or an address on the Hub
+    is_arrow: bool
+    rows: int
+    roles: Roles
+    has_integer_ids: bool
+    split: str | None  # that the rows must state, to be read
+    stamp: str | None = None
+    first_row: int = 0  # in the split of a dataset, which may have several files
+
+
+def with_results(
+    inputs: Iterable[Input], stream: Callable[[Iterator[Any]], Iterable[tuple[Any, Any]]]
+) -> Iterator[tuple[Input, Any]]:
+    """Each input with what `stream` gives for its image, or with an ImageError that holds the cause alone."""
+    waiting: deque[Input] = deque()
+
+    def images() -> Iterator[Any]:
+        for each in inputs:
+            waiting.append(each)
+            yield each.image
+
+    for image, result in stream(images()):
+        each = waiting.popleft()
+        if isinstance(result, ImageError):
+            result = ImageError(each.error or str(result).removeprefix(f"{image_name(image)}: "))
+        yield each, result
