@@ -1,13 +1,13 @@
 """`predict --csv`."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from ..data.files import expand_folders
+from ..data.inputs.sources import Inputs
 from ..support.outputs import output_file, require_worth_keeping
 from ..support.ownership import model_files
 from ..support.text import csv_cell
@@ -15,31 +15,30 @@ from ..support.text import csv_cell
 _COLUMNS = "path", "rank", "label", "score", "error"
 
 
-@contextmanager
-def prediction_table(
-    path: Path | None, overwrite: bool, model: str, sources: list[str], with_status: bool
-) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yield a function that takes each of `predict`'s records. Without a path it drops them."""
-    if path is None:
-        yield lambda record: None
-        return
-    read = failed = 0
+class PredictionTable:
+    def __init__(self, file: IO[str]) -> None:
+        self._writer, self._extras = csv.writer(file), list[str]()
+        self.read = self.failed = 0
 
-    def add(record: dict[str, Any]) -> None:
-        nonlocal read, failed
-        name = csv_cell(record["path"])
-        status = [record.get("status", "")] if with_status else []
+    def begin(self, with_status: bool, with_id: bool) -> None:
+        self._extras = [name for name, is_wanted in {"status": with_status, "id": with_id}.items() if is_wanted]
+        self._writer.writerow([*_COLUMNS, *self._extras])
+
+    def add(self, record: dict[str, Any]) -> None:
+        name, cells = csv_cell(record["path"]), map(record.get, self._extras)
+        extras = [csv_cell(cell) if isinstance(cell, str) else cell for cell in cells]
         if "error" in record:
-            failed += 1
-            table.writerow([name, "", "", "", csv_cell(record["error"]), *status])
+            self.failed += 1
+            self._writer.writerow([name, "", "", "", csv_cell(record["error"]), *extras])
         else:
-            read += 1
+            self.read += 1
             for rank, each in enumerate(record["predictions"], 1):
-                table.writerow([name, rank, csv_cell(each["label"]), f"{each['score']:.6g}", "", *status])
+                self._writer.writerow([name, rank, csv_cell(each["label"]), f"{each['score']:.6g}", "", *extras])
 
-    with output_file(path, overwrite, inputs=chain(model_files(model), expand_folders(sources, {}))) as draft:
+
+@contextmanager
+def prediction_table(path: Path, overwrite: bool, model: str, inputs: Inputs) -> Iterator[PredictionTable]:
+    with output_file(path, overwrite, inputs=chain(model_files(model), inputs.files())) as draft:
         with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-            table = csv.writer(file)
-            table.writerow([*_COLUMNS, "status"] if with_status else _COLUMNS)
-            yield add
-        require_worth_keeping(path, sources, read, failed)
+            yield (table := PredictionTable(file))
+        require_worth_keeping(path, inputs.paths, table.read, table.failed)

@@ -155,6 +155,9 @@ class Answer(TypedDict):
     """A line of `vitkit predict --json`. It has either predictions, the best first, or an error."""
 
     path: str  # "image 3" for the third, if that is in memory
+    id: NotRequired[str | int | None]  # These three are for an image from a table.
+    source: NotRequired[str]
+    row: NotRequired[int]
     predictions: NotRequired[list[Prediction]]
     status: NotRequired[str]
     sorted_to: NotRequired[list[str]]
@@ -192,6 +195,35 @@ class Answers(Result):
         return [*rows, ("...", f"{len(self):,} in all")] if len(self) > _MOST_ROWS else rows
 
 
+class StoredAnswers(Answers):
+    """Those of a job. They stay in its Parquet files until they are asked for, and a loop holds only a few."""
+
+    def __init__(self, metrics: dict[str, Any], output: str | Path) -> None:
+        self.metrics, self.output = metrics, Path(output)
+        self.count, self.drift = metrics["count"], metrics["drift"]
+        self._folder = self.output.absolute()
+
+    @cached_property
+    def answers(self) -> list[Answer]:  # type: ignore[override]
+        return list(self)
+
+    @cached_property
+    def unreadable(self) -> dict[str, str]:  # type: ignore[override]
+        return {each["path"]: each["error"] for each in self if "error" in each}
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        from ..jobs.parts import read_rows
+
+        for row in read_rows(self._folder, ["id", "source", "row", "predictions", "status", "error"]):
+            yield {"path": str(row["id"])} | {name: cell for name, cell in row.items() if cell is not None}
+
+    def _rows(self) -> list[tuple[str, str]]:
+        return [(name, _shown(value)) for name, value in self.metrics.items()]
+
+
 def answer_text(answer: Answer) -> str:
     if "error" in answer:
         return f"error: {answer['error']}"
@@ -219,6 +251,24 @@ class Embeddings(Result):
     count: int
     width: int
     unreadable: list[str]  # the files that have no vector
+
+
+class StoredEmbeddings(Embeddings):
+    """Those of a job. `count` includes the rows that hold an error."""
+
+    def __init__(self, metrics: dict[str, Any], output: str | Path) -> None:
+        self.metrics, self.output = metrics, Path(output)
+        self.count, self.width = metrics["count"], metrics["width"]
+        self._folder = self.output.absolute()
+
+    @cached_property
+    def unreadable(self) -> list[str]:  # type: ignore[override]
+        from ..jobs.parts import read_rows
+
+        return [str(row["id"]) for row in read_rows(self._folder, ["id", "error"]) if row["error"]]
+
+    def _rows(self) -> list[tuple[str, str]]:
+        return [(name, _shown(value)) for name, value in self.metrics.items()]
 
 
 class Cache(Result):

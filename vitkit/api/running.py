@@ -1,27 +1,29 @@
 """The commands that put a model to work on new images, and its cache."""
 
 import logging
-import os
 from argparse import BooleanOptionalAction
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from ..data.options import InputOptions
 from ..serving.process import Server
 from ..support.common_options import Device, Model, Overwrite
-from ..support.options import Option, at_home, choice, part, path, switch, text, whole
-from ..support.text import first_few
+from ..support.options import Option, choice, part, path, switch, text, whole
 from . import results
 from .arguments import Arguments, command
-from .shared import Speed, is_path, optional_path
+from .shared import JobOptions, Speed
 
 if TYPE_CHECKING:
+    from ..data.inputs import Input
     from ..inference.habits import Drift
+    from ..jobs.tasks import Task
 
 logger = logging.getLogger("vitkit")
-_PATHS = "image files, or folders to search"
-_PATHS_FLAG = {"metavar": "PATH", "nargs": "+"}
+_DATA = "image files, folders, archives, manifests, Parquet files or Hub datasets; labels are not needed"
+Images = Annotated[Any, Option(_DATA, "one or more images", lambda images: images, {"metavar": "DATA", "nargs": "+"})]
 _ABSTAIN = switch(
     "say whether each answer is sure, unsure or unknown (default: if the model can)", action=BooleanOptionalAction
 )
@@ -31,38 +33,34 @@ DRIFT_ADVICE = (
 )
 
 
-def _spelt_out(name: str | os.PathLike[str]) -> str:
-    return at_home(name) or ""  # The reader reports a blank name, in its place among the others.
-
-
-def _paths(paths: Any) -> list[str] | None:
-    return [_spelt_out(each) for each in ([paths] if is_path(paths) else paths)] or None
-
-
 @dataclass(frozen=True)
-class Predict(Speed, Arguments):
+class Predict(JobOptions, InputOptions, Speed, Arguments):
     model: Model
-    images: Annotated[Any, Option(_PATHS, "one or more images", lambda images: images, _PATHS_FLAG)]
+    images: Images
     _: KW_ONLY
     top_k: Annotated[int, whole("labels to give for each image", metavar="K")] = 5
     csv: Annotated[str | Path | None, path("also write a table", "FILE")] = None
     abstain: Annotated[bool | None, _ABSTAIN] = None
     sort_into: Annotated[str | Path | None, path("copy each file into a folder for its class", "DIR")] = None
     link: Annotated[bool, switch("with --sort-into, make links in place of copies")] = False
+    output: Annotated[str | Path | None, path("write the answers there as Parquet files, and print none", "DIR")] = None
     overwrite: Overwrite = False
 
 
 @command(Predict)
 def predict(args: Predict) -> results.Answers:
-    """Label files and folders.
+    """Label images.
 
         print(vitkit.predict("my-model", "new-photos").labels)
 
-    `images` may also be bytes, PIL images, arrays or tensors. One that cannot be read gets an "error" in place of its
-    answer. To open a model once for many calls, or to get the answers as they come, use `Classifier`.
+    `images` are files, or data as for `train` with or without labels, or bytes, PIL images, arrays or tensors. One that
+    cannot be read gets an "error" in place of its answer. With `output`, the answers go to Parquet files, and are read
+    back only if you ask for them. To open a model once for many calls, use `Classifier`.
     """
     from ..inference.habits import Drift
 
+    if args.output:
+        return results.StoredAnswers(_predict_job(args), args.output)
     drift = Drift()
     records = list(each_answer(args, drift))
     answers = results.Answers(records, drift.is_found, args.csv or args.sort_into)
@@ -73,45 +71,92 @@ def predict(args: Predict) -> results.Answers:
     return answers
 
 
+def _predict_job(args: Predict) -> dict[str, Any]:
+    from ..jobs.tasks import Predicting
+
+    if args.csv or args.sort_into or args.link:
+        raise ValueError("--output writes Parquet files only; drop it, or drop --csv, --sort-into and --link")
+    metrics = _run_job(Predicting(str(args.model), part(args.given, Speed), args.top_k, args.abstain), args)
+    if metrics["drift"]:
+        logger.warning(DRIFT_ADVICE)
+    return metrics
+
+
+def _run_job(task: "Task", args: "Predict | Embed") -> dict[str, Any]:
+    from ..data.inputs.sources import Inputs
+    from ..jobs.run import run_job
+
+    inputs = Inputs(args.images, args, is_strict=True)
+    metrics = run_job(task, inputs, Path(str(args.output)), args.resume, args.overwrite, args.cluster)
+    inputs.report_passed_over()
+    if metrics["unreadable"]:
+        logger.warning(f"{metrics['unreadable']:,} of {metrics['count']:,} images could not be read")
+    return metrics
+
+
+def _refuse_job_options(args: JobOptions) -> None:
+    if args.resume or args.cluster:
+        raise ValueError(f"{'--resume' if args.resume else '--cluster'} goes with --output DIR; add that, or drop it")
+
+
 def each_answer(args: Predict, drift: "Drift") -> Iterator[Any]:
     """The records of `predict` as they come, in bounded memory."""
-    from ..data.files import expand_folders
-    from ..image_reading import each_image
+    from ..data.inputs import with_results
+    from ..data.inputs.sources import Inputs
     from ..inference.classifier import Classifier
     from ..inference.sorting import Sorter
     from ..support.answers import as_record
     from .prediction_table import prediction_table
 
+    _refuse_job_options(args)
     if args.link and not args.sort_into:
         raise ValueError("--link goes with --sort-into DIR; add that, or drop it")
-    images: Iterable[Any] = (_spelt_out(each) if is_path(each) else each for each in each_image(args.images))
-    paths: list[str] = []
+    inputs = Inputs(args.images, args)
     if args.csv or args.sort_into:  # Their outputs are checked against the inputs before the first answer.
-        images = list(images)
-        paths = list(filter(is_path, images))
-        if args.sort_into and len(paths) < len(images):
-            raise ValueError("--sort-into copies files, and some of these images are in memory; save them, or drop it")
-    ignored: dict[str, str] = {}
-    classifier = Classifier(args.model, **part(args.given, Speed))
-    abstains = classifier.training_set is not None if args.abstain is None else args.abstain
-    with prediction_table(optional_path(args.csv), args.overwrite, str(args.model), paths, abstains) as add_row:
-        images, top_k = expand_folders(images, ignored), args.top_k
-        sorter = Sorter(Path(args.sort_into), classifier, paths, args.link) if args.sort_into else None
+        inputs.sources = list(inputs.sources)
+    csv = prediction_table(Path(args.csv), args.overwrite, str(args.model), inputs) if args.csv else nullcontext()
+    with csv as table:
+        images, has_ids = inputs.with_ids()
+        files = _files_to_sort(images, Path(args.sort_into), args.link) if args.sort_into else []
+        classifier = Classifier(args.model, **part(args.given, Speed))
+        abstains = classifier.training_set is not None if args.abstain is None else args.abstain
+        sorter = Sorter(Path(args.sort_into), classifier, inputs.paths, args.link) if args.sort_into else None
+        top_k = len(classifier.labels) if sorter else args.top_k
         if sorter:
-            images, top_k = sorter.not_yet_sorted(images), len(classifier.labels)
-        for number, (image, answer) in enumerate(classifier.stream(images, top_k, abstains, drift), 1):
-            record = as_record(image if is_path(image) else f"image {number}", answer)
+            waiting = set(sorter.not_yet_sorted(each.image or each.name for each in files))
+            images = (each for each in files if (each.image or each.name) in waiting)
+        if table:
+            table.begin(abstains, has_ids)
+        for each, answer in with_results(images, lambda images: classifier.stream(images, top_k, abstains, drift)):
+            record = as_record(each.name, answer)
+            if each.source:
+                record |= {"id": each.id, "source": each.source, "row": each.row}
             if sorter and "error" not in record:
-                record["sorted_to"] = sorter.place(record)
+                record["sorted_to"] = sorter.place(record | {"path": each.image})
                 del record["predictions"][args.top_k :]
-            add_row(record)
+            if table:
+                table.add(record)
             yield record
     if drift.is_found:
         logger.warning(DRIFT_ADVICE)
     if sorter:
         logger.info(sorter.summary())
-    if ignored:
-        logger.info(f"passed over what is not an image: {first_few(ignored, 3)}")
+    inputs.report_passed_over()
+
+
+def _files_to_sort(images: Iterable["Input"], folder: Path, link: bool) -> list["Input"]:
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file; give --sort-into a folder")
+    files = []
+    for each in images:
+        if not (each.error or isinstance(each.image, str)):
+            raise ValueError(
+                "--sort-into copies files, and some of these images are in memory or in a table; save them, or drop it"
+            )
+        if link and each.image not in (None, each.name):
+            raise ValueError(f"{each.name} is in an archive, where no link can lead; drop --link")
+        files.append(each)
+    return files
 
 
 @dataclass(frozen=True)
@@ -158,22 +203,40 @@ def explain(args: Explain) -> results.Explanation:
 
 
 @dataclass(frozen=True)
-class Embed(Speed, Arguments):
+class Embed(JobOptions, InputOptions, Speed, Arguments):
     model: Model
-    images: Annotated[Any, Option(_PATHS, _PATHS, _paths, _PATHS_FLAG)]
+    images: Images
     _: KW_ONLY
-    output: Annotated[str | Path, path("the table to write", "FILE.parquet")]
+    output: Annotated[str | Path, path("FILE.parquet, or a folder for a job that can be resumed", "PATH")]
     overwrite: Overwrite = False
+
+    @property
+    def is_job(self) -> bool:
+        output = Path(self.output)
+        return output.is_dir() or not (output.exists() or output.suffix.lower() in (".parquet", ".pq"))
 
 
 @command(Embed)
 def embed(args: Embed) -> results.Embeddings:
-    """Write one vector per image to Parquet."""
+    """Write one vector per image to Parquet.
+
+    `images` are as for `predict`.
+    """
+    from ..data.inputs.sources import Inputs
     from ..inference.embedding import write_embeddings
 
-    speed = part(args.given, Speed)
-    metrics = write_embeddings(str(args.model), args.images, Path(args.output), args.overwrite, **speed)
-    return results.Embeddings(metrics, args.output)
+    model, speed = str(args.model), part(args.given, Speed)
+    if args.is_job:
+        from ..formats.opening import read_architecture
+        from ..jobs.tasks import Embedding
+
+        metrics = _run_job(Embedding(model, speed), args)
+        del metrics["drift"]
+        return results.StoredEmbeddings(metrics | {"width": read_architecture(model).hidden_size}, args.output)
+    _refuse_job_options(args)
+    inputs = Inputs(args.images, args)
+    inputs.sources = list(inputs.sources)  # The output is checked against them first.
+    return results.Embeddings(write_embeddings(model, inputs, Path(args.output), args.overwrite, **speed), args.output)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ..support.common_options import Device
-from ..support.options import Option, at_home, choice, switch, whole
+from ..support.options import Option, at_home, choice, switch, text, whole
 
 
 def is_path(source: Any) -> bool:
@@ -48,3 +48,11 @@ class Speed:
     ] = None
     compile: Annotated[bool, switch("compile the model, and on CUDA replay it as a graph")] = False
     gpu_decode: Annotated[bool, switch("decode plain JPEGs on the GPU")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions:
+    heading = "large jobs, with --output DIR"
+
+    resume: Annotated[bool, switch("do only what the output still lacks")] = False
+    cluster: Annotated[str | None, text("of a Ray cluster to run on; local starts one here", "ADDRESS")] = None

@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..api.arguments import COMMANDS
 from ..api.learning import Train
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for record, text in _run(args, typed):
             print(json.dumps(record) if args.json else "\n".join(map(printable, text)), flush=True)
     except KeyboardInterrupt:
-        resume = "; run the same command with --resume to continue" if args.command == "train" else ""
+        resume = "; run the same command with --resume to continue" if _can_resume(args) else ""
         print(f"\nvitkit: interrupted{resume}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
@@ -54,6 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.removeHandler(handler)
         logger.setLevel(level)
     return 0
+
+
+def _can_resume(args: Namespace) -> bool:
+    is_job = args.command in ("predict", "embed") and args.output and Path(args.output).is_dir()
+    return args.command == "train" or bool(is_job)
 
 
 def _run(parsed: Namespace, typed: list[str]) -> printing.Output:

@@ -114,6 +114,9 @@ def predict(args: running.Predict) -> Output:
 
     if not read_plain(args.model):  # Otherwise transformers is never imported.
         hide_loading_bars()
+    if args.output:
+        yield from _job(api.predict(**args.given).metrics, "answers")
+        return
     keep_threads_to_cores()
     failures = 0
     for record in running.each_answer(args, Drift()):
@@ -121,6 +124,12 @@ def predict(args: running.Predict) -> Output:
         yield record, [f"{record['path']}: {answer_text(record)}"]
     if failures:
         raise ValueError(SOME_UNREADABLE.format(failures))
+
+
+def _job(metrics: dict[str, Any], rows: str) -> Output:
+    yield metrics, [f"{metrics['output']} is complete, with {metrics['count'] - metrics['unreadable']:,} {rows}"]
+    if metrics["unreadable"]:
+        raise ValueError(f"{metrics['unreadable']:,} images have no answer; their rows say why, in the column `error`")
 
 
 def review(args: Arguments) -> Output:
@@ -154,8 +163,11 @@ def explain(args: Arguments) -> Output:
     yield result.metrics, [f"{result.label} {result.score:.3f}", f"Wrote {result.output}"]
 
 
-def embed(args: Arguments) -> Output:
+def embed(args: running.Embed) -> Output:
     result = api.embed(**args.given)
+    if args.is_job:
+        yield from _job(result.metrics, f"vectors of {result.width} numbers")
+        return
     yield result.metrics, [f"Wrote {result.count} vectors of {result.width} numbers to {result.output}"]
     if result.unreadable:
         raise ValueError(f"{len(result.unreadable)} files could not be read, and have no vector; see above")

@@ -1,22 +1,24 @@
 """One vector per image, written to Parquet as they come."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
-from ..data.files import expand_folders
+from ..data.inputs import Input, with_results
+from ..data.inputs.sources import Inputs
 from ..formats.opening import open_model
 from ..image_reading import ImageError
-from ..network import Network
 from ..support.machine import batched, pick_device
 from ..support.outputs import output_file, require_worth_keeping
 from ..support.ownership import model_files
+from ..support.text import valid_unicode
 from .engines.pytorch import TorchEngine
 from .streaming import stream_outputs
 
@@ -24,35 +26,39 @@ _ROW_GROUP = 4096
 logger = logging.getLogger("vitkit")
 
 
-def write_embeddings(source: str, paths: list[str], output: Path, overwrite: bool, **running: Any) -> dict[str, Any]:
-    """The columns are `path` and `embedding`, which is ViTModel's `pooler_output`."""
-    with output_file(output, overwrite, inputs=chain(model_files(source), expand_folders(paths, {}))) as draft:
+class Embedder:
+    """Gives ViTModel's `pooler_output`."""
+
+    def __init__(self, source: str, device: str | None = None, gpu_decode: bool = False, **running: Any) -> None:
         model = open_model(source, head="unused")
-        width = model.config.hidden_size
-        schema = pa.schema({"path": pa.string(), "embedding": pa.list_(pa.float32(), width)})
+        self.width, self._framing, self._gpu_decode = model.config.hidden_size, model.image_processor, gpu_decode
+        self._engine = TorchEngine(model, pick_device(device), **running)
+
+    def stream(self, images: Iterable[Any]) -> Iterator[tuple[Any, np.ndarray | ImageError]]:
+        for image, row in stream_outputs(self._engine, self._framing, images, self._gpu_decode):
+            yield image, row if isinstance(row, ImageError) else row.pooled[: self.width].numpy()
+
+
+def write_embeddings(source: str, inputs: Inputs, output: Path, overwrite: bool, **running: Any) -> dict[str, Any]:
+    """The columns are `path` and `embedding`, and `id` if the images come from a table."""
+    with output_file(output, overwrite, inputs=chain(model_files(source), inputs.files())) as draft:
+        images, has_ids = inputs.with_ids()
+        embedder = Embedder(source, **running)
+        columns = {"path": pa.string(), "embedding": pa.list_(pa.float32(), embedder.width)}
+        schema = pa.schema(columns | {"id": pa.string()} if has_ids else columns)
         count, unreadable = 0, list[str]()
         with pq.ParquetWriter(draft, schema) as writer:
-            for group in batched(_rows(model, paths, unreadable, **running), _ROW_GROUP):
+            for group in batched(_rows(embedder, images, unreadable), _ROW_GROUP):
                 writer.write_table(pa.Table.from_pylist(group, schema))
                 count += len(group)
-        require_worth_keeping(output, paths, count, len(unreadable))
-    return {"count": count, "width": width, "output": str(output), "unreadable": unreadable}
+        require_worth_keeping(output, inputs.paths, count, len(unreadable))
+    return {"count": count, "width": embedder.width, "output": str(output), "unreadable": unreadable}
 
 
-def _rows(
-    model: Network,
-    paths: list[str],
-    unreadable: list[str],
-    device: str | None = None,
-    gpu_decode: bool = False,
-    **running: Any,
-) -> Iterator[dict[str, Any]]:
-    engine = TorchEngine(model, pick_device(device), **running)
-    outputs = stream_outputs(engine, model.image_processor, expand_folders(paths, {}), gpu_decode)
-    for path, row in tqdm(outputs, "encoding", unit="img", leave=False, delay=2):
-        if isinstance(row, ImageError):
-            logger.warning(str(row))
-            unreadable.append(path)
+def _rows(embedder: Embedder, inputs: Iterable[Input], unreadable: list[str]) -> Iterator[dict[str, Any]]:
+    for each, vector in tqdm(with_results(inputs, embedder.stream), "encoding", unit="img", leave=False, delay=2):
+        if isinstance(vector, ImageError):
+            logger.warning(f"{each.name}: {vector}")
+            unreadable.append(each.name)
         else:
-            vector = row.pooled[: model.config.hidden_size]
-            yield {"path": path.encode(errors="backslashreplace").decode(), "embedding": vector.numpy()}
+            yield {"path": valid_unicode(each.name), "embedding": vector, "id": valid_unicode(each.id)}

@@ -1,0 +1,182 @@
+"""`--output DIR`: every image has exactly one row, whatever happens on the way."""
+
+import os
+import shutil
+
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import picture
+
+import vitkit
+from vitkit.data.inputs.shards import ShardReader, shard_entries
+from vitkit.data.options import InputOptions
+from vitkit.jobs import parts, worker
+from vitkit.jobs.folder import claimed
+
+# Dies, with no chance to tidy up, just before the Nth rename.
+KILLED = """
+import os, signal, sys
+from vitkit.cli import main
+from vitkit.jobs import parts, worker
+worker._CHUNK_ROWS, parts._FEWEST_ROWS, parts.SAVE_SECONDS = 5, 10, 0
+left, replace = int(sys.argv[1]), os.replace
+
+def dying(*paths):
+    global left
+    if not (left := left - 1):
+        os.kill(os.getpid(), signal.SIGKILL)
+    replace(*paths)
+
+os.replace = dying
+main(sys.argv[2:])
+"""
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(worker, "_CHUNK_ROWS", 5)
+    monkeypatch.setattr(parts, "_FEWEST_ROWS", 10)
+
+
+@pytest.fixture
+def folder(photos, tmp_path):
+    return shutil.copytree(photos, tmp_path / "photos")
+
+
+def ids(output):
+    return sorted(pq.read_table(output)["id"].to_pylist())
+
+
+def names(folder):
+    return sorted(map(str, folder.rglob("*.png")))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_the_parts_are_one_table(cli, headed, folder, tmp_path, small_parts, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    (folder / "bad.png").write_text("no picture")
+    out = folder / "answers"
+    assert "1 images have no answer" in cli("predict", headed, folder, "--top-k", 2, "--output", out, fails=True)
+    assert len(list(out.glob("*.parquet"))) == 4 and (out / ".complete").exists()
+    bad, *rows = pq.read_table(out).to_pylist()
+    assert (bad["id"], bad["label"], bad["predictions"]) == (str(folder / "bad.png"), None, None) and bad["error"]
+    for row, answer in zip(rows, vitkit.predict(headed, folder, top_k=2).answers[1:], strict=True):
+        assert (row["id"], row["status"], row["error"]) == (answer["path"], answer["status"], None)
+        assert row["predictions"] == [pytest.approx(each, abs=1e-5) for each in answer["predictions"]]
+        assert row["predictions"][0] == {"label": row["label"], "score": row["score"]}
+    loaded = datasets.load_dataset("parquet", data_dir=str(out), split="train", cache_dir=tmp_path)
+    assert sorted(loaded["id"]) == sorted(pd.read_parquet(out)["id"]) == names(folder)
+    assert list(vitkit.predict(headed, folder, top_k=2, output=out, resume=True).unreadable) == [bad["id"]]
+
+
+def test_embed_writes_the_same_vectors_to_a_file_and_to_parts(headed, folder, tmp_path):
+    (folder / "z.png").touch()
+    whole, job = (vitkit.embed(headed, folder, output=tmp_path / name) for name in ("v.parquet", "v"))
+    assert whole.unreadable == job.unreadable == [str(folder / "z.png")] and whole.width == job.width
+    expected, found = (pq.read_table(each.output)["embedding"].to_pylist() for each in (whole, job))
+    assert found.pop() is None
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_kills_lose_and_repeat_nothing(forked, cli, headed, photos, tmp_path):
+    command = "predict", headed, photos, "--output", (out := tmp_path / "out"), "--resume"
+    for renames in 1, 2, 6, 5:
+        assert forked("-c", KILLED, renames, *command, check=False).returncode == -9
+        assert not (out / ".complete").exists()
+    before = {file: file.read_bytes() for file in out.glob("*.parquet")}
+    assert len(ids(out)) == len(set(ids(out))) == 25
+    assert cli(*command)[0]["kept"] == 25 and ids(out) == names(photos)
+    assert all(file.read_bytes() == content for file, content in before.items())
+    assert not list(out.glob("*unfinished*"))
+
+
+def test_resume_computes_only_what_is_missing(headed, folder, tmp_path, small_parts, monkeypatch):
+    vitkit.predict(headed, folder, output=(out := tmp_path / "out"))
+    missing = ids(out / "part-000001.parquet")
+    (out / "part-000001.parquet").unlink()
+    shutil.copy(folder / "red/0.png", folder / "z.png")
+    read, pixels = [], vitkit.framing.Framing.pixels
+    monkeypatch.setattr(vitkit.framing.Framing, "pixels", lambda self, file: read.append(file) or pixels(self, file))
+    vitkit.predict(headed, folder, output=out, resume=True, batch_size=3)
+    assert sorted(read) == [*missing, str(folder / "z.png")] and ids(out) == names(folder)
+
+
+def test_resume_refuses_another_job(cli, headed, trained, folder, tmp_path):
+    cli("predict", headed, folder, "--output", (out := tmp_path / "out"))
+    before = contents(out)
+
+    def refusal(*options, command="predict", model=headed):
+        return cli(command, model, folder, "--output", out, "--resume", *options, fails=True)
+
+    assert "another model" in refusal(model=trained)
+    assert "--top-k 5, not 2" in refusal("--top-k", 2)
+    assert "--abstain True, not False" in refusal("--no-abstain")
+    assert "--precision fp32, not bf16" in refusal("--precision", "bf16")
+    assert "predict, not embed" in refusal(command="embed")
+    assert "one of them" in refusal("--overwrite")
+    (folder / "red/13.png").unlink()
+    assert "red/13.png is gone" in refusal()
+    os.utime(folder / "green/3.png", (1, 1))
+    assert "green/3.png has been modified" in refusal()
+    shutil.copy(folder / "red/0.png", folder / "a.png")
+    assert "a.png now comes where" in refusal()
+    assert contents(out) == before
+    shutil.copy(out / "part-000000.parquet", out / "part-000007.parquet")
+    assert "same images" in refusal()
+    (out / "part-000007.parquet").write_text("cut short")
+    assert "part-000007.parquet is damaged" in refusal()
+
+
+def test_only_a_job_is_replaced(cli, headed, folder, tmp_path):
+    def refusal(output, *options, data=folder):
+        return cli("predict", headed, data, "--output", output, *options, fails=True)
+
+    cli("predict", headed, folder, "--output", (out := tmp_path / "out"))
+    (out / "_notes.txt").write_text("mine")
+    before = contents(out)
+    assert "--resume" in refusal(out)
+    assert "does not exist" in refusal(out, "--overwrite", data=tmp_path / "phtos")
+    assert "GPU" in refusal(out, "--overwrite", "--gpu-decode", "--device", "cpu")
+    assert "also an input" in refusal(tmp_path, "--overwrite")
+    assert "not the output of a job" in refusal(folder / "red", "--overwrite", data=folder / "blue")
+    with claimed(out, [], resume=True, overwrite=False):
+        assert "another command" in refusal(out, "--resume")
+    assert contents(out) == before
+    cli("predict", headed, folder / "red", "--output", out, "--overwrite")
+    assert ids(out) == names(folder / "red") and (out / "_notes.txt").exists()
+    assert "goes with --output DIR" in cli("predict", headed, folder, "--resume", fails=True)
+
+
+def test_drift_is_kept_across_a_resume(headed, photos, tmp_path, small_parts):
+    strange = [picture((128, 128, 128), i) for i in range(40)]
+    assert vitkit.predict(headed, strange).drift and vitkit.predict(headed, strange, output=tmp_path / "a").drift
+    (tmp_path / "a/part-000000.parquet").unlink()
+    assert vitkit.predict(headed, strange, output=tmp_path / "a", resume=True).drift
+    assert not vitkit.predict(headed, photos, output=tmp_path / "b").drift
+
+
+def test_a_slow_job_saves_often_into_few_files(tmp_path, monkeypatch):
+    writer, no_drift = parts.PartWriter(tmp_path, 0), {"strangeness": 0, "answers": []}
+    for second in range(60):
+        monkeypatch.setattr(parts.time, "monotonic", lambda second=second: second)
+        rows = pa.table({"id": range(4 * second, 4 * second + 4), "error": pa.nulls(4, pa.string())})
+        writer.add(worker.Chunk(4 * second, 4 * second + 4, rows, no_drift))
+        assert len(ids(tmp_path)) > 4 * (second - 5)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_huge_row_group_is_never_held_whole(tmp_path):
+    images = [os.urandom(1000) for _ in range(40_000)]
+    pq.write_table(pa.table({"image": images}), tmp_path / "all.parquet", row_group_size=39_000)
+    (shard,) = shard_entries("all", str(tmp_path / "all.parquet"), None, InputOptions())
+    reader, before = ShardReader(shard), pa.total_allocated_bytes()
+    for start in 5, 50, 20_000, 38_990, 39_900, 7:
+        assert [each.image for each in reader.inputs(start, start + 45)] == images[start : start + 45]
+        assert pa.total_allocated_bytes() - before < 15e6

@@ -1,0 +1,116 @@
+"""The Parquet files of a job. Each notes the positions that it covers, so the parts alone say what is done."""
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..inference.habits import Drift
+from ..support.outputs import UNFINISHED, move, writing
+from .worker import Chunk
+
+DRAFT = f".{UNFINISHED}"  # `datasets` takes any file that is not hidden for a part.
+SAVE_SECONDS = 5
+_FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 1000, 50_000, 2**24
+_NAME, _NOTE = re.compile(r"part-(\d+)\.parquet"), "vitkit"
+Range = tuple[int, int]
+
+
+def part_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if _NAME.fullmatch(file.name))
+
+
+def read_rows(folder: Path, columns: list[str]) -> Iterator[dict[str, Any]]:
+    for file in part_files(folder):
+        with pq.ParquetFile(file) as part:
+            for batch in part.iter_batches(_FEWEST_ROWS, columns=columns):
+                yield from batch.to_pylist()
+
+
+class Progress:
+    """What some parts hold."""
+
+    def __init__(self, files: Iterable[Path] = ()) -> None:
+        self.ranges: list[Range] = []
+        self.count, self.unreadable, self.drift = 0, 0, Drift()
+        for file in files:
+            try:
+                metadata = pq.read_metadata(file)
+                note = json.loads(metadata.metadata[_NOTE.encode()])
+            except (pa.ArrowException, KeyError, TypeError):
+                raise ValueError(f"{file} is damaged, or is not as vitkit wrote it; delete it, and resume") from None
+            self._add(map(tuple, note["ranges"]), metadata.num_rows, note["unreadable"], note["drift"])
+
+    def add(self, chunk: Chunk) -> None:
+        unreadable = len(chunk.table) - chunk.table["error"].null_count
+        self._add([(chunk.start, chunk.stop)], len(chunk.table), unreadable, chunk.drift)
+
+    def _add(self, ranges: Iterable[Range], count: int, unreadable: int, drift: dict[str, Any]) -> None:
+        joined: list[Range] = []
+        for start, stop in sorted([*self.ranges, *ranges]):
+            if joined and start < joined[-1][1]:
+                raise ValueError("two parts hold the same images; delete any that was copied in, and resume")
+            joined.append((joined.pop()[0] if joined and start == joined[-1][1] else start, stop))
+        self.ranges = joined
+        self.count += count
+        self.unreadable += unreadable
+        self.drift.add_sums(drift)
+
+    def note(self) -> str:
+        sums = self.drift.take_sums()
+        self.drift.add_sums(sums)
+        return json.dumps({"ranges": self.ranges, "unreadable": self.unreadable, "drift": sums})
+
+    @property
+    def end(self) -> int:
+        return self.ranges[-1][1] if self.ranges else 0
+
+    def gaps(self, count: int) -> Iterator[Range]:
+        position = 0
+        for start, stop in *self.ranges, (count, count):
+            if position < start:
+                yield position, start
+            position = stop
+
+
+class PartWriter:
+    """The newest part is replaced by a longer one every few seconds. So a kill loses little, and files are few.
+
+    It is full once it has as many rows as those before it, within limits. An earlier run's parts are left alone.
+    """
+
+    def __init__(self, folder: Path, rows_before: int) -> None:
+        self._folder, self._rows_before = folder, rows_before
+        self._number = max((int(file.stem.removeprefix("part-")) + 1 for file in part_files(folder)), default=0)
+        self._tables: list[pa.Table] = []
+        self._progress, self._saved_at, self._is_saved = Progress(), -float("inf"), True
+
+    def add(self, chunk: Chunk) -> None:
+        self._tables.append(chunk.table)
+        self._progress.add(chunk)
+        self._is_saved = False
+        rows, size = self._progress.count, sum(table.nbytes for table in self._tables)
+        is_full = rows >= min(max(self._rows_before, _FEWEST_ROWS), _MOST_ROWS) or size >= _MOST_BYTES
+        if is_full or time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self.save()
+        if is_full:
+            self._number, self._rows_before = self._number + 1, self._rows_before + rows
+            self._tables, self._progress = [], Progress()
+
+    def save(self) -> None:
+        if self._is_saved or not self._progress.count:  # `datasets` refuses a file with no rows.
+            return
+        part = self._folder / f"part-{self._number:06}.parquet"
+        draft = self._folder / f"{DRAFT}-part"
+        table = pa.concat_tables(self._tables).combine_chunks()
+        with writing(part):
+            with pq.ParquetWriter(draft, table.schema, use_dictionary=["label", "status", "source"]) as writer:
+                writer.write_table(table)
+                writer.add_key_value_metadata({_NOTE: self._progress.note()})
+            move(draft, part)
+        self._tables, self._saved_at, self._is_saved = [table], time.monotonic(), True
