@@ -19,7 +19,7 @@ from ..support.machine import batched, pick_device
 from ..support.outputs import output_file, require_worth_keeping
 from ..support.ownership import model_files
 from ..support.text import valid_unicode
-from .engines.pytorch import TorchEngine
+from .engines.choice import engine_for
 from .streaming import stream_outputs
 
 _ROW_GROUP = 4096
@@ -32,7 +32,7 @@ class Embedder:
     def __init__(self, source: str, device: str | None = None, gpu_decode: bool = False, **running: Any) -> None:
         model = open_model(source, head="unused")
         self.width, self._framing, self._gpu_decode = model.config.hidden_size, model.image_processor, gpu_decode
-        self._engine = TorchEngine(model, pick_device(device), **running)
+        self._engine = engine_for(model, pick_device(device), **running)
 
     def stream(self, images: Iterable[Any]) -> Iterator[tuple[Any, np.ndarray | ImageError]]:
         for image, row in stream_outputs(self._engine, self._framing, images, self._gpu_decode):
