@@ -21,14 +21,16 @@ from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
 from vitkit.features.reader import FeatureReader
 from vitkit.features.variant import _FirstBlocks
+from vitkit.inference.engines import EngineOutputs
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import candidates, original, reshaping
 from vitkit.optimization import search as optimization
-from vitkit.optimization.comparison import Reference, fits
+from vitkit.optimization.comparison import Reference, effects_if_unseen, fits
 from vitkit.optimization.int8 import Int8Linear
 from vitkit.optimization.schedules import merging_schedule, share_saved
+from vitkit.optimization.shapes import Shape
 from vitkit.optimization.validation import ValidationOptions, choose_validation_set
 from vitkit.training.time_limit.clock import Clock
 
@@ -95,8 +97,18 @@ def test_a_large_gain_on_a_few_images_is_taken_for_luck():
     assert loss["most_drop"] < 0 and not fits(loss, 1) and fits(loss, 5)
 
 
+def test_what_was_learnt_by_heart_is_no_loss_on_new_images():
+    torch.manual_seed(0)
+    left_out, by_heart, noise = torch.randn(3, 500, 5)
+    effects = -0.02 * left_out + 0.05 * noise
+    found = effects_if_unseen(effects - 0.3 * by_heart, left_out, left_out + by_heart)
+    torch.testing.assert_close(found, effects - 0.02 * by_heart, atol=0.04, rtol=0)
+    assert torch.equal(effects_if_unseen(effects, left_out, left_out), effects)
+
+
+@pytest.mark.parametrize("is_rounding", [False, True])
 @pytest.mark.parametrize(("count", "max_drop"), [(100, 1), (100, 2), (500, 1), (500, 2)])
-def test_the_budget_holds_nine_times_in_ten(count, max_drop):
+def test_the_budget_holds_nine_times_in_ten(count, max_drop, is_rounding):
     """A calibrated model, and ever noisier variants. The last that passes on a sample is judged on all."""
     torch.manual_seed(0)
     exact = 3 * torch.randn(40_000, 5)
@@ -106,7 +118,7 @@ def test_the_budget_holds_nine_times_in_ten(count, max_drop):
     true_drops, chosen = [everything.judge(rung)["drop"] for rung in ladder], []
     for rows in torch.randint(len(exact), (200, count)):
         passing = itertools.takewhile(
-            lambda rung, rows=rows: fits(everything[rows].judge(rung[rows]), max_drop), ladder[1:]
+            lambda rung, rows=rows: fits(everything[rows].judge(rung[rows], None, is_rounding), max_drop), ladder[1:]
         )
         chosen.append(len(list(passing)))
     assert np.mean([true_drops[rung] <= max_drop for rung in chosen]) >= 0.9
@@ -331,6 +343,28 @@ def test_images_that_the_head_learnt_from_are_judged_as_new_ones(base, tmp_path)
     answers = found.shape.logits, found.shape.fitted_logits
     left_out, fitted = (found.baseline.reference.judge(logits)["accuracy"] for logits in answers)
     assert left_out < min(0.65, fitted - 0.05)
+
+
+@pytest.mark.parametrize(("noise", "is_chosen"), [(0.15, True), (2, False)])
+def test_slight_rounding_passes_on_training_images_though_some_tip_over(noise, is_chosen):
+    torch.manual_seed(0)
+    left_out = 3 * torch.randn(120, 5)
+    targets, fitted = left_out.softmax(1).multinomial(1)[:, 0], torch.zeros(120, 5)
+    fitted[range(120), targets], left_out[:3] = 11, 0
+    left_out[range(3), targets[:3]] = 0.001
+    rounded = fitted + noise * torch.randn_like(fitted)
+    rounded[range(3), targets[:3]] -= 0.4
+    reference, clock = Reference(left_out, targets, Task.SINGLE_LABEL), Clock(3, time.monotonic(), None)
+    baseline = SimpleNamespace(order=np.arange(120), reference=reference, max_drop=1, clock=clock)
+    evaluator = candidates.Evaluator(Shape(None, "", None, left_out, fitted, fitted), baseline)
+    evaluator._pixels_at = torch.from_numpy
+
+    def engine(rows):
+        return EngineOutputs(rounded[rows], fitted[rows])
+
+    engine.batch_size, candidate = 40, candidates.Candidate(evaluator, "int8")
+    evaluator._judge(candidate, engine, deadline=np.inf)
+    assert reference.judge(left_out + rounded - fitted)["drop"] > 1 and candidate.fits == is_chosen
 
 
 def test_the_saved_variant_is_rid_of_its_bias(cli, speeds, without_int8, unseen, tmp_path):

@@ -20,7 +20,7 @@ from ..inference.engines.onnx_runtime import OnnxEngine
 from ..modeling import ViTForImageClassification
 from ..support.machine import map_ahead
 from ..training.time_limit.clock import Clock
-from .comparison import Reference, fits, is_clearly_out
+from .comparison import Reference, effects_if_unseen, fits, is_clearly_out, without_count
 from .int8 import to_int8
 from .scenes import distant_answers, loss_elsewhere
 from .shapes import Shape
@@ -138,7 +138,9 @@ class Evaluator:
             said += f", {loss['drop']:.1f} lost on {loss['count']} images; it {verdict}"
         logger.info(said)
 
-    def answers(self, engine: Engine, max_drop: float, deadline: float = math.inf) -> tuple[Tensor, Tensor, Tensor]:
+    def answers(
+        self, engine: Engine, max_drop: float, deadline: float = math.inf, is_rounding: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Logits and pooled vectors in the baseline's order, and the bias.
 
         It stops once the loss is clearly past the budget, or the clock past the deadline. On an image that the head
@@ -155,14 +157,18 @@ class Evaluator:
             done = order[: len(so_far.logits)]
             effects = so_far.logits - shape.fitted_logits[done]
             bias = effects.mean(0)
-            logits = shape.logits[done] + effects - bias
-            if is_clearly_out(self._loss(logits), len(order), max_drop) or self.baseline.clock.used > deadline:
+            own = shape.logits[done]
+            logits = own + effects_if_unseen(effects - bias, own, shape.fitted_logits[done])
+            loss = self._loss(logits, is_rounding)
+            if is_clearly_out(loss, len(order), max_drop) or self.baseline.clock.used > deadline:
                 break
         return logits, so_far.pooled, bias
 
-    def _loss(self, logits: Tensor) -> dict[str, Any]:
-        order = self.baseline.order
-        return self.baseline.reference[order].judge(logits, self.shape.logits[order])
+    def _loss(self, logits: Tensor, is_rounding: bool) -> dict[str, Any]:
+        order, shape = self.baseline.order, self.shape
+        loss = self.baseline.reference[order].judge(logits, shape.logits[order], is_rounding)
+        # On training images, what `effects_if_unseen` misses all counts as lost.
+        return without_count(loss) if is_rounding and not torch.equal(shape.logits, shape.fitted_logits) else loss
 
     def _drop_elsewhere(self, own_pooled: Tensor, pooled: Tensor) -> float:
         """With a standard error more, since the pooled vectors alone were found to show too little."""
@@ -180,12 +186,13 @@ class Evaluator:
     def _judge(self, candidate: Candidate, engine: Engine, deadline: float) -> dict[str, Any]:
         order, max_drop = self.baseline.order, self.baseline.max_drop
         logits, own_pooled = self.shape.logits[order], self.shape.pooled[order]
+        is_rounding = not (candidate.is_plain or candidate.saving)
         if not candidate.is_plain:
-            logits, pooled, candidate.bias = self.answers(engine, max_drop, deadline)
+            logits, pooled, candidate.bias = self.answers(engine, max_drop, deadline, is_rounding)
             own_pooled, own_logits = own_pooled[: len(pooled)], self.shape.logits[order[: len(pooled)]]
             candidate.displacement = float((1 - F.cosine_similarity(pooled, own_pooled)).quantile(0.95))
             candidate.strangeness = self._strangeness(logits, pooled) - self._strangeness(own_logits, own_pooled)
-        candidate.overall = self._loss(logits)
+        candidate.overall = self._loss(logits, is_rounding)
         candidate.fits = fits(candidate.overall, max_drop)
         if candidate.fits and candidate.saving and self.baseline.reference.targets is not None:
             candidate.drop_elsewhere = self._drop_elsewhere(own_pooled, pooled)

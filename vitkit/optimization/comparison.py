@@ -43,17 +43,19 @@ class Reference:
         was, now = ((_margins(each, self.targets, self.task) / _SOFTNESS).sigmoid() for each in (self.logits, logits))
         return (was - now).double()
 
-    def judge(self, logits: Tensor, plain: Tensor | None = None) -> dict[str, Any]:
+    def judge(self, logits: Tensor, plain: Tensor | None = None, is_rounding: bool = False) -> dict[str, Any]:
         """In points of accuracy, or without labels in percent of the answers.
 
         `drop` is what these images show, with its 95% `interval`. `most_drop` is what the budget is held against.
         The `logits` may stop short. What they lose beyond the `plain` ones, of the same shape in fp32, then stands
-        for all the images.
+        for all the images. Rounding knows nothing of the labels, and might as well have moved each logit the other
+        way. Counting both ways takes most of the luck out of the estimate.
         """
         plain, count = self.logits if plain is None else plain, len(logits)
         first, weight = self[:count], len(self) / count
         losses = self.losses(plain)
-        added = first.losses(logits).nan_to_num(1) - losses[:count]
+        outcomes = [logits, 2 * plain[:count] - logits] if is_rounding else [logits]
+        added = torch.stack([first.losses(each) for each in outcomes]).nan_to_num(1).mean(0) - losses[:count]
         losses += added.mean()
         losses[:count] += weight * (added - added.mean())
         unseen = self._unseen_changes(self.logits, plain) + weight**2 * first._unseen_changes(plain[:count], logits)
@@ -97,6 +99,25 @@ class Reference:
 
     def _changed(self, logits: Tensor) -> Tensor:
         return (decide(logits, self.task) != decide(self.logits, self.task)).reshape(len(self), -1).any(1)
+
+
+def effects_if_unseen(effects: Tensor, left_out: Tensor, fitted: Tensor) -> Tensor:
+    """What a variant would do to the `left_out` logits, from its `effects` on the `fitted` ones.
+
+    A head learns a hard image by its finest details, which any variant blurs first. A new image has no such help to
+    lose, so that part of the logits is taken to shrink only as the rest do.
+    """
+    parts = torch.stack([left_out, fitted - left_out], dim=2)
+    parts = parts - parts.mean(0)
+    usual, by_heart = torch.linalg.pinv(parts.flatten(0, 1)) @ effects.flatten()
+    return effects - (by_heart - usual).clamp(max=0) * parts[..., 1]
+
+
+def without_count(loss: dict[str, Any]) -> dict[str, Any]:
+    """With the estimate in place of the plain count, for answers that were worked out and never given."""
+    drop, error = loss["expected_drop"], loss["standard_error"]
+    interval = [drop - 1.96 * error, drop + 1.96 * error]
+    return loss | {"drop": drop, "interval": interval, "most_drop": drop + _STANDARD_ERRORS * error}
 
 
 def fits(loss: dict[str, Any], max_drop: float) -> bool:
