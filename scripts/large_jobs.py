@@ -1,6 +1,6 @@
 """Large jobs: one process, the same job on Ray, and Ray's own recipe with the transformers pipeline; and peak memory.
 
-    python scripts/large_jobs.py MODEL PHOTOS [--peer facebook/dinov2-small] [--images 480] [--only speed|memory]
+    python scripts/large_jobs.py MODEL PHOTOS [--peer facebook/dinov2-small] [--rounds 3] [--only speed|memory]
 
 PHOTOS is a folder, whose images are repeated if they are too few. The peer is the checkpoint that MODEL was trained
 from, with a new head. Each run has a process of its own. Its steady rate leaves out the first fifth of its answers.
@@ -99,21 +99,25 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
     processor.save_pretrained(scratch / "peer")
     AutoModelForImageClassification.from_pretrained(args.peer).save_pretrained(scratch / "peer")
 
-    ours, peer = ("ours", args.model, photos, "--device", "cpu", "--output"), ("peer", scratch / "peer", photos)
+    ours, peer = (
+        ("ours", args.model, photos, "--device", "cpu", "--overwrite", "--output"),
+        ("peer", scratch / "peer", photos),
+    )
     commands = {
         "one process": (*ours, scratch / "one"),
         "--cluster local": (*ours, scratch / "ray", "--cluster", "local"),
         "Ray's recipe, a worker for each core": (*peer, cores(), 4),
         "Ray's recipe, one worker": (*peer, 1, 16),
     }
+    # In turns, since a shared machine's speed wanders.
+    turns = [{name: measure(__file__, *command) for name, command in commands.items()} for _ in range(args.rounds)]
     rates = {}
-    print(f"| {args.images} photos | Images a second | With start-up | Start-up, s |\n|---|---|---|---|")
-    for name, command in commands.items():
-        run = measure(__file__, *command)
-        rates[name] = np.array([run["rate"], args.images / run["seconds"]])
-        print(
-            f"| {name} | {run['rate']:.1f} | {rates[name][1]:.1f} | {run['seconds'] - args.images / run['rate']:.0f} |"
-        )
+    print(f"| {args.images} photos | Images a second | With start-up | Each round |\n|---|---|---|---|")
+    for name in commands:
+        runs = [turn[name] for turn in turns]
+        rates[name] = np.median([(run["rate"], args.images / run["seconds"]) for run in runs], axis=0)
+        each = ", ".join(f"{run['rate']:.1f}" for run in runs)
+        print(f"| {name} | {rates[name][0]:.1f} | {rates[name][1]:.1f} | {each} |")
     single, clustered, *peers = rates.values()
     print("On Ray, of one process's rate: {:.0%}, and {:.0%} with start-up".format(*clustered / single))
     print("On Ray, over the better recipe: {:.2f}x, and {:.2f}x with start-up".format(*clustered / np.max(peers, 0)))
@@ -171,7 +175,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("photos")
     parser.add_argument("--peer", default="facebook/dinov2-small")
-    parser.add_argument("--images", type=int, default=480)
+    parser.add_argument("--images", type=int, default=400)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=("speed", "memory"))
     parser.add_argument("--kinds", nargs="+", choices=MEMORY_KINDS, default=MEMORY_KINDS, help="of input, for memory")
     args = parser.parse_args()
