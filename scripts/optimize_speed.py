@@ -52,7 +52,7 @@ def compare(model, fast, data):
     engine = Classifier(fast).engine
     logits = outputs_for(test, engine, chosen.image_processor, "testing").logits
     before, after = (100 * float((each.argmax(1) == targets).float().mean()) for each in (answers.logits, logits))
-    peer, few = OnnxEngine(to_onnx(exact, any_batch=False), exact.image_processor), test.sample(4 * worker_count())
+    peer, few = OnnxEngine(to_onnx(exact), exact.image_processor), test.sample(4 * worker_count())
     turns = (peer, pixels_of(few, exact)), (engine, pixels_of(few, chosen))
     rounds = [[seconds(*turn) for turn in turns] for _ in range(ROUNDS + 1)][1:]  # The first prepares the kernels.
     return {"accuracy": before, "drop": before - after, "speedup": statistics.median(a / b for a, b in rounds)}
