@@ -171,11 +171,10 @@ class Evaluator:
         return without_count(loss) if is_rounding and not torch.equal(shape.logits, shape.fitted_logits) else loss
 
     def _drop_elsewhere(self, own_pooled: Tensor, pooled: Tensor) -> float:
-        """With a standard error more, since the pooled vectors alone were found to show too little."""
+        """An upper bound, since the pooled vectors alone show only about half of the loss."""
         labels = self.baseline.reference[self.baseline.order[: len(pooled)]]
         own, disturbed = distant_answers(own_pooled, labels, pooled).chunk(2)
-        loss = loss_elsewhere(own, disturbed, labels)
-        return float(loss["expected_drop"] + loss["standard_error"])
+        return float(without_count(loss_elsewhere(own, disturbed, labels))["most_drop"])
 
     def _strangeness(self, logits: Tensor, pooled: Tensor) -> float:
         habits = self.shape.known.habits if self.shape.known else None
