@@ -112,8 +112,8 @@ def _join(ray: Any, address: str) -> None:
         ):  # 20 take minutes, at another kind of server.
             ray.init(address, configure_logging=False, log_to_driver=False)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
-        said = str(error.__cause__ or error).strip().partition("\n")[0]
+        said = str(error.__cause__ or error).strip().partition("\n")[0].partition(". ")[0]
         raise OSError(
-            f"cannot join the Ray cluster at {address} ({said}); run vitkit on one of its machines, "
-            "with the same versions of Ray and Python"
+            f"cannot join the Ray cluster at {address} ({said}); check the port, and run vitkit on one of its "
+            "machines, with the same versions of Ray and Python"
         ) from error
