@@ -26,9 +26,9 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class Tokens(NamedTuple):
-    values: Value  # (1, count, width)
-    count: int
-    sizes: Value | None = None  # (count,): how many patches each stands for, once some have merged
+    values: Value  # (1, length, width)
+    length: int
+    sizes: Value | None = None  # (length,): how many patches each stands for, once some have merged
 
 
 class NetworkGraph:
@@ -55,7 +55,7 @@ class NetworkGraph:
 
     def give_tokens(self, before_block: int) -> None:
         tokens = self._states[before_block]
-        self.graph.output("tokens", tokens.values, (1, tokens.count, self._width))
+        self.graph.output("tokens", tokens.values, (1, tokens.length, self._width))
 
     def give_summaries(self, first_block: int = 0) -> None:
         shape = 1, len(self._states) - 1 - first_block, summary_count(self._config.use_cls_token), self._width
@@ -125,13 +125,13 @@ class NetworkGraph:
         g = self.graph
         qkv = self._linear(block.attention.qkv, self._norm(block.norm1, tokens.values))
         parts = g.several(3, "Split", qkv, axis=2, num_outputs=3)
-        q, k, v = (g("Reshape", part, [1, tokens.count, self._heads, -1]) for part in parts)
+        q, k, v = (g("Reshape", part, [1, tokens.length, self._heads, -1]) for part in parts)
         if self._angles is not None:
             q, k = self._rotate(q, self._angles), self._rotate(k, self._angles)
         scores = g("MatMul", g("Transpose", q, perm=[0, 2, 1, 3]), g("Transpose", k, perm=[0, 2, 3, 1]))
         weights = self._softmax(g("Mul", scores, (self._width // self._heads) ** -0.5), tokens)
         attended = g("Transpose", g("MatMul", weights, g("Transpose", v, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3])
-        return self._linear(block.attention.proj, g("Reshape", attended, [1, tokens.count, -1])), k
+        return self._linear(block.attention.proj, g("Reshape", attended, [1, tokens.length, -1])), k
 
     def _softmax(self, scores: Value, tokens: Tokens) -> Value:
         g = self.graph
@@ -144,7 +144,7 @@ class NetworkGraph:
 
     def _merge(self, tokens: Tokens, keys: Value, count: int) -> Tokens:
         """As `network.merge_tokens`."""
-        g, prefix, length = self.graph, self._prefix, tokens.count
+        g, prefix, length = self.graph, self._prefix, tokens.length
         givers, takers = list(range(prefix, length, 2)), list(range(prefix + 1, length, 2))
         count = min(count, len(takers))
         if count == 0:
@@ -176,8 +176,8 @@ class NetworkGraph:
     def _patches(self, tokens: Tokens) -> Tokens:
         if not self._prefix:
             return tokens
-        sizes = tokens.sizes and self._slice(tokens.sizes, self._prefix, tokens.count, axis=0)
-        return Tokens(self._slice(tokens.values, self._prefix, tokens.count), tokens.count - self._prefix, sizes)
+        sizes = tokens.sizes and self._slice(tokens.sizes, self._prefix, tokens.length, axis=0)
+        return Tokens(self._slice(tokens.values, self._prefix, tokens.length), tokens.length - self._prefix, sizes)
 
     def _mean(self, patches: Tokens) -> Value:
         g = self.graph
