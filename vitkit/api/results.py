@@ -242,7 +242,7 @@ class Explanation(Result):
         return self.metrics["heat"]
 
     def _repr_html_(self) -> str:
-        from ..evaluation.report import thumbnail
+        from ..pages.rendering import thumbnail
 
         return f'<img src="{thumbnail(self.output, 448)}" alt="{html.escape(self.label)}">{super()._repr_html_()}'
 

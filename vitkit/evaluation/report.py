@@ -3,13 +3,12 @@
 import base64
 import io
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
 from ..architecture import Task
-from ..image_reading import read_image
+from ..pages.rendering import thumbnail
 from ..support.score_notes import score_notes
 from ..support.text import printable
 from . import charts
@@ -57,12 +56,3 @@ def _chart(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-
-
-def thumbnail(source: Any, side: int = 200) -> str:
-    """As a URL that holds the picture."""
-    image = read_image(source, min_side=2 * side, bit_depth=None)
-    image.thumbnail((side, side))
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

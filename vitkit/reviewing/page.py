@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from ..architecture import Task
 from ..data.splits import Split
-from ..evaluation.report import thumbnail
+from ..pages.rendering import thumbnail
 from ..support.machine import map_ahead
 from ..support.text import printable
 from .findings import Findings

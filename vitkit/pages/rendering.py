@@ -1,0 +1,33 @@
+"""Fill in a page's template. Each extends `pages/base.html.jinja`, and is one file that loads nothing."""
+
+import base64
+import io
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from ..image_reading import read_image
+from ..support.text import printable
+
+
+def render(template: str, content: Any, **values: Any) -> str:
+    """`template` is a path within the package. The page's scripts get `content`, under that name."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit", "."), autoescape=True)
+    templates.filters.update(percent="{:.1%}".format, text=printable)
+    templates.globals.update(source_of=lambda name: files("vitkit").joinpath(name).read_text("utf-8"))
+    return templates.get_template(template).render(content=content, **values)
+
+
+def thumbnail(source: Any, side: int = 200) -> str:
+    image = read_image(source, min_side=2 * side, bit_depth=None)
+    image.thumbnail((side, side))
+    return picture_url(image)
+
+
+def picture_url(image: Image.Image) -> str:
+    """A URL that holds the picture."""
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
