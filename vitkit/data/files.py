@@ -22,7 +22,7 @@ IMAGE_SUFFIXES = frozenset(
     )
     for suffix in suffixes.split()
 )
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 _DEEPEST, _MOST_VISITS = 100, 100
 _NAMES_IN_MEMORY = 10_000
 _natural_key = natsort_keygen(alg=ns.IGNORECASE)
@@ -34,7 +34,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith(".") or name.lower() in LITTER
 
 
 def has_image_suffix(name: str) -> bool:
