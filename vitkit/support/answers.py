@@ -8,6 +8,7 @@ import numpy as np
 from ..architecture import Task
 
 SOME_UNREADABLE = "{} of the files could not be read; each is reported on its own line"
+USUAL_TOP_K = 5
 Predictions = list[dict[str, Any]]
 
 
