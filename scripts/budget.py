@@ -51,7 +51,7 @@ def by_bisection(sample, variants, max_drop):
     ladder, chosen = list(variants), None
     while ladder:
         middle = (len(ladder) - 1) // 2
-        if fits(sample.judge(variants[ladder[middle]]), max_drop):
+        if fits(sample.judge(variants[ladder[middle]], is_rounding=not ladder[middle]), max_drop):
             chosen, ladder = ladder[middle], ladder[middle + 1 :]
         else:
             ladder = ladder[:middle]
