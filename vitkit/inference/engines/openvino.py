@@ -4,6 +4,7 @@ import importlib.util
 import math
 import platform
 from functools import cached_property
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -79,17 +80,21 @@ class OpenVinoEngine:
     def compile(self) -> None:
         """Now, for a caller that knows that much work will follow."""
         self._images_seen = _FEWEST_IMAGES
-        _ = self._compiled
+        _ = self._requests
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> EngineOutputs:
         self._images_seen += len(pixels)
         if self._precision == "fp32" and (self._images_seen < _FEWEST_IMAGES or len(pixels) < worker_count()):
             return self._for_few(pixels)
-        compiled, names = self._compiled, self._graph.outputs
+        idle, names = self._requests, self._graph.outputs
 
         def run(image: np.ndarray) -> EngineOutputs:
-            arrays = compiled.create_infer_request().infer([image[None] * self._gain + self._offset])
+            request = idle.get()
+            try:
+                arrays = request.infer([image[None] * self._gain + self._offset])
+            finally:
+                idle.put(request)
             return EngineOutputs(**dict(zip(names, map(torch.from_numpy, arrays.values()), strict=True)))
 
         features = EngineOutputs.joined(list(workers().map(run, pixels.numpy())))
@@ -117,6 +122,13 @@ class OpenVinoEngine:
         return network.graph
 
     @cached_property
+    def _requests(self) -> SimpleQueue[Any]:
+        """One for each core. Making one later would wait for another core's image to finish."""
+        compiled, requests = self._compiled(), SimpleQueue[Any]()
+        for _ in range(worker_count()):
+            requests.put(compiled.create_infer_request())
+        return requests
+
     def _compiled(self) -> Any:
         openvino = import_openvino()
         core, weights = openvino.Core(), self._graph.weights
