@@ -20,20 +20,24 @@ class PredictionTable:
         self._writer, self._extras = csv.writer(file), list[str]()
         self.read = self.failed = 0
 
-    def begin(self, with_status: bool, with_id: bool) -> None:
-        self._extras = [name for name, is_wanted in {"status": with_status, "id": with_id}.items() if is_wanted]
+    def begin(self, with_status: bool, with_id: bool, is_multi_label: bool) -> None:
+        wanted = {"status": with_status, "id": with_id, "applies": is_multi_label}
+        self._extras = [name for name, is_wanted in wanted.items() if is_wanted]
         self._writer.writerow([*_COLUMNS, *self._extras])
 
     def add(self, record: dict[str, Any]) -> None:
-        name, cells = csv_cell(record["path"]), map(record.get, self._extras)
-        extras = [csv_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        name = csv_cell(record["path"])
         if "error" in record:
             self.failed += 1
-            self._writer.writerow([name, "", "", "", csv_cell(record["error"]), *extras])
+            self._writer.writerow([name, "", "", "", csv_cell(record["error"]), *self._extra_cells(record)])
         else:
             self.read += 1
             for rank, each in enumerate(record["predictions"], 1):
+                extras = self._extra_cells(record | each)
                 self._writer.writerow([name, rank, csv_cell(each["label"]), f"{each['score']:.6g}", "", *extras])
+
+    def _extra_cells(self, values: dict[str, Any]) -> list[Any]:
+        return [csv_cell(cell) if isinstance(cell, str) else cell for cell in map(values.get, self._extras)]
 
 
 @contextmanager

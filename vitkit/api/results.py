@@ -149,6 +149,7 @@ class Inspection(Result):
 class Prediction(TypedDict):
     label: str
     score: float
+    applies: NotRequired[bool]  # from a multi-label model
 
 
 class Answer(TypedDict):
@@ -227,8 +228,14 @@ class StoredAnswers(Answers):
 def answer_text(answer: Answer) -> str:
     if "error" in answer:
         return f"error: {answer['error']}"
-    said = "; ".join(f"{each['label']} {each['score']:.3f}" for each in answer["predictions"])
+    said = _listed([each for each in answer["predictions"] if each.get("applies", True)]) or "no label"
+    if others := _listed([each for each in answer["predictions"] if not each.get("applies", True)]):
+        said += f" | not: {others}"
     return f"{said} ({answer['status']})" if "status" in answer else said
+
+
+def _listed(predictions: list[Prediction]) -> str:
+    return "; ".join(f"{each['label']} {each['score']:.3f}" for each in predictions)
 
 
 class Explanation(Result):

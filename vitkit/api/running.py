@@ -38,7 +38,7 @@ class Predict(JobOptions, InputOptions, Speed, Arguments):
     model: Model
     images: Images
     _: KW_ONLY
-    top_k: Annotated[int, whole("labels to give for each image", metavar="K")] = 5
+    top_k: Annotated[int, whole("labels to give for each image, or more if more apply", metavar="K")] = 5
     csv: Annotated[str | Path | None, path("also write a table", "FILE")] = None
     abstain: Annotated[bool | None, _ABSTAIN] = None
     sort_into: Annotated[str | Path | None, path("copy each file into a folder for its class", "DIR")] = None
@@ -101,6 +101,7 @@ def _refuse_job_options(args: JobOptions) -> None:
 
 def each_answer(args: Predict, drift: "Drift") -> Iterator[Any]:
     """The records of `predict` as they come, in bounded memory."""
+    from .. import architecture
     from ..data.inputs import with_results
     from ..data.inputs.sources import Inputs
     from ..inference.classifier import Classifier
@@ -121,19 +122,18 @@ def each_answer(args: Predict, drift: "Drift") -> Iterator[Any]:
         classifier = Classifier(args.model, **part(args.given, Speed))
         abstains = classifier.training_set is not None if args.abstain is None else args.abstain
         sorter = Sorter(Path(args.sort_into), classifier, inputs.paths, args.link) if args.sort_into else None
-        top_k = len(classifier.labels) if sorter else args.top_k
         if sorter:
             waiting = set(sorter.not_yet_sorted(each.image or each.name for each in files))
             images = (each for each in files if (each.image or each.name) in waiting)
         if table:
-            table.begin(abstains, has_ids)
-        for each, answer in with_results(images, lambda images: classifier.stream(images, top_k, abstains, drift)):
+            table.begin(abstains, has_ids, classifier.task is architecture.Task.MULTI_LABEL)
+        answers = with_results(images, lambda images: classifier.stream(images, args.top_k, abstains, drift))
+        for each, answer in answers:
             record = as_record(each.name, answer)
             if each.source:
                 record |= {"id": each.id, "source": each.source, "row": each.row}
             if sorter and "error" not in record:
                 record["sorted_to"] = sorter.place(record | {"path": each.image})
-                del record["predictions"][args.top_k :]
             if table:
                 table.add(record)
             yield record

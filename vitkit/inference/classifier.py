@@ -14,7 +14,7 @@ from ..formats.opening import int8_graph, open_model, optimized_precision, read_
 from ..framing import Framing
 from ..image_reading import ImageError, each_image
 from ..repository import expanded
-from ..support.answers import ranked
+from ..support.answers import USUAL_TOP_K, Predictions, ranked
 from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine, EngineOutputs
 from .engines.choice import engine_for
@@ -53,7 +53,7 @@ class Classifier:
         self._source, self._gpu_decode = name_or_folder, gpu_decode
         self.engine: Engine
         self._architecture: Architecture
-        self._framing: Framing
+        self.framing: Framing
         chosen = optimized_precision(name_or_folder)
         if (precision or chosen) == "int8":
             self._open_graph(device, batch_size, compile)
@@ -63,7 +63,7 @@ class Classifier:
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
         self.labels: list[str] = self._architecture.labels
         self.task = self._architecture.task
-        self.channels = self._framing.num_channels
+        self.channels = self.framing.num_channels
 
     def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
         source, graph = self._source, int8_graph(self._source)
@@ -71,8 +71,8 @@ class Classifier:
             raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
         if compile:
             logger.warning(f"{source} is int8, which ONNX Runtime runs, so --compile has no effect")
-        self._architecture, self._framing = read_architecture(source), read_framing(source)
-        self.engine = OnnxEngine(graph, self._framing, batch_size)
+        self._architecture, self.framing = read_architecture(source), read_framing(source)
+        self.engine = OnnxEngine(graph, self.framing, batch_size)
 
     def _open_model(
         self, device: torch.device, asked: str | None, chosen: str, batch_size: int | None, compile: bool
@@ -81,7 +81,7 @@ class Classifier:
             logger.info(f"{self._source} was optimised for bf16, which this device lacks; computing in fp32")
             chosen = "fp32"
         model = open_model(self._source)
-        self._architecture, self._framing = model.config, model.image_processor
+        self._architecture, self.framing = model.config, model.image_processor
         self.engine = engine_for(model, device, asked or chosen, compile, batch_size)
 
     @cached_property
@@ -89,9 +89,10 @@ class Classifier:
         """What it keeps of its training images. Without that, it cannot abstain."""
         return TrainingSet.if_any(self._source)
 
-    def predict(self, images: Any, top_k: int = 5, abstain: bool = False) -> list[Any]:
+    def predict(self, images: Any, top_k: int = USUAL_TOP_K, abstain: bool = False) -> list[Any]:
         """For each image, [{"label", "score"}, ...], best first. An unreadable image raises ValueError.
 
+        A multi-label model adds "applies" to each, and gives every label that applies, even past `top_k`.
         With `abstain`, each answer is {"predictions": that list, "status": "sure", "unsure" or "unknown"}.
         """
         answers = []
@@ -102,7 +103,7 @@ class Classifier:
         return answers
 
     def stream(
-        self, images: Any, top_k: int = 5, abstain: bool = False, drift: Drift | None = None
+        self, images: Any, top_k: int = USUAL_TOP_K, abstain: bool = False, drift: Drift | None = None
     ) -> Iterator[tuple[Any, Any]]:
         """Yield (image, its answer or its error) in order, holding only a few batches at a time.
 
@@ -115,17 +116,21 @@ class Classifier:
             if isinstance(outputs, ImageError):
                 yield image, outputs
                 continue
-            predictions = ranked(outputs.logits.numpy(), self.labels, self._architecture.problem_type, top_k)
+            predictions = self.ranked(outputs.logits, top_k)
             if known is None:
                 yield image, predictions
             else:
                 status = known.status(outputs.logits, outputs.pooled, self.task, drift)
                 yield image, {"predictions": predictions, "status": status}
 
+    def ranked(self, logits: Tensor, top_k: int) -> Predictions:
+        """One image's predictions, from its logits."""
+        return ranked(logits.numpy(), self.labels, self._architecture.problem_type, top_k)
+
     def outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, EngineOutputs | ImageError]]:
         """Each image with its `logits` and `pooled` vector, or with its error."""
-        return stream_outputs(self.engine, self._framing, images, self._gpu_decode)
+        return stream_outputs(self.engine, self.framing, images, self._gpu_decode)
 
     def logits_and_pooled(self, split: "Split", title: str) -> tuple[Tensor, Tensor]:
-        outputs = outputs_for(split, self.engine, self._framing, title)
+        outputs = outputs_for(split, self.engine, self.framing, title)
         return outputs.logits, outputs.pooled

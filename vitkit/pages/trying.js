@@ -70,7 +70,8 @@ function tableOf(photos) {
     if (error) return { path, error };
     const applying = labelsThatApply({ predictions }, content.multi_label).length;
     return predictions.slice(0, Math.max(content.top_k, applying)).map(({ label, score }, index) => {
-      return { path, rank: index + 1, label, score: Number(score.toPrecision(6)), status, applies: index < applying };
+      const applies = index < applying ? "True" : "False";
+      return { path, rank: index + 1, label, score: Number(score.toPrecision(6)), status, applies };
     });
   });
   return [columns, ...rows.map((row) => columns.map((column) => row[column]))];

@@ -23,8 +23,13 @@ def to_scores(logits: np.ndarray, problem_type: str | None) -> np.ndarray:
 
 
 def ranked(logits: np.ndarray, labels: Sequence[str], problem_type: str | None, top_k: int) -> Predictions:
-    scores = to_scores(logits, problem_type)
-    return [{"label": labels[i], "score": float(scores[i])} for i in np.argsort(-logits, kind="stable")[:top_k]]
+    """The best first. A multi-label answer says which labels apply, and has all of those even past `top_k`."""
+    scores, order = to_scores(logits, problem_type), np.argsort(-logits, kind="stable")
+    if problem_type != Task.MULTI_LABEL.value:
+        return [{"label": labels[i], "score": float(scores[i])} for i in order[:top_k]]
+    applies = scores > 0.5
+    kept = order[: max(top_k, applies.sum())]
+    return [{"label": labels[i], "score": float(scores[i]), "applies": bool(applies[i])} for i in kept]
 
 
 def as_record(path: str, answer: Predictions | dict[str, Any] | Exception) -> dict[str, Any]:
