@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..formats.opening import optimized_precision
+from .. import architecture
+from ..formats.opening import optimized_precision, read_architecture
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
 from ..inference.embedding import Embedder
@@ -27,14 +28,19 @@ class Predicting:
     speed: dict[str, Any]
     top_k: int
     abstain: bool | None  # None: if the model can
+    is_multi_label: bool = False
 
     def settled(self) -> "Predicting":
-        return self if self.abstain is not None else replace(self, abstain=TrainingSet.if_any(self.model) is not None)
+        abstain = TrainingSet.if_any(self.model) is not None if self.abstain is None else self.abstain
+        is_multi_label = read_architecture(self.model).task is architecture.Task.MULTI_LABEL
+        return replace(self, abstain=abstain, is_multi_label=is_multi_label)
 
     @property
     def columns(self) -> dict[str, pa.DataType]:
-        predictions = pa.list_(pa.struct({"label": pa.string(), "score": pa.float32()}))
-        return {"label": pa.string(), "score": pa.float32(), "predictions": predictions, "status": pa.string()}
+        best = {"label": pa.string(), "score": pa.float32()}
+        if self.is_multi_label:
+            best["applies"] = pa.bool_()
+        return best | {"predictions": pa.list_(pa.struct(best)), "status": pa.string()}
 
     def settings(self) -> dict[str, Any]:
         """Beside the model, all that changes the answers."""
