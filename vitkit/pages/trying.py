@@ -1,15 +1,16 @@
 """What the page for trying a model says about it. A server or the visitor's own browser gives the answers."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 from ..architecture import Architecture, Task
 from ..data.files import IMAGE_SUFFIXES, LITTER
-from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json
+from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json, read_tensors
 from ..support.answers import USUAL_TOP_K
 from ..support.image_files import UNSUPPORTED_SUFFIXES
-from ..support.ownership import CARD, RUN_FILE
+from ..support.ownership import CARD, RUN_FILE, digest
 from ..support.score_notes import score_notes
 
 _SCORED_ON = {
@@ -28,18 +29,27 @@ _CARD_RESULTS = re.compile(
 
 def describe(source: str | Path, name: str) -> dict[str, Any]:
     """The `content` of `trying.html.jinja`. It holds no path, since the page may be published."""
-    architecture = _labelled(source)
+    architecture, thresholds = _labelled(source), find_file(source, TRAINING_SET)
+    was_changed = thresholds is not None and not _belongs_to(thresholds, source)
     return {
         "name": name,
         "labels": architecture.labels,
         "task": architecture.task.value,
         "multi_label": architecture.task is Task.MULTI_LABEL,
-        "can_abstain": find_file(source, TRAINING_SET) is not None,
-        "score": _recorded_score(source) or _card_score(source),
+        "can_abstain": thresholds is not None and not was_changed,
+        "score": None if was_changed else _recorded_score(source) or _card_score(source),
         "top_k": USUAL_TOP_K,
         "suffixes": sorted(IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES),
         "litter": sorted(LITTER),
     }
+
+
+def _belongs_to(thresholds: Path, source: str | Path) -> bool:
+    """If not, the weights were trained further, and the recorded score is that of the earlier ones too."""
+    weights = find_file(source, "model.safetensors")
+    if weights is None or find_file(source, ADAPTER_CONFIG):
+        return False
+    return json.loads(read_tensors(thresholds)["notes"].numpy().tobytes())["weights"] == digest(weights)
 
 
 def _labelled(source: str | Path) -> Architecture:
