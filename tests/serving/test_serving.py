@@ -1,5 +1,6 @@
-"""The page and the API, in a process of their own."""
+"""The API, and the command that starts it."""
 
+import base64
 import json
 import os
 import re
@@ -12,12 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import pillow_heif
 import pytest
-from helpers import AWKWARD_NAMES, COLOURS, free_port, make_photos, picture, python
-from PIL import Image
+import torch
+from helpers import AWKWARD_NAMES, free_port, tiny_model
+from huggingface_hub import InferenceClient
+from huggingface_hub.errors import BadRequestError
 
-import vitkit
+from vitkit import Classifier
+from vitkit.serving.server import serving
 
 ROOT = Path(__file__).parents[2]
 CLIENT = httpx.Client(timeout=60, trust_env=False)
@@ -33,7 +36,7 @@ def running(*arguments, cwd, env=None, stop=signal.SIGINT):
     command, env = [sys.executable, *map(str, arguments)], os.environ | (env or {})
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=cwd, env=env, preexec_fn=heed_interrupts)
     try:
-        yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
+        yield re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
         process.send_signal(stop)
         assert process.wait(60) == 0
     finally:
@@ -41,43 +44,17 @@ def running(*arguments, cwd, env=None, stop=signal.SIGINT):
         process.communicate()
 
 
-def call(url, *paths):
-    files = [{"path": str(path), "meta": {"_type": "gradio.FileData"}} for path in paths]
-    return CLIENT.post(f"{url}/gradio_api/api/predict", json={"data": [files]})
-
-
 def ask(url, *files):
-    uploaded = CLIENT.post(f"{url}/gradio_api/upload", files=[("files", (f.name, f.read_bytes())) for f in files])
-    return call(url, *uploaded.json()).json()["data"][0]
+    """Each reply as a line of `predict --json`."""
+    replies = [CLIENT.post(f"{url}predict", content=file.read_bytes()).json() for file in files]
+    return [reply if "error" in reply else {"predictions": reply, "status": reply[0]["status"]} for reply in replies]
 
 
 def assert_same(served, predicted):
     for ours, theirs in zip(served, predicted, strict=True):
         assert (ours.get("status"), ours.get("error")) == (theirs.get("status"), theirs.get("error"))
         scores = [{each["label"]: each["score"] for each in r.get("predictions", ())} for r in (ours, theirs)]
-        assert scores[0] == pytest.approx(scores[1], abs=1e-5)
-
-
-@pytest.fixture(scope="module")
-def desk(tmp_path_factory, base):
-    desk = tmp_path_factory.mktemp("desk")
-    vitkit.train(make_photos(desk / "photos", 14, AWKWARD_NAMES), desk / "<b>model", model=base)
-    image, exif = picture(COLOURS["red"], 7, (32, 48)), Image.Exif()
-    image.paste(picture(COLOURS["blue"], 7, (16, 16)))
-    exif[0x0112] = 6
-    (desk / "files").mkdir()
-    image.save(desk / "files/turned.jpg", exif=exif)
-    pillow_heif.from_pillow(image).save(desk / "files/phone.heic")
-    image.putalpha(128)
-    image.save(desk / "files/<script>alert(1) '透明'.png")
-    (desk / "files/broken.jpg").write_bytes(b"\xff\xd8 cut")
-    return desk
-
-
-@pytest.fixture(scope="module")
-def url(desk):
-    with running("-m", "vitkit", "serve", "<b>model", "--port", free_port(), cwd=desk) as url:
-        yield url
+        assert list(scores[0]) == list(scores[1]) and scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 
 def predicted(cli, desk):
@@ -86,63 +63,110 @@ def predicted(cli, desk):
 
 
 def test_eight_clients_get_predicts_answers(cli, desk, url):
-    expected = predicted(cli, desk) * 2
+    expected = predicted(cli, desk) * 4
     with ThreadPoolExecutor(8) as clients:
         answers = clients.map(lambda record: ask(url, Path(record["path"]))[0], expected)
         assert_same(list(answers), expected)
 
 
-def test_the_documented_call(desk, url, tmp_path):
+def test_the_documented_call(desk, tmp_path):
     (script,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S)
     shutil.copy(desk / "photos" / AWKWARD_NAMES[2] / "0.png", tmp_path / "image.jpg")
-    script = script.replace("http://127.0.0.1:7860", url)
-    answer = json.loads(subprocess.check_output(["bash", "-ec", script], cwd=tmp_path))
-    assert answer["data"][0][0]["predictions"][0]["label"] == AWKWARD_NAMES[2]
+    with running("-m", "vitkit", "serve", "<b>model", "--port", free_port(), cwd=desk, stop=signal.SIGTERM) as url:
+        script = script.replace("http://127.0.0.1:7860/", url)
+        answer = json.loads(subprocess.check_output(["bash", "-ec", script], cwd=tmp_path))
+    assert answer[0]["label"] == AWKWARD_NAMES[2]
 
 
-def test_it_serves_no_other_file_and_takes_no_large_one(desk, url, hub):
-    private = desk / "files/turned.jpg"
-    for path in private, "files/turned.jpg", "<b>model/config.json":
-        assert CLIENT.get(f"{url}/gradio_api/file={path}").status_code == 403
-    assert not call(url, private).is_success
-    assert "fetches no URL" in call(url, f"{hub.url}/image.jpg").text
-    assert CLIENT.post(f"{url}/gradio_api/upload", files={"files": ("big.png", bytes(51 * 2**20))}).status_code == 413
-    assert CLIENT.get(f"{url}/config").json()["analytics_enabled"] is False
-    assert "predictions" in ask(url, private)[0]
+def test_the_hubs_client(desk, url):
+    client, file = InferenceClient(f"{url}predict", token="none"), desk / "files/turned.jpg"
+    classifier = Classifier(desk / "<b>model")
+    (expected,) = classifier.predict(file, abstain=True)
+    for image in file, str(file), file.read_bytes():
+        answer = client.image_classification(image)
+        assert_same([{"predictions": answer, "status": answer[0].status}], [expected])
+    assert [each.label for each in client.image_classification(file, top_k=1)] == [answer[0].label]
+
+    ((_, outputs),) = classifier.outputs([file])
+    logits = outputs.logits.sort(descending=True).values
+    for name, scores in {"none": logits, "sigmoid": logits.sigmoid(), "softmax": logits.softmax(0)}.items():
+        answer = client.image_classification(file, function_to_apply=name, top_k=2)
+        assert [each.score for each in answer] == pytest.approx(scores[:2].tolist(), abs=1e-4)
+    with pytest.raises(BadRequestError, match="truncated or damaged"):
+        client.image_classification(desk / "files/broken.jpg")
 
 
-def test_a_port_in_use_is_one_line(desk, url):
-    done = python("-m", "vitkit", "serve", "<b>model", "--port", url.rpartition(":")[2], cwd=desk, check=False)
-    assert done.returncode == 1 and "choose another --port" in done.stderr.splitlines()[-1]
+@pytest.mark.parametrize("kind", ["image/png", "application/x-www-form-urlencoded", "application/json", "text/plain"])
+def test_the_content_type_does_not_matter(desk, url, kind):
+    image = (desk / "files/turned.jpg").read_bytes()
+    expected = CLIENT.post(f"{url}predict", content=image).json()
+    as_json = json.dumps({"inputs": "data:image/jpeg;base64," + base64.encodebytes(image).decode()})
+    for body in image, iter([image[:99], image[99:]]), as_json:
+        assert CLIENT.post(f"{url}predict", content=body, headers={"Content-Type": kind}).json() == expected
 
 
-def test_no_photo_outlasts_a_kill(desk, tmp_path):
-    def photos():
-        return [file for file in tmp_path.rglob("*") if file.is_file() and photo.read_bytes() in file.read_bytes()]
+@pytest.mark.parametrize(
+    ("request_", "said"),
+    [
+        ({}, "the file is empty"),
+        ({"content": b"notes"}, "not an image"),
+        ({"content": b"{"}, "Invalid JSON"),
+        ({"json": {"image": "AAAA"}}, "inputs: Field required"),
+        ({"json": {"inputs": "AAAA", "parameters": {"top_k": 0}}}, "parameters.top_k"),
+        ({"json": {"inputs": "AAAA", "parameters": {"topk": 1}}}, "parameters.topk"),
+        ({"params": {"top_k": "many"}}, "top_k"),
+        ({"files": {"file": b"image"}}, "--data-binary"),
+    ],
+)
+def test_a_wrong_request_is_told_why(url, request_, said):
+    reply = CLIENT.post(f"{url}predict", **request_)
+    assert reply.status_code == 400 and said in reply.json()["error"]
 
-    photo, command = desk / "files/turned.jpg", ("-m", "vitkit", "serve", "<b>model", "--port", free_port())
-    with running(*command, cwd=desk, env={"TMPDIR": str(tmp_path)}, stop=signal.SIGTERM) as url:
-        ask(url, photo)
-        too_large = {"files": ("big.jpg", photo.read_bytes() + bytes(51 * 2**20))}
-        assert CLIENT.post(f"{url}/gradio_api/upload", files=too_large).status_code == 413
-        assert photos()
-    assert not photos()
+
+def test_it_fetches_no_url_and_opens_no_path(desk, url):
+    for place in f"{url}health", desk / "files/turned.jpg":
+        assert "fetches no URL" in CLIENT.post(f"{url}predict", json={"inputs": str(place)}).json()["error"]
+    assert CLIENT.get(f"{url}config.json").status_code == 404
 
 
-def test_the_page(cli, desk, url, page):
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.goto(url)
-    expected = predicted(cli, desk)
-    for records in expected, expected[-1:]:  # It goes on after the bad file.
-        page.set_input_files("input[type=file]", [record["path"] for record in records])
-        page.wait_for_function(f"document.querySelectorAll('.answers figure').length == {len(records)}")
-        for card, record in zip(page.locator(".answers figure").all(), records, strict=True):
-            best = record.get("predictions", [None])[0]
-            assert (f"{best['label']}\n{best['score']:.3f}" if best else record["error"]) in card.inner_text()
-            assert card.locator(f".status.{record.get('status', 'fault')}").count() == 1
-    assert page.locator(".answers img").evaluate("image => image.naturalWidth") > 0 and page.is_visible("#legend")
-    assert page.inner_text("h1") == "<b>model" and page.outside == []
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+def test_other_sites_cannot_use_it(desk, url):
+    def status(**headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return CLIENT.post(f"{url}predict", content=image, headers=headers).status_code
+
+    image = (desk / "files/turned.jpg").read_bytes()
+    assert status(origin=url.rstrip("/")) == status(host="localhost:1", origin="http://localhost:1") == 200
+    assert status(origin="https://proxy.example", sec_fetch_site="same-origin") == 200
+    assert status(origin="https://other.example") == status(origin="null") == status(origin="http://127.0.0.1:1") == 403
+    assert status(host="other.example", origin="http://other.example", sec_fetch_site="same-origin") == 403
+    for path in "", "docs", "openapi.json", "health":
+        assert CLIENT.get(f"{url}{path}", headers={"host": "127.0.0.1.other.example"}).status_code == 403
+
+
+def test_every_label_that_applies_is_given(desk, tagger_url):
+    answer = CLIENT.post(f"{tagger_url}predict?top_k=1", content=(desk / "files/turned.jpg").read_bytes()).json()
+    assert [(each["label"], each["applies"]) for each in answer] == [(f"={i}", True) for i in range(7)]
+    assert "status" not in answer[0]
+
+
+def test_the_description_of_the_api(url):
+    schema = CLIENT.get(f"{url}openapi.json").json()
+    assert schema["paths"].keys() == {"/predict", "/health"}
+    assert set(re.findall(r"#/components/schemas/(\w+)", str(schema))) == schema["components"]["schemas"].keys()
+    assert CLIENT.get(f"{url}health").json() == {"status": "ok", "waiting": 0}
+
+
+def test_a_broken_model_gives_no_answer(desk, tmp_path):
+    model = tiny_model()
+    torch.nn.init.constant_(model.vit.norm.weight, 3e38)
+    model.save_pretrained(tmp_path)
+    with serving(tmp_path, "127.0.0.1", free_port()) as url:
+        reply = CLIENT.post(f"{url}predict", content=(desk / "files/turned.jpg").read_bytes())
+    assert reply.status_code == 500 and "not finite" in reply.json()["error"]
+
+
+def test_a_port_in_use_is_one_line(cli, desk, url):
+    assert "choose another --port" in cli("serve", desk / "<b>model", "--port", httpx.URL(url).port, fails=True)
 
 
 def test_a_space_runs_from_its_own_files(cli, desk, forked, tmp_path):

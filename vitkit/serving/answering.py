@@ -1,56 +1,73 @@
-"""What the page says about uploaded files."""
+"""What the server says about an image, and the pictures that it draws of it."""
 
-import base64
 import io
+import threading
 from pathlib import Path
-from typing import Any
 
-import jinja2
-import numpy as np
-from matplotlib.colors import to_hex
+from fastapi import HTTPException
+from PIL import Image
 
-from ..evaluation.explanation import COLOURS, explained
+from ..evaluation.explanation import explained
 from ..formats.opening import open_model
-from ..image_reading import ImageError, read_image
+from ..image_reading import read_image
 from ..inference.classifier import Classifier
-from ..support.answers import as_record
-from ..support.machine import pick_device
-from ..support.text import printable
+from ..inference.streaming import require_finite
+from ..support.answers import Predictions, to_scores
+from ..support.text import first_few
+from .batching import Batcher
+from .hub_api import TASK_OF_FUNCTION, image_and_parameters
 
-_PICTURE_SIDE = 448
+_PICTURE_SIDE = 1024
 
 
 class Answerer:
     def __init__(self, source: str | Path, device: str | None) -> None:
         self._classifier = Classifier(source, device=device)
-        self._can_abstain = self._classifier.training_set is not None
+        if self._classifier.channels not in (1, 3):
+            raise ValueError(
+                f"{source} takes {self._classifier.channels} channels, which no image file has; "
+                "give arrays to vitkit.Classifier instead"
+            )
         # A heat map needs gradients, which the engines do not give.
-        self._model = open_model(source, as_transformers=True).to(pick_device(device))
-        templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.serving", "."), autoescape=True)
-        templates.filters.update(text=printable)
-        self._template = templates.get_template("answers.html.jinja")
+        self._model = open_model(source, as_transformers=True).to(self._classifier.engine.device)
+        self._model_lock = threading.Lock()  # Its hooks would see another map's tensors.
+        self._batcher = Batcher(self._classifier)
 
-    def records(self, files: list[str]) -> list[dict[str, Any]]:
-        """As `predict --json` gives them, with each file's name for its path."""
-        answers = self._classifier.stream(files, abstain=self._can_abstain)
-        return [as_record(file, answer) | {"path": Path(file).name} for file, answer in answers]
+    async def predictions(self, body: bytes, top_k: int) -> Predictions:
+        image, parameters = image_and_parameters(body)
+        logits, status = await self._batcher.result(image)
+        predictions = self._classifier.ranked(require_finite(logits), parameters.top_k or top_k)
+        if parameters.function_to_apply:
+            task = TASK_OF_FUNCTION[parameters.function_to_apply]
+            scores = to_scores(logits.sort(descending=True).values.numpy(), task.value).tolist()
+            predictions = [each | {"score": score} for each, score in zip(predictions, scores, strict=False)]
+        return [each | {"status": status} for each in predictions]
 
-    def card(self, file: str) -> dict[str, Any]:
-        """The record, with a heat map for its first label."""
-        (record,) = self.records([file])
-        if "error" in record:
-            return record
-        try:
-            image = read_image(file, min_side=_PICTURE_SIDE, bit_depth=None)
-        except ImageError as error:
-            return as_record(file, error) | {"path": record["path"]}
-        image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-        target = self._classifier.labels.index(record["predictions"][0]["label"])
-        picture, _, _ = explained(self._model, file, image, target=target)
-        buffer = io.BytesIO()
-        picture.save(buffer, "JPEG", quality=85)
-        return record | {"picture": f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"}
+    async def preview(self, image: bytes) -> bytes:
+        return await self._batcher.on_decoder(lambda: _jpeg(_picture(image)))
 
-    def html(self, cards: list[dict[str, Any]]) -> str:
-        legend = [to_hex(COLOURS(level)) for level in np.linspace(0, 1, 9)]
-        return self._template.render(cards=cards, legend=legend, can_abstain=self._can_abstain)
+    async def heat_map(self, image: bytes, label: str) -> bytes:
+        labels = self._classifier.labels
+        if label not in labels:
+            raise HTTPException(400, f"{label!r} is not a class of the model; choose among {first_few(labels)}")
+        return await self._batcher.on_device(self._heat_map, image, labels.index(label))
+
+    def _heat_map(self, image: bytes, target: int) -> bytes:
+        with self._model_lock:
+            picture, _, _ = explained(self._model, image, _picture(image), target=target)
+        return _jpeg(picture)
+
+    def close(self) -> None:
+        self._batcher.close()
+
+
+def _picture(image: bytes) -> Image.Image:
+    picture = read_image(image, min_side=_PICTURE_SIDE, bit_depth=None)
+    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    return picture
+
+
+def _jpeg(picture: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=85)
+    return buffer.getvalue()

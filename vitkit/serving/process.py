@@ -1,6 +1,6 @@
 """A server in a process of its own, for `vitkit.serve`.
 
-While it runs, a server owns its process's environment, signals and temporary folder. A notebook must keep those.
+It tunes its process's allocator and threads, and must answer while a notebook's cell holds the interpreter.
 """
 
 import html
@@ -50,7 +50,7 @@ class Server:
             self._process.wait()
 
     def stop(self) -> None:
-        """It returns once the port is free and the uploads are deleted."""
+        """It returns once the port is free."""
         if self._process.returncode is None:
             self._process.communicate(b"\n")
 

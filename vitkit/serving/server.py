@@ -1,105 +1,74 @@
-"""The Gradio app: a page, and the API endpoint /predict."""
+"""Listen on a port, and answer from a thread."""
 
-import html
-import os
+import ipaddress
+import signal
+import socket
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from ..support.text import printable
-from .answering import Answerer
-from .uploads import upload_folder
+from ..pages.trying import describe
+from ..repository import expanded
 
-MOST_MEGABYTES, MOST_FILES, _MOST_WAITING = 50, 64, 100
-_KEEP_UPLOADS_SECONDS = 600
+_GRACE_SECONDS = 5  # for requests that are under way when it stops
 
 
 @contextmanager
 def serving(source: str | Path, host: str, port: int, device: str | None = None, title: str = "") -> Iterator[str]:
-    """Yield the page's URL. Gradio serves whatever is in its upload folder, so it gets a new and empty one."""
-    with upload_folder() as uploads:
-        os.environ.update(GRADIO_TEMP_DIR=str(uploads), GRADIO_ANALYTICS_ENABLED="False", GRADIO_ALLOWED_PATHS="")
-        gr = _import_gradio()
-        app = _build(gr, Answerer(source, device), title or Path(source).resolve().name)
+    """Yield the page's URL, once it answers."""
+    try:
+        import fastapi  # noqa: F401
+        import uvicorn
+    except ImportError:
+        raise ImportError("serve needs the extra vitkit[serve]; run `pip install fastapi uvicorn`") from None
+    from .answering import Answerer
+    from .app import build_app
+
+    with _listening(host, port) as listener, closing(Answerer(source, device)) as answerer:
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        app = build_app(answerer, describe(source, title or _name(source)), is_local)
+        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS)
+        server, url = uvicorn.Server(config), _url(listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
         try:
-            _launch(gr, app, host, port)
-            yield app.local_url
+            while not server.started:
+                if not thread.is_alive():
+                    raise OSError("the server ended as it started; the lines above say why")
+                time.sleep(0.01)
+            yield url
         finally:
-            app.close(verbose=False)
+            server.should_exit = True
+            thread.join()
 
 
 def wait_for_interrupt() -> None:
+    """Until Ctrl+C or `kill`."""
+    theirs = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        while not threading.Event().wait(1):  # Windows cannot interrupt an endless wait.
-            pass
+        while True:
+            time.sleep(1)  # Windows cannot interrupt an endless wait.
+    signal.signal(signal.SIGTERM, theirs)
 
 
-def _import_gradio() -> Any:
+def _name(source: str | Path) -> str:
+    folder = Path(expanded(source))
+    return folder.resolve().name if folder.is_dir() else str(source)
+
+
+def _listening(host: str, port: int) -> socket.socket:
     try:
-        import gradio
-    except ImportError:
-        raise ImportError("serve needs the extra vitkit[serve]; run `pip install gradio`") from None
-    return gradio
-
-
-def _build(gr: Any, answerer: Answerer, title: str) -> Any:
-    def limited(files: list[str] | None) -> list[str]:
-        if len(files or ()) > MOST_FILES:
-            raise gr.Error(f"Send at most {MOST_FILES} files at a time.", print_exception=False)
-        return list(map(str, files or ()))
-
-    def predict(files: list[str] | None) -> list[dict[str, Any]]:
-        """For each uploaded file, its labels and status, or its error."""
-        return answerer.records(limited(files))
-
-    def show(files: list[str] | None) -> Iterator[tuple[str, None]]:
-        cards = []
-        for file in limited(files):
-            cards.append(answerer.card(file))
-            yield answerer.html(cards), None  # None empties the box for the next files.
-
-    keeping = _KEEP_UPLOADS_SECONDS, _KEEP_UPLOADS_SECONDS
-    with gr.Blocks(title="vitkit", analytics_enabled=False, delete_cache=keeping) as app:
-        gr.HTML(f"<h1 style='overflow-wrap: anywhere'>{html.escape(printable(title))}</h1>")
-        # As files, since gr.Image would decode them in its own way.
-        label = f"Images, up to {MOST_MEGABYTES} MB each"
-        box, api_files = gr.File(file_count="multiple", label=label), gr.File(file_count="multiple", visible=False)
-        for component in box, api_files:
-            _refuse_urls(gr, component)
-        box.upload(show, box, [gr.HTML(), box], api_visibility="private", concurrency_id="model")
-        gr.Button(visible=False).click(predict, api_files, gr.JSON(visible=False), concurrency_id="model")
-    return app.queue(max_size=_MOST_WAITING)
-
-
-def _refuse_urls(gr: Any, component: Any) -> None:
-    """Gradio would fetch a URL that a client gives in place of an upload, whatever its size."""
-    move = component.async_move_resource_to_block_cache
-
-    async def only_uploads(path: str) -> str | None:
-        if "://" in path:
-            raise gr.Error("This server fetches no URL; upload the file.", print_exception=False)
-        return await move(path)
-
-    component.async_move_resource_to_block_cache = only_uploads
-
-
-def _launch(gr: Any, app: Any, host: str, port: int) -> None:
-    theme = gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # none from the web
-    try:
-        app.launch(
-            server_name=host,
-            server_port=port,
-            share=False,
-            prevent_thread_lock=True,
-            quiet=True,
-            max_file_size=f"{MOST_MEGABYTES}mb",
-            theme=theme,
-            footer_links=["api"],
-            enable_monitoring=False,
-            ssr_mode=False,
-            mcp_server=False,
-        )
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise OSError(f"cannot listen on {host}, port {port}; choose another --port, or check --host") from error
+    # asyncio leaves this off for such a socket, and each reply's body would then wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _url(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
