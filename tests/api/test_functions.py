@@ -128,12 +128,10 @@ def test_serve_answers_until_it_is_stopped_and_leaves_this_process_alone(headed,
     before, port = state(), free_port()
     with vitkit.serve(headed, port=port) as server, httpx.Client(base_url=server.url, trust_env=False) as client:
         assert state() == before and f'href="http://127.0.0.1:{port}/"' in server._repr_html_()
-        (upload,) = client.post("gradio_api/upload", files={"files": (photos / "red/0.png").read_bytes()}).json()
-        files = [{"path": upload, "meta": {"_type": "gradio.FileData"}}]
-        reply = client.post("gradio_api/api/predict", json={"data": [files]}, timeout=60).json()
-        assert reply["data"][0][0]["predictions"][0]["label"] == "red"
+        reply = client.post("predict", content=(photos / "red/0.png").read_bytes(), timeout=60).json()
+        assert reply[0]["label"] == "red"
     server.stop()
-    assert "No longer" in repr(server) and not Path(upload).exists()
+    assert "No longer" in repr(server)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
 
