@@ -42,7 +42,7 @@ def splits_to_compare(data: LabelledData, name: str) -> dict[str, Split]:
 
 def unseen(prepared: Prepared, name: str, digests: np.ndarray | None = None) -> Unseen:
     """`digests` are those of the model's training images, if it can tell."""
-    split, learnt = prepared.splits[name], _learnt(prepared, name, digests)
+    split, learnt = prepared.splits[name], learnt_digests(prepared, name, digests)
     are_learnt = {each: np.isin(np.asarray(images.digests), learnt) for each, images in prepared.splits.items()}
     kept = ~are_learnt[name]
     if name in prepared.copies:
@@ -62,7 +62,7 @@ def unseen(prepared: Prepared, name: str, digests: np.ndarray | None = None) -> 
     return Unseen(np.flatnonzero(kept), len(split) - distinct, distinct - int(kept.sum()), tuple(shared), is_apart)
 
 
-def _learnt(prepared: Prepared, name: str, digests: np.ndarray | None) -> np.ndarray:
+def learnt_digests(prepared: Prepared, name: str, digests: np.ndarray | None) -> np.ndarray:
     """Where the model knows none of the data's train split, that is taken at its word: it may have been saved again."""
     known = np.empty(0, np.uint64) if digests is None else digests
     has_learnt_nothing = digests is not None and not len(digests)
