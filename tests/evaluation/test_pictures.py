@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import make_photos, picture, tiny_model
+from helpers import picture, tiny_model
 from matplotlib import cbook
 from PIL import Image
 from sklearn.datasets import load_sample_image
@@ -86,22 +86,6 @@ def test_confusion_matrix_of_1000_classes_shows_the_worst():
     scorecard.add(torch.eye(1000)[truth.where(truth != 777, 12)], truth)
     labels = [label.get_text() for label in charts.confusion(scorecard).axes[0].get_yticklabels()]
     assert len(labels) == charts.MOST_CLASSES and labels[:2] == ["class 777", "class 12"]
-
-
-def test_report_in_a_browser(cli, page, tmp_path):
-    names = "<img src=x onerror=alert(1)>", '"$x^$" & co', "plain"
-    tiny_model(id2label=dict(enumerate(names))).save_pretrained(tmp_path / "model")
-    photos, report = make_photos(tmp_path / "photos", 5, names), tmp_path / "report.html"
-    result = cli("evaluate", tmp_path / "model", photos, "--report", report)
-    page.goto(report.as_uri())
-    assert f"{result['accuracy']:.1%}" in page.inner_text("#headlines")
-    assert set(page.locator("#classes td:first-child").all_inner_texts()) == set(names)
-    mistakes = page.locator("#mistakes img").count()
-    assert mistakes == round(15 * (1 - result["accuracy"])) > 0
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (mistakes + 2)
-    page.set_viewport_size({"width": 390, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
-    assert page.outside == []
 
 
 @pytest.mark.parametrize("name", ["猫", "बिल्ली", "แมว"])

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,7 +17,7 @@ from ..training.recipe import Recipe, get_recipe
 from ..training.settings import Choices, Options, RecipeChanges, Settings
 from . import results
 from .arguments import Arguments, command
-from .shared import Data, Speed, data_option, optional_path
+from .shared import Data, Speed, TrainData, data_option, optional_path
 
 if TYPE_CHECKING:
     from evaluate import Metric
@@ -102,6 +103,8 @@ class Evaluate(ReadOptions, Speed, Arguments):
     _: KW_ONLY
     split: Annotated[str | None, text("train, validation or test (default: the last of these that exists)")] = None
     report: Annotated[str | Path | None, path("also write a self-contained page", "FILE.html")] = None
+    against: Annotated[str | Path | None, path("an older model to compare it with, image by image", "OLD")] = None
+    train_data: TrainData = None
     overwrite: Overwrite = False
     skip_unreadable: SkipUnreadable = False
 
@@ -111,29 +114,41 @@ def evaluate(args: Evaluate) -> results.Evaluation:
     """Score a model on labelled images.
 
         print(vitkit.evaluate("my-model", "test-photos").accuracy)
+        print(vitkit.evaluate("new-model", "test-photos", against="my-model").against["verdict"])
 
     `data` is as for `train`.
     """
     from ..architecture import Task
     from ..data.sources import describe, load_data, pick_split
-    from ..evaluation.scoring import score
+    from ..evaluation.comparison import Rival, compare
+    from ..evaluation.scoring import choose_images, score
     from ..inference.classifier import Classifier
     from ..support.outputs import output_file
     from ..support.ownership import model_files
 
-    classifier = Classifier(args.model, **part(args.given, Speed))
-    images = load_data(args.data, args, classifier.labels, multi_label=classifier.task is Task.MULTI_LABEL)
+    if args.train_data is not None and args.report is None:
+        raise ValueError("--train-data goes with --report FILE.html; add that, or drop it")
+    models = [str(each) for each in (args.model, args.against) if each is not None]
+    new, *others = classifiers = [Classifier(each, **part(args.given, Speed)) for each in models]
+    read = partial(load_data, options=args, classes=new.labels, multi_label=new.task is Task.MULTI_LABEL)
+    images, train_data = read(args.data), None if args.train_data is None else read(args.train_data)
     source, page = describe(args.data), optional_path(args.report)
     name = pick_split(images, args.split, source)
-    scope = f"{source} ({name})" if len(images.splits) > 1 else source
-    inputs = chain(model_files(args.model), images.files())
+    rival = Rival.of(models[1], others[0], images.splits[name], args.exact_labels) if others else None
+    suffix = f" ({name})" if len(images.splits) > 1 else ""
+    inputs = chain(*map(model_files, models), images.files(), train_data.files() if train_data else ())
     with output_file(page, args.overwrite, inputs) if page else nullcontext() as draft:
-        scored = score(classifier, images, name, args.skip_unreadable)
+        scored = score(new, choose_images(classifiers, images, name, args.skip_unreadable))
+        comparison = compare(new, scored, rival) if rival else None
         if draft:
-            from ..evaluation.report import write_report
+            from ..evaluation.report import last_name, write_report
+            from ..evaluation.similar import similar_to_mistakes
 
-            write_report(draft, scored, str(args.model), scope)
-    metrics = scored.summary() | {"split": name, "data": scope, "skipped": list(scored.skipped)}
+            similar = similar_to_mistakes(models[0], new, scored, name, train_data)
+            write_report(draft, last_name(models[0]), last_name(args.data) + suffix, scored, similar, comparison)
+    metrics = scored.summary() | {"split": name, "data": source + suffix, "skipped": list(scored.skipped)}
+    if comparison:
+        metrics["against"] = comparison.record()
     return results.Evaluation(metrics, page, scored)
 
 

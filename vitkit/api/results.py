@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
+from ..evaluation.verdict import comparison_notes
 from ..support.score_notes import score_notes
 from ..support.text import first_few, html_table, printable
 
@@ -91,6 +92,11 @@ class Evaluation(Result):
         super().__init__(metrics, output)
         self._scored = scored
 
+    @property
+    def against(self) -> dict[str, Any] | None:
+        """The comparison with an older model, if one was given: its `verdict`, what was `mended`, what `broke`."""
+        return self.metrics.get("against")
+
     @cached_property
     def answers(self) -> list["LabelledAnswer"]:
         """The file, label, predicted label and score of each image. `pandas.DataFrame` takes them."""
@@ -105,6 +111,11 @@ class Evaluation(Result):
     def confusion_matrix(self) -> "np.ndarray":
         """Counts, with a row for each true class and a column for each predicted one."""
         return self._scored.confusion_matrix()
+
+    def _rows(self) -> list[tuple[str, str]]:
+        if self.against is None:
+            return super()._rows()
+        return [*super()._rows(), ("against", " ".join([f"{self.against['model']}.", *comparison_notes(self.against)]))]
 
     def _repr_html_(self) -> str:
         if len(self.classes) > _MOST_ROWS:
@@ -247,6 +258,11 @@ class Explanation(Result):
     def heat(self) -> list[list[float]]:
         """Each patch's relevance, row by row."""
         return self.metrics["heat"]
+
+    @property
+    def similar(self) -> list[dict[str, Any]]:
+        """With `train_data`, the file, label and similarity of the training photos that are most like this one."""
+        return self.metrics.get("similar", [])
 
     def _repr_html_(self) -> str:
         from ..pages.rendering import thumbnail

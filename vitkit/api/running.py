@@ -8,13 +8,13 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from ..data.options import InputOptions
+from ..data.options import InputOptions, ReadOptions
 from ..serving.process import Server
 from ..support.common_options import Device, Model, Overwrite
 from ..support.options import Option, choice, part, path, switch, text, whole
 from . import results
 from .arguments import Arguments, command
-from .shared import JobOptions, Speed
+from .shared import JobOptions, Speed, TrainData
 
 if TYPE_CHECKING:
     from ..data.inputs import Input
@@ -181,13 +181,14 @@ def serve(args: Serve) -> Server:
 
 
 @dataclass(frozen=True)
-class Explain(Arguments):
+class Explain(ReadOptions, Arguments):
     model: Model
     image: Annotated[str | Path, path("an image file", "IMAGE")]
     _: KW_ONLY
     output: Annotated[str | Path, path("the picture to write", "FILE.png")]
     method: Annotated[str, choice(("gradient", "rollout"), "gradient is specific to a class")] = "gradient"
     label: Annotated[str | None, text("the class to explain (default: the predicted one)", "LABEL")] = None
+    train_data: TrainData = None
     overwrite: Overwrite = False
     device: Device = None
 
@@ -195,9 +196,16 @@ class Explain(Arguments):
 @command(Explain)
 def explain(args: Explain) -> results.Explanation:
     """Draw where a model looked."""
+    from ..architecture import Task
+    from ..data.sources import load_data
     from ..evaluation.explanation import write_explanation
+    from ..formats.opening import read_architecture
 
-    options = args.method, args.label, args.overwrite, args.device
+    train_data = None
+    if args.train_data is not None:
+        config = read_architecture(args.model)
+        train_data = load_data(args.train_data, args, config.labels, multi_label=config.task is Task.MULTI_LABEL)
+    options = args.method, args.label, args.overwrite, args.device, train_data
     metrics = write_explanation(str(args.model), str(args.image), Path(args.output), *options)
     return results.Explanation(metrics, args.output)
 

@@ -1,7 +1,7 @@
 """DATA, and the options of the commands that run a model."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,6 +33,7 @@ def data_option(nargs: str) -> Option:
 
 
 Data = Annotated[Any, data_option("+")]
+TrainData = Annotated[Any, replace(data_option("+"), help="the model's training data, to show the most similar photos")]
 
 
 @dataclass(frozen=True, kw_only=True)

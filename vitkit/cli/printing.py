@@ -89,8 +89,10 @@ def evaluate(args: Arguments) -> Output:
     lines += tables.abstention(scores)
     if result.drift:
         lines.append("These photos are unlike the training photos. To do better on such photos, train on both.")
+    if result.against:
+        lines += ["", *tables.comparison(result.against)]
     if result.output:
-        lines.append(f"Wrote {result.output}")
+        lines.append(f"Wrote {result.output}. It holds thumbnails of the photos, so share it as you would them.")
     yield scores, lines
 
 
@@ -160,7 +162,10 @@ def tokens(args: Arguments) -> Output:
 
 def explain(args: Arguments) -> Output:
     result = api.explain(**args.given)
-    yield result.metrics, [f"{result.label} {result.score:.3f}", f"Wrote {result.output}"]
+    yield (
+        result.metrics,
+        [f"{result.label} {result.score:.3f}", *tables.similar(result.similar), f"Wrote {result.output}"],
+    )
 
 
 def embed(args: running.Embed) -> Output:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..evaluation.verdict import comparison_notes
 from ..support.score_notes import score_notes
 from ..support.text import first_few, printable
 
@@ -49,6 +50,32 @@ def abstention(scores: dict[str, Any]) -> list[str]:
     if not sure["count"]:
         return ["No answer is sure enough; train on more images, or with a lower --target-accuracy"]
     return [f"{sure['answered']:.0%} of the answers are sure: {accuracy(sure)}"]
+
+
+def comparison(against: dict[str, Any]) -> list[str]:
+    lists = {
+        "mended": [
+            f"{each['file']}: {_labels(each['label'])}, was taken for {_labels(each['old_predicted'])}"
+            for each in against["mended"]
+        ],
+        "broke": [
+            f"{each['file']}: {_labels(each['label'])}, is now taken for {_labels(each['predicted'])}"
+            for each in against["broke"]
+        ],
+    }
+    return [f"Against {against['model']}:", *_listed(lists, _MOST_ROWS), *comparison_notes(against)]
+
+
+def similar(photos: list[dict[str, Any]]) -> list[str]:
+    lines = [
+        f"  {number}. {_labels(each['label'])} (similarity {each['similarity']:.2f}): {each['file']}"
+        for number, each in enumerate(photos, 1)
+    ]
+    return ["Similar training photos:", *lines] if lines else []
+
+
+def _labels(label: str | list[str]) -> str:
+    return label if isinstance(label, str) else " + ".join(label) or "(none)"
 
 
 def training(results: dict[str, Any], output: object) -> list[str]:

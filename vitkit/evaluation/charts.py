@@ -1,6 +1,8 @@
-"""Charts for model cards and reports."""
+"""Charts for model cards, and the photos under a heat map."""
 
+import io
 import logging
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
@@ -10,8 +12,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, findSystemFonts, fontManager, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
 
 from ..support.text import first_few, printable
+from .confusion import classes_to_show, confusions
 from .metrics import Scorecard
 
 MOST_CLASSES = 30
@@ -66,24 +70,12 @@ def learning_curves(history: list[dict[str, float]]) -> Figure:
     return figure
 
 
-def confusions(scorecard: Scorecard) -> Counter[tuple[int, int]]:
-    """Counts of (true, predicted). With several labels, a missed one is paired with each one wrongly added."""
-    counts, nothing = Counter[tuple[int, int]](), {len(scorecard.classes)}
-    for true, said in zip(*(map(set, scorecard.class_ids(name)) for name in ("truth", "predicted")), strict=True):
-        counts.update((i, i) for i in true & said)
-        if true != said:
-            counts.update((i, j) for i in true - said or nothing for j in said - true or nothing)
-    return counts
-
-
 def confusion(scorecard: Scorecard) -> Figure:
-    """The whole matrix, or, past MOST_CLASSES, that of the classes most often confused, with pairs side by side."""
-    counts, names = confusions(scorecard), [*scorecard.classes, "(no label)"]
-    shown, title = sorted({i for pair in counts for i in pair}), "Confusion matrix"
-    if len(shown) > MOST_CLASSES:
-        worst = sorted(counts, key=lambda pair: (pair[0] == pair[1], -counts[pair]))
+    """For a model's card. Past MOST_CLASSES, it has the classes that are most often confused."""
+    counts, names = confusions(scorecard), [*scorecard.classes, "(extra)"]
+    shown, title = classes_to_show(counts, MOST_CLASSES), "Confusion matrix"
+    if len({i for pair in counts for i in pair}) > len(shown):
         title = f"Confusion matrix: the {MOST_CLASSES} most confused of {len(scorecard.classes)} classes"
-        shown = list(dict.fromkeys(i for pair in worst for i in pair))[:MOST_CLASSES]
     totals = Counter[int]()
     for (true, _), count in counts.items():
         totals[true] += count
@@ -97,30 +89,34 @@ def confusion(scorecard: Scorecard) -> Figure:
         colour = "white" if shares[i, j] > 0.55 else "black"
         axes.text(j, i, matrix[i, j], ha="center", va="center", color=colour, size=8 if matrix.max() < 1000 else 6)
     labels = [_short(names[i]) for i in shown]
-    families, missing = _fonts_for(labels)
-    if missing:  # They would be drawn as boxes.
+    if missing := _fonts_for(labels)[1]:  # They would be drawn as boxes.
         logger.warning(
             f"no font here has {first_few(sorted(missing))}, so the chart numbers those classes from 0; "
             "install one, such as Noto Sans"
         )
         labels = [label if missing.isdisjoint(label) else f"class {i}" for i, label in zip(shown, labels, strict=True)]
-        families = _fonts_for(labels)[0]
+    families = _fonts_for([*labels, "(missed)"])[0]
     turned = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, labels)) > 3 else {}
-    axes.set_xticks(range(len(shown)), labels, size=9, family=families, **turned)
+    columns = ["(missed)" if i == len(scorecard.classes) else label for i, label in zip(shown, labels, strict=True)]
+    axes.set_xticks(range(len(shown)), columns, size=9, family=families, **turned)
     axes.set_yticks(range(len(shown)), labels, size=9, family=families)
     axes.set(title=title, xlabel="predicted", ylabel="true")
     return figure
 
 
-def calibration(scorecard: Scorecard) -> Figure:
-    confidence, accuracy, counts = zip(*scorecard.calibration(), strict=True)
-    figure, axes = _figure(5, 4.4)
-    axes.plot((0, 1), (0, 1), "--", color="grey", label="perfect calibration")
-    axes.plot(confidence, accuracy, marker="o", label="this model (images in each band)")
-    for x, y, count in zip(confidence, accuracy, counts, strict=True):
-        axes.annotate(count, (x, y), xytext=(0, 7), textcoords="offset points", ha="center", size=8)
-    axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1.04), ylim=(-0.03, 1.08))
-    for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False, fontsize=8)
-    return figure
+def photo_row(photos: list[Image.Image], labels: list[str], title: str, width: int) -> Image.Image:
+    """A picture of that width, with the photos side by side over their numbers and labels."""
+    captions = [f"{number}. {printable(label)}" for number, label in enumerate(labels, 1)]
+    families, missing = _fonts_for([title, *captions])
+    if missing:
+        logger.warning(f"no font here has {first_few(sorted(missing))}; install one, such as Noto Sans")
+        captions = [each if missing.isdisjoint(each) else f"{number}." for number, each in enumerate(captions, 1)]
+    figure = Figure((6.4, 2.2), dpi=width / 6.4, layout="constrained")
+    figure.suptitle(title, size=10, family=families)
+    for axes, photo, caption in zip(figure.subplots(1, len(photos), squeeze=False)[0], photos, captions, strict=True):
+        axes.imshow(photo)
+        axes.set(xticks=[], yticks=[], anchor="N")
+        axes.set_xlabel(textwrap.fill(caption, 20, max_lines=3), size=9, family=families, parse_math=False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return Image.open(buffer).convert("RGB")

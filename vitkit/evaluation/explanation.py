@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
+from ..architecture import Task
+from ..data.splits import LabelledData, Split
 from ..formats.opening import open_model
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
+from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
 from ..network import AttentionPool
 from ..support.answers import to_scores
@@ -23,9 +27,12 @@ from ..support.outputs import output_file
 from ..support.ownership import model_files
 from ..support.text import clean_label, first_few
 from ..vit import patch_grid
+from .charts import photo_row
+from .similar import find_similar, given_photos
 
 COLOURS = colormaps["inferno"]
 _SIDES = 448, 1024  # of the picture's longer side
+_LEAST_ROW_WIDTH = 640
 
 
 def heat_map(
@@ -127,22 +134,57 @@ def explained(
 
 
 def write_explanation(
-    source: str, file: str, output: Path, method: str, label: str | None, overwrite: bool, device: str | None = None
+    source: str,
+    file: str,
+    output: Path,
+    method: str,
+    label: str | None,
+    overwrite: bool,
+    device: str | None = None,
+    train_data: LabelledData | None = None,
 ) -> dict[str, Any]:
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise ValueError(f"--output {output} must end in .png, .jpg or .webp")
     if label is not None and method == "rollout":
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
-    with output_file(output, overwrite, inputs=[file, *model_files(source)]) as draft:
+    inputs = chain([file], model_files(source), train_data.files() if train_data else ())
+    with output_file(output, overwrite, inputs) as draft:
         image = read_image(file, min_side=_SIDES[1], bit_depth=None)
         model = open_model(source, as_transformers=True).to(pick_device(device))
         labels = model.config.labels
         target = None if label is None else _find_label(clean_label(label), labels)
         picture, heat, logits = explained(model, file, image, method, target)
+        target = int(logits.argmax()) if target is None else target
+        score = float(to_scores(logits.numpy(), model.config.problem_type)[target])
+        found = {"label": labels[target], "score": score, "method": method, "output": str(output)}
+        if train_data:
+            photos = given_photos(train_data, TrainingSet.if_any(source))
+            picture, found["similar"] = _with_similar(picture, model, file, labels[target], photos)
         picture.save(draft)
-    target = int(logits.argmax()) if target is None else target
-    score = float(to_scores(logits.numpy(), model.config.problem_type)[target])
-    return {"label": labels[target], "score": score, "method": method, "output": str(output), "heat": heat.tolist()}
+    return found | {"heat": heat.tolist()}
+
+
+def _with_similar(
+    picture: Image.Image, model: ViTForImageClassification, file: str, label: str, photos: Split
+) -> tuple[Image.Image, list[dict[str, Any]]]:
+    """The picture above the training photos that are most like the file, and a record of each."""
+    pixels = model.image_processor(file, return_tensors="pt").pixel_values.to(model.device)
+    similar = find_similar(model, model.device, photos, model.outputs(pixels).pooled.cpu(), [(label,)])
+    photos, (nearest,) = similar.photos, similar.nearest
+    indices = sorted(index for index, _ in nearest)
+    sources = dict(zip(indices, photos.select(indices), strict=True))
+    images = [read_image(sources[index], min_side=_SIDES[0], bit_depth=None) for index, _ in nearest]
+    labels = [list(photos.labels[index] or ()) for index, _ in nearest]
+    captions = [" + ".join(names) or "no label" for names in labels]
+    row = photo_row(images, captions, "Similar training photos", max(picture.width, _LEAST_ROW_WIDTH))
+    whole = Image.new("RGB", (row.width, picture.height + row.height), "white")
+    whole.paste(picture, ((row.width - picture.width) // 2, 0))
+    whole.paste(row, (0, picture.height))
+    is_single = model.config.task is not Task.MULTI_LABEL and photos.task is Task.SINGLE_LABEL
+    return whole, [
+        {"file": photos.describe(index), "label": names[0] if is_single else names, "similarity": similarity}
+        for (index, similarity), names in zip(nearest, labels, strict=True)
+    ]
 
 
 def _find_label(name: str, labels: list[str]) -> int:

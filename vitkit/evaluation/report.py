@@ -1,58 +1,152 @@
 """One self-contained HTML page about a scored model."""
 
-import base64
-import io
+import math
+import re
+from collections.abc import Collection, Iterable
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
-import jinja2
-from matplotlib.figure import Figure
+import numpy as np
+from tqdm.auto import tqdm
 
 from ..architecture import Task
-from ..pages.rendering import thumbnail
+from ..data.sources import describe, is_several
+from ..data.splits import Split
+from ..pages.rendering import render, thumbnail
+from ..support.machine import map_ahead
 from ..support.score_notes import score_notes
-from ..support.text import printable
-from . import charts
+from .comparison import Comparison
+from .confusion import classes_to_show, confusions
 from .metrics import bootstrap_f1, grouped_interval
-from .scoring import Scored
+from .scoring import MOST_MISTAKES, Scored
+from .similar import Similar
+from .verdict import comparison_notes
+
+_MATRIX_CLASSES = 40
+# Of all the scored photos on a page, and of all the training photos. A pixel of pure noise takes about a byte.
+_PIXELS, _TRAINING_PIXELS = 50e6, 25e6
+_LONGEST_SIDE = 512
+_DEEPEST_NAME = 3
 
 
-def write_report(path: Path, scored: Scored, model: str, data: str) -> None:
-    scorecard, groups = scored.scorecard, scored.split.groups
-    summary, truth, predicted = scored.summary(), scorecard.class_ids("truth"), scorecard.class_ids("predicted")
-
-    def names(ids: list[int]) -> str:
-        return ", ".join(scorecard.classes[i] for i in ids) or "(none)"
-
-    headlines = [("Accuracy", summary["accuracy"], summary["accuracy_interval"])]
-    if scorecard.task is Task.SINGLE_LABEL and len(scorecard.classes) > 5:
-        top5 = summary["top5_accuracy"]
-        headlines.append(("Top-5 accuracy", top5, grouped_interval(top5, scorecard.count, groups)))
-    headlines.append(("Macro F1", summary["f1"], bootstrap_f1(scorecard, groups)))
-    confused = [(pair, count) for pair, count in charts.confusions(scorecard).most_common() if pair[0] != pair[1]][:12]
-    labels = scored.confusion_classes
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.evaluation", "."), autoescape=True)
-    templates.filters.update(percent="{:.1%}".format, text=printable)
-    page = templates.get_template("report.html.jinja").render(
+def write_report(
+    path: Path, model: str, data: str, scored: Scored, similar: Similar | None, comparison: Comparison | None
+) -> None:
+    summary, photos = scored.summary(), _photos(scored, comparison)
+    if similar:
+        for mistake, neighbours in zip(scored.mistakes, similar.nearest, strict=True):
+            photos[mistake.place]["similar"] = [each.place for each in neighbours]
+    content = {
+        "classes": scored.scorecard.classes,
+        "multiLabel": scored.scorecard.task is Task.MULTI_LABEL,
+        "isCompared": comparison is not None,
+        "perClass": _per_class(scored.scorecard.classes, summary),
+        "matrix": _matrix(scored),
+        "photos": list(photos.values()),
+        "training": _training_photos(similar) if similar else {},
+    }
+    against = comparison.record() if comparison else None
+    page = render(
+        "evaluation/report.html.jinja",
+        content,
         model=model,
         data=data,
         summary=summary,
         notes=score_notes(summary),
-        multi_label=scorecard.task is Task.MULTI_LABEL,
-        headlines=headlines,
-        classes=sorted(summary["per_class"].items(), key=lambda item: (not item[1]["count"], item[1]["f1"])),
-        confusion=_chart(charts.confusion(scorecard)),
-        confused=[(labels[true], labels[said], count) for (true, said), count in confused],
-        calibration=_chart(charts.calibration(scorecard)),
-        mistakes=[
-            (thumbnail(m.image), m.name, names(truth[m.place]), names(predicted[m.place]), m.confidence)
-            for m in scored.mistakes
-        ],
-        skipped=scored.skipped,
+        headlines=_headlines(scored, summary),
+        against=against,
+        old_model=against and last_name(against["model"]),
+        verdict=against and comparison_notes(against),
+        searched=len(similar.photos) if similar else 0,
+        calibration=scored.scorecard.calibration(),
+        skipped=zip(_short_names(scored.skipped), scored.skipped.values(), strict=True) if scored.skipped else None,
     )
     path.write_text(page, "utf-8")
 
 
-def _chart(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def _headlines(scored: Scored, summary: dict[str, Any]) -> list[tuple[str, float, tuple[float, float]]]:
+    scorecard, groups = scored.scorecard, scored.split.groups
+    headlines = [("Accuracy", summary["accuracy"], summary["accuracy_interval"])]
+    if scorecard.task is Task.SINGLE_LABEL and len(scorecard.classes) > 5:
+        top5 = summary["top5_accuracy"]
+        headlines.append(("Top-5 accuracy", top5, grouped_interval(top5, scorecard.count, groups)))
+    return [*headlines, ("Macro F1", summary["f1"], bootstrap_f1(scorecard, groups))]
+
+
+def _per_class(classes: list[str], summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """The worst first. Those with no images of their own come last."""
+    ids = {name: i for i, name in reversed(list(enumerate(classes)))}
+    rows = [scores | {"id": ids[name]} for name, scores in summary["per_class"].items()]
+    return sorted(rows, key=lambda row: (not row["count"], row["f1"]))
+
+
+def _matrix(scored: Scored) -> dict[str, Any]:
+    counts = confusions(scored.scorecard)
+    shown = classes_to_show(counts, _MATRIX_CLASSES)
+    is_whole = len(shown) == len({i for cell in counts for i in cell})
+    return {"ids": shown, "counts": [[counts[i, j] for j in shown] for i in shown], "isWhole": is_whole}
+
+
+def _photos(scored: Scored, comparison: Comparison | None) -> dict[int, dict[str, Any]]:
+    """By place: every mistake, the most confident first, and then every photo that was mended."""
+    card = scored.scorecard
+    truth, predicted, confidence = card.class_ids("truth"), card.class_ids("predicted"), card["confidence"]
+    changes = comparison.changes if comparison else np.zeros(card.count, int)
+    order = np.argsort(confidence, kind="stable")[::-1]
+    wrong, mended = order[~card["right"][order]].tolist(), order[changes[order] > 0].tolist()
+    pictures = _thumbnails(scored.split, wrong[:MOST_MISTAKES] + mended[:MOST_MISTAKES], _PIXELS)
+    names = _short_names(map(scored.split.describe, range(card.count)))
+    return {
+        place: {
+            "name": names[place],
+            "picture": pictures.get(place),
+            "truth": truth[place],
+            "said": predicted[place],
+            "score": round(float(confidence[place]), 3),
+            "status": scored.statuses[place] if scored.statuses else None,
+            "change": int(changes[place]),
+            "oldSaid": comparison.old_answers[place] if comparison else None,
+        }
+        for place in wrong + mended
+    }
+
+
+def _training_photos(similar: Similar) -> dict[int, dict[str, Any]]:
+    """By place. Each is on the page once, however many mistakes it is near."""
+    photos, places = similar.photos, {each.place for neighbours in similar.nearest for each in neighbours}
+    names, pictures = (
+        _short_names(map(photos.describe, range(len(photos)))),
+        _thumbnails(photos, places, _TRAINING_PIXELS),
+    )
+    return {i: {"name": names[i], "labels": photos.labels[i], "picture": pictures.get(i)} for i in places}
+
+
+def _thumbnails(split: Split, places: Collection[int], pixels: float) -> dict[int, str]:
+    """The more there are, the smaller."""
+    if not places or split.digests is None:  # Arrays of bands are no pictures, and have no digests.
+        return {}
+    side = min(_LONGEST_SIDE, math.isqrt(int(pixels / len(places))))
+    pictures = map_ahead(lambda image: thumbnail(image, side), split.select(places))
+    progress = tqdm(pictures, "making thumbnails", len(places), unit="img", leave=False, delay=2)
+    return dict(zip(sorted(places), progress, strict=True))
+
+
+def last_name(source: Any) -> str:
+    """A model or data, without the folders that lead to it on this computer."""
+    if is_several(source):
+        return " + ".join(map(last_name, source))
+    name = describe(source)
+    return Path(name).absolute().name if Path(name).is_absolute() or Path(name).exists() else name
+
+
+def _short_names(described: Iterable[str]) -> list[str]:
+    """Files, from below the folder that holds them all; and rows, with the last name of their table."""
+    names = list(described)
+    rows = {name: match for name in names if (match := re.fullmatch(r"(row \d+ of )(.*)", name, re.S))}
+    files = {name: Path(name).absolute().parts for name in names if name not in rows}
+    levels = zip(*{parts[:-1] for parts in files.values()}, strict=False)
+    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+    short = {name: "/".join(parts[max(shared, 1) :][-_DEEPEST_NAME:]) for name, parts in files.items()}
+    short |= {name: row[1] + Path(row[2]).name for name, row in rows.items()}
+    return [short[name] for name in names]

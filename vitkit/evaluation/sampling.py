@@ -1,6 +1,7 @@
 """Choose the images of a split that `evaluate` scores."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..data.preparation import prepare
 from ..data.splits import LabelledData, Split
-from ..data.unseen import Unseen, splits_to_compare, unseen
+from ..data.unseen import Unseen, learnt_digests, splits_to_compare, unseen
 from ..inference.training_set import TrainingSet
 from ..support.text import first_few
 
@@ -20,15 +21,23 @@ class Sample:
     images: Split  # readable, and grouped by occasion
     basis: dict[str, Any]  # how they were chosen
     skipped: dict[str, str]  # file -> why
+    train: Split | None = None  # the readable images of the data's train split, if those were compared with
 
 
-def fair_sample(data: LabelledData, name: str, known: TrainingSet | None, skip_unreadable: bool) -> Sample:
-    """Those that are new to the model; or all of them, if none is."""
-    digests = known.digests if known is not None and known.knows_images else None
+def fair_sample(data: LabelledData, name: str, models: Sequence[TrainingSet | None], skip_unreadable: bool) -> Sample:
+    """Those that are new to all the models. Where none is new to a lone model, all of them."""
+    known = [each.digests if each is not None and each.knows_images else None for each in models]
     prepared = prepare(replace(data, splits=splits_to_compare(data, name)), skip_unreadable, needed=[name])
-    split, found = prepared.splits[name], unseen(prepared, name, digests)
-    trained_on = None if digests is None else int(np.isin(np.asarray(split.digests), digests).sum())
+    learnt = np.concatenate([learnt_digests(prepared, name, digests) for digests in known])
+    split, found = prepared.splits[name], unseen(prepared, name, learnt)
+    hashes = [digests for digests in known if digests is not None]
+    trained_on = int(np.isin(np.asarray(split.digests), np.concatenate(hashes)).sum()) if hashes else None
     copies_scored = 0
+    if not len(found.kept) and len(models) > 1:
+        raise ValueError(
+            f"each of these {len(split)} images, or a copy of it, was used to train one of the two models; "
+            "compare them on images that neither has seen"
+        )
     if not len(found.kept):
         found, copies_scored = Unseen(np.arange(len(split))), len(split)
         copies = "" if trained_on == len(split) else ", or on copies of them"
@@ -37,10 +46,13 @@ def fair_sample(data: LabelledData, name: str, known: TrainingSet | None, skip_u
             "so the score is too high; test it on others"
         )
     elif found.copies:
-        logger.warning(f"{found.copies} of these {len(split)} images are training images or copies, and are not scored")
+        whose = " of either model" if len(models) > 1 else ""
+        logger.warning(
+            f"{found.copies} of these {len(split)} images are training images{whose} or copies, and are not scored"
+        )
     occasions = prepared.occasions(name, only=found.kept)
     if lost := sorted(split.counts().keys() - occasions.images.counts().keys()):
         logger.warning(f"that leaves no image of {first_few(lost)}, so the score says nothing of that")
     basis = occasions.record() | found.record(len(data.unchecked.get(name, ())))
     basis |= {"trained_on": trained_on, "copies_scored": copies_scored}
-    return Sample(occasions.images, basis, prepared.audit.unreadable)
+    return Sample(occasions.images, basis, prepared.audit.unreadable, prepared.splits.get("train"))

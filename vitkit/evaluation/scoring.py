@@ -1,31 +1,34 @@
 """Score a classifier on a labelled split."""
 
 import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..architecture import Task
 from ..data.splits import LabelledData, Split
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
+from ..inference.engines import EngineOutputs
 from ..inference.habits import Drift
 from ..inference.training_set import SURE, UNKNOWN
 from ..support.machine import batched
+from .confusion import confusions
 from .metrics import Scorecard
 from .sampling import Sample, fair_sample
 
-_MISTAKES = 24
+MOST_MISTAKES = 5000  # whose vectors are kept
 
 
 class Mistake(NamedTuple):
     confidence: float
     place: int  # in the scorecard
-    name: str
-    image: Any
+    pooled: Tensor
 
 
 class LabelledAnswer(TypedDict):
@@ -73,40 +76,44 @@ class Scored:
         return [*classes, "(no label)"] if self.scorecard.task is Task.MULTI_LABEL else classes
 
     def confusion_matrix(self) -> np.ndarray:
-        from .charts import confusions  # matplotlib is slow to import.
-
         matrix = np.zeros((len(self.confusion_classes),) * 2, int)  # (true, predicted)
         for pair, count in confusions(self.scorecard).items():
             matrix[pair] = count
         return matrix
 
 
-def score(classifier: Classifier, data: LabelledData, name: str, skip_unreadable: bool = False) -> Scored:
-    """On those images of the named split that can judge the model."""
+def choose_images(classifiers: Sequence[Classifier], data: LabelledData, name: str, skip_unreadable: bool) -> Sample:
+    """Those of the named split that can judge all the models. The first must know every label."""
+    first = classifiers[0]
+    if any(each.task is Task.REGRESSION for each in classifiers):
+        which = "this is" if first.task is Task.REGRESSION else "--against names"
+        raise ValueError(f"{which} a regression model, and evaluate scores classes; use `vitkit predict`")
+    data.splits[name].targets(first.labels, first.task)  # Names a label that the model lacks, before the long work.
+    if first.channels not in (1, 3):  # Arrays of bands cannot be compared as pictures are.
+        return Sample(data.splits[name], {}, {})
+    return fair_sample(data, name, [each.training_set for each in classifiers], skip_unreadable)
+
+
+def each_output(classifier: Classifier, split: Split, title: str) -> Iterator[EngineOutputs]:
+    answers = tqdm(classifier.outputs(split), title, len(split), unit="img", leave=False, delay=2)
+    for index, (_, outputs) in enumerate(answers):
+        if isinstance(outputs, ImageError):
+            raise split.located(outputs, index)
+        yield outputs
+
+
+def score(classifier: Classifier, sample: Sample) -> Scored:
     task, known = classifier.task, classifier.training_set
-    if task is Task.REGRESSION:
-        raise ValueError("this is a regression model, and evaluate scores classes; use `vitkit predict`")
-    data.splits[name].targets(classifier.labels, task)  # Names a label that the model lacks, before the long work.
-    if classifier.channels in (1, 3):
-        sample = fair_sample(data, name, known, skip_unreadable)
-    else:  # Arrays of bands cannot be compared as pictures are.
-        sample = Sample(data.splits[name], {}, {})
-    scored, split = Scored(sample, Scorecard(classifier.labels, task)), sample.images
-    targets = split.targets(classifier.labels, task)
-    answers = tqdm(classifier.outputs(split), "evaluating", len(split), unit="img", leave=False, delay=2)
-    for batch in batched(answers, 64):
-        start, images, rows = scored.scorecard.count, [], []
-        for index, (image, outputs) in enumerate(batch, start):
-            if isinstance(outputs, ImageError):
-                raise split.located(outputs, index)
-            images.append(image)
-            rows.append(outputs.logits)
-            if known:
-                scored.statuses.append(known.status(outputs.logits, outputs.pooled, task, scored.drift))
-        added = scored.scorecard.add(torch.stack(rows), targets[start : start + len(rows)])
+    scored = Scored(sample, Scorecard(classifier.labels, task))
+    targets = sample.images.targets(classifier.labels, task)
+    for rows in batched(each_output(classifier, sample.images, "evaluating"), 64):
+        start = scored.scorecard.count
+        if known:
+            scored.statuses += [known.status(row.logits, row.pooled, task, scored.drift) for row in rows]
+        added = scored.scorecard.add(torch.stack([row.logits for row in rows]), targets[start : start + len(rows)])
         wrong = [
-            Mistake(float(added["confidence"][i]), start + i, split.describe(start + i), images[i])
+            Mistake(float(added["confidence"][i]), start + i, rows[i].pooled.clone())
             for i in (~added["right"]).nonzero()[0].tolist()
         ]
-        scored.mistakes = heapq.nlargest(_MISTAKES, scored.mistakes + wrong)
+        scored.mistakes = heapq.nlargest(MOST_MISTAKES, scored.mistakes + wrong)
     return scored

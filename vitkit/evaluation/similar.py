@@ -1,0 +1,123 @@
+"""The training photos that a model finds most like a given one, by the cosine of its own pooled vectors."""
+
+import logging
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.audit import audit, require_readable
+from ..data.splits import LabelledData, Labels, Split
+from ..features.reader import FeatureReader
+from ..formats.opening import open_model
+from ..inference.classifier import Classifier
+from ..inference.training_set import TrainingSet
+from ..modeling import ViTForImageClassification
+from ..support.machine import batched
+from .scoring import Scored
+
+NEAREST = 3
+MOST_ENCODED = 2000  # besides those in the cache
+logger = logging.getLogger("vitkit")
+
+
+class Neighbour(NamedTuple):
+    place: int  # among the training photos
+    similarity: float
+
+
+@dataclass(frozen=True)
+class Similar:
+    photos: Split  # those that were searched
+    nearest: list[list[Neighbour]]  # for each image that was asked about
+
+
+def given_photos(data: LabelledData, known: TrainingSet | None) -> Split:
+    """The training photos in `--train-data`. If the model knows none of the files, the user's word counts."""
+    name = next(iter(data.splits))
+    train = LabelledData({name: data.splits[name]})
+    require_readable(train, audit(train), skip=True)
+    photos = train.splits[name]
+    learnt = _learnt_among(photos, known)
+    if not learnt and known is not None and known.knows_images:
+        logger.warning("the model was trained on none of the files in --train-data, unless they were saved again since")
+    return learnt or photos
+
+
+def _learnt_among(photos: Split, known: TrainingSet | None) -> Split:
+    return photos.select(np.flatnonzero(np.isin(np.asarray(photos.digests), known.digests)) if known else [])
+
+
+def similar_to_mistakes(
+    source: str, classifier: Classifier, scored: Scored, split: str, train_data: LabelledData | None
+) -> Similar | None:
+    """For each of `scored.mistakes`, if there are training photos to be had. `split` names the scored images."""
+    if not scored.mistakes:
+        return None
+    known, photos = classifier.training_set, scored.sample.train
+    if train_data:
+        photos = given_photos(train_data, known)
+    elif photos:  # Data with no splits is read as a train split, whatever it is for.
+        photos = _learnt_among(photos, known) or (None if split == "train" else photos)
+    if not photos:
+        return None
+    model, pooled = open_model(source, as_transformers=True), torch.stack([each.pooled for each in scored.mistakes])
+    labels = [scored.split.labels[each.place] or () for each in scored.mistakes]
+    return find_similar(model, classifier.engine.device, photos, pooled, labels)
+
+
+@torch.no_grad()
+def find_similar(
+    model: ViTForImageClassification, device: torch.device, photos: Split, pooled: Tensor, labels: list[Labels]
+) -> Similar:
+    """The NEAREST photos to each of the `pooled` vectors. If none has its `labels`, also the nearest that does."""
+    reader = FeatureReader(model, device)
+    photos = _affordable(photos, reader)
+    kinds: dict[frozenset[str], int] = {}
+    theirs, ours = (
+        torch.tensor([kinds.setdefault(frozenset(names or ()), len(kinds)) for names in each])
+        for each in (photos.labels, labels)
+    )
+    queries, start = F.normalize(pooled.float()), 0
+    nearest, alike = _Best(len(queries), NEAREST), _Best(len(queries), 1)
+    for rows in batched(reader.features(photos, title="encoding training photos"), 256):
+        cosines = queries @ F.normalize(torch.stack([row.pooled for row in rows])).T  # (queries, photos)
+        nearest.add(cosines, start)
+        alike.add(cosines.masked_fill(ours[:, None] != theirs[start : start + len(rows)], -torch.inf), start)
+        start += len(rows)
+    pairs = zip(nearest.neighbours(), alike.neighbours(), strict=True)
+    return Similar(photos, [list(dict.fromkeys(first + more)) for first, more in pairs])
+
+
+def _affordable(photos: Split, reader: FeatureReader) -> Split:
+    missing = np.array(reader.missing(photos), int)
+    if len(missing) <= MOST_ENCODED:
+        return photos
+    left_out = missing[photos.select(missing).even_order(seed=0)[MOST_ENCODED:]]
+    logger.warning(
+        f"similar photos are sought among {len(photos) - len(left_out):,} of the {len(photos):,} training photos, "
+        f"since a run encodes at most {MOST_ENCODED:,} for the cache; the next run adds more"
+    )
+    return photos.select(np.setdiff1d(np.arange(len(photos)), left_out))
+
+
+class _Best:
+    """For each query, the photos with the highest cosines so far."""
+
+    def __init__(self, queries: int, count: int) -> None:
+        self._cosines = torch.full((queries, count), -torch.inf)
+        self._places = torch.zeros(queries, count, dtype=torch.long)
+
+    def add(self, cosines: Tensor, start: int) -> None:
+        places = torch.arange(start, start + cosines.shape[1]).expand_as(cosines)
+        cosines, order = torch.cat([self._cosines, cosines], 1).sort(descending=True, stable=True)
+        count = self._cosines.shape[1]
+        self._cosines = cosines[:, :count]
+        self._places = torch.cat([self._places, places], 1).gather(1, order[:, :count])
+
+    def neighbours(self) -> list[list[Neighbour]]:
+        rows = zip(self._places.tolist(), self._cosines.tolist(), strict=True)
+        return [[each for each in map(Neighbour, *row) if each.similarity > -np.inf] for row in rows]
