@@ -21,6 +21,8 @@ from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
 from vitkit.features.reader import FeatureReader
 from vitkit.features.variant import _FirstBlocks
+from vitkit.formats.graph import Graph
+from vitkit.formats.onnx_format import open_session
 from vitkit.inference.engines import EngineOutputs
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
@@ -194,6 +196,22 @@ def speeds(monkeypatch):
 def unseen(tmp_path_factory):
     """120 images, of which the models have been trained on 42."""
     return make_photos(tmp_path_factory.mktemp("data") / "unseen", 40)
+
+
+@pytest.mark.parametrize("shape", [(64, 96), (767, 40)])
+@torch.no_grad()
+def test_int8_weights_use_all_8_bits_and_cannot_overflow(shape):
+    """Inputs at the top of their range are the worst case for a CPU without VNNI."""
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(*shape), torch.ones(1, 20, shape[0])
+    layer.weight.normal_()
+    x[0, :, -1] = 0
+    quantised, graph = Int8Linear(layer, torch.ones(2, 20, shape[0]), 1.0), Graph()
+    graph.output("y", quantised.write(graph, graph.input("x", tuple(x.shape))), (1, 20, shape[1]))
+    (found,) = open_session(graph.serialised()).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), quantised(x), atol=1e-3, rtol=1e-4)
+    weights = quantised.weight.int()
+    assert weights.abs().max() == 127 and (weights[:-1:2] + weights[1::2]).abs().max() <= 128
 
 
 def test_int8_winner_runs_everywhere_and_is_not_inherited(cli, speeds, trained, photos, unseen, tmp_path):
