@@ -32,7 +32,7 @@ def note_guess(folder: Path, content: str, run: str) -> None:
 def leave_out_guesses(data: LabelledData, source: str) -> None:
     is_guess = _guess_finder()
     for name, split in list(data.splits.items()):
-        files = split.file_names()
+        files = [None if file in data.checked else file for file in split.file_names()]
         guesses = {index for index, file in enumerate(files) if file and is_guess(file, split.labels[index] or ())}
         if guesses:
             data.unchecked[name] = split.select(guesses)

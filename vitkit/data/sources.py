@@ -175,7 +175,10 @@ def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> Labelle
     if path.is_dir():
         return _read_folder(path, options, classes)
     if path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES):
-        return _read_folder(unpacked(path, options.encoding), options, classes)
+        content = unpacked(path, options.encoding)
+        data = _read_folder(content, options, classes)
+        data.archives[content] = path
+        return data
     if path.is_file() and has_image_suffix(path.name):
         raise ValueError(f"{path} is a single image; give a folder of class folders, or a manifest")
     if path.is_file() and path.suffix.lower() not in PARQUET_SUFFIXES:

@@ -260,6 +260,9 @@ class LabelledData:
     has_annotators: bool = False  # A table says who gave each label.
     group_column: str | None = None  # as the user gave it; then no other sign of the occasion counts
     unchecked: dict[str, Split] = field(default_factory=dict)  # by split: left out, since a model guessed their labels
+    checked: set[str] = field(default_factory=set)  # the files whose labels a person kept or gave in a review
+    dropped: list[str] = field(default_factory=list)  # and those that they left out
+    archives: dict[Path, Path] = field(default_factory=dict)  # the folder that one was unpacked into -> the archive
 
     @property
     def learned_splits(self) -> list[Split]:
@@ -298,6 +301,9 @@ class LabelledData:
         self.claims |= other.claims
         self.guessed_names |= other.guessed_names
         self.has_annotators |= other.has_annotators
+        self.checked |= other.checked
+        self.dropped += other.dropped
+        self.archives |= other.archives
 
     def add_rows(self, rows: Split, split_names: Sequence[str]) -> None:
         for name in SPLITS:

@@ -64,6 +64,10 @@ class FileFinder:
             require_one_claim(where(row), file, claim, self.claims.setdefault(file, claim))
         return [paths[0] for paths, _ in found]
 
+    def find_present(self, addresses: list[str]) -> list[str]:
+        """Those that are there, of files that need not be."""
+        return [paths[0] for paths, _ in self._matches(addresses, ["train"] * len(addresses)) if len(paths) == 1]
+
     def _fault(self, place: str, addresses: list[str], candidates: list[str]) -> Exception:
         address, *others = addresses
         if candidates:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from .addresses import finder_for, holds_paths
 from .cells import labels_in, read_splits, with_occasions
 from .columns import Cells, ColumnError, find_columns, is_blank, names_annotators
 from .grids import Table
+from .reviews import is_reviewed, settle_review
 from .text_tables import read_table
 from .workbooks import is_workbook, read_workbook
 
@@ -66,6 +68,9 @@ def add_table(
     split: str = "train",
 ) -> None:
     """The table's images are paths from `folder`, or images themselves."""
+    finder, are_checked = finder_for(folder, options, data.claims), list[bool]()
+    if is_reviewed(table, options):
+        table, where, finder, are_checked = settle_review(data, table, source, folder, where, options)
     cells, options = table.columns, replace(options, label_column=options.label_column or table.label_column)
     try:
         columns = find_columns(source, cells, image_columns(cells), options)
@@ -81,7 +86,8 @@ def add_table(
     splits = splits or [split] * len(cells[columns.image])
     images = cells[columns.image]
     if not holds_images(images):
-        images = finder_for(folder, options, data.claims).find_all(images, where, splits)
+        images = finder.find_all(images, where, splits)
+        data.checked.update(compress(images, are_checked))
     labels = labels_in(cells, columns, options, where, table.may_lack_labels)
     for row, names in enumerate(labels):
         if any("\n" in name or "\r" in name for name in names or ()):
