@@ -76,7 +76,9 @@ def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard)
     if fitted.model.config.summary_head and scored.plain_logits is not None:
         scores["plain_head_accuracy"] = float(is_right(scored.plain_logits, targets, task).float().mean())
     rows, _ = label_rows(targets, len(classes), task)
-    return scores | {"doubtful_labels": int((chance_wrong(scored.logits, rows, task) > DOUBTFUL).sum())}
+    are_unchecked = torch.tensor([file not in job.data.checked for file in scored.split.file_names()])
+    are_doubtful = chance_wrong(scored.logits, rows, task) > DOUBTFUL
+    return scores | {"doubtful_labels": int((are_doubtful & are_unchecked).sum())}
 
 
 def _training_set(job: Job, fitted: Fitted, scored: Predictions) -> tuple[TrainingSet, Tensor | None]:
