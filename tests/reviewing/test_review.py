@@ -1,22 +1,9 @@
 import shutil
 
-import pytest
-from helpers import AWKWARD_NAMES, COLOURS, make_photos, picture, scene
+from helpers import AWKWARD_NAMES, COLOURS, picture, scene
 
 import vitkit
-from vitkit.data.sources import load_data
 from vitkit.features.reader import FeatureReader
-
-
-@pytest.fixture
-def hurried(tmp_path):
-    """Two photos are in the wrong folder."""
-    photos = make_photos(tmp_path / "photos/train", 20, AWKWARD_NAMES)
-    first, second, third = (photos / name for name in AWKWARD_NAMES)
-    (first / "0.png").rename(second / "<img src=x onerror=alert(1)> 照片.png")
-    (second / "1.png").rename(third / "wrong.png")
-    make_photos(tmp_path / "photos/test", 1, AWKWARD_NAMES)
-    return photos.parent
 
 
 def test_it_finds_wrong_labels_with_the_features_that_train_left(cli, hurried, base, tmp_path, monkeypatch):
@@ -58,33 +45,20 @@ def test_mistakes_name_their_cure(cli, photos, base, tmp_path):
     assert "no split 'test'" in cli("review", photos, "--split", "test", fails=True)
     assert "pretrained weights" in cli("review", photos, "--model", "vit-tiny", fails=True)
     assert "also an input" in cli("review", photos, "--report", photos / "red/0.png", "--overwrite", fails=True)
+    assert "--classes" in cli("review", fails=True)
+    assert "--unlabelled" in cli("review", photos, "--classes", "red,pink", fails=True)
+    assert "--unlabelled" in cli("review", photos / "red/0.png", "--classes", "red,pink", fails=True)
+    assert "more than once" in cli("review", photos / "red", "--classes", "big cat,Big_Cat", fails=True)
+    assert "found no images" in cli("review", photos, "--unlabelled", tmp_path, fails=True)
 
 
-def test_the_page_saves_a_manifest_that_train_reads(cli, page, hurried, base, tmp_path):
-    before = {file: file.read_bytes() for file in hurried.rglob("*.png")}
-    issues = cli("review", hurried, "--model", base, "--report", tmp_path / "review.html")["label_issues"]
-    expected = {str(file): (file.parts[-3], file.parent.name) for file in before}
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.goto((tmp_path / "review.html").as_uri())
-    assert page.locator("#cards .name").all_inner_texts() == [issue["path"] for issue in issues]
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
-
-    page.keyboard.type("ad")
-    expected[issues[0]["path"]] = "train", issues[0]["suggested"]
-    del expected[issues[1]["path"]]
-    page.click("text=All images (60)")
-    page.click("#next")
-    card = page.locator("#cards figure").first
-    card.locator("select").select_option(AWKWARD_NAMES[0])
-    expected[card.locator(".name").inner_text()] = "train", AWKWARD_NAMES[0]
-    page.locator("#cards [data-choice=keep]").nth(1).click()
-    assert page.inner_text("#tally") == "2 changed, 1 dropped, 1 kept"
-    with page.expect_download() as download:
-        page.click("#save")
-    download.value.save_as(manifest := tmp_path / "downloads/reviewed.jsonl")
-
-    splits = load_data(manifest).splits.items()
-    saved = {file: (name, *labels) for name, split in splits for file, labels in zip(split, split.labels, strict=True)}
-    assert saved == expected and page.outside == []
-    assert before == {file: file.read_bytes() for file in hurried.rglob("*.png")}
+def test_copies_under_two_labels_come_first(cli, hurried, base):
+    first, second, third = (hurried / "train" / name for name in AWKWARD_NAMES)
+    for copy in "a.png", "b.png":
+        shutil.copy(first / "5.png", first / copy)
+    shutil.copy(third / "7.png", second / "copy.png")
+    found, pair = cli("review", hurried, "--model", base), [str(second / "copy.png"), str(third / "7.png")]
+    assert [sorted(each["path"] for each in group) for group in found["conflicts"]] == [pair]
+    assert sorted(found["near_duplicates"][0]) == pair and len(found["near_duplicates"][1]) == 3
+    assert [issue["conflict"] for issue in found["label_issues"]] == [True, False, False]
+    assert found["labels_to_check"] == 4

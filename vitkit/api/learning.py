@@ -1,7 +1,7 @@
 """The commands that read labelled images: to train, to score and to check them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from ..data.options import ReadOptions
 from ..support.common_options import Device, Model, Overwrite, SkipUnreadable, TargetAccuracy
 from ..support.global_state import trainer_state_kept
-from ..support.options import Option, at_home, part, path, switch, text
+from ..support.options import Option, at_home, declared, part, path, switch, text
 from ..training.recipe import Recipe, get_recipe
 from ..training.settings import Choices, Options, RecipeChanges, Settings
 from . import results
@@ -188,11 +188,18 @@ def calibrate(args: Calibrate) -> results.Calibration:
     return results.Calibration(metrics, output)
 
 
+_CLASSES_TO_GIVE = replace(
+    declared(Choices)["classes"], help='such as "cat,dog"; without --unlabelled, DATA is a folder of photos to label'
+)
+
+
 @dataclass(frozen=True)
 class Review(ReadOptions, Arguments):
-    data: Data
+    data: Annotated[Any, data_option("*")] = None
     _: KW_ONLY
-    report: Annotated[str | Path | None, path("also write a page on which to correct the labels", "FILE.html")] = None
+    report: Annotated[str | Path | None, path("also write a page on which to give the labels", "FILE.html")] = None
+    unlabelled: Annotated[str | Path | None, path("new photos to label, the most useful first", "DIR")] = None
+    classes: Annotated[Sequence[str] | None, _CLASSES_TO_GIVE] = None
     split: Annotated[str | None, text("train, validation, test or all (default: all but test)")] = None
     model: Annotated[str | Path | None, path("whose features to use (default: the backbone that train uses)", "M")] = (
         None
@@ -204,23 +211,17 @@ class Review(ReadOptions, Arguments):
 
 @command(Review)
 def review(args: Review) -> results.Review:
-    """Find wrong labels, near-duplicates and outliers.
+    """Find wrong labels, near-duplicates and outliers, and label new photos.
 
     for issue in vitkit.review("photos").label_issues:
         print(issue["path"], issue["label"], issue["suggested"])
     """
-    from ..data.sources import describe, load_data
-    from ..reviewing.findings import examine
-    from ..reviewing.page import write_page
-    from ..support.outputs import output_file
+    from ..reviewing.run import Reviewer
 
-    images, source, page = load_data(args.data, args), describe(args.data), optional_path(args.report)
-    model = str(args.model) if args.model else None
-    with output_file(page, args.overwrite, images.files()) if page else nullcontext() as draft:
-        findings = examine(images, source, args.split, model, args.device, args.skip_unreadable)
-        if draft:
-            write_page(draft, findings, source, args.named_group)
-    return results.Review(findings.record(), page)
+    options = args.split, args.model, args.device, args.skip_unreadable
+    page = optional_path(args.report)
+    metrics = Reviewer(args.data, args.unlabelled, args.classes, args, *options).run(page, args.overwrite)
+    return results.Review(metrics, page)
 
 
 @dataclass(frozen=True)

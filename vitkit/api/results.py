@@ -134,10 +134,12 @@ class Calibration(Result):
 class Review(Result):
     """Each list has its worst entry first. `review["outliers"]` is short for `review.metrics["outliers"]`."""
 
+    conflicts: list[list[dict[str, Any]]]
     label_issues: list[dict[str, Any]]
     near_duplicates: list[list[str]]
     outliers: list[dict[str, Any]]
     confused_classes: list[dict[str, Any]]
+    unlabelled: list[dict[str, Any]] | None  # the most useful first
 
     def __getitem__(self, name: str) -> Any:
         return self.metrics[name]

@@ -1,5 +1,7 @@
 """What each command prints. Each yields (a record for --json, lines of text) for everything that it has to say."""
 
+import csv
+import io
 import os
 import shlex
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ from typing import Any
 from .. import api
 from ..api import running
 from ..api.arguments import Arguments
-from ..api.learning import Train
+from ..api.learning import Review, Train
 from ..api.results import answer_text
 from ..data.options import ReadOptions
 from ..support.machine import CACHE_LIMIT_VARIABLE, keep_threads_to_cores
@@ -134,10 +136,34 @@ def _job(metrics: dict[str, Any], rows: str) -> Output:
         raise ValueError(f"{metrics['unreadable']:,} images have no answer; their rows say why, in the column `error`")
 
 
-def review(args: Arguments) -> Output:
-    result = api.review(**args.given)
-    ending = f"Open {result.output} to correct them." if result.output else "--report FILE.html shows the pictures."
-    yield result.metrics, [*tables.review(result.metrics), "", ending]
+def review(args: Review) -> Output:
+    metrics = api.review(**args.given).metrics
+    yield metrics, [*tables.review(metrics), "", *_after_review(args, metrics)]
+
+
+def _after_review(args: Review, metrics: dict[str, Any]) -> list[str]:
+    if args.report is None:
+        return ["--report FILE.html shows the photos, on a page where you give them their labels."]
+    lines = [f"Open {args.report}. It holds thumbnails of the photos, so share it only as you would them."]
+    manifest = metrics["manifest"]
+    if manifest is None:
+        return lines
+    reading = [f"--group-column={args.group_column}"] if args.group_column and metrics["count"] else []
+    reading += ["--exact-labels"] if args.exact_labels else []
+    lines += [
+        f"Save its manifest as {manifest}, and then:",
+        f"  {shlex.join([_program(), 'train', manifest, *reading, '--output', 'my-model'])}",
+    ]
+    if len(metrics.get("unlabelled_folders", ())) != 1:
+        return lines
+    again = [_program(), "review", manifest, *reading, "--unlabelled", *metrics["unlabelled_folders"]]
+    if args.classes:
+        csv.writer(names := io.StringIO(), lineterminator="").writerow(args.classes)
+        again.append(f"--classes={names.getvalue()}")
+    again += ["--model", str(args.model)] if args.model else []
+    again += ["--skip-unreadable"] if args.skip_unreadable else []
+    again += ["--report", str(args.report), "--overwrite"]
+    return [*lines, "Or, after two screenfuls or so, get better suggestions for the rest:", f"  {shlex.join(again)}"]
 
 
 def serve(args: running.Serve) -> Output:

@@ -97,6 +97,10 @@ def review(found: dict[str, Any]) -> list[str]:
         return label if isinstance(label, str) else " + ".join(label) or "(none)"
 
     lists = {
+        "conflicts, with copies of one photo under different labels": [
+            first_few((f"{each['path']} is {names(each['label'])}" for each in group), 3)
+            for group in found["conflicts"]
+        ],
         "labels that the images disagree with": [
             f"{each['score']:.0%} likely wrong: {each['path']} is labelled {names(each['label'])}, "
             f"and looks like {names(each['suggested'])}"
@@ -109,7 +113,15 @@ def review(found: dict[str, Any]) -> list[str]:
             for each in found["confused_classes"]
         ],
     }
-    return [f"Reviewed {found['count']} images; {found['doubtful_labels']} labels look doubtful.", *_listed(lists, 10)]
+    to_check = f"{found['labels_to_check']} labels to check, of which {found['doubtful_labels']} look doubtful"
+    lines = [f"Reviewed {found['count']} images; {to_check}.", *_listed(lists, 10)] if found["count"] else []
+    if "unlabelled" not in found:
+        return lines
+    new = [
+        each["path"] if each["suggested"] is None else f"{each['path']} looks like {names(each['suggested'])}"
+        for each in found["unlabelled"]
+    ]
+    return [*lines, *_listed({"photos to label, the most useful first": new}, 10)]
 
 
 def _listed(lists: dict[str, list[str]], most: int) -> list[str]:

@@ -1,1 +1,1 @@
-"""`vitkit review`: what is wrong with a labelled set. `vitkit.review` is the function, hence this folder's name."""
+"""`vitkit review`: check labels, and give new ones. `vitkit.review` is the function, hence this folder's name."""

@@ -1,7 +1,9 @@
 """Look at a labelled set through a frozen backbone, with the features that `train` has cached."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,6 @@ from ..data.duplicates.finding import members
 from ..data.preparation import prepare
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
-from ..features.backbones import default_backbone
 from ..features.probing import ProbeData, read_features
 from ..features.reader import FeatureReader
 from ..repository import find_file
@@ -32,83 +33,121 @@ logger = logging.getLogger("vitkit")
 
 @dataclass(frozen=True)
 class Findings:
-    """Images are numbered through the reviewed splits, one after another."""
+    """Images are numbered through the reviewed splits, one after another. What a person has checked is not raised."""
 
-    reviewed: LabelledData
-    set_aside: dict[str, Split]  # the splits that were not reviewed
-    images: Split
-    suggested: list[Labels]
-    chance_wrong: list[float]
-    near_duplicates: list[list[int]]
-    outliers: dict[int, float]
-    skipped: list[str]
+    reviewed: LabelledData = field(default_factory=LabelledData)
+    set_aside: dict[str, Split] = field(default_factory=dict)  # the splits that were not reviewed
+    images: Split = field(default_factory=lambda: Split.of([], []))
+    suggested: list[Labels] = field(default_factory=list)
+    chance_wrong: list[float] = field(default_factory=list)
+    copies: list[list[int]] = field(default_factory=list)  # groups of near-duplicates
+    outliers: dict[int, float] = field(default_factory=dict)
+    checked: frozenset[int] = frozenset()
+    skipped: list[str] = field(default_factory=list)
+    reader: FeatureReader | None = None  # None if there are no labelled images
 
-    @property
+    @cached_property
     def labels(self) -> list[Labels]:
         return [names or () for names in self.images.labels]
 
+    @cached_property
+    def conflicts(self) -> list[list[int]]:
+        """Copies of one photo under different labels."""
+        return list(filter(self._is_conflict, self.copies))
+
     @property
+    def near_duplicates(self) -> list[list[int]]:
+        return sorted(self.copies, key=lambda group: not self._is_conflict(group))
+
+    @cached_property
     def suspects(self) -> list[int]:
-        """The images that look like another class than their own, the likeliest mistakes first."""
-        disputed = [index for index, names in enumerate(self.labels) if set(names) != set(self.suggested[index])]
-        return sorted(disputed, key=lambda index: -self.chance_wrong[index])
+        """The images that look like another class than their own: those in a conflict, then the likeliest mistakes."""
+        disputed = {index for index, names in enumerate(self.labels) if set(names) != set(self.suggested[index])}
+        in_conflict = set(chain(*self.conflicts))
+        return sorted(disputed - self.checked, key=lambda i: (i not in in_conflict, -self.chance_wrong[i], i))
+
+    @property
+    def to_check(self) -> list[int]:
+        """The suspects, and the images that they conflict with."""
+        return list(dict.fromkeys(chain(*self.conflicts, self.suspects)))
+
+    def _is_conflict(self, group: list[int]) -> bool:
+        return len({frozenset(self.labels[index]) for index in group}) > 1
 
     def record(self) -> dict[str, Any]:
-        path, labels, is_multi_label = self.images.describe, self.labels, self.reviewed.task is Task.MULTI_LABEL
-
-        def shown(names: Labels) -> str | list[str]:
-            return list(names) if is_multi_label else names[0]
-
+        path, labels, task = self.images.describe, self.labels, self.reviewed.task
+        in_conflict = set(chain(*self.conflicts))
         issues = [
             {
                 "path": path(i),
-                "label": shown(labels[i]),
-                "suggested": shown(self.suggested[i]),
+                "label": recorded(labels[i], task),
+                "suggested": recorded(self.suggested[i], task),
                 "score": self.chance_wrong[i],
+                "conflict": i in in_conflict,
             }
             for i in self.suspects
         ]
         return {
+            "conflicts": [
+                [{"path": path(i), "label": recorded(labels[i], task)} for i in each] for each in self.conflicts
+            ],
             "label_issues": issues,
             "near_duplicates": [list(map(path, group)) for group in self.near_duplicates],
             "outliers": [{"path": path(index), "score": score} for index, score in self.outliers.items()],
             "confused_classes": confused_classes(labels, self.suggested),
+            "labels_to_check": len(self.to_check),
             "doubtful_labels": sum(self.chance_wrong[index] > DOUBTFUL for index in self.suspects),
+            "checked_labels": len(self.checked),
             "count": len(self.images),
             "splits": list(self.reviewed.splits),
             "skipped": self.skipped,
         }
 
 
+def recorded(names: Labels, task: Task) -> str | list[str]:
+    return list(names) if task is Task.MULTI_LABEL else names[0]
+
+
 @torch.no_grad()
 def examine(
-    data: LabelledData, source: str, split: str | None, model: str | None, device: str | None, skip_unreadable: bool
+    data: LabelledData, source: str, split: str | None, model: str, device: str | None, skip_unreadable: bool
 ) -> Findings:
+    """`data` may name more classes than have images."""
     chosen = _splits_to_review(data, split, source)
     reviewed = LabelledData({name: data.splits[name] for name in chosen}, group_column=data.group_column)
     set_aside = {name: each for name, each in data.splits.items() if name not in chosen}
     if set_aside and split is None:
         logger.info("the test split is not reviewed; --split all includes it")
-    if len(reviewed.classes) < 2:
-        raise ValueError(f"{source} has one class, {first_few(reviewed.classes)}; give data that holds two or more")
+    if len(reviewed.classes) < 2 and not data.named_classes:
+        raise ValueError(
+            f"{source} has one class, {first_few(reviewed.classes)}; give data that holds two or more, "
+            "or name the others with --classes to label --unlabelled photos"
+        )
     prepared = prepare(reviewed, skip_unreadable)
     images, found = prepared.grouped(*chosen), prepared.audit
     alike = np.concatenate(list(prepared.copies.values())) if prepared.copies else np.asarray(images.digests)
+    checked = frozenset(index for index, file in enumerate(images.file_names()) if file in data.checked)
 
     pads = needs_padding(images, found.aspects_of(images))
-    reader = feature_reader(model or default_backbone(), reviewed, device, found.bit_depth, pads)
+    reader = feature_reader(model, replace(reviewed, named_classes=data.named_classes), device, found.bit_depth, pads)
     probe_data = ProbeData(images, scores_all=True)
     pooled, features = read_features(reader, probe_data, len(images))[:2]
-    verdicts = judge_labels(features, probe_data.problem(reviewed.classes, reviewed.task))
+    suggested, chance_wrong = [names or () for names in images.labels], [0.0] * len(images)
+    if len(reviewed.classes) > 1:
+        verdicts = judge_labels(features, probe_data.problem(reviewed.classes, reviewed.task))
+        suggested = suggestions(verdicts.logits, reviewed.classes, reviewed.task)
+        chance_wrong = verdicts.chance_wrong.tolist()
     return Findings(
         reviewed,
         set_aside,
         images,
-        suggestions(verdicts.logits, reviewed.classes, reviewed.task),
-        verdicts.chance_wrong.tolist(),
-        members(alike),
-        find_outliers(images, pooled),
+        suggested,
+        chance_wrong,
+        [group for group in members(alike) if not checked.issuperset(group)],
+        {index: score for index, score in find_outliers(images, pooled).items() if index not in checked},
+        checked,
         list(found.unreadable),
+        reader,
     )
 
 

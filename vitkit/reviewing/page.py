@@ -1,72 +1,132 @@
-"""One self-contained page on which to correct the labels, and save them as a manifest."""
+"""One self-contained page on which to check and give labels, and save them as a manifest."""
 
-from importlib.resources import files
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from tqdm.auto import tqdm
 
 from ..architecture import Task
-from ..data.splits import Split
-from ..pages.rendering import thumbnail
+from ..data.options import ReadOptions
+from ..data.splits import LabelledData, Split
+from ..pages.rendering import render, thumbnail
 from ..support.machine import map_ahead
-from ..support.text import printable
+from ..training.doubts import DOUBTFUL
 from .findings import Findings
+from .labelling import NewPhotos, labelled_digests
+from .labels import confused_classes
+from .paths import MANIFEST, Paths
+from .ranking import MOST_RANKED
 
 MOST_PICTURES = 20_000
 _MOST_LARGE_PICTURES, _LARGE_SIDE, _SMALL_SIDE = 1500, 256, 96
+Row = dict[str, Any]
+logger = logging.getLogger("vitkit")
 
 
-def write_page(path: Path, findings: Findings, source: str, group_column: str | None) -> None:
+def write_page(path: Path, data: LabelledData, findings: Findings, new: NewPhotos, paths: Paths, title: str) -> bool:
+    """Returns whether it can save a manifest."""
+    group_column = ReadOptions(group_column=data.group_column).named_group if data.splits else None
     splits = findings.reviewed.splits | findings.set_aside
-    rows = [row for name, split in splits.items() for row in _rows(name, split, group_column is not None)]
+    labelled = [row for name, split in splits.items() for row in _rows(name, split, paths, group_column is not None)]
+    unlabelled = list(_rows("train", new.images, paths, group_column is not None))
+    _add_keys(labelled, labelled_digests(findings))
+    _add_keys(unlabelled, np.asarray(new.images.digests).tolist() if unlabelled else [])
+    for row, file in zip(labelled, chain(*(split.file_names() for split in splits.values())), strict=True):
+        row["checked"] = file in data.checked
     if group_column is None and findings.images.signs:  # The corrected manifest has none of the original's columns.
         group_column = "group"
-        for row, group in zip(rows, np.asarray(findings.images.groups).tolist(), strict=False):
+        for row, group in zip(labelled, np.asarray(findings.images.groups).tolist(), strict=False):
             row["group"] = f"g{group:x}"
-    for index, picture in _pictures(findings).items():
-        suggested, chance = findings.suggested[index], round(findings.chance_wrong[index], 3)
-        rows[index] |= {"picture": picture, "suggested": suggested, "chanceWrong": chance}
+    _add_findings(labelled, findings)
+    _add_suggestions(unlabelled, new)
+
+    def shown(indices: Iterable[int]) -> list[int]:
+        return [index for index in indices if "picture" in labelled[index]]
+
+    rows, to_check = labelled + unlabelled, shown(findings.to_check)
     content = {
         "rows": rows,
-        "classes": findings.reviewed.classes,
-        "multiLabel": findings.reviewed.task is Task.MULTI_LABEL,
+        "scope": _scope(labelled, unlabelled, data.classes),
+        "classes": data.classes,
+        "multiLabel": data.task is Task.MULTI_LABEL,
         "groupColumn": group_column,
-        "suspects": findings.suspects,
-        "duplicates": findings.near_duplicates,
-        "outliers": list(findings.outliers),
+        "manifest": MANIFEST,
+        "isBesidePage": paths.is_beside_page,
+        "dropped": list(map(paths.of, data.dropped)),
+        "doubtful": DOUBTFUL,
+        "toLabel": [len(labelled) + index for index in new.order[:MOST_RANKED]],
+        "toCheck": to_check,
+        "conflicts": list(map(shown, findings.conflicts)),
+        "duplicates": list(map(shown, findings.near_duplicates)),
+        "outliers": shown(findings.outliers),
+        "labelled": shown(range(len(findings.images))),
     }
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit.reviewing", "."), autoescape=True)
-    templates.filters.update(text=printable)
-    page = templates.get_template("page.html.jinja").render(
-        source=source,
-        found=findings.record(),
-        can_save=all(row["file"] for row in rows),
-        content=content,
-        script=files("vitkit.reviewing").joinpath("page.js").read_text("utf-8"),
-    )
-    path.write_text(page, "utf-8")
+    not_files = sum(row["file"] is None for row in rows)
+    confused = confused_classes(findings.labels, findings.suggested)
+    values = {"title": title, "count": len(findings.images), "new": new, "paths": paths, "not_files": not_files}
+    path.write_text(render("reviewing/page.html.jinja", content, confused=confused, **values), "utf-8")
+    if 0 < not_files < len(rows):
+        logger.warning(f"{not_files} images are not files, so the manifest lacks them; give train their source too")
+    return not_files < len(rows)
 
 
-def _rows(name: str, split: Split, with_groups: bool) -> list[dict[str, Any]]:
-    """Paths are absolute, since the browser decides where the manifest lands."""
-    on_disk, rows = set(split.files()), []
-    for index, labels in enumerate(split.labels):
-        place = split.describe(index)
-        file = str(Path(place).absolute()) if place in on_disk else None
-        group = f"g{split.groups[index]:x}" if with_groups and split.groups is not None else None
-        rows.append({"name": printable(place), "file": file, "labels": labels, "split": name, "group": group})
-    return rows
+def _rows(name: str, split: Split, paths: Paths, with_groups: bool) -> Iterator[Row]:
+    """A new photo is a group of its own."""
+    for index, (file, labels) in enumerate(zip(split.file_names(), split.labels, strict=True)):
+        row: Row = {"file": None if file is None else paths.of(file), "labels": labels, "split": name}
+        if file is None:
+            place, _, source = split.describe(index).partition(" of ")
+            row["name"] = f"{place} of {Path(source).name}"
+        if with_groups and split.groups is not None:
+            row["group"] = f"g{split.groups[index]:x}"
+        yield row
 
 
-def _pictures(findings: Findings) -> dict[int, str]:
-    """Those that need a close look come first, and are larger."""
-    flagged = list(dict.fromkeys(chain(findings.outliers, findings.suspects, *findings.near_duplicates)))
-    shown = sorted(list(dict.fromkeys(chain(flagged, range(len(findings.images)))))[:MOST_PICTURES])
-    large = set(flagged[:_MOST_LARGE_PICTURES])
-    sides = (_LARGE_SIDE if index in large else _SMALL_SIDE for index in shown)
-    pictures = map_ahead(lambda job: thumbnail(*job), zip(findings.images.select(shown), sides, strict=True))
-    return dict(zip(shown, tqdm(pictures, "making thumbnails", len(shown), leave=False, delay=2), strict=True))
+def _add_keys(rows: list[Row], digests: Iterable[int]) -> None:
+    """What a browser keeps a decision under: the photo's content and labels, wherever the file is."""
+    copies = Counter[str]()
+    for row, digest in zip(rows, digests, strict=True):
+        photo = _hash([digest, row["labels"] and sorted(row["labels"])])
+        copies[photo] += 1
+        row["key"] = f"{photo}.{copies[photo]}"
+
+
+def _scope(labelled: list[Row], unlabelled: list[Row], classes: list[str]) -> str:
+    """Tells one set's decisions from another's. More photos to label do not make a labelled set another."""
+    if labelled:
+        return _hash(sorted(row["key"] for row in labelled))
+    return _hash([sorted(classes), sorted(row["key"] for row in unlabelled)])
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _add_findings(rows: list[Row], findings: Findings) -> None:
+    """The images that need a close look are the first to get a picture, and a larger one."""
+    flagged = list(dict.fromkeys(chain(findings.to_check, findings.outliers, *findings.near_duplicates)))
+    shown = list(dict.fromkeys(chain(flagged, range(len(findings.images)))))[:MOST_PICTURES]
+    sides = dict.fromkeys(shown, _SMALL_SIDE) | dict.fromkeys(flagged[:_MOST_LARGE_PICTURES], _LARGE_SIDE)
+    for index, picture in _pictures(findings.images, sides):
+        suggested, chance = findings.suggested[index], findings.chance_wrong[index]
+        rows[index] |= {"picture": picture, "suggested": suggested, "chanceWrong": chance}
+
+
+def _add_suggestions(rows: list[Row], new: NewPhotos) -> None:
+    for index, picture in _pictures(new.images, dict.fromkeys(new.order[:MOST_RANKED], _LARGE_SIDE)):
+        rows[index]["picture"] = picture
+        if new.basis:
+            rows[index] |= {"suggested": new.suggested[index], "score": round(new.scores[index], 3)}
+
+
+def _pictures(images: Split, sides: dict[int, int]) -> Iterator[tuple[int, str]]:
+    shown = sorted(sides)
+    jobs = zip(images.select(shown), map(sides.__getitem__, shown), strict=True)
+    pictures = map_ahead(lambda job: thumbnail(*job), jobs)
+    return zip(shown, tqdm(pictures, "making thumbnails", len(shown), leave=False, delay=2), strict=True)

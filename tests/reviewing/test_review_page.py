@@ -1,0 +1,160 @@
+"""Whole tasks, in a browser."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import AWKWARD_NAMES, COLOURS, make_photos
+from playwright.sync_api import expect
+
+import vitkit
+from vitkit.data.sources import load_data
+
+MARKED = ".card.marked"
+
+
+@pytest.fixture
+def tab(page):
+    """A page that can have another tab beside it. Its scripts must not fail, nor show an alert or reach out."""
+    context, faults = page.context.browser.new_context(), []
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("dialog", lambda dialog: (faults.append(dialog.type), dialog.accept()))
+    context.on("request", lambda request: request.url.startswith("http") and faults.append(request.url))
+    context.set_default_timeout(10_000)
+    yield context.new_page()
+    assert faults == []
+
+
+def save(tab, manifest):
+    """Each file's labels, as `train` reads them."""
+    with tab.expect_download() as download:
+        tab.click("#save")
+    download.value.save_as(manifest)
+    splits = load_data(manifest).splits.values()
+    rows = (row for split in splits for row in zip(split, split.labels, strict=True))
+    return {Path(file).absolute().relative_to(manifest.parent).as_posix(): list(labels) for file, labels in rows}
+
+
+def marked_file(tab):
+    return tab.get_attribute(f"{MARKED} img", "alt")
+
+
+def test_decisions_outlast_a_reload_a_move_and_another_tab(tab, hurried, base, tmp_path):
+    work = tmp_path / "work"
+    photos = shutil.move(hurried, work / "photos")
+    shutil.copy(photos / f"train/{AWKWARD_NAMES[2]}/7.png", photos / f"train/{AWKWARD_NAMES[0]}/copy.png")
+    before = {file.relative_to(work).as_posix(): file.read_bytes() for file in work.rglob("*.png")}
+    expected = {file: [file.split("/")[2]] for file in before}
+    issues = vitkit.review(photos, model=base, report=work / "review.html").label_issues
+    tab.goto((work / "review.html").as_uri())
+    assert "4 labels to check" in tab.inner_text("#summary") and tab.locator(".card").count() == 4
+    assert ["Conflict" in text for text in tab.locator(".card").all_inner_texts()] == [True, True, False, False]
+
+    del expected[marked_file(tab)]
+    tab.keyboard.type("dk")
+    expected[marked_file(tab)] = [issues[1]["suggested"]]
+    tab.keyboard.type("duak")
+    assert save(tab, work / "reviewed.jsonl") == expected
+
+    moved = work.rename(tmp_path / "moved")
+    vitkit.review(moved / "photos", model=base, report=moved / "again.html")
+    other = tab.context.new_page()
+    for each, name in (tab, "again.html"), (other, "review.html"):
+        each.goto((moved / name).as_uri())
+        assert each.inner_text("#tally") == "1 changed, 1 dropped, 2 kept"
+    other.click("text=All images (61)")
+    del expected[marked_file(other)]
+    other.keyboard.press("d")
+    expect(tab.locator("#tally")).to_have_text("1 changed, 2 dropped, 2 kept")
+    assert save(tab, moved / "reviewed.jsonl") == expected
+    assert list(load_data(moved / "reviewed.jsonl").splits) == ["train", "test"]
+    assert vitkit.review(moved / "reviewed.jsonl", model=base).label_issues == []
+    assert before == {file.relative_to(moved).as_posix(): file.read_bytes() for file in moved.rglob("*.png")}
+
+    (moved / f"photos/train/{AWKWARD_NAMES[1]}/9.png").unlink()
+    vitkit.review(moved / "photos", model=base, report=moved / "changed.html")
+    tab.goto((moved / "changed.html").as_uri())
+    assert tab.inner_text("#tally") == ""
+    tab.click("text=Take them over")
+    assert tab.inner_text("#tally") == "1 changed, 2 dropped, 2 kept"
+
+
+def test_no_stray_key_decides(tab, photos, base, tmp_path):
+    vitkit.review(photos, model=base, report=tmp_path / "review.html")
+    tab.add_init_script("Storage.prototype.setItem = () => { throw new Error('full'); }")
+    tab.set_viewport_size({"width": 390, "height": 800})
+    tab.goto((tmp_path / "review.html").as_uri())
+    assert tab.is_visible("#unstored") and tab.evaluate("document.documentElement.scrollWidth") <= 390
+    first = marked_file(tab)
+    tab.evaluate("scrollTo(0, 3000)")
+    expect(tab.locator(MARKED)).to_be_in_viewport()
+    tab.click("#save")
+    tab.mouse.click(3, 400)
+    seen = marked_file(tab)
+    for key in "Control+k", "Alt+d", "Shift+D", "e", "d", "Escape", "c", "d", "ArrowDown", "ArrowDown", "Escape":
+        tab.keyboard.press(key)
+    tab.evaluate("document.querySelector('select').focus({preventScroll: true})")
+    tab.keyboard.press("d")
+    assert tab.inner_text("#tally") == ""
+    tab.mouse.click(3, 400)
+    for _ in range(12):
+        tab.keyboard.down("d")
+    assert tab.inner_text("#tally") == "1 dropped" and tab.get_attribute(".dropped img", "alt") == seen != first
+    tab.click("#undo")
+    assert tab.inner_text("#tally") == "" and marked_file(tab) == seen
+    tab.click("#save")
+
+
+def test_one_of_several_labels_is_changed_alone(tab, base, tmp_path):
+    files = sorted(make_photos(tmp_path / "photos", 5).glob("*/*"))
+    rows = {file.relative_to(tmp_path).as_posix(): [file.parent.name, "a;b", "=1"] for file in files}
+    (tmp_path / "tags.jsonl").write_text("\n".join(json.dumps({"file": f, "label": v}) for f, v in rows.items()))
+    vitkit.review(tmp_path / "tags.jsonl", model=base, report=tmp_path / "review.html")
+    tab.goto((tmp_path / "review.html").as_uri())
+    tab.click("text=All images")
+    rows[marked_file(tab)] = ["blue", "=1", "red"]
+    tab.click(f"{MARKED} [data-action=choose]")
+    for name in "red", "a;b", "Close":
+        tab.locator("#chooser").get_by_text(name, exact=True).click()
+    assert save(tab, tmp_path / "reviewed.jsonl") == rows
+
+
+def test_from_no_labels_to_a_model_in_two_rounds(cli, tab, new_photos, base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = cli("review", "new", "--classes", "red,green", "--model", base, "--report", "review.html", text=True)
+    tab.goto((tmp_path / "review.html").as_uri())
+    assert tab.is_hidden("#accept-seen") and tab.locator(".card").count() == 20
+    given = {}
+    for _ in range(6):
+        colour = Path(file := marked_file(tab)).stem.split("-")[0]
+        keys = {"red": "1", "green": "2", "blue": "3" if ["blue"] in given.values() else "cblue\n\n"}
+        tab.keyboard.type(keys[colour])
+        given[file] = [colour]
+    dropped = marked_file(tab)
+    tab.keyboard.type("sad")
+    assert save(tab, tmp_path / "reviewed.jsonl") == given
+
+    again = shlex.split(said.splitlines()[-1])
+    assert len(cli(*again[again.index("review") :])["unlabelled"]) == 23
+    tab.set_viewport_size({"width": 390, "height": 800})
+    tab.reload()
+    assert tab.locator("#cards h2").all_inner_texts() == list(COLOURS)
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+    tab.evaluate("document.querySelector('.card').scrollIntoView({block: 'center'})")
+    tab.click("#accept-seen")
+    assert 0 < tab.locator(".card.labelled").count() < 12  # Only those that were on the screen
+    tab.reload()
+    tab.click("#undo")
+    assert tab.inner_text("#tally") == ""
+
+    tab.set_viewport_size({"width": 1280, "height": 1400})
+    shown = [image.get_attribute("alt") for image in tab.locator(".card img").all()]
+    tab.locator(".card [data-action=drop]").first.click()
+    tab.dblclick("text=Accept the 19 that you have seen")
+    assert tab.inner_text("#place") == "2 of 2" and dropped not in shown
+    given |= {file: [Path(file).stem.split("-")[0]] for file in shown[1:]}
+    assert save(tab, tmp_path / "reviewed.jsonl") == given
+    assert len(cli(*again[again.index("review") :])["unlabelled"]) == 3
+    assert cli("train", "reviewed.jsonl", "--model", base, "--output", "model")["accuracy"] == 1
