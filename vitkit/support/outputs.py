@@ -133,7 +133,7 @@ class OutputFolder:
             keep = set(keep).difference(RETIRED)
         kept = [self.path / name for name in owned.intersection(keep) - new]
         (draft / RECEIPT).write_bytes(receipt_for([*draft.iterdir(), *kept]))
-        for file in draft.iterdir():
+        for file in filter(Path.is_file, draft.iterdir()):
             shutil.copymode(draft / RECEIPT, file)  # The umask decides, whatever a library chose.
         _flush(draft)
         _switch(self.path, draft, {RECEIPT} | new | owned.difference(keep))
@@ -144,6 +144,9 @@ def _switch(folder: Path, draft: Path, names: set[str]) -> None:
 
     Each name first becomes a link, through `current`, to its old content. One rename then turns `current` to the draft.
     """
+    if any(entry.is_dir() for entry in draft.iterdir()):  # A folder cannot take the place of a link.
+        _switch_without_links(folder, draft, names)
+        return
     subfolders = {name for name in names if (folder / name).is_dir() and not (draft / name).exists()}
     files = names - subfolders
     old, current = draft.with_name("old"), draft.with_name("current")

@@ -16,6 +16,7 @@ CARD = "README.md"
 LICENCE = "LICENSE"
 CONFUSION_CHART, CURVES_CHART = "confusion_matrix.png", "learning_curves.png"
 SEARCH_RECORD, INT8_GRAPH = "optimized.json", "model.onnx"
+GRAPH_FOLDER = "onnx"  # where transformers.js looks; it is owned, and replaced, as a whole
 RUN_FILE = "run.json"
 NEXT_RUN_FILE = "next-run.json"  # a run's record, while the folder still holds the model of an earlier one
 JOB_RECORD = ".vitkit-job.json"  # marks the folder of a large job
@@ -32,6 +33,9 @@ def owned_in_folder(folder: Path) -> set[str]:
     owned = _recognised(folder, files)
     receipt = read_receipt(folder / RECEIPT)
     owned |= {name for name in (receipt.keys() & files) - owned if receipt[name] == digest(folder / name)}
+    graphs = _by_name([folder / GRAPH_FOLDER])
+    if graphs and all(file.is_file() and receipt.get(name) == digest(file) for name, file in graphs.items()):
+        owned.add(GRAPH_FOLDER)
     if owned & {RUN_FILE, NEXT_RUN_FILE}:
         owned |= set(filter(CHECKPOINT.fullmatch, names))
     return owned
@@ -49,7 +53,17 @@ def model_files(source: str | Path) -> Iterator[Path]:
 
 
 def receipt_for(files: Iterable[Path]) -> bytes:
-    return receipt_for_names({file.name: file for file in files if file.is_file() and file.name != RECEIPT})
+    return receipt_for_names(
+        {name: file for name, file in _by_name(files).items() if file.is_file() and name != RECEIPT}
+    )
+
+
+def _by_name(entries: Iterable[Path]) -> dict[str, Path]:
+    """With what the folder of graphs holds in its place."""
+    named = {entry.name: entry for entry in entries if entry.exists()}
+    if GRAPH_FOLDER in named and named[GRAPH_FOLDER].is_dir():
+        named |= {f"{GRAPH_FOLDER}/{entry.name}": entry for entry in named.pop(GRAPH_FOLDER).iterdir()}
+    return named
 
 
 def receipt_for_names(files: dict[str, Path]) -> bytes:
