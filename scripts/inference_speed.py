@@ -280,9 +280,9 @@ def plot(rows, title, path):
 
 
 def start_up(work, rounds):
-    from vitkit.formats.exporting import export_model
+    from vitkit.deploying.standalone import export_standalone
 
-    export_model(work.model, "standalone", work.folder / "alone")
+    export_standalone(work.model, work.folder / "alone")
     photo = work.images().image(0)
     commands = {
         "vitkit predict": ["-m", "vitkit", "predict", work.model, photo, "--json"],

@@ -215,7 +215,7 @@ def test_an_export_with_other_logits_is_not_kept(tmp_path, cli, base, monkeypatc
 def test_an_output_that_holds_the_model_is_refused(tmp_path, cli, base):
     model = shutil.copytree(base, tmp_path / "out/checkpoint-1")
     (tmp_path / "link").symlink_to(model.parent)
-    for target in "timm", "standalone":
+    for target in "timm", "standalone", "web":
         refusal = cli("export", model, "--format", target, "--output", tmp_path / "link", "--overwrite", fails=True)
         assert f"holds {model}" in refusal
 

@@ -26,7 +26,7 @@ KNOWN = "training_set.safetensors"
 
 
 @pytest.fixture(autouse=True)
-def connected(hub):
+def connected(hub, no_web_runtime):
     with hub.in_this_process():
         yield
 
@@ -182,9 +182,8 @@ def test_a_trained_model_names_neither_its_data_nor_its_base_nor_its_folder(cli,
 
 def test_a_pushed_model_abstains_by_the_means_of_its_classes(cli, hub, model, tmp_path):
     before = (model / KNOWN).read_bytes()
-    cli("push", model, "me/x", "--space")
+    cli("push", model, "me/x")
     assert (model / KNOWN).read_bytes() == before
-    assert hub.repos["spaces/me/x"][f"model/{KNOWN}"] == hub.repos["me/x"][KNOWN]
     local, sent = load_file(model / KNOWN), b"".join(hub.repos["me/x"].values())
     assert not any(row.numpy().tobytes() in sent for row in [*local["vectors"], *local["digests"]])
     means = F.normalize(local["vectors"].float().view(3, 14, -1).mean(1))
@@ -254,7 +253,7 @@ def test_a_push_removes_our_earlier_files_and_no_others(cli, hub, model, tmp_pat
     ("repo", "name"),
     [
         *(("me/x", name) for name in ("README.md", "model.safetensors", "modeling.py", "adapter_config.json")),
-        *(("spaces/me/x", name) for name in ("README.md", "app.py", "model/model.safetensors")),
+        *(("spaces/me/x", name) for name in ("README.md", "index.html", "onnx/model.onnx")),
     ],
 )
 def test_what_was_changed_on_the_hub_needs_overwrite(cli, hub, model, repo, name):
@@ -276,29 +275,11 @@ def test_another_model_is_not_replaced_and_train_says_so_first(cli, hub, model, 
     assert not hub.commits and not (tmp_path / "out").exists()
 
 
-def test_a_space_of_the_last_release_or_a_new_one_needs_no_flag(cli, hub, model):
-    template = b"Check out the configuration reference at https://huggingface.co/docs/hub/spaces-config-reference"
-    space = hub.repos["spaces/me/x"] = {"README.md": template}
-    push = "push", model, "me/x", "--space"
-    cli(*push)
-    ours = dict(space)
-    del space[RECEIPT]
-    space |= {
-        "vitkit/cli/commands.py": b"old",
-        "README.md": ours["README.md"].replace(b"sdk_version: ", b"sdk_version: 0"),
-    }
-    space["app.py"] += b"print('edited')"
-    assert "holds app.py, which" in cli(*push, fails=True)
-    space["app.py"] = ours["app.py"]
-    cli(*push)
-    assert space == ours
-
-
 @pytest.mark.parametrize(
     ("request_", "status", "reason"),
     [
         ("objects/batch", 403, "Private repository storage limit reached"),
-        ("repos/create.*space", 402, "Gradio Spaces need a subscription"),
+        ("repos/create.*space", 402, "Your account cannot create Spaces"),
         ("/tree/", 429, "Slow down"),
     ],
 )

@@ -103,15 +103,11 @@ def test_a_push_removes_earlier_code_and_no_file_of_the_users(cli, hub, headed, 
     old = with_code_of(release, shutil.copytree(headed, tmp_path / "old"))
     (old / RECEIPT).write_bytes(receipt_for(old.iterdir()))
     repo = hub.repos["me/x"] = contents(old) | {"losses.py": b"mine"}
-    space = hub.repos["spaces/me/x"] = {f"model/{name}": content for name, content in repo.items()}
-    if not has_receipt:  # As the first release left it, which had no Spaces; and as `push_to_hub` does.
+    if not has_receipt:  # As the first release left it, and as `push_to_hub` does.
         del repo[RECEIPT]
-    space["app.py"] = b"# Written by `vitkit push --space`."
     with hub.in_this_process():
-        cli("push", old, "me/x", "--space", *([] if has_receipt else ["--overwrite"]))
-    in_space = {name.removeprefix("model/"): content for name, content in space.items() if name.startswith("model/")}
-    for files in hub.repos["me/x"], in_space:
-        assert code(files) == {*SHIPPED, "losses.py"} and files["losses.py"] == b"mine"
+        cli("push", old, "me/x", *([] if has_receipt else ["--overwrite"]))
+    assert code(repo) == {*SHIPPED, "losses.py"} and repo["losses.py"] == b"mine"
 
 
 def test_a_checkpoint_leaves_the_older_model_above_it_whole(tmp_path):

@@ -89,7 +89,7 @@ def optimize(args: Optimize) -> results.Optimization:
 class Export(Arguments):
     model: Model
     _: KW_ONLY
-    format: Annotated[str, choice(("transformers", "timm", "onnx", "standalone"))]
+    format: Annotated[str, choice(("transformers", "timm", "onnx", "standalone", "web"))]
     output: Annotated[str | Path, path("a folder, or a file for onnx", "PATH")]
     plain_head: Annotated[bool, switch("accept the accuracy that is lost without the summary head")] = False
     overwrite: Overwrite = False
@@ -98,8 +98,15 @@ class Export(Arguments):
 @command(Export)
 def export(args: Export) -> results.Export:
     """Write a model for use without vitkit, and check it."""
+    from ..deploying.site import export_site
+    from ..deploying.standalone import export_standalone
     from ..formats.exporting import export_model
 
     output = Path(args.output)
-    difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
+    if args.format == "web":
+        difference = export_site(args.model, output, args.overwrite)
+    elif args.format == "standalone":
+        difference = export_standalone(args.model, output, args.overwrite)
+    else:
+        difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
     return results.Export({"format": args.format, "output": str(output), "max_logit_difference": difference}, output)

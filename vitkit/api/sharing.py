@@ -1,5 +1,6 @@
 """The commands that prepare a model for other people."""
 
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -19,22 +20,26 @@ class Push(Arguments):
     _: KW_ONLY
     private: Private = None
     overwrite: Annotated[bool, switch("replace files in REPO that vitkit did not write")] = False
-    space: Annotated[bool, switch("also publish the page of `vitkit serve`, as a Space of the same name")] = False
+    space: Annotated[bool, switch("also publish a page that runs the model in a browser, as a static Space")] = False
 
 
 @command(Push)
 def push(args: Push) -> results.Push:
     """Share a model folder on the Hugging Face Hub."""
+    from ..deploying.space import built_site, space_upload
     from ..formats import registration  # noqa: F401  (so that an export loads too)
     from ..hub import publishing
     from ..inference.training_set import write_summary
-    from ..serving.space import require_servable, space_upload
 
     folder = Path(args.folder)
-    if args.space:
-        require_servable(folder)
-    with publishing.prepared(folder, args.repo, args.private, write_summary, args.overwrite) as model:
-        space = space_upload(model, args.overwrite) if args.space else None  # It may refuse, so before any upload.
+    publishing.require_folder(folder)
+    with (
+        built_site(folder, args.repo) if args.space else nullcontext() as site,
+        publishing.prepared(folder, args.repo, args.private, write_summary, args.overwrite) as model,
+    ):
+        space = (
+            space_upload(site, model.remote, args.overwrite) if site else None
+        )  # It may refuse, so before any upload.
         model.send()
         record, lines = model.record(), model.lines()
         if space:

@@ -1,7 +1,8 @@
 """Leave vitkit. An export gets its name only after the target library has reproduced our logits from it."""
 
 import logging
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,9 @@ from torch import Tensor
 from ..hub.exported_card import HeadScores, copy_card, exported_card
 from ..modeling import ViTForImageClassification
 from ..support.outputs import count_with_folder, output_file, output_folder
-from ..support.ownership import CARD, INT8_GRAPH
-from . import onnx_format, standalone, timm_format, transformers_format
+from . import onnx_format, timm_format, transformers_format
 from .destination import model_paths, require_apart
-from .opening import int8_graph, open_model, optimized_precision
+from .opening import open_model
 
 _WRITERS = {"timm": timm_format, "transformers": transformers_format}
 logger = logging.getLogger("vitkit")
@@ -30,12 +30,16 @@ def export_model(
     `plain_head` accepts whatever accuracy is lost where the target has no summary head.
     """
     require_apart(output, model_paths(source))
-    try:
+    with naming_what_is_lacking(target, source):
         if target == "onnx":
             return _export_graph(source, output, overwrite)
-        if target == "standalone":
-            return _export_standalone(source, output, overwrite)
         return _export_folder(source, target, output, overwrite, plain_head)
+
+
+@contextmanager
+def naming_what_is_lacking(target: str, source: str | Path) -> Iterator[None]:
+    try:
+        yield
     except NotImplementedError as feature:
         other = "keep it as a vitkit model" if target not in _WRITERS else "use --format onnx or standalone"
         raise ValueError(f"{target} cannot express {feature}, which {source} has; {other}") from None
@@ -43,29 +47,18 @@ def export_model(
 
 def _export_graph(source: str | Path, output: Path, overwrite: bool) -> float:
     with output_file(output, overwrite) as draft:
-        difference = _write_graph(source, draft, exported_card(source, "onnx", output.name))
+        card = exported_card(source, "onnx", output.name)
+        difference = write_graph(open_model(source, as_transformers=True), draft, card)
     if output.resolve().parent == Path(source).resolve():
         count_with_folder(output)
     return difference
 
 
-def _export_standalone(source: str | Path, output: Path, overwrite: bool) -> float:
-    claim = output_folder(output, overwrite, [INT8_GRAPH, CARD, *standalone.FILES], inputs=[source])
-    with claim as folder, folder.replacing() as draft:
-        standalone.write_code(draft)
-        copy_card(source, draft, "standalone", output.resolve().name)
-        if optimized_precision(source) != "int8":
-            return _write_graph(source, draft / INT8_GRAPH, None)
-        graph = int8_graph(source)
-        onnx_format.open_session(graph)  # Refuses a damaged one.
-        shutil.copyfile(graph, draft / INT8_GRAPH)
-        return 0.0  # It is the very graph that `predict` runs.
-
-
-def _write_graph(source: str | Path, file: Path, card: str | None) -> float:
-    model = open_model(source, as_transformers=True)
+def write_graph(
+    model: ViTForImageClassification, file: Path, card: str | None = None, with_pooled: bool = False
+) -> float:
     sample = _Sample.of(model)
-    file.write_bytes(onnx_format.to_onnx(model, card=card))
+    file.write_bytes(onnx_format.to_onnx(model, card, with_pooled))
     session = onnx_format.open_session(file)
     batches = [session.run(None, {"pixel_values": batch.numpy()})[0] for batch in sample.pixels.split([1, 4])]
     return sample.difference(torch.cat([torch.from_numpy(batch) for batch in batches]), "onnx")

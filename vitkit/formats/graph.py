@@ -56,8 +56,13 @@ class Graph:
         constants = self._constants.items()
         return {name: each for name, each in constants if each.dtype == np.float32 and each.size >= _FEWEST_WEIGHTS}
 
-    def serialised(self, notes: dict[str, str] | None = None, with_weights: bool = True) -> bytes:
-        """Without its `weights`, the graph takes them as inputs, and they are not copied."""
+    def serialised(
+        self, notes: dict[str, str] | None = None, with_weights: bool = True, any_batch: bool = False
+    ) -> bytes:
+        """Without its `weights`, the graph takes them as inputs, and they are not copied.
+
+        With `any_batch`, a graph for one image runs for each of a batch.
+        """
         from onnx import TensorProto, helper, numpy_helper
 
         def described(shapes: dict[Value, tuple[int, ...]]) -> list[Any]:
@@ -67,8 +72,27 @@ class Graph:
         inside = [numpy_helper.from_array(each, name) for name, each in self._constants.items() if name not in outside]
         inputs, outputs = described(self._inputs | outside), described(self.outputs)
         graph = helper.make_graph(self._nodes, "vitkit", inputs, outputs, inside)
+        if any_batch:
+            graph = self._for_each_image(graph)
         domains = {node.domain for node in self._nodes}
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items() if domain in domains]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         helper.set_model_props(model, notes or {})
         return bytes(model.SerializeToString())
+
+    def _for_each_image(self, body: Any) -> Any:
+        from onnx import TensorProto, compose, helper, numpy_helper
+
+        def described(shapes: dict[Value, tuple[int, ...]]) -> list[Any]:
+            value = helper.make_tensor_value_info
+            return [value(name, TensorProto.FLOAT, ["batch", *shape[1:]]) for name, shape in shapes.items()]
+
+        compose.add_prefix_graph(body, "one_", inplace=True)
+        ins, outs = ([f"each_{name}" for name in names] for names in (self._inputs, self.outputs))  # (batch, 1, ...)
+        nodes = [
+            *(helper.make_node("Unsqueeze", [name, "axis"], [f"each_{name}"]) for name in self._inputs),
+            helper.make_node("Scan", ins, outs, body=body, num_scan_inputs=len(ins)),
+            *(helper.make_node("Squeeze", [f"each_{name}", "axis"], [name]) for name in self.outputs),
+        ]
+        axis = numpy_helper.from_array(np.array([1], np.int64), "axis")
+        return helper.make_graph(nodes, "batch", described(self._inputs), described(self.outputs), [axis])

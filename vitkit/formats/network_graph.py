@@ -79,8 +79,12 @@ class NetworkGraph:
         return self._affine(x, layer.weight, layer.bias)
 
     def _affine(self, x: Value, weight: torch.Tensor, bias: torch.Tensor | None) -> Value:
-        product = self.graph("MatMul", x, self.graph("Transpose", weight))
+        product = self.graph("MatMul", x, self._weight(weight))
         return product if bias is None else self.graph("Add", product, bias)
+
+    def _weight(self, weight: torch.Tensor) -> Value:
+        """(inputs, outputs)"""
+        return self.graph("Transpose", weight)
 
     def _norm(self, norm: Any, x: Value) -> Value:
         return self.graph("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
@@ -93,11 +97,14 @@ class NetworkGraph:
 
     # The trunk
 
+    def _pixels(self, channels: int, height: int, width: int) -> Value:
+        return self.graph.input("pixel_values", (1, channels, height, width))
+
     def _embed(self) -> Tokens:
         g, encoder = self.graph, self._model.vit.encoder
         embeddings, (rows, columns) = encoder.embeddings, self._grid
         channels, (height, width) = embeddings.channels, embeddings.patch_size
-        pixels = g.input("pixel_values", (1, channels, rows * height, columns * width))
+        pixels = self._pixels(channels, rows * height, columns * width)
         patches = g("Transpose", g("Reshape", pixels, [channels, rows, height, columns, width]), perm=[1, 3, 0, 2, 4])
         patches = g("Reshape", patches, [1, rows * columns, -1])
         x = self._affine(patches, embeddings.projection.weight.flatten(1), embeddings.projection.bias)

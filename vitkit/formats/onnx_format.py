@@ -19,13 +19,14 @@ if TYPE_CHECKING:  # Running a graph needs no transformers.
     from ..modeling import ViTForImageClassification
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: "ViTForImageClassification") -> None:
+class _Outputs(nn.Module):
+    def __init__(self, model: "ViTForImageClassification", names: list[str]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.names = model, names
 
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.model.outputs(pixel_values).logits
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.model.outputs(pixel_values)
+        return tuple(getattr(outputs, name) for name in self.names)
 
 
 def require_onnx(to_write: bool = True) -> None:
@@ -39,11 +40,11 @@ def require_onnx(to_write: bool = True) -> None:
         ) from None
 
 
-def to_onnx(model: "ViTForImageClassification", card: str | None = None) -> bytes:
+def to_onnx(model: "ViTForImageClassification", card: str | None = None, with_pooled: bool = False) -> bytes:
     """For any runtime and batch size, with the labels, preprocessing and card in its metadata."""
     require_onnx()
-    _require_one_file(model)
-    processor = model.image_processor
+    require_one_file(model)
+    processor, names = model.image_processor, ["logits", "pooled"] if with_pooled else ["logits"]
     example = torch.zeros(2, processor.num_channels, *processor.output_size)
     exporter = logging.getLogger("torch.onnx")
     level = exporter.level
@@ -51,10 +52,10 @@ def to_onnx(model: "ViTForImageClassification", card: str | None = None) -> byte
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About torch's own internals.
             exporter.setLevel(logging.ERROR)
             program = torch.onnx.export(
-                _Logits(model).eval(),
+                _Outputs(model, names).eval(),
                 (example,),
                 input_names=["pixel_values"],
-                output_names=["logits"],
+                output_names=names,
                 dynamic_shapes=({0: "batch"},),
                 opset_version=20,  # The first with a Gelu operator.
                 verbose=False,
@@ -72,14 +73,14 @@ def to_onnx(model: "ViTForImageClassification", card: str | None = None) -> byte
 def to_engine_graph(model: Network) -> bytes:
     """For `OnnxEngine`: one image in, and its `logits` and `pooled` vector out. Layers may be quantised."""
     require_onnx()
-    _require_one_file(model)
+    require_one_file(model)
     network = NetworkGraph(model)
     network.give_logits()
     network.give_pooled()
     return network.graph.serialised(_notes(model))
 
 
-def _require_one_file(model: Network) -> None:
+def require_one_file(model: Network) -> None:
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2**31 - 2**24:
         raise NotImplementedError("more than 2 GB of weights in one file")
 

@@ -11,6 +11,7 @@ from ..support.text import markdown
 from .card_text import TRAINING_SET_NOTE, Card, use_section
 from .earlier_cards import bring_up_to_date
 
+_LIBRARIES = {"standalone": "onnx", "web": "transformers.js"}
 _HOW_SCORED = r"(?m)^(?:By cross-validation on|On) \d+ (?:training|validation) images.*:$"
 
 
@@ -47,8 +48,8 @@ def exported_card(
     card = Card.parse(content)
     bring_up_to_date(card, Path(source))
     card.rename(name)
-    card.metadata["library_name"] = library.replace("standalone", "onnx")
-    card.text = card.text.replace(f"{TRAINING_SET_NOTE}\n", "")  # No export abstains.
+    card.metadata["library_name"] = _LIBRARIES.get(library, library)
+    card.text = card.text.replace(f"{TRAINING_SET_NOTE}\n", "")  # No export has that file.
     use = f"{use_section(library, name)}\n"
     if needs_timm:
         use += "transformers runs it through timm, so first `pip install timm`.\n\n"

@@ -48,15 +48,16 @@ class Upload:
 
     def lines(self) -> list[str]:
         visibility = self.remote.visibility
-        code = [name for name in self.files if name.startswith("vitkit/")]
-        names = sorted(self.files.keys() - code)
-        if code:
-            names.append(f"and the {len(code)} files of vitkit/")
         lines = [f"Pushed to {self.remote.url}, which is {visibility}: {_AUDIENCES[visibility]}"]
-        lines.append(f"  Files: {', '.join(names)}")
+        lines.append(f"  Files: {', '.join(sorted(self.files))}")
         if self.deletions:
-            lines.append(f"  Deleted: {', '.join(sorted(self.deletions))}")
+            lines.append(f"  Deleted: {first_few(sorted(self.deletions), 30)}")
         return lines
+
+
+def require_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder; give the one that `vitkit train` wrote")
 
 
 @contextmanager
@@ -64,8 +65,7 @@ def prepared(
     folder: Path, repo: str, private: bool | None, write_summary: WriteSummary, overwrite: bool = False
 ) -> Iterator[Upload]:
     """The upload of the model with this release's code. It also removes our earlier files."""
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder; give the one that `vitkit train` wrote")
+    require_folder(folder)
     ViTModel.from_pretrained(folder).image_processor  # noqa: B018  (a broken model must not replace one that works)
     require_portable(folder)
     with tempfile.TemporaryDirectory() as temporary:
@@ -93,19 +93,21 @@ def prepare_for_training(repo: str, private: bool | None, sources: list[str], ou
 
 
 def plan_upload(
-    remote: Remote, files: dict[str, Path], ours: set[str], overwrite: bool, model_folder: str = ""
+    remote: Remote, files: dict[str, Path], ours: set[str], overwrite: bool, replaced: Collection[str] = ()
 ) -> Upload:
-    """`ours` are the repository's files that we wrote. Of the others, only those in the way go, and only if asked."""
-    displaced = _displaced(remote, files, model_folder)
+    """`ours` are the repository's files that we wrote. Of the others, only those in the way go, and only if asked.
+
+    `replaced` are in the way whatever their names.
+    """
+    displaced = _displaced(remote, [*files, *replaced])
     if not overwrite:
         _refuse(remote, displaced - ours)
     return Upload(remote, files, (ours | displaced) - files.keys())
 
 
-def _displaced(remote: Remote, names: Collection[str], model_folder: str = "") -> set[str]:
-    beside_model = (name for name in remote.files if name.startswith(model_folder))
-    parts = {name for name in beside_model if _MODEL_PARTS.fullmatch(name.removeprefix(model_folder))}
-    retired = remote.files.keys() & {model_folder + name for name in RETIRED}
+def _displaced(remote: Remote, names: Collection[str]) -> set[str]:
+    parts = set(filter(_MODEL_PARTS.fullmatch, remote.files))
+    retired = remote.files.keys() & RETIRED
     return parts | set(filter(remote.is_our_code, retired)) | remote.files.keys() & names
 
 

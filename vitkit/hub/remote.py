@@ -48,7 +48,7 @@ class Remote:
         """Or open, if it exists; it then keeps its visibility. This proves that we may write to it."""
         if get_token() is None:
             raise PermissionError(f"cannot push to {repo} without a Hub token; run `hf auth login` or set HF_TOKEN")
-        api, sdk = HfApi(), "gradio" if kind == "space" else None
+        api, sdk = HfApi(), "static" if kind == "space" else None
         with explained(repo, kind):
             repo = api.create_repo(repo, private=private, exist_ok=True, repo_type=kind, space_sdk=sdk).repo_id
             api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")], repo_type=kind)  # Uploads nothing.

@@ -20,7 +20,7 @@ FEWEST_FOR_DRIFT = 30  # photos
 _FEWEST_RIGHT = 8  # left-out answers, to learn any habit from
 _SHARES = torch.tensor([1.0, 0.5])  # of the misfit and the distance, in an answer's strangeness
 _PRIOR_IMAGES = 3  # A class's usual values are drawn towards those of all classes, as if by this many images.
-_LEAST_DISTANCE, _LEAST_SPREAD = 1e-4, 1e-2
+LEAST_DISTANCE, _LEAST_SPREAD = 1e-4, 1e-2
 _NO_DOUBT_UP_TO = 0.8  # Past this target accuracy, each point more casts doubt on a point more of the usual photos.
 # In standard deviations of strangeness: the most that one photo counts for, and what a batch's mean must pass
 _MOST_STRANGENESS, _USUAL_DRIFT = 3.0, 0.25
@@ -97,7 +97,7 @@ def _signs(logits: Tensor, distances: Tensor, heights: Tensor, task: Task) -> Te
     else:
         height, unevenness = _above_the_rest(logits)
         gaps = torch.cat([(heights[0] - height).relu(), unevenness], dim=1)
-    return torch.stack([gaps.norm(dim=1), distances.clamp(min=_LEAST_DISTANCE).log()], dim=1)
+    return torch.stack([gaps.norm(dim=1), distances.clamp(min=LEAST_DISTANCE).log()], dim=1)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..architecture import Task
 from ..repository import ADAPTER_CONFIG, find_file, read_tensors
+from ..support.answers import STATUSES
 from ..support.ownership import TRAINING_SET, digest
 from .class_means import ClassMeans, answered_classes
 from .habits import Drift, Habits
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from ..data.splits import Split
     from ..network import Network
 
-SURE, UNSURE, UNKNOWN = "sure", "unsure", "unknown"
+SURE, UNSURE, UNKNOWN = STATUSES
 MOST_VECTORS = 4000
 _HEAD_SETTINGS_KEY = "lesson"  # in the stored notes
 _USUAL_SHARE = 0.95
@@ -54,7 +55,7 @@ class TrainingSet:
         return 1 - (F.normalize(pooled) @ self.vectors.T).amax(1)
 
     def status(self, logits: Tensor, pooled: Tensor, task: Task, drift: Drift | None = None) -> str:
-        """Of one image, which is also added to `drift`."""
+        """Of one image, which is also added to `drift`. deploying/status_graph.py follows this."""
         if drift and self.habits:
             drift.add(self.habits, logits, pooled, task)
         if self.distances(pooled[None]) > self.farthest:

@@ -9,6 +9,7 @@ from ..architecture import Task
 
 SOME_UNREADABLE = "{} of the files could not be read; each is reported on its own line"
 USUAL_TOP_K = 5
+STATUSES = "sure", "unsure", "unknown"
 Predictions = list[dict[str, Any]]
 
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import COLOURS, picture, python, tiny_model
 from PIL import Image
 
-from vitkit.formats import standalone
+from vitkit.deploying import standalone
 
 # Stands in for ONNX Runtime, and ends the program once it has been told to stop its events.
 WATCHER = """
@@ -37,7 +37,7 @@ def test_it_reads_12_bit_images_at_their_depth(cli, tmp_path):
     cli("export", tmp_path / "model", "--format", "standalone", "--output", tmp_path / "out")
     lines = python(tmp_path / "out/predict.py", tmp_path / "8.png", tmp_path / "12.png").stdout.splitlines()
     plain, deep = (json.loads(line)["predictions"] for line in lines)
-    assert deep == plain
+    assert deep == plain and not any("status" in json.loads(line) for line in lines)  # It was never trained.
 
 
 @pytest.mark.pretrained  # It downloads the requirements.
@@ -63,8 +63,9 @@ def test_it_prints_predicts_lines_with_only_its_requirements(cli, headed, tmp_pa
         [isolated, "-E", tmp_path / "out/predict.py", *paths], capture_output=True, text=True, cwd="/"
     )
 
-    assert (done.returncode, done.stderr.strip()) == (1, cli("predict", headed, *paths, "--no-abstain", fails=True))
+    assert (done.returncode, done.stderr.strip()) == (1, cli("predict", headed, *paths, fails=True))
     expected = [json.loads(line) for line in cli.out.splitlines()]
     for each in (each for record in expected for each in record.get("predictions", ())):
         each["score"] = pytest.approx(each["score"], abs=1e-4)
     assert [json.loads(line) for line in done.stdout.splitlines()] == expected and len(expected) == 6
+    assert sum("status" in record for record in expected) == 4

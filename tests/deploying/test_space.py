@@ -1,0 +1,73 @@
+import json
+
+import pytest
+from huggingface_hub import SpaceCard
+
+from vitkit.deploying import web_runtime
+from vitkit.support.ownership import RECEIPT, receipt_for
+
+SPACE = "spaces/me/x"
+NEW_SPACE = {
+    "README.md": b"Check out the configuration reference at https://huggingface.co/docs/hub/spaces-config-reference",
+    "index.html": b"<h1>Welcome to your static Space!</h1>",
+    "style.css": b"h1 {}",
+}
+GRADIO_CARD = b"""---
+title: x
+sdk: gradio
+sdk_version: 6.20.0
+python_version: '3.11'
+app_file: app.py
+models:
+- me/x
+---
+
+Try the image classifier `me/x`. Its card, with its licence, is in model/README.md.
+"""
+
+
+@pytest.fixture
+def push(cli, hub, headed, no_web_runtime):
+    with hub.in_this_process():
+        yield lambda *flags, **options: cli("push", headed, "me/x", "--space", *flags, **options)
+
+
+def test_a_space_is_the_site(cli, push, hub, headed, tmp_path):
+    space = hub.repos[SPACE] = dict(NEW_SPACE)
+    assert push()["space_url"] == f"{hub.url}/{SPACE}"
+    assert SpaceCard(space["README.md"].decode()).data.sdk == "static"
+    cli("export", headed, "--format", "web", "--output", site := tmp_path / "x")
+    assert space.keys() - {RECEIPT} == json.loads((site / RECEIPT).read_text())["files"].keys() - {
+        "confusion_matrix.png"
+    }
+    assert all(space[name] == (site / name).read_bytes() for name in ("onnx/model.onnx", "status.onnx", "config.json"))
+    assert b"hf.co" in space["index.html"] and "hf.co" not in (site / "index.html").read_text()
+
+
+def test_it_takes_the_place_of_our_gradio_space(push, hub, headed):
+    push()
+    static, app = hub.repos[SPACE], b"# Written by `vitkit push --space`.\nimport os\n"
+    space = hub.repos[SPACE] = {f"model/{file.name}": file.read_bytes() for file in headed.iterdir()}
+    space[f"model/{RECEIPT}"] = receipt_for(headed.iterdir())
+    space |= {"README.md": GRADIO_CARD, "requirements.txt": b"torch", "vitkit/vit.py": b"old", "notes.txt": b"mine"}
+    space["app.py"] = app + b"print('edited')"
+    assert "holds app.py, which" in push(fails=True)
+    space["app.py"] = app
+    push()
+    assert space == static | {"notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("name", ["app.py", "index.html"])
+def test_another_app_needs_overwrite(push, hub, name):
+    hub.repos[SPACE] = NEW_SPACE | {name: b"mine"}
+    assert "holds another app" in push(fails=True) and not hub.commits
+    push("--overwrite")
+    assert b"startPage" in hub.repos[SPACE]["index.html"]
+
+
+def test_nothing_is_created_if_the_site_cannot_be_built(push, hub, monkeypatch):
+    def offline():
+        raise OSError("no runtime")
+
+    monkeypatch.setattr(web_runtime, "runtime_files", offline)
+    assert "no runtime" in push(fails=True) and not hub.repos

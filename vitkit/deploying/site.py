@@ -1,0 +1,147 @@
+"""A static site that runs the model in its visitor's browser. transformers.js loads the same folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from ..formats.destination import model_paths, require_apart
+from ..formats.exporting import naming_what_is_lacking
+from ..formats.onnx_format import open_session, require_onnx
+from ..formats.opening import open_model
+from ..framing import PROCESSOR_FILE, Framing
+from ..hub.exported_card import copy_card
+from ..network import Network
+from ..pages.rendering import render
+from ..pages.trying import describe
+from ..support.answers import STATUSES
+from ..support.outputs import output_folder, write_json
+from ..support.ownership import CARD, GRAPH_FOLDER
+from . import web_runtime
+from .small_graph import small_graph
+from .status_graph import STATUS_GRAPH, write_status_graph
+
+PAGE, GRAPH = "index.html", f"{GRAPH_FOLDER}/model.onnx"
+_FILES = PAGE, GRAPH_FOLDER, "config.json", PROCESSOR_FILE, *web_runtime.FILES
+_TOLERANCE = 0.25  # of the largest logit, or of 4 if that is more; rounding costs far less, even on pictures so strange
+
+
+def export_site(source: str | Path, output: Path, overwrite: bool = False) -> float:
+    """Return the largest difference between the site's logits and ours."""
+    require_apart(output, model_paths(source))
+    claim = output_folder(output, overwrite, [*_FILES, STATUS_GRAPH, CARD], inputs=[source])
+    with claim as folder, folder.replacing() as draft:
+        copy_card(source, draft, "web", output.resolve().name)
+        return write_site(source, draft, output.resolve().name)
+
+
+def write_site(source: str | Path, folder: Path, name: str, file_hosts: Sequence[str] = ()) -> float:
+    """`file_hosts` are where the site's own host sends a browser on to for a large file."""
+    require_onnx()
+    model = open_model(source)
+    with naming_what_is_lacking("web", source):
+        if model.image_processor.resample > Image.Resampling.HAMMING:
+            raise NotImplementedError("a resampling filter that is newer than Pillow's first six")
+        graph = small_graph(model)
+    difference = _checked_difference(model, graph)
+    (folder / GRAPH_FOLDER).mkdir()
+    for file, content in (web_runtime.runtime_files() | {GRAPH: graph}).items():
+        (folder / file).write_bytes(content)
+    write_status_graph(source, model, folder)
+    write_json(folder / "config.json", _config(model))
+    write_json(folder / PROCESSOR_FILE, _preprocessing(model.image_processor))
+    content = describe(source, name) | {"can_abstain": (folder / STATUS_GRAPH).exists()}
+    page = render("deploying/site.html.jinja", content, plan=_plan(model, folder), file_hosts=file_hosts)
+    (folder / PAGE).write_text(page, "utf-8")
+    return difference
+
+
+def _checked_difference(model: Network, graph: bytes) -> float:
+    """On two pictures of blotches."""
+    framing = model.image_processor
+    colours = torch.rand(2, framing.num_channels, 6, 6, generator=torch.Generator().manual_seed(0))
+    offset, gain = map(torch.from_numpy, framing.normalisation())
+    pixels = 255 * F.interpolate(colours, framing.output_size, mode="bilinear") * gain + offset
+    ours = model.outputs(pixels).logits
+    (theirs,) = open_session(graph).run(["logits"], {"pixel_values": pixels.expand(-1, 3, -1, -1).contiguous().numpy()})
+    gap = (torch.from_numpy(theirs) - ours).abs().max().item()
+    if not gap <= _TOLERANCE * max(4.0, ours.abs().max().item()):
+        raise ValueError(
+            f"with 8-bit weights, the model's logits change by {gap:.2g}, so no site was made; "
+            "use `vitkit serve`, or --format standalone"
+        )
+    return gap
+
+
+def _plan(model: Network, folder: Path) -> dict[str, Any]:
+    """What worker.js needs to know."""
+    downloads = {"runtime": web_runtime.BINARY, "model": GRAPH, "status": STATUS_GRAPH}
+    return {
+        "script": web_runtime.SCRIPT,
+        "downloads": {
+            part: {"file": file, "bytes": (folder / file).stat().st_size}
+            for part, file in downloads.items()
+            if (folder / file).exists()
+        },
+        "labels": model.config.labels,
+        "problemType": model.config.problem_type,
+        "statuses": STATUSES,
+        "framing": framing_plan(model.image_processor),
+    }
+
+
+def framing_plan(framing: Framing) -> dict[str, Any]:
+    """What framing.js needs to know."""
+    offset, gain = framing.normalisation()
+    return {
+        "size": framing.size if framing.do_resize else None,
+        "crops": framing.do_center_crop,
+        "roundsCrop": framing.round_crop,
+        "output": list(framing.output_size),
+        "filter": Image.Resampling(framing.resample).name.lower(),
+        "isGrey": framing.num_channels == 1,
+        "bitDepth": framing.bit_depth,
+        "offset": _for_rgb(offset.ravel().tolist()),
+        "gain": _for_rgb(gain.ravel().tolist()),
+    }
+
+
+def _config(model: Network) -> dict[str, Any]:
+    """To transformers.js a "vit" is any graph from `pixel_values` to `logits`.
+
+    With the type stated, it looks for model.onnx in a browser as it does in Node.
+    """
+    return {
+        "model_type": "vit",
+        "architectures": ["ViTForImageClassification"],
+        "id2label": dict(enumerate(model.config.labels)),
+        "problem_type": model.config.problem_type,
+        "transformers.js_config": {"dtype": "fp32"},
+    }
+
+
+def _preprocessing(framing: Framing) -> dict[str, Any]:
+    """In the terms of transformers.js."""
+    mean, std = framing.statistics()
+    height, width = framing.output_size
+    side = max(framing.resized_size)
+    return {
+        "image_processor_type": "ViTImageProcessor",
+        "do_resize": framing.do_resize,
+        "size": {"shortest_edge": side, "longest_edge": side} if framing.pads else framing.size,
+        "resample": Image.Resampling.LANCZOS,  # Its other filters do not smooth a photo before they shrink it.
+        "do_center_crop": framing.do_center_crop,
+        "crop_size": {"height": height, "width": width},
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": _for_rgb(mean),
+        "image_std": _for_rgb(std),
+    }
+
+
+def _for_rgb(values: list[float]) -> list[float]:
+    return values * 3 if len(values) == 1 else values
