@@ -86,6 +86,14 @@ def hub(tmp_path):
         yield server
 
 
+@pytest.fixture
+def no_web_runtime(monkeypatch):
+    """For a site that no browser opens, so that nothing is downloaded."""
+    from vitkit.deploying import web_runtime
+
+    monkeypatch.setattr(web_runtime, "runtime_files", lambda: dict.fromkeys(web_runtime.FILES, b"left out"))
+
+
 @pytest.fixture(scope="session")
 def fork_server(tmp_path_factory):
     """The link to the cache, and the Hub's port."""

@@ -187,7 +187,7 @@ def test_the_notebook(desk, forked, monkeypatch):
     nbclient.execute(notebook, cwd=desk, timeout=240)
     shown = str([cell.get("outputs") for cell in notebook.cells])
     assert re.search(r"Left out [1-9].*accuracy +100.0%.*http://127.0.0.1", shown)
-    assert list(desk.glob("sorted/rust/*.jpg")) and "app.py" in hub.repos["spaces/me/leaves"]
+    assert list(desk.glob("sorted/rust/*.jpg")) and "index.html" in hub.repos["spaces/me/leaves"]
 
 
 @pytest.mark.parametrize("name", PAGES)
