@@ -167,23 +167,3 @@ def test_a_broken_model_gives_no_answer(desk, tmp_path):
 
 def test_a_port_in_use_is_one_line(cli, desk, url):
     assert "choose another --port" in cli("serve", desk / "<b>model", "--port", httpx.URL(url).port, fails=True)
-
-
-def test_a_space_runs_from_its_own_files(cli, desk, forked, tmp_path):
-    hub = forked.hub
-    hub.repos["spaces/me/pets"] = {"app.py": b"print('mine')"}
-    push = "-m", "vitkit", "push", desk / "<b>model", "me/pets", "--space", "--json"
-    assert "holds another app" in forked(*push, check=False).stderr and not hub.commits
-    hub.repos["spaces/me/pets"] = {"app.py": b"# Written by `vitkit push --space`.", "model/model.onnx": b"old"}
-    assert json.loads(forked(*push).stdout)["space_url"] == f"{hub.url}/spaces/me/pets"
-    files = hub.repos["spaces/me/pets"]
-    assert "model.safetensors" in hub.repos["me/pets"] and not files.keys() & {"model/run.json", "model/model.onnx"}
-    assert b"sdk: gradio" in files["README.md"] and b"transformers" in files["requirements.txt"]
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    env = {"GRADIO_SERVER_PORT": str(free_port()), "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
-    with running("app.py", cwd=tmp_path, env=env) as url:
-        expected = predicted(cli, desk)
-        assert_same(ask(url, *(Path(record["path"]) for record in expected)), expected)
-    assert (tmp_path / "vitkit/serving/__pycache__").exists()  # So it ran its own copy.

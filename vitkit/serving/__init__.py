@@ -1,1 +1,1 @@
-"""A web page and an HTTP API for a model, on this computer or as a Hub Space."""
+"""A web page and an HTTP API for a model."""
