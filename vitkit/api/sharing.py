@@ -37,9 +37,8 @@ def push(args: Push) -> results.Push:
         built_site(folder, args.repo) if args.space else nullcontext() as site,
         publishing.prepared(folder, args.repo, args.private, write_summary, args.overwrite) as model,
     ):
-        space = (
-            space_upload(site, model.remote, args.overwrite) if site else None
-        )  # It may refuse, so before any upload.
+        # It may refuse, so before any upload.
+        space = space_upload(site, model.remote, args.overwrite) if site else None
         model.send()
         record, lines = model.record(), model.lines()
         if space:

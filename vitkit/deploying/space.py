@@ -15,11 +15,8 @@ from ..support.ownership import CARD, LICENCE, RECEIPT
 from . import gradio_space
 from .site import PAGE, write_site
 
-_FILE_HOSTS = (
-    "https://huggingface.co",
-    "https://*.huggingface.co",
-    "https://*.hf.co",
-)  # The Hub's large files lie there.
+# The Hub sends a browser on to these for a large file.
+_FILE_HOSTS = "https://huggingface.co", "https://*.huggingface.co", "https://*.hf.co"
 _NEW_CARD, _NEW_PAGE = b"spaces-config-reference", b"Welcome to your static Space!"  # in what a new Space starts with
 
 
