@@ -1,6 +1,7 @@
 """`evaluate --against`."""
 
 import itertools
+import json
 import shutil
 
 import numpy as np
@@ -142,6 +143,16 @@ def test_with_several_labels_all_must_be_right(base, headed, tmp_path):
     against = vitkit.evaluate(new, pairs[24:], against=headed).against
     assert [each["label"] for each in against["mended"]] == [["blue", "red"]] * 4 and not against["broke"]
     assert vitkit.evaluate(new, pairs[24:], against=new).against["accuracy"] == 1
+
+
+def test_models_on_the_hub(forked, headed, fresh, tmp_path):
+    old = saved(tmp_path / "old", COLOURS)
+    forked.hub.put("me/new", old)
+    forked.hub.put("me/old", headed)
+    command = "evaluate", "me/new", fresh, "--against", "me/old", "--report", "report.html", "--train-data", fresh
+    against = json.loads(forked("-m", "vitkit", *command, "--json").stdout)["against"]
+    assert {each["file"] for each in against["broke"]} == right_files(headed, fresh) - right_files(old, fresh) != set()
+    assert "Against the old model, me/old" in (tmp_path / "report.html").read_text()
 
 
 def test_the_report_replaces_no_file_of_the_old_model(cli, headed, fresh, tmp_path):

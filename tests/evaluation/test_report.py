@@ -73,7 +73,7 @@ def test_from_the_worst_class_to_its_photos_and_their_neighbours(visit, base, tm
         page.keyboard.press(key)
     assert shown(page) == wrong(result, predicted=first)
     page.press("#back", "Enter")
-    for key in "Tab", "ArrowDown", "Enter":
+    for key in *["Tab"] * 4, "ArrowDown", "Enter":  # Past the three commonest cells, into the matrix
         page.keyboard.press(key)
     assert shown(page) == wrong(result, label=third, predicted=second)
     page.press("#mistakes .photo >> nth=0", "Enter")

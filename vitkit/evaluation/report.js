@@ -4,7 +4,7 @@
 const { classes, multiLabel, isCompared, perClass, matrix, photos, training } = content;
 const NO_LABEL = classes.length;
 const CARDS_AT_ONCE = 500;
-const COMMONEST_CELLS = 6;
+const COMMONEST_CELLS = 5;
 const KINDS = {
   wrong: { title: "Wrong", has: (each) => each.change <= 0 },
   mended: { title: "Mended", has: (each) => each.change > 0 },
@@ -83,6 +83,7 @@ function show({ kind, id, title = KINDS[kind].title, has = () => true }) {
   const isOfClass = (cell) => cell[0] === id || (multiLabel && cell[1] === id);
   const cells = kind === "wrong" ? ofKind.flatMap((each) => cellsOf(each).filter(isOfClass)) : [];
   byId("within").replaceChildren(...cellButtons(cells));
+  byId("within").hidden = byId("within").children.length < 2;
   byId("mistakes").replaceChildren();
   showMore();
 }
@@ -117,14 +118,20 @@ function cellButtons(cells, most = Infinity) {
   });
 }
 
+// An unknown photo's score means nothing.
+function certainty({ score, status }) {
+  if (status === "unknown") return "unlike the training photos";
+  return status ? `${percent(score)}, ${status}` : percent(score);
+}
+
 function card(each) {
   const line = (title, names, more) => element("div", {}, `${title} `, element("b", {}, names.join(" + ") || "nothing"), more);
   const lines = [line("Labelled", named(each.truth))];
-  if (!multiLabel) lines.push(line("Said", named(each.said), each.status !== "unknown" && ` (${percent(each.score)})`));
+  if (!multiLabel) lines.push(line("Said", named(each.said), ` (${certainty(each)})`));
   if (multiLabel && missed(each).length) lines.push(line("Missed", named(missed(each))));
   if (multiLabel && extra(each).length) lines.push(line("Extra", named(extra(each))));
   if (isCompared) lines.push(each.change < 0 ? element("div", {}, "The old model was right") : line("The old model said", each.oldSaid));
-  const caption = element("figcaption", {}, ...lines, element("small", {}, each.name), answer({ status: each.status, predictions: [] }));
+  const caption = element("figcaption", {}, ...lines, element("small", {}, each.name));
   const similar = each.similar?.map((place) => trainingPhoto(training[place], named(each.truth)));
   const picture = each.picture && photo(each.picture, each.name);
   return element("figure", { className: "card" }, picture, caption, similar && element("div", { className: "similar" }, ...similar));
