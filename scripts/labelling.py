@@ -26,7 +26,7 @@ from vitkit.features.probing import ProbeData, fit_heads
 from vitkit.reviewing.findings import feature_reader
 from vitkit.reviewing.labelling import rank_new
 
-SEEDS, RANDOM_DRAWS, POOL_SHARE = 5, 4, 0.8
+SEEDS, RANDOM_DRAWS, POOL_SHARE = 5, 2, 0.8
 ROUNDS = {"70 in one round": [70], "70 in two rounds": [40, 30]}
 
 
