@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import AWKWARD_NAMES, COLOURS, make_photos
 from playwright.sync_api import expect
 
 import vitkit
+from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
 
 MARKED = ".card.marked"
@@ -92,9 +94,17 @@ def test_no_stray_key_decides(tab, photos, base, tmp_path):
     expect(tab.locator(MARKED)).to_be_in_viewport()
     tab.click("#save")
     tab.mouse.click(3, 400)
+    expect(tab.locator(f"{MARKED} img")).to_be_in_viewport(ratio=0.7)
     seen = marked_file(tab)
-    for key in "Control+k", "Alt+d", "Shift+D", "e", "d", "Escape", "c", "d", "ArrowDown", "ArrowDown", "Escape":
+    for key in "Control+k", "Alt+d", "Shift+D":
         tab.keyboard.press(key)
+    for opening in "e", "c":
+        tab.keyboard.press(opening)
+        expect(tab.locator("dialog[open]")).to_have_count(1)
+        for key in "d", "ArrowDown", "ArrowDown", "Escape":
+            tab.keyboard.press(key)
+        expect(tab.locator("dialog[open]")).to_have_count(0)
+        assert tab.inner_text("#tally") == ""
     tab.evaluate("document.querySelector('select').focus({preventScroll: true})")
     tab.keyboard.press("d")
     assert tab.inner_text("#tally") == ""
@@ -107,18 +117,23 @@ def test_no_stray_key_decides(tab, photos, base, tmp_path):
     tab.click("#save")
 
 
-def test_one_of_several_labels_is_changed_alone(tab, base, tmp_path):
+def test_one_of_several_labels_is_changed_alone_and_groups_stay(tab, new_photos, base, tmp_path):
     files = sorted(make_photos(tmp_path / "photos", 5).glob("*/*"))
     rows = {file.relative_to(tmp_path).as_posix(): [file.parent.name, "a;b", "=1"] for file in files}
-    (tmp_path / "tags.jsonl").write_text("\n".join(json.dumps({"file": f, "label": v}) for f, v in rows.items()))
-    vitkit.review(tmp_path / "tags.jsonl", model=base, report=tmp_path / "review.html")
+    lines = (json.dumps({"file": file, "label": rows[file], "farmer": Path(file).stem}) for file in rows)
+    (tags := tmp_path / "tags.jsonl").write_text("\n".join(lines))
+    vitkit.review(tags, unlabelled=new_photos, group_column="farmer", model=base, report=tmp_path / "review.html")
     tab.goto((tmp_path / "review.html").as_uri())
+    rows[marked_file(tab)] = ["=1", "a;b", Path(marked_file(tab)).stem.split("-")[0]]
+    tab.keyboard.press("a")
     tab.click("text=All images")
     rows[marked_file(tab)] = ["blue", "=1", "red"]
     tab.click(f"{MARKED} [data-action=choose]")
     for name in "red", "a;b", "Close":
         tab.locator("#chooser").get_by_text(name, exact=True).click()
     assert save(tab, tmp_path / "reviewed.jsonl") == rows
+    groups = load_data(tmp_path / "reviewed.jsonl", ReadOptions(group_column="farmer")).splits["train"].groups
+    assert sorted(Counter(groups.tolist()).values()) == [1, 3, 3, 3, 3, 3]
 
 
 def test_from_no_labels_to_a_model_in_two_rounds(cli, tab, new_photos, base, tmp_path, monkeypatch):

@@ -149,7 +149,7 @@ def _after_review(args: Review, metrics: dict[str, Any]) -> list[str]:
     if manifest is None:
         return lines
     reading = [f"--group-column={args.group_column}"] if args.group_column and metrics["count"] else []
-    reading += ["--exact-labels"] if args.exact_labels else []
+    reading += [flag_of(name) for name in ("exact_labels", "labels_checked") if getattr(args, name)]
     lines += [
         f"Save its manifest as {manifest}, and then:",
         f"  {shlex.join([_program(), 'train', manifest, *reading, '--output', 'my-model'])}",

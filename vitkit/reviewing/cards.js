@@ -28,7 +28,9 @@ class Card {
   constructor(row, isInConflict, onAction) {
     const name = row.file ?? row.name;
     const button = (action, text) => {
-      this.#buttons[action] = element("button", { onclick: () => onAction(this, action) }, text);
+      // The second half of a double click in the list of classes falls on whatever lies under it.
+      const onclick = ({ detail }) => detail > 1 || onAction(this, action);
+      this.#buttons[action] = element("button", { onclick }, text);
       this.#buttons[action].dataset.action = action;
       return this.#buttons[action];
     };
