@@ -123,7 +123,7 @@ def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.
 
 
 def explained(
-    model: ViTForImageClassification, file: str, image: Image.Image, method: str = "gradient", target: int | None = None
+    model: ViTForImageClassification, file: Any, image: Image.Image, method: str = "gradient", target: int | None = None
 ) -> tuple[Image.Image, Tensor, Tensor]:
     """The file's `image` under its heat map; the map; and the logits."""
     processor = model.image_processor
