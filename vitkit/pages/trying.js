@@ -8,12 +8,19 @@
 "use strict";
 
 const CARDS_PER_PAGE = 48;
+const MOST_GUESSES = 20;
 const REDRAW_MILLISECONDS = 100;
 const STATUS_NAMES = { sure: "Sure", unsure: "Unsure", unknown: "Unknown", error: "Not read" };
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const statusOf = ({ record }) => (record?.error ? "error" : record?.status);
 const classesOf = ({ record }) => (record ? labelsThatApply(record, content.multi_label) : []);
+
+// A model may have thousands of labels.
+function shortened(record) {
+  const count = Math.max(MOST_GUESSES, labelsThatApply({ predictions: record.predictions }, content.multi_label).length);
+  return { ...record, predictions: record.predictions?.slice(0, count) };
+}
 
 // Photos, each { file, name, record }, and the asking about those that have no record yet.
 class Work {
@@ -49,7 +56,7 @@ class Work {
       const photo = this.#waiting.shift();
       try {
         await this.backend.ready;
-        photo.record = await this.backend.answer(photo.file);
+        photo.record = shortened(await this.backend.answer(photo.file));
       } catch (error) {
         this.#waiting.unshift(photo);
         this.isPaused = true;
@@ -154,6 +161,7 @@ class Gallery {
     const statuses = content.can_abstain ? Object.keys(STATUS_NAMES) : ["error"];
     byId("status").append(new Option("All", ""), ...statuses.map((status) => new Option("", status)));
     byId("status").onchange = () => this.turnTo(0);
+    byId("filters").addEventListener("focusout", () => this.draw());
     byId("filters").prepend(this.#classFilter.node);
     for (const [id, step] of [["earlier", -1], ["later", 1]]) {
       byId(id).onclick = () => {
@@ -177,7 +185,9 @@ class Gallery {
 
   draw() {
     const photos = [...this.work.batches].reverse().flat();
-    this.#drawFilters(photos);
+    // A list that is in use would change under the user's hand.
+    const isInUse = byId("filters").querySelector("select:focus") !== null;
+    if (!isInUse || this.work.isPaused || photos.every(({ record }) => record)) this.#drawFilters(photos);
     const [name, status] = [this.#classFilter.chosen, byId("status").value];
     const ofClass = name === null ? photos : photos.filter((each) => classesOf(each).includes(name));
     const matching = status ? ofClass.filter((each) => statusOf(each) === status) : ofClass;

@@ -99,4 +99,4 @@ class Batcher:
         return [(row.logits, self._status(row)) for row in self._classifier.engine(torch.stack(images)).rows()]
 
     def _status(self, row: EngineOutputs) -> str | None:
-        return self._known and self._known.status(row.logits, row.pooled, self._classifier.task)
+        return self._known.status(row.logits, row.pooled, self._classifier.task) if self._known else None

@@ -18,9 +18,9 @@ TASK_OF_FUNCTION = {"softmax": Task.SINGLE_LABEL, "sigmoid": Task.MULTI_LABEL, "
 class Parameters(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    top_k: int | None = Field(None, ge=1, description="As in the query.")
+    top_k: int | None = Field(default=None, ge=1, description="As in the query.")
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = Field(
-        None, description="How logits become scores. The default is the model's own way."
+        default=None, description="How logits become scores. The default is the model's own way."
     )
 
 

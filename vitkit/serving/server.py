@@ -16,7 +16,7 @@ _GRACE_SECONDS = 5  # for requests that are under way when it stops
 
 
 @contextmanager
-def serving(source: str | Path, host: str, port: int, device: str | None = None, title: str = "") -> Iterator[str]:
+def serving(source: str | Path, host: str, port: int, device: str | None = None) -> Iterator[str]:
     """Yield the page's URL, once it answers."""
     try:
         import fastapi  # noqa: F401
@@ -28,7 +28,7 @@ def serving(source: str | Path, host: str, port: int, device: str | None = None,
 
     with _listening(host, port) as listener, closing(Answerer(source, device)) as answerer:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        app = build_app(answerer, describe(source, title or _name(source)), is_local)
+        app = build_app(answerer, describe(source, _name(source)), is_local)
         config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS)
         server, url = uvicorn.Server(config), _url(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
