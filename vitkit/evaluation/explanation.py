@@ -168,8 +168,9 @@ def _with_similar(
     picture: Image.Image, model: ViTForImageClassification, file: str, label: str, photos: Split
 ) -> tuple[Image.Image, list[dict[str, Any]]]:
     """The picture above the training photos that are most like the file, and a record of each."""
-    pixels = model.image_processor(file, return_tensors="pt").pixel_values.to(model.device)
-    similar = find_similar(model, model.device, photos, model.outputs(pixels).pooled.cpu(), [(label,)])
+    device = model.vit.norm.weight.device
+    pixels = model.image_processor(file, return_tensors="pt").pixel_values.to(device)
+    similar = find_similar(model, device, photos, model.outputs(pixels).pooled.cpu(), [(label,)])
     photos, (nearest,) = similar.photos, similar.nearest
     indices = sorted(index for index, _ in nearest)
     sources = dict(zip(indices, photos.select(indices), strict=True))
