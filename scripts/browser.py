@@ -3,6 +3,7 @@
     python scripts/browser.py MODEL SITE TEST_FOLDER --store answers.json [--seconds 60]
 
 The store keeps what is done, so a run can be cut short and taken up again; photos go in a fixed, shuffled order.
+With `--closest-first` those go first whose two best logits lie nearest, since rounding can change no other label.
 With `--transformers-js DIR`, where `npm install @huggingface/transformers` was run, its pipeline answers instead.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import csv
 import functools
 import json
+import math
 import random
 import shutil
 import subprocess
@@ -122,6 +124,12 @@ def pipeline_in_node(site: Path, installed: Path):
         yield answer
 
 
+def lead(photo: dict) -> float:
+    """Of Python's best logit over its second."""
+    second, best = sorted(photo["scores"].values())[-2:]
+    return math.log(best / max(second, 1e-30))
+
+
 def report(photos: list[dict], site: Path, way: str) -> dict:
     done = [photo for photo in photos if way in photo]
     best = [max(photo["scores"], key=photo["scores"].get) for photo in done]
@@ -129,13 +137,18 @@ def report(photos: list[dict], site: Path, way: str) -> dict:
     def share(flags) -> float:
         return round(100 * sum(flags) / len(done), 1)
 
+    changed = [photo for label, photo in zip(best, done, strict=True) if label != photo[way]["label"]]
     gaps = sorted(abs(float(photo[way]["score"]) - photo["scores"][photo[way]["label"]]) for photo in done)
     return {
         "photos": f"{len(done)} of {len(photos)}",
         "site_mb": round(sum(file.stat().st_size for file in site.rglob("*") if file.is_file()) / 1e6, 1),
         "python": share(label == photo["truth"] for label, photo in zip(best, done, strict=True)),
         way: share(photo[way]["label"] == photo["truth"] for photo in done),
-        "same_label": share(label == photo[way]["label"] for label, photo in zip(best, done, strict=True)),
+        "changed": len(changed),
+        "mended": sum(photo[way]["label"] == photo["truth"] for photo in changed),
+        "broken": sum(max(photo["scores"], key=photo["scores"].get) == photo["truth"] for photo in changed),
+        "widest_lead_changed": round(max(map(lead, changed), default=0), 2),
+        "least_lead_left": round(min((lead(photo) for photo in photos if way not in photo), default=math.inf), 2),
         "same_status": share(photo["status"] == photo[way]["status"] for photo in done) if way == "page" else None,
         "mean_score_gap": round(sum(gaps) / len(gaps), 4),
         "least_seconds_each": round(min(photo[way]["seconds"] for photo in done), 2),
@@ -148,6 +161,7 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--store", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=float("inf"))
+    parser.add_argument("--closest-first", action="store_true")
     parser.add_argument("--transformers-js", type=Path, metavar="DIR")
     parser.add_argument("--node", action="store_true", help="run transformers.js in Node, and not in Chromium")
     args = parser.parse_args()
@@ -163,6 +177,8 @@ def main() -> None:
         way, answering = "pipeline_in_browser", pipeline_in_browser(args.site, args.transformers_js, args.data)
 
     if waiting := [photo for photo in photos if way not in photo]:
+        if args.closest_first:
+            waiting.sort(key=lead)
         with answering as answer:
             for start in range(0, len(waiting), BATCH):
                 batch, began = waiting[start : start + BATCH], time.monotonic()
