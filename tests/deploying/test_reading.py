@@ -1,4 +1,4 @@
-"""The browser's pixels are those of framing.py, or else an error."""
+"""The browser's pixels are those of framing.py, or else an error, and its scores are those of answers.py."""
 
 import base64
 import io
@@ -11,8 +11,10 @@ import pytest
 from helpers import scene
 from PIL import Image, ImageCms, PngImagePlugin
 
+from vitkit.architecture import Task
 from vitkit.deploying.site import framing_plan
 from vitkit.framing import Framing
+from vitkit.support.answers import ranked
 
 PHOTO = scene(0).crop((0, 0, 91, 60))
 READ = """([content, framing]) =>
@@ -85,6 +87,15 @@ def test_files_as_people_save_them(read):
     framing = Framing(32)
     gaps = {name: np.abs(read(each, framing) - framing.pixels(each)).mean() for name, each in contents.items()}
     assert {name: gap for name, gap in gaps.items() if gap > 1} == {}
+
+
+def test_scores_for_every_task(page):
+    page.add_script_tag(content=files("vitkit.deploying").joinpath("worker.js").read_text("utf-8"))
+    logits, labels = [0.5, -2.0, 900.0, 0.5], list("abcd")
+    for task in None, *(each.value for each in Task):
+        given = [{"labels": labels, "problemType": task}, logits]
+        found = page.evaluate("([given, logits]) => ((plan = given), ranked(logits))", given)
+        assert found == [pytest.approx(each) for each in ranked(np.array(logits), labels, task, 4)]
 
 
 def test_what_it_would_misread_is_an_error(read):

@@ -212,7 +212,10 @@ def optimize(args: Arguments) -> Output:
 def export(args: Arguments) -> Output:
     result = api.export(**args.given)
     check = f"in {result.format} its logits differ from ours by at most {result.max_logit_difference:.1e}"
-    yield result.metrics, [f"Wrote {result.output}; {check}"]
+    lines = [f"Wrote {result.output}; {check}"]
+    if result.format == "web":
+        lines.append("To try it, run `python -m http.server --bind 127.0.0.1` there, and open http://127.0.0.1:8000")
+    yield result.metrics, lines
 
 
 def push(args: Arguments) -> Output:

@@ -12,6 +12,7 @@ function inBrowser() {
   const call = (job, input) =>
     new Promise((resolve, reject) => {
       const { port1, port2 } = new MessageChannel();
+      worker.onerror = ({ message }) => reject(new Error(`The model cannot run here (${message}); try a newer browser.`));
       port1.onmessage = ({ data }) => {
         port1.close();
         "failure" in data ? reject(new Error(data.failure)) : resolve(data.result);

@@ -53,8 +53,8 @@ def write_site(source: str | Path, folder: Path, name: str, file_hosts: Sequence
     write_status_graph(source, model, folder)
     write_json(folder / "config.json", _config(model))
     write_json(folder / PROCESSOR_FILE, _preprocessing(model.image_processor))
-    content = describe(source, name) | {"can_abstain": (folder / STATUS_GRAPH).exists()}
-    page = render("deploying/site.html.jinja", content, plan=_plan(model, folder), file_hosts=file_hosts)
+    described = describe(source, name) | {"can_abstain": (folder / STATUS_GRAPH).exists()}
+    page = render("deploying/site.html.jinja", described, plan=_plan(model, folder), file_hosts=file_hosts)
     (folder / PAGE).write_text(page, "utf-8")
     return difference
 
