@@ -201,7 +201,7 @@ def _verdict(result: dict[str, Any], lost: str) -> list[str]:
     measured = f"Chose {result['chosen']}: {speed}, {_drop(result)} {lost} on {result['images']} images"
     if result["judged_on"] == "new":
         return [f"{measured}; on new ones like them, expect at most {result['most_drop']:.1f}."]
-    advice = "To know the loss on other photos, run `vitkit evaluate` on some with both models."
+    advice = "To know the loss on other photos, run `vitkit evaluate NEW PHOTOS --against OLD`."
     return [f"{measured}.", f"{_WHY_NO_PROMISE[result['judged_on']]} {advice}"]
 
 
