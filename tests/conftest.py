@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -17,6 +18,10 @@ from vitkit.cli import main
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk the millions of objects of the libraries.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ A server imports those libraries once, but never vitkit, and each program is for
 read the Hub's address as they load, so all these programs share one address, and one link to the cache.
 """
 
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -17,7 +18,7 @@ from unittest.mock import patch
 
 _LIBRARIES = [
     *("transformers.pipelines", "transformers.trainer", "torch._dynamo"),
-    *("datasets", "evaluate", "matplotlib.figure", "scipy.optimize"),
+    *("datasets", "evaluate", "matplotlib.figure", "scipy.optimize", "peft", "timm"),
 ]
 _CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -50,6 +51,7 @@ class Program:
 
 def _main(arguments, cwd, env, logs):
     assert "vitkit" not in sys.modules
+    gc.freeze()  # A collection would copy every page of the libraries' objects.
     for descriptor, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.

@@ -1,5 +1,7 @@
 """The command line: parsing and printing only. Anything that needs torch is imported by the command that uses it."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -66,6 +68,7 @@ def _run(parsed: Namespace, typed: list[str]) -> printing.Output:
     name = parsed.command
     args = COMMANDS[name].of({option: value for option, value in vars(parsed).items() if value != []})
     keep_freed_memory()  # This process is ours, so we may tune its allocator.
+    atexit.register(gc.freeze)  # Python's last collections would spend most of a second on torch's objects.
     if name not in _WITHOUT_TRANSFORMERS:
         printing.hide_loading_bars()
     return printing.train(args, typed) if isinstance(args, Train) else getattr(printing, name)(args)
