@@ -14,7 +14,7 @@ from ..api.arguments import Arguments
 from ..api.learning import Review, Train
 from ..api.results import answer_text
 from ..data.options import ReadOptions
-from ..support.machine import CACHE_LIMIT_VARIABLE, keep_threads_to_cores
+from ..support.machine import CACHE_LIMIT_VARIABLE, import_torch_quickly, keep_threads_to_cores
 from ..support.options import declared, flag_of
 from ..training.methods import get_method
 from . import tables
@@ -112,6 +112,7 @@ def calibrate(args: Arguments) -> Output:
 
 
 def predict(args: running.Predict) -> Output:
+    import_torch_quickly()
     from ..formats.opening import read_plain
     from ..inference.habits import Drift
     from ..support.answers import SOME_UNREADABLE

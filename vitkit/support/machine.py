@@ -1,6 +1,7 @@
 """What this machine offers: a device, cores, memory, and threads that work ahead."""
 
 import ctypes
+import gc
 import importlib.util
 import logging
 import math
@@ -8,6 +9,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -163,6 +165,18 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 * 2**20)
         libc.mallopt(trim_threshold, 512 * 2**20)
+
+
+def import_torch_quickly() -> None:
+    """Its many objects all stay, so the collector's walks over them would be wasted. For a process that is ours."""
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def release_freed_memory() -> None:
