@@ -21,13 +21,17 @@ def render(template: str, content: Any, **values: Any) -> str:
 
 
 def thumbnail(source: Any, side: int = 200) -> str:
-    image = read_image(source, min_side=2 * side, bit_depth=None)
+    """As a URL that holds the picture."""
+    return f"data:image/jpeg;base64,{base64.b64encode(as_jpeg(shrunk(source, side, 2 * side))).decode()}"
+
+
+def shrunk(source: Any, side: int, decoded_side: int) -> Image.Image:
+    image = read_image(source, min_side=decoded_side, bit_depth=None)
     image.thumbnail((side, side))
-    return picture_url(image)
+    return image
 
 
-def picture_url(image: Image.Image) -> str:
-    """A URL that holds the picture."""
+def as_jpeg(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return buffer.getvalue()

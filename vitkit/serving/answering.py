@@ -1,6 +1,5 @@
 """What the server says about an image, and the pictures that it draws of it."""
 
-import io
 import threading
 from pathlib import Path
 
@@ -9,9 +8,9 @@ from PIL import Image
 
 from ..evaluation.explanation import explained
 from ..formats.opening import open_model
-from ..image_reading import read_image
 from ..inference.classifier import Classifier
 from ..inference.streaming import require_finite
+from ..pages.rendering import as_jpeg, shrunk
 from ..support.answers import Predictions, to_scores
 from ..support.text import first_few
 from .batching import Batcher
@@ -44,7 +43,7 @@ class Answerer:
         return [each | {"status": status} for each in predictions]
 
     async def preview(self, image: bytes) -> bytes:
-        return await self._batcher.on_decoder(lambda: _jpeg(_picture(image)))
+        return await self._batcher.on_decoder(lambda: as_jpeg(_picture(image)))
 
     async def heat_map(self, image: bytes, label: str) -> bytes:
         labels = self._classifier.labels
@@ -55,19 +54,11 @@ class Answerer:
     def _heat_map(self, image: bytes, target: int) -> bytes:
         with self._model_lock:
             picture, _, _ = explained(self._model, image, _picture(image), target=target)
-        return _jpeg(picture)
+        return as_jpeg(picture)
 
     def close(self) -> None:
         self._batcher.close()
 
 
 def _picture(image: bytes) -> Image.Image:
-    picture = read_image(image, min_side=_PICTURE_SIDE, bit_depth=None)
-    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-    return picture
-
-
-def _jpeg(picture: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=85)
-    return buffer.getvalue()
+    return shrunk(image, _PICTURE_SIDE, _PICTURE_SIDE)
