@@ -244,6 +244,13 @@ def without_int8(monkeypatch):
     monkeypatch.setattr(optimization, "_precisions", lambda _: ["fp32"])
 
 
+def test_an_activation_that_int8_lacks_still_gets_the_other_variants(cli, speeds, unseen, tmp_path):
+    tiny_model(id2label=dict(enumerate(COLOURS)), hidden_act="mish").save_pretrained(tmp_path / "model")
+    speeds(lambda _: 2)
+    result = cli("optimize", tmp_path / "model", unseen, "--max-drop", 99, "--output", tmp_path / "out")
+    assert result["improved"] and result["precision"] != "int8" and "activation mish" in cli.err
+
+
 def test_a_slower_variant_is_never_chosen(cli, speeds, without_int8, trained, unseen, tmp_path):
     speeds(lambda _: 0.9)
     flat = tmp_path / "flat"

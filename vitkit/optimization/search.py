@@ -9,6 +9,7 @@ import torch
 
 from ..data.sources import is_several
 from ..formats.destination import model_paths, require_apart
+from ..formats.network_graph import ACTIVATIONS
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import note_precision
 from ..hub.card import write_optimized_card
@@ -83,6 +84,10 @@ def _search(evaluators: list[Evaluator], may_merge: bool) -> tuple[Candidate, li
         plain.evaluator.measure(plain, to_beat=1)
     for evaluator, plain in reversed(list(zip(evaluators, tried, strict=True))):
         for precision in _precisions(evaluator.baseline.exact.engine.device):
+            activation = evaluator.shape.model.config.hidden_act
+            if precision == "int8" and activation not in ACTIVATIONS:
+                logger.warning(f"int8 is left out of the search: it cannot run the activation {activation}")
+                continue
             ladder = ladder_for(evaluator, precision)[: None if may_merge else 1]
             best = _fastest(tried)
             if precision == "fp32":  # Here the gain is at most the arithmetic that is saved.
