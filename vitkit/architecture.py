@@ -5,12 +5,12 @@ from enum import Enum
 from numbers import Real
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PRECISION_KEY = "optimized_precision"
 MOST_BLOCKS, MOST_WIDTH, MOST_PATCHES = 256, 65_536, 65_536
 _POOLINGS = "cls", "mean", "cls_mean", "attention"
 _LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
-_FORMAT_2_OPTIONS = "summary_head", *_LATER_BACKBONE_OPTIONS
+_ADDED_IN_FORMAT = dict.fromkeys(("summary_head", *_LATER_BACKBONE_OPTIONS), 2) | {"plain_head": 3}
 
 
 class Task(Enum):
@@ -55,8 +55,9 @@ class Architecture:
     head_hidden_size: int | None = None  # a width makes the head Linear-tanh-Linear
     antialias_positions: bool = False  # timm antialiases when it resizes positions; transformers does not
     token_merging: int | list[int] = 0  # tokens merged away in every block, or a count per block
-    format_version: int = 1  # Saved as 2 only if one of the options below is used, so that older code opens the rest.
-    summary_head: bool = False  # a second head, on a summary of every block, gives the logits
+    format_version: int = 1  # Raised only if one of the options below is used, so that older code opens the rest.
+    summary_head: bool = False  # the head also reads a summary of every block
+    plain_head: bool = True  # with a summary head, whether a plain one is kept beside it for exports
     num_register_tokens: int = 0
     norm_before_blocks: bool = False  # CLIP
     rotary_base: float | None = None  # DINOv3
@@ -77,8 +78,23 @@ class Architecture:
 
     @property
     def pooled_width(self) -> int:
-        """The width of what all the plain heads read."""
+        """The width of the pooled vector, with any distillation token's."""
         return max(self.num_head_tokens, 1) * self.pooled_size
+
+    @property
+    def plain_width(self) -> int:
+        """How much of that the plain heads read between them."""
+        return (1 + (self.use_distillation_token and self.use_distillation_head)) * self.pooled_size
+
+    @property
+    def summary_count(self) -> int:
+        """The vectors that sum up one block."""
+        return 3 + self.use_cls_token
+
+    @property
+    def summary_width(self) -> int:
+        """The width of what a summary head reads."""
+        return self.pooled_width + self.num_hidden_layers * self.summary_count * self.hidden_size
 
     @property
     def has_later_encoder(self) -> bool:
@@ -99,7 +115,11 @@ class Architecture:
 
     @property
     def has_two_heads(self) -> bool:
-        return self.use_distillation_token and self.use_distillation_head
+        return self.use_distillation_token and self.use_distillation_head and not self.summary_head
+
+    @property
+    def keeps_plain_head(self) -> bool:
+        return self.summary_head and self.plain_head and self.head_hidden_size is None
 
     @property
     def task(self) -> Task:
@@ -163,8 +183,9 @@ OPTIONS = [name for name in Architecture.__annotations__ if hasattr(Architecture
 def require_whole(settings: dict[str, Any]) -> None:
     """A saved config states every option. A default in place of a lost one could fit the weights, and be wrong."""
     was_saved = settings.keys() & {"auto_map", "custom_pipelines"}
-    optional = _FORMAT_2_OPTIONS if settings.get("format_version") != 2 else ()
-    lost = [name for name in (*OPTIONS, "id2label") if name not in settings and name not in optional]
+    version = settings["format_version"] if _counts(settings.get("format_version")) else 1
+    stated = [name for name in (*OPTIONS, "id2label") if _ADDED_IN_FORMAT.get(name, 1) <= version]
+    lost = [name for name in stated if name not in settings]
     if was_saved and lost:
         raise ValueError(f"this model's config.json has lost {', '.join(lost)}; restore or download it again")
 

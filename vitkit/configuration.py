@@ -1,5 +1,6 @@
 """ViTConfig and its validation."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,35 +15,39 @@ BaseConfig: Any = getattr(transformers, "PreTrainedConfig", None) or transformer
 _MOST_LABELS = 1_000_000
 # All through one file: transformers imports a folder's code anew for each file that it enters by.
 _AUTO_MAP = {
-    "AutoConfig": "modeling.ViTConfig",
-    "AutoModel": "modeling.ViTModel",
-    "AutoModelForImageClassification": "modeling.ViTForImageClassification",
-    "AutoBackbone": "modeling.ViTBackbone",
+    "AutoConfig": "modeling.VitkitConfig",
+    "AutoModel": "modeling.VitkitModel",
+    "AutoModelForImageClassification": "modeling.VitkitForImageClassification",
+    "AutoBackbone": "modeling.VitkitBackbone",
     "AutoImageProcessor": "modeling.VitkitImageProcessor",
 }
+# transformers' own classes would match none of our tensors, and answer from random ones. This entry names the file
+# that they are to read. It is no such name, so they stop, and quote it.
+_WEIGHTS_KEY = "transformers_weights"
+_NOT_FOR_BUILT_IN_CLASSES = (
+    "this is a vitkit model, which transformers' built-in classes cannot load; use "
+    "AutoModelForImageClassification or AutoModel with trust_remote_code=True, or import the class from vitkit"
+)
 
 
 def loading_entries(architectures: list[str] | None) -> dict[str, Any]:
-    """The part of config.json that tells transformers which code to run.
-
-    transformers has classes with our names, and builds those, with random weights, if `auto_map` lacks an entry or,
-    in a pipeline, if ours fails and `architectures` names one. So the map is always whole, and the names qualified.
-    """
+    """The part of config.json that tells transformers which code to run."""
 
     def pipeline(name: str, auto_class: str) -> dict[str, Any]:
         return {"impl": f"pipelines.{name}", "pt": [auto_class], "type": "image"}
 
     return {
-        "architectures": architectures and [f"vitkit.{name.removeprefix('vitkit.')}" for name in architectures],
+        "architectures": architectures and [re.sub(r"^(vitkit\.)?ViT", "Vitkit", name) for name in architectures],
         "auto_map": dict(_AUTO_MAP),
         "custom_pipelines": {
             "image-classification": pipeline("VitkitClassificationPipeline", "AutoModelForImageClassification"),
             "image-feature-extraction": pipeline("VitkitFeaturePipeline", "AutoModel"),
         },
+        _WEIGHTS_KEY: _NOT_FOR_BUILT_IN_CLASSES,
     }
 
 
-class ViTConfig(Architecture, BaseConfig):
+class VitkitConfig(Architecture, BaseConfig):
     """The architecture of a ViT or DeiT. `Architecture` lists the options; the defaults are ViT-B/16."""
 
     model_type = "vitkit"
@@ -59,7 +64,9 @@ class ViTConfig(Architecture, BaseConfig):
         # `vitkit optimize` notes its choice for one folder's weights; a model saved from here on may have others.
         settings.pop(PRECISION_KEY, None)
         output_attentions = settings.pop("output_attentions", False)  # transformers would refuse it beside sdpa.
-        super().__init__(**settings | loading_entries(settings.get("architectures")))
+        settings |= loading_entries(settings.get("architectures"))
+        del settings[_WEIGHTS_KEY]
+        super().__init__(**settings)
         self.output_attentions = output_attentions
         self.check()
         self.label2id = _label2id(self.id2label)
@@ -99,11 +106,6 @@ class ViTConfig(Architecture, BaseConfig):
         if chosen != sorted(set(chosen)) or (by_name and by_name != chosen):
             raise ValueError("out_features and out_indices must agree, and name each stage once, in order")
         self._out_indices = None if chosen in ([], [self.num_hidden_layers]) else list(out_indices or by_name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "architectures":  # transformers writes the bare class name here on every save.
-            value = loading_entries(value)[name]
-        super().__setattr__(name, value)
 
     # transformers ties attention maps to its eager back end; ours come back under any.
     @property
@@ -156,7 +158,7 @@ class ViTConfig(Architecture, BaseConfig):
         settings["label2id"] = _label2id(self.id2label)
         settings["out_indices"] = settings.pop("_out_indices", None)
         settings["out_features"] = self.out_features if settings["out_indices"] else None
-        settings["format_version"] = 2 if self.summary_head or self.has_later_backbone else 1
+        settings["format_version"] = 3 if self.summary_head else 2 if self.has_later_backbone else 1
         return settings
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -164,12 +166,15 @@ class ViTConfig(Architecture, BaseConfig):
         return super().to_diff_dict() | {"id2label": self.id2label, "label2id": _label2id(self.id2label)}
 
 
+ViTConfig = VitkitConfig  # modeling.py says why there are two names.
+
+
 def _relabelled(
     settings: dict[str, Any], num_labels: int | None, id2label: dict[Any, str] | None, label2id: dict[str, Any] | None
 ) -> dict[str, Any]:
     """The settings that other labels change. The task was that of the old ones, so it is open again.
 
-    A new head is a plain one, since the summary head is solved for, and too wide to learn well from nothing.
+    A mostly new head is a plain one, since the summary head is solved for, and too wide to learn well from nothing.
     """
     if id2label is None and label2id is not None:
         id2label = {index: name for name, index in label2id.items()}
@@ -177,8 +182,8 @@ def _relabelled(
         raise ValueError(f"num_labels={num_labels} disagrees with the {len(id2label)} names in id2label; drop one")
     old = {int(index): name for index, name in (settings.get("id2label") or {}).items()}
     if id2label is not None and {int(index): name for index, name in id2label.items()} != old:
-        keeps_head = set(id2label.values()) <= set(old.values())
-        return {"id2label": id2label, "problem_type": None} | ({} if keeps_head else {"summary_head": False})
+        is_mostly_new = 2 * len(set(id2label.values()) - set(old.values())) > len(id2label)
+        return {"id2label": id2label, "problem_type": None} | ({"summary_head": False} if is_mostly_new else {})
     if num_labels not in (None, len(old)):
         return {"id2label": None, "num_labels": num_labels, "problem_type": None, "summary_head": False}
     return {}

@@ -15,13 +15,33 @@ from .repository import converters_for, expanded, find_file, hub_options, read_j
 from .vit import Size, pair
 
 PROCESSOR_AUTO_MAP = {"AutoImageProcessor": "modeling.VitkitImageProcessor"}
+_DELIVERY = "data_format", "device"  # They change no value, and are not saved.
+_DATA_FORMATS = "channels_first", "channels_last"
 
 
 class VitkitImageProcessor(Framing, BaseImageProcessor):
-    """Read with `read_image`, resize, crop the centre, and normalise. `Framing` describes the arguments."""
+    """Read with `read_image`, resize, crop the centre, and normalise. `Framing` describes the arguments.
+
+    transformers' `data_format` and `device` say how the pixels are handed over. Its `do_convert_rgb` and
+    `disable_grouping` have nothing to decide, since each image is read on its own, into the model's channels.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        data_format: str = "channels_first",
+        device: str | torch.device | None = None,
+        do_convert_rgb: bool | None = None,
+        disable_grouping: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(*args, **settings)
+        if data_format not in _DATA_FORMATS:
+            raise ValueError(f"data_format={data_format!r} is unknown; use one of {_DATA_FORMATS}")
+        self.data_format, self.device = data_format, device
 
     def changed(self, **changes: Any) -> "VitkitImageProcessor":
-        return type(self)(**self.settings() | changes)
+        return type(self)(**self.settings() | {name: getattr(self, name) for name in _DELIVERY} | changes)
 
     def whole(self, pads: bool) -> "VitkitImageProcessor":
         """With nothing cut off: the picture is stretched to fit, or else padded."""
@@ -44,7 +64,7 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
         if channels is not None and channels != self.num_channels:
             for name in "image_mean", "image_std":
                 settings[name] = [float(np.mean(settings[name]))] * channels
-        return type(self)(**settings)
+        return self.changed(**settings)
 
     def standardize(self, pixels: torch.Tensor) -> torch.Tensor:
         """(..., channels, height, width) pixels in 0-255 as the floats that the model takes."""
@@ -74,12 +94,15 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
         values = [processor._values(image, input_data_format) for image in each_image(images)]
         if not values:
             raise ValueError("the processor was given no images")
+        if processor.data_format == "channels_last":
+            values = [each.movedim(0, -1) for each in values]
         if return_tensors is None:
             return BatchFeature({"pixel_values": [each.numpy() for each in values]})
         if len({each.shape for each in values}) > 1:
             raise ValueError("images of several sizes make no batch; switch do_resize and do_center_crop back on")
         batch = torch.stack(values)
-        return BatchFeature({"pixel_values": batch if return_tensors == "pt" else batch.numpy()}, return_tensors)
+        pixels = batch.to(processor.device) if return_tensors == "pt" else batch.numpy()
+        return BatchFeature({"pixel_values": pixels}, return_tensors)
 
     def _values(self, source: Any, input_data_format: str | None) -> torch.Tensor:
         if self.do_rescale or not is_array(source):
@@ -113,7 +136,8 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
     @classmethod
     def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
         settings = {name: value for name, value in (image_processor_dict | kwargs).items() if name in SETTINGS}
-        unused = {name: value for name, value in kwargs.items() if name not in (*SETTINGS, "return_unused_kwargs")}
+        settings |= {name: kwargs[name] for name in _DELIVERY if kwargs.get(name) is not None}
+        unused = {name: value for name, value in kwargs.items() if name not in (*settings, "return_unused_kwargs")}
         return (cls(**settings), unused) if kwargs.get("return_unused_kwargs") else cls(**settings)
 
     @classmethod

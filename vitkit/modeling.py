@@ -2,6 +2,9 @@
 
 The Auto classes enter a saved model's code here. Before transformers 5, they find only the files that this one
 imports itself, so it imports every one.
+
+transformers has classes of those names too, and it and MLflow look a class up by its name. So each is defined under a
+name of its own, which starts with Vitkit.
 """
 
 import copy
@@ -32,12 +35,14 @@ if Version(transformers.__version__).release < (4, 57):
     )
 
 from .architecture import Task
-from .configuration import ViTConfig
+from .configuration import ViTConfig, VitkitConfig  # noqa: F401
 from .framing import PROCESSOR_FILE
+from .head import HEAD_PARTS  # noqa: F401
 from .image_processing import VitkitImageProcessor
 from .image_reading import read_image  # noqa: F401
 from .network import Network, Trunk, initialise_part
 from .pipelines import VitkitClassificationPipeline  # noqa: F401
+from .positions import refit_positions  # noqa: F401
 from .repository import ADAPTER_CONFIG, expanded, files_in_the_way, read_json, require_room, ship_code
 from .vit import has_hooks, pair, patch_grid
 from .weights import Checkpoint, fit_state, wanted_config, with_distillation_token
@@ -103,13 +108,16 @@ class ViTPreTrainedModel(PreTrainedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path | None, *args: Any, **kwargs: Any) -> Any:
         """Load a vitkit model, or a ViT, DeiT or DINOv2 saved by transformers or timm.
 
-        Other labels give a new head; another `image_size` or `num_channels` adapts the embeddings. Any other
-        difference between checkpoint and config is an error. Pickled weights need `use_safetensors=False`.
-        A PEFT adapter is applied, and with `merge_adapter=True` folded into the weights.
+        The head keeps the rows of the labels that it knows. A wholly new one sees the whole of each image, unless
+        `centre_crop=True`. Another `image_size` or `num_channels` adapts the embeddings; `bicubic_positions=True` does
+        so as transformers would. Any other difference between checkpoint and config is an error. Pickled weights need
+        `use_safetensors=False`. A PEFT adapter is applied, and with `merge_adapter=True` folded into the weights.
         """
         source = None if pretrained_model_name_or_path is None else expanded(pretrained_model_name_or_path)
         with_info = kwargs.pop("output_loading_info", False)
         merge_adapter = kwargs.pop("merge_adapter", False)
+        centre_crop = kwargs.pop("centre_crop", False)
+        bicubic_positions = kwargs.pop("bicubic_positions", False)
         allow_pickle = kwargs.pop("use_safetensors", None) is False
         variant = kwargs.pop("variant", None)
         given = kwargs.pop("config", None)
@@ -125,25 +133,34 @@ class ViTPreTrainedModel(PreTrainedModel):
         else:
             saved, state = checkpoint.config(), checkpoint.weights(allow_pickle, variant)
 
+        adapter = checkpoint.adapter if checkpoint else None
+        if adapter is not None:  # It must meet the base model as that was when it was trained.
+            centre_crop &= not adapter.adapted_class.endswith("Classification")
+            centre_crop |= adapter.is_of_format_2 or adapter.holds(PROCESSOR_FILE)
+            bicubic_positions |= adapter.is_of_format_2
         with torch.device("meta"):
             expected = cls(copy.deepcopy(config)).state_dict()
-        state, new_head = fit_state(state, saved, config, expected)
+        state, new_head, kept_rows = fit_state(state, saved, config, expected, bicubic_positions)
         # Unless it is told not to, transformers 5 may download and run compiled kernels.
         kwargs = {"use_kernels": False, **kwargs, "adapter_kwargs": {}, "output_loading_info": True}
         model, info = super().from_pretrained(None, *args, config=config, state_dict=state, **kwargs)
         model.name_or_path = model.config.name_or_path = str(checkpoint.source) if checkpoint else ""
         untrained = set(new_head)
+        if new_head:
+            model.drop_plain_head()
         if checkpoint is not None:
-            model._image_processor = checkpoint.processor_for(config, saved)
+            sees_all = bool(new_head) and not (kept_rows or centre_crop)
+            model._image_processor = checkpoint.processor_for(config, saved, sees_all)
             model._lacks_processor = model._image_processor is None
-            if checkpoint.adapter is not None:
-                untrained -= checkpoint.adapter.apply(model, merge_adapter, allow_pickle, config.labels != saved.labels)
+        if adapter is not None:
+            untrained -= adapter.apply(model, merge_adapter, allow_pickle, config.labels != saved.labels)
 
         model.was_given_new_head = bool(untrained)
         if with_info:
             return model, info | {"missing_keys": untrained}
         if untrained:
-            logger.warning(f"{source} has no head for these {config.num_labels} labels; train the new one before use")
+            which = f"{config.num_labels - kept_rows} of these" if kept_rows else "these"
+            logger.warning(f"{source} has no head for {which} {config.num_labels} labels; train the new one before use")
         return model
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
@@ -201,7 +218,7 @@ class ViTPreTrainedModel(PreTrainedModel):
         return pixels
 
 
-class ViTModel(Trunk, ViTPreTrainedModel):
+class VitkitModel(Trunk, ViTPreTrainedModel):
     """The encoder without a head. `pooler_output` is the class token (or what else the config pools)."""
 
     config: ViTConfig
@@ -251,7 +268,10 @@ class ViTModel(Trunk, ViTPreTrainedModel):
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
 
 
-class ViTForImageClassification(Network, ViTPreTrainedModel):
+ViTModel = VitkitModel
+
+
+class VitkitForImageClassification(Network, ViTPreTrainedModel):
     """ViTModel with a head, or with DeiT's two when `config.use_distillation_token` is set."""
 
     config: ViTConfig
@@ -263,11 +283,28 @@ class ViTForImageClassification(Network, ViTPreTrainedModel):
         self.num_labels = config.num_labels
         self.post_init()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = getattr(self, name, None) if name == "classifier" and value is not None else None
+        # An adapter wraps the head, and later unwraps it.
+        if old is not None and old not in value.modules() and value not in old.modules():
+            self._make_room_for(value)
+        super().__setattr__(name, value)
+
+    def _make_room_for(self, head: nn.Module) -> None:
+        """Give a head of the user's own the features that it is made for, and keep the config true to it."""
+        config, layers = self.config, [layer for layer in head.modules() if isinstance(layer, nn.Linear)]
+        if layers and config.summary_head and layers[0].in_features == config.pooled_size:
+            config.use_distillation_head &= not config.use_distillation_token
+            self.drop_summary_head()
+        if layers and layers[-1].out_features != config.num_labels:
+            self.num_labels = config.num_labels = layers[-1].out_features
+        self.drop_plain_head()
+
     def add_distillation_head(self) -> None:
         """Become a DeiT in place: the new token and head start as copies of the class token and head."""
         if not self.config.use_cls_token:
             raise ValueError("this model has no class token, so it cannot take a distillation token; choose another")
-        self.set_summary_head(False)
+        self.drop_summary_head()
         if not self.config.use_distillation_token:
             embeddings = self.vit.encoder.embeddings
             embeddings.tokens = nn.Parameter(with_distillation_token(embeddings.tokens.detach()))
@@ -325,7 +362,7 @@ def _of_config(name: str) -> Any:
     return property(lambda self: getattr(self.config, name), lambda self, value: setattr(self.config, name, value))
 
 
-class ViTBackbone(ViTModel):
+class VitkitBackbone(ViTModel):
     """Normalised (batch, width, rows, columns) feature maps of the stages in `config.out_indices`.
 
     A map needs every patch, so token merging does not apply here.
@@ -367,6 +404,10 @@ class ViTBackbone(ViTModel):
             attentions=encoding.attentions,
         )
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
+
+
+ViTForImageClassification = VitkitForImageClassification
+ViTBackbone = VitkitBackbone
 
 
 def task_loss(logits: Tensor, labels: Tensor, task: Task) -> Tensor:
@@ -415,7 +456,7 @@ def _refuse_other_inputs(inputs: dict[str, Any]) -> None:
             raise TypeError(f"this model has no use for the input {name}; leave it out")
 
 
-# transformers looks models up by class name, and has a ViTConfig too: unregistered, `from_config` would build its ViT.
+# So that `from_config` works on a config that is already loaded.
 AutoModel.register(ViTConfig, ViTModel, exist_ok=True)
 AutoModelForImageClassification.register(ViTConfig, ViTForImageClassification, exist_ok=True)
 AutoBackbone.register(ViTConfig, ViTBackbone, exist_ok=True)

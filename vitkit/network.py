@@ -3,7 +3,6 @@
 transformers' classes extend these. They need no transformers themselves, which takes seconds to import.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 
 from .architecture import Architecture
 from .framing import Framing
-from .vit import Block, Embeddings, Encoder, Encoding, Head, Merge, initialise, patch_grid, resize_positions
+from .head import PlainHead, Scaler, join_heads, migrate_heads, new_head, split_heads
+from .vit import Block, Embeddings, Encoder, Encoding, Merge, initialise, patch_grid, resize_positions
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -62,11 +62,11 @@ class Trunk(nn.Module):
             assert isinstance(block, Block)
             block.add1.drop_path = block.add2.drop_path = rate * i / max(len(self.encoder.blocks) - 1, 1)
 
-    def resize(self, image_size: tuple[int, int]) -> None:
+    def resize(self, image_size: tuple[int, int], resample: Callable[..., Tensor] = resize_positions) -> None:
         """Interpolate the positions once, to spare every later pass at this size from doing so."""
         embeddings, grid = self.encoder.embeddings, patch_grid(image_size, self.config.patch_size)
         if grid != embeddings.grid:
-            positions = resize_positions(embeddings.positions.detach(), embeddings.grid, grid, embeddings.antialias)
+            positions = resample(embeddings.positions.detach(), embeddings.grid, grid, embeddings.antialias)
             embeddings.positions, embeddings.grid = nn.Parameter(positions), grid
             self.config.image_size = image_size[0] if image_size[0] == image_size[1] else list(image_size)
 
@@ -107,47 +107,100 @@ class Trunk(nn.Module):
 
 class Outputs(NamedTuple):
     logits: Tensor  # (batch, labels): the model's answer
-    plain_logits: Tensor  # the same, without any summary head
     pooled: Tensor  # (batch, `pooled_width`)
     summaries: Tensor | None  # (batch, blocks, `summary_count`, width), if they were computed
     head_logits: Tensor  # (batch, heads, labels), whose mean is `logits`
 
 
 class Network(nn.Module):
-    """A trunk and its heads: one plain head or DeiT's two, and perhaps a summary head that answers in their place."""
+    """A trunk and `classifier`, the head that answers. DeiT's answer is the mean of that and a second head's."""
 
     image_processor: Framing  # set by whatever opens the weights
+    classifier: nn.Module
+    distillation_classifier: nn.Module | None
+    summary_scaler: Scaler | None  # if `classifier` is a summary head
+    plain_head: PlainHead | None
 
     def __init__(self, architecture: Architecture, trunk: Trunk | None = None, **for_base_class: Any) -> None:
         super().__init__(**for_base_class)
-        self.config = config = architecture
-        self.vit = trunk or Trunk(config)
-        self.classifier = _head(config)
-        self.distillation_classifier = _head(config) if config.has_two_heads else None
-        self.summary_classifier = _summary_head(config) if config.summary_head else None
+        self.config = architecture
+        self.vit = trunk or Trunk(architecture)
+        self._build_heads()
         if trunk is None and not self.vit.norm.weight.is_meta:  # transformers' subclass starts its weights itself.
-            self.apply(partial(initialise_part, std=config.initializer_range))
+            self.apply(partial(initialise_part, std=architecture.initializer_range))
+
+    def _build_heads(self) -> None:
+        config = self.config
+        self.add_module("classifier", new_head(config))
+        self.distillation_classifier = new_head(config) if config.has_two_heads else None
+        self.summary_scaler = self.plain_head = None
+        if config.summary_head:
+            self.summary_scaler = Scaler(torch.zeros(config.summary_width), torch.ones(config.summary_width))
+        if config.keeps_plain_head:
+            self.plain_head = PlainHead(
+                torch.zeros(config.num_labels, config.plain_width), torch.zeros(config.num_labels)
+            )
+
+    def _replace_heads(self, state: dict[str, Tensor]) -> None:
+        """With those that the config now describes. They are new tensors, so a light copy's original keeps its own."""
+        like, learns = self.vit.norm.weight, any(weight.requires_grad for weight in self.classifier.parameters())
+        with torch.device("meta"):
+            self._build_heads()
+        state = {key: value.detach().to(like, copy=True).contiguous() for key, value in state.items()}
+        self.load_state_dict(state, strict=False, assign=True)
+        for head in self.heads:
+            head.requires_grad_(learns).train(self.training)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        migrate_heads(state_dict, prefix)  # Trainer resumes with a bare `load_state_dict`.
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @property
     def heads(self) -> list[nn.Module]:
-        """The plain ones."""
+        """Those that answer."""
         return [head for head in (self.classifier, self.distillation_classifier) if head is not None]
 
-    def set_summary_head(self, wanted: bool) -> None:
-        """Add an untrained summary head, or remove it, which leaves the answers to the plain head."""
-        self.config.summary_head = wanted
-        self.summary_classifier = _summary_head(self.config).to(next(self.classifier.parameters())) if wanted else None
+    def set_plain_head(self, weight: Tensor, bias: Tensor) -> None:
+        """Answer with a linear head on the pooled vector. `weight` is (labels, `plain_width`)."""
+        self.config.summary_head, self.config.head_hidden_size = False, None
+        self._replace_heads(split_heads(weight, bias, self.config.pooled_size))
+
+    def set_summary_head(self, weight: Tensor, bias: Tensor, centre: Tensor, gain: Tensor) -> None:
+        """Answer with a summary head. The linear plain head that answered so far is kept beside it."""
+        plain_weight, plain_bias = join_heads(self.state_dict())
+        self.config.summary_head = self.config.plain_head = True
+        state = {"classifier.weight": weight, "classifier.bias": bias}
+        state |= {"summary_scaler.centre": centre, "summary_scaler.gain": gain}
+        self._replace_heads(state | {"plain_head.weight": plain_weight, "plain_head.bias": plain_bias})
+
+    def drop_summary_head(self) -> None:
+        """Leave the answers to the plain head. Where none was kept, it starts from zero and has to be trained."""
+        config = self.config
+        if self.plain_head is not None:
+            self.set_plain_head(self.plain_head.weight, self.plain_head.bias)
+        elif config.summary_head:
+            self.set_plain_head(torch.zeros(config.num_labels, config.plain_width), torch.zeros(config.num_labels))
+
+    def drop_plain_head(self) -> None:
+        """That beside a summary head, once the labels are no longer those that it was fitted to."""
+        self.plain_head, self.config.plain_head = None, False
 
     def answer(self, pooled: Tensor, summaries: Tensor | None = None) -> Outputs:
-        """What the heads make of the trunk's features, flattened or not. Without summaries, the plain ones answer."""
+        """What the heads make of the trunk's features, flattened or not. Only a summary head needs the summaries."""
         pooled = pooled.flatten(1)
-        parts = pooled.split(self.config.pooled_size, dim=1)
-        head_logits = torch.stack([head(parts[i]) for i, head in enumerate(self.heads)], dim=1)
-        logits = plain_logits = head_logits.mean(1)
-        if self.summary_classifier is not None and summaries is not None:
-            logits = self.summary_classifier(torch.cat([pooled, summaries.flatten(1)], dim=1))
-            head_logits = logits[:, None]
-        return Outputs(logits, plain_logits, pooled, summaries, head_logits)
+        if self.summary_scaler is None:
+            inputs = pooled.split(self.config.pooled_size, dim=1)
+        else:
+            assert summaries is not None
+            inputs = (self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1)),)
+        head_logits = torch.stack([head(inputs[i]) for i, head in enumerate(self.heads)], dim=1)
+        return Outputs(head_logits.mean(1), pooled, summaries, head_logits)
+
+    def plain_logits(self, pooled: Tensor) -> Tensor | None:
+        """The answer from the pooled vector alone, unless there is only a summary head."""
+        if self.summary_scaler is None:
+            return self.answer(pooled).logits
+        return None if self.plain_head is None else self.plain_head(pooled)
 
     def outputs(self, x: Tensor, with_summaries: bool = False, **options: Any) -> Outputs:
         """From pixels, or from whatever else `Trunk.encode` takes. A summary head always gets its summaries."""
@@ -165,9 +218,12 @@ def initialise_part(module: nn.Module, std: float) -> None:
     initialise(module, std)
     if isinstance(module, AttentionPool):
         nn.init.normal_(module.query, std=std)
-    elif isinstance(module, SummaryHead):
+    elif isinstance(module, Scaler):
         nn.init.zeros_(module.centre)
         nn.init.ones_(module.gain)
+    elif isinstance(module, PlainHead):
+        nn.init.normal_(module.weight, std=std)
+        nn.init.zeros_(module.bias)
 
 
 def _activation(name: str) -> nn.Module:
@@ -213,13 +269,6 @@ class AttentionPool(nn.Module):
         return x + self.fc2(self.activation(self.fc1(self.norm(x))))
 
 
-# Heads
-
-
-def summary_count(has_cls: bool) -> int:
-    return 3 + has_cls
-
-
 def summarise(tokens: Tensor, sizes: Tensor | None, *, prefix: int, has_cls: bool) -> Tensor:
     """(batch, `summary_count`, width): the class token, and the mean, maximum and spread of the patches.
 
@@ -231,38 +280,6 @@ def summarise(tokens: Tensor, sizes: Tensor | None, *, prefix: int, has_cls: boo
     mean = mean_patch(patches, sizes)
     spread = (mean_patch((patches - mean).square(), sizes) + 1e-4).sqrt()
     return torch.cat([tokens[:, : int(has_cls)], mean, patches.amax(1, keepdim=True), spread], dim=1)
-
-
-class SummaryHead(Head):
-    """A linear head on the pooled vector and every block's summary.
-
-    It centres and scales them itself. Folded into the weights, their large means would drown the logits in half
-    precision, and make each step of a later fine-tuning far too long.
-    """
-
-    centre: Tensor
-    gain: Tensor
-
-    def __init__(self, features: int, labels: int) -> None:
-        super().__init__(features, labels)
-        self.register_buffer("centre", torch.zeros(features))
-        self.register_buffer("gain", torch.ones(features))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return super().forward((features - self.centre) * self.gain)
-
-
-def _summary_head(config: Architecture) -> SummaryHead:
-    summaries = config.num_hidden_layers * summary_count(config.use_cls_token) * config.hidden_size
-    return SummaryHead(config.pooled_width + summaries, config.num_labels)
-
-
-def _head(config: Architecture) -> nn.Module:
-    width = config.pooled_size
-    if config.head_hidden_size is None:
-        return Head(width, config.num_labels)
-    hidden, out = nn.Linear(width, config.head_hidden_size), Head(config.head_hidden_size, config.num_labels)
-    return nn.Sequential(OrderedDict(hidden=hidden, tanh=nn.Tanh(), out=out))
 
 
 # Token merging (Bolya et al., 2023): fold the most alike patch tokens together, without training.

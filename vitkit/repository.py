@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 
 SHIPPED = (
     *("modeling.py", "configuration.py"),  # transformers' classes
-    *("architecture.py", "network.py", "vit.py"),  # the network
+    *("architecture.py", "network.py", "head.py", "vit.py"),  # the network
     *("image_processing.py", "framing.py", "image_reading.py", "pipelines.py"),  # from files to pixels
-    *("weights.py", "repository.py"),  # loading and saving
+    *("weights.py", "positions.py", "repository.py"),  # loading and saving
 )
 # Earlier releases shipped these too.
 RETIRED = (
@@ -34,7 +34,6 @@ _EARLIER_MARKS = """
 _CODE = Path(__file__).parent
 TRAINING_SET = "training_set.safetensors"
 GIT_IGNORE = ".gitignore"
-# Trainer uploads its whole output folder, except what this file lists.
 NOT_FOR_THE_HUB = (
     f"# Written by vitkit: records of single photos, and local paths.\n/{TRAINING_SET}\n/run.json\n".encode()
 )
@@ -251,6 +250,15 @@ def ship_code(folder: Path, overwrite: bool = True) -> None:
     for name in RETIRED:
         if overwrite and is_our_code(folder / name):
             (folder / name).unlink()
-    # In a folder that `vitkit train` wrote, and that a stock Trainer may be about to upload.
-    if (folder / TRAINING_SET).exists() and not (folder / GIT_IGNORE).exists():
-        (folder / GIT_IGNORE).write_bytes(NOT_FOR_THE_HUB)
+    keep_records_at_home(folder)
+
+
+def keep_records_at_home(folder: Path) -> None:
+    """Trainer, `hf upload` and git would otherwise send the records of single photos along with the model."""
+    if not (folder / TRAINING_SET).exists():
+        return
+    file = folder / GIT_IGNORE
+    theirs = file.read_bytes() if file.exists() else b""
+    if NOT_FOR_THE_HUB not in theirs:
+        with file.open("ab") as rules:
+            rules.write(b"\n" * bool(theirs) + NOT_FOR_THE_HUB)

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .configuration import ViTConfig
 from .framing import PROCESSOR_FILE
+from .head import HEAD_PARTS, migrate_heads, split_heads
 from .image_processing import VitkitImageProcessor
+from .positions import refit_positions
 from .repository import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -29,8 +31,6 @@ from .repository import (
 )
 from .vit import pair, patch_grid, resize_positions
 
-SUMMARY_HEAD = "summary_classifier."
-HEADS = ("classifier.", "distillation_classifier.", SUMMARY_HEAD)
 _EMBEDDINGS = "encoder.embeddings."
 
 
@@ -64,7 +64,7 @@ class Checkpoint:
         adapter = self.adapter
         if adapter is None or str(adapter.source) == str(source):
             return False
-        return find_file(adapter.source, "config.json", **adapter.hub) is not None
+        return adapter.holds("config.json")
 
     def config(self) -> ViTConfig:
         """The config that the weights were saved with."""
@@ -90,8 +90,8 @@ class Checkpoint:
         source, hub = self._holder(PROCESSOR_FILE)
         return VitkitImageProcessor.of_checkpoint(source, **hub)
 
-    def processor_for(self, wanted: ViTConfig, saved: ViTConfig) -> VitkitImageProcessor | None:
-        """The preprocessing, following any change of size or channels, if there is one that this code can read."""
+    def processor_for(self, wanted: ViTConfig, saved: ViTConfig, sees_all: bool) -> VitkitImageProcessor | None:
+        """The preprocessing, if there is one that this code can read. It follows any change of size or channels."""
         try:
             processor = self.processor()
         except NeedsVitkit:
@@ -99,11 +99,14 @@ class Checkpoint:
         if processor is None:
             return None
         resized = pair(wanted.image_size) != pair(saved.image_size)
-        return processor.fitted(wanted.image_size if resized else None, wanted.num_channels)
+        processor = processor.fitted(wanted.image_size if resized else None, wanted.num_channels)
+        return (
+            processor.whole(pads=False) if sees_all and processor.do_center_crop and not processor.pads else processor
+        )
 
     def _holder(self, name: str) -> tuple[str | Path, dict[str, Any]]:
         """A file saved beside an adapter, such as a config with its labels, comes before its base model's."""
-        if self.adapter and find_file(self.adapter.source, name, **self.adapter.hub):
+        if self.adapter and self.adapter.holds(name):
             return self.adapter.source, self.adapter.hub
         return self.source, self.hub
 
@@ -118,6 +121,20 @@ class Adapter:
     def find(cls, source: str | Path, **hub: Any) -> "Adapter | None":
         config_file = find_file(source, ADAPTER_CONFIG, **hub)
         return cls(source, hub, config_file) if config_file else None
+
+    def holds(self, name: str) -> bool:
+        return find_file(self.source, name, **self.hub) is not None
+
+    @property
+    def adapted_class(self) -> str:
+        """Its name, if PEFT noted that."""
+        return str((read_json(self.config_file).get("auto_mapping") or {}).get("base_model_class", ""))
+
+    @property
+    def is_of_format_2(self) -> bool:
+        """Whether it was trained before the classes had names of their own, and configs the option `plain_head`."""
+        has_later_config = self.holds("config.json") and "plain_head" in read_config(self.source, **self.hub)
+        return not (self.adapted_class.startswith("Vitkit") or has_later_config)
 
     def base(self) -> tuple[str | Path, dict[str, Any]]:
         """The model to adapt, and its `hub_options`: the one saved beside the adapter, or else the one it names."""
@@ -141,8 +158,10 @@ class Adapter:
         config = peft.PeftConfig.from_pretrained(str(self.config_file.parent))
         config.task_type = None  # It chooses a wrapper for text models, and has no bearing on the tensors.
         state = self._tensors_for(model, allow_pickle)
+        if model.base_model is not model and model.config.summary_head:
+            state = _migrated_to_summary_head(state, model, config)
         if other_labels and not _head_fits(state, model.state_dict()):
-            state = {key: value for key, value in state.items() if not key.startswith(HEADS)}
+            state = {key: value for key, value in state.items() if not key.startswith(HEAD_PARTS)}
             config.modules_to_save = [name for name in config.modules_to_save or () if "classifier" not in name]
 
         if merge:
@@ -168,11 +187,28 @@ class Adapter:
         has_head, state = model.base_model is not model, {}
         for key, value in read_tensors(file).items():
             name = key.removeprefix("base_model.model.").removeprefix("vit.")
-            if not name.startswith(HEADS):
+            if not name.startswith((*HEAD_PARTS, "summary_classifier.")):
                 state[f"vit.{name}" if has_head else name] = value
             elif has_head:
                 state[name] = value
         return state
+
+
+def _migrated_to_summary_head(state: State, model: Any, config: Any) -> State:
+    """An adapter of format 2 holds the plain head as `classifier`, and the summary head only if it named that too.
+
+    Only the summary head's weights could learn, so only they are kept. PEFT's `config` is changed to match.
+    """
+    plain = state.get("classifier.weight")
+    holds_plain = plain is not None and plain.shape[1] == model.config.pooled_size
+    if not (holds_plain or "summary_classifier.weight" in state):
+        return state
+    migrate_heads(state)
+    if "summary_scaler.gain" not in state:
+        state = {key: value for key, value in state.items() if not key.startswith(HEAD_PARTS)}
+    others = [name for name in config.modules_to_save or () if "classifier" not in name]
+    config.modules_to_save = others + ["classifier"] * ("classifier.weight" in state)
+    return {key: value for key, value in state.items() if not key.startswith(("summary_scaler.", "plain_head."))}
 
 
 def _head_fits(adapter: State, model: State) -> bool:
@@ -195,29 +231,33 @@ def wanted_config(
     raise TypeError("`config` must be vitkit's ViTConfig; load one with ViTConfig.from_pretrained")
 
 
-def fit_state(state: State, saved: ViTConfig, wanted: ViTConfig, expected: State) -> tuple[State, list[str]]:
-    """Return a value for each of the `expected` keys, and the keys of a head that had to be made new."""
-    head = {key: value for key, value in state.items() if key.startswith(HEADS)}
+def fit_state(
+    state: State, saved: ViTConfig, wanted: ViTConfig, expected: State, bicubic_positions: bool
+) -> tuple[State, list[str], int]:
+    """Return a value for each of the `expected` keys, those keys that hold new weights, and how many labels do not."""
+    state = dict(state)
+    migrate_heads(state)
+    head = {key: value for key, value in state.items() if key.startswith(HEAD_PARTS)}
     body = {key.removeprefix("vit."): value for key, value in state.items() if key not in head}
-    _fit_embeddings(body, saved, wanted)
+    _fit_embeddings(body, saved, wanted, bicubic_positions)
     prefix = "vit." if any(key.startswith("vit.") for key in expected) else ""
-    fitted, new = {prefix + key: value for key, value in body.items()}, []
+    fitted, new, rows = {prefix + key: value for key, value in body.items()}, [], {}
     if prefix:  # The wanted model has a head.
         had_head = bool(head) or any("Classification" in name for name in saved.architectures or ())
-        kept = _fit_head(head, saved, wanted) if had_head else None
-        if kept is None:
-            new = [key for key in expected if key.startswith(HEADS)]
-            kept = {key: torch.zeros(expected[key].shape) for key in new}
-            for key in new:
-                if key.endswith("weight"):
-                    kept[key].normal_(std=wanted.initializer_range)
-                elif key.endswith("gain"):
-                    kept[key].fill_(1)
-        fitted |= kept
+        rows = _known_rows(saved, wanted) if had_head else {}
+        head = _of_wanted_kind(head, saved, wanted) if rows else {}
+        if len(rows) < wanted.num_labels or wanted.labels != saved.labels:
+            fresh = {
+                key: _fresh(key, like.shape, wanted) for key, like in expected.items() if key.startswith(HEAD_PARTS)
+            }
+            head = _with_rows(head, rows, fresh) if rows else fresh
+        if len(rows) < wanted.num_labels:
+            new = [key for key in head if "classifier." in key and (_has_rows(key) or not rows)]
+        fitted |= head
 
     cure = "Restore the checkpoint, or drop the options that change its architecture"
     _require_same_tensors(fitted, expected, f"the tensors of {saved.name_or_path} do not fit its config", cure)
-    return fitted, new
+    return fitted, new, len(rows)
 
 
 def _require_same_tensors(found: State, expected: State, fault: str, cure: str) -> None:
@@ -241,13 +281,14 @@ def with_distillation_token(rows: Tensor) -> Tensor:
     return torch.cat([rows[:, :1], rows], dim=1)
 
 
-def _fit_embeddings(body: State, saved: ViTConfig, wanted: ViTConfig) -> None:
+def _fit_embeddings(body: State, saved: ViTConfig, wanted: ViTConfig, bicubic_positions: bool) -> None:
     tokens, positions, projection = (_EMBEDDINGS + name for name in ("tokens", "positions", "projection.weight"))
     old, new = (patch_grid(config.image_size, config.patch_size) for config in (saved, wanted))
     if not {tokens, positions, projection} <= body.keys():
         return  # Reported with the other faults, as are positions that do not match their own config.
     if body[positions].shape[1] == saved.num_prefix_tokens + old[0] * old[1]:
-        body[positions] = resize_positions(body[positions], old, new, wanted.antialias_positions)
+        resample = resize_positions if bicubic_positions else refit_positions
+        body[positions] = resample(body[positions], old, new, wanted.antialias_positions)
     if wanted.use_distillation_token and not saved.use_distillation_token:
         body |= {key: with_distillation_token(body[key]) for key in (tokens, positions)}
     if wanted.num_channels != saved.num_channels:
@@ -260,19 +301,45 @@ def _fit_embeddings(body: State, saved: ViTConfig, wanted: ViTConfig) -> None:
             body[projection] = weight.sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
 
 
-def _fit_head(head: State, saved: ViTConfig, wanted: ViTConfig) -> State | None:
-    """The saved head, arranged for the wanted labels, or None if it cannot serve them."""
+def _known_rows(saved: ViTConfig, wanted: ViTConfig) -> dict[int, int]:
+    """For each wanted label that the saved head can answer, its row there."""
     if (saved.pooling, saved.head_hidden_size) != (wanted.pooling, wanted.head_hidden_size):
-        return None
-    if saved.summary_head and not wanted.summary_head:  # The plain head beside it takes over.
-        head = {key: value for key, value in head.items() if not key.startswith(SUMMARY_HEAD)}
-    if wanted.labels != saved.labels:
-        known = Counter(saved.labels)
-        if any(known[name] != 1 or name.startswith("LABEL_") for name in wanted.labels):
-            return None
-        rows = [saved.label2id[name] for name in wanted.labels]
-        of_inputs = ".hidden.", ".centre", ".gain"
-        head = {key: value if any(part in key for part in of_inputs) else value[rows] for key, value in head.items()}
-    if wanted.has_two_heads and not saved.has_two_heads:
+        return {}
+    if saved.summary_head and not (wanted.summary_head or saved.keeps_plain_head):
+        return {}
+    if wanted.labels == saved.labels:
+        return {row: row for row in range(wanted.num_labels)}
+    counts = Counter(name for name in saved.labels if not name.startswith("LABEL_"))
+    return {row: saved.label2id[name] for row, name in enumerate(wanted.labels) if counts[name] == 1}
+
+
+def _of_wanted_kind(head: State, saved: ViTConfig, wanted: ViTConfig) -> State:
+    """The saved head's tensors, with or without a summary head, a plain one beside it, and DeiT's second."""
+    if wanted.summary_head:
+        return {key: value for key, value in head.items() if wanted.keeps_plain_head or "plain_head." not in key}
+    if head.keys() >= {"plain_head.weight", "plain_head.bias"}:
+        head = split_heads(head["plain_head.weight"], head["plain_head.bias"], saved.pooled_size)
+    if wanted.has_two_heads and not any(key.startswith("distillation_") for key in head) and not saved.has_two_heads:
         head = head | {f"distillation_{key}": value.clone() for key, value in head.items()}
     return head
+
+
+def _fresh(key: str, shape: torch.Size, config: ViTConfig) -> Tensor:
+    if key.endswith("weight"):
+        return torch.zeros(shape).normal_(std=config.initializer_range)
+    return torch.ones(shape) if key.endswith("gain") else torch.zeros(shape)
+
+
+def _has_rows(key: str) -> bool:
+    """Whether a head's tensor has one for each label."""
+    return ".hidden." not in key and not key.startswith("summary_scaler.")
+
+
+def _with_rows(head: State, rows: dict[int, int], fresh: State) -> State:
+    """The known rows in their new places, among `fresh` ones. A tensor that does not fit is left to be reported."""
+    arranged = dict(head)
+    for key, value in head.items():
+        if _has_rows(key) and key in fresh and value.shape[1:] == fresh[key].shape[1:]:
+            arranged[key] = fresh[key].to(value.dtype)
+            arranged[key][list(rows)] = value[list(rows.values())]
+    return arranged

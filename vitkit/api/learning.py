@@ -57,12 +57,23 @@ def train(args: Train) -> results.Training:
         raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
     with trainer_state_kept():
         from ..training import run
-        from ..training.records import read_record
+        from ..training.inputs import has_facts
+        from ..training.records import read_record, repeated_settings
 
-        repeated = read_record(Path(args.settings)) if args.settings else None
-        settings, changes = _settings_of(args, Settings.from_dict(repeated["settings"]) if repeated else Settings(None))
-        source = settings.data if args.data is None else args.data
+        repeated, saved = None, Settings(None)
+        if args.settings:
+            repeated = read_record(Path(args.settings))
+            facts = repeated.get("data", {})
+            saved = repeated_settings(
+                repeated, lambda old: has_facts(_source(args, old), _settings_of(args, old)[0], facts)
+            )
+        settings, changes = _settings_of(args, saved)
+        source = _source(args, settings)
         return results.Training(run.train(source, settings, Path(args.output), args, changes, repeated), args.output)
+
+
+def _source(args: Train, settings: Settings) -> Any:
+    return settings.data if args.data is None else args.data
 
 
 def _settings_of(args: Train, saved: Settings) -> tuple[Settings, dict[str, Any]]:

@@ -29,7 +29,7 @@ def push(args: Push) -> results.Push:
     from ..deploying.space import built_site, space_upload
     from ..formats import registration  # noqa: F401  (so that an export loads too)
     from ..hub import publishing
-    from ..inference.training_set import write_summary
+    from ..inference.summary import write_summary
 
     folder = Path(args.folder)
     publishing.require_folder(folder)

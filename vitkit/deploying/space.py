@@ -35,7 +35,7 @@ def space_upload(site: Path, model: Remote, overwrite: bool) -> Upload:
     space = Remote.create(model.repo, is_restricted or None, model.scratch / "space", kind="space")
     if is_restricted and space.visibility is not Visibility.PRIVATE:
         raise PermissionError(
-            f"the Space {model.repo} is public, and would give away a model that is {model.visibility}; "
+            f"the Space {model.repo} is {space.visibility}, and would give away a model that is {model.visibility}; "
             "make the Space private in its settings, or drop --space"
         )
     (site / CARD).write_text(_card(model), "utf-8")

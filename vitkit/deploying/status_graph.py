@@ -7,7 +7,7 @@ import torch
 from ..architecture import Architecture, Task
 from ..formats.graph import Graph, Value
 from ..inference.habits import LEAST_DISTANCE, Habits
-from ..inference.training_set import TrainingSet
+from ..inference.summary import Summary
 from ..network import Network
 from ..support.answers import STATUSES
 
@@ -16,14 +16,11 @@ STATUS_GRAPH = "status.onnx"
 
 def write_status_graph(source: str | Path, model: Network, folder: Path) -> None:
     """If the model can abstain. The folder may be given away, so it holds what a push would send, and no more."""
-    known = TrainingSet.if_any(source)
-    if known is not None and known.knows_images:
-        known = known.summarised(model)
-    if known is not None:
+    if known := Summary.of_model(source):
         (folder / STATUS_GRAPH).write_bytes(status_graph(known, model.config))
 
 
-def status_graph(known: TrainingSet, config: Architecture) -> bytes:
+def status_graph(known: Summary, config: Architecture) -> bytes:
     """From one image's `logits` and `pooled` vector to its `status`, an index into `STATUSES`."""
     g = Graph()
     logits, pooled = g.input("logits", (1, config.num_labels)), g.input("pooled", (1, config.pooled_width))
@@ -31,7 +28,7 @@ def status_graph(known: TrainingSet, config: Architecture) -> bytes:
     if known.habits is not None:
         strangeness = _strangeness(g, logits, pooled, known.habits, config)
         is_sure = g("And", is_sure, g("LessOrEqual", strangeness, float(known.habits.most)))
-    is_unknown = g("Greater", _distance(g, pooled, known.vectors), float(known.farthest))
+    is_unknown = g("Greater", _distance(g, pooled, known.means), float(known.farthest))
     sure, unsure, unknown = map(float, range(len(STATUSES)))
     g.output("status", g("Where", is_unknown, unknown, g("Where", is_sure, sure, unsure)), (1,))
     return g.serialised()

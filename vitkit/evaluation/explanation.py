@@ -71,7 +71,7 @@ def heat_map(
     read = torch.zeros(len(flow))
     if "cls" in config.pooling:
         read[0] = 1
-    if config.has_two_heads:
+    if config.plain_width > config.pooled_size:
         read[1] = 1
     if "mean" in config.pooling or config.summary_head:
         read[prefix:] = sizes[prefix:] / sizes[prefix:].sum()

@@ -69,7 +69,6 @@ class Probe:
 
 class Answers(NamedTuple):
     logits: Tensor
-    plain_logits: Tensor
     pooled: Tensor
 
 
@@ -143,7 +142,6 @@ def fit_heads(reader: FeatureReader, data: ProbeData) -> Probe:
         typical = reader.features(data.train.peek(_TYPICAL_IMAGES))
         prior = data.prior(torch.stack([row.pooled for row in typical]))
         problem = replace(problem, prior=prior(pooled))
-    model.set_summary_head(False)
     plain = _fit_plain(model, pooled, problem, prior)
     plain_answers = OutOfFold(plain.logits, plain.losses)
     probe = Probe(reader, [plain_answers], plain.temperature, problem.scored, pooled[: len(data.train)])
@@ -197,8 +195,7 @@ def refit_tuned_heads(reader: FeatureReader, data: ProbeData) -> Tensor:
 def answers_for(reader: FeatureReader, split: Split, title: str) -> Answers:
     """The model's, from cached features."""
     rows = reader.features(split, title=title)
-    outputs = (reader.model.answer(row.pooled[None], row.summaries[None]) for row in rows)
-    answers = ((each.logits[0], each.plain_logits[0], each.pooled[0]) for each in outputs)
+    answers = ((reader.model.answer(row.pooled[None], row.summaries[None]).logits[0], row.pooled) for row in rows)
     return Answers(*stack_each(answers, len(split)))
 
 
@@ -214,14 +211,13 @@ def read_features(reader: FeatureReader, data: ProbeData, count: int) -> Feature
 
 
 def _fit_plain(model: ViTForImageClassification, pooled: Tensor, problem: Problem, prior: nn.Linear | None) -> Solution:
+    pooled = pooled[:, : model.config.plain_width]
     gain = unit_gain(pooled)
     solution = solve(pooled * gain, problem)
     weight, bias = solution.weight * gain, solution.bias
     if prior is not None:
         weight, bias = weight + solution.prior_share * prior.weight, bias + solution.prior_share * prior.bias
-    # DeiT answers with the mean of two heads, so each takes its part of the weight twice over.
-    for head, part in zip(model.heads, weight.split(model.config.pooled_size, dim=1), strict=False):
-        head.load_state_dict({"weight": part * len(model.heads), "bias": bias})
+    model.set_plain_head(weight, bias)
     return solution
 
 
@@ -234,7 +230,4 @@ def _set_summary_head(
         width = prior.in_features
         weight[:, :width] += solution.prior_share * prior.weight / space.gain[:width]
         bias = bias + solution.prior_share * prior(space.centre[:width])
-    model.set_summary_head(True)
-    assert model.summary_classifier is not None
-    state = {"weight": weight, "bias": bias, "centre": space.centre, "gain": space.gain}
-    model.summary_classifier.load_state_dict(state)
+    model.set_summary_head(weight, bias, space.centre, space.gain)

@@ -17,7 +17,6 @@ from ..inference.engines.choice import engine_for, warm_up
 from ..inference.engines.layers import light_copy
 from ..inference.streaming import rows_for
 from ..modeling import ViTForImageClassification
-from ..network import summary_count
 from . import cache
 
 _ZOOMS = {"zoomed": 0.8, "close": 0.6}  # the share of each side that is seen
@@ -29,18 +28,22 @@ _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooli
 
 class FeatureReader:
     def __init__(
-        self, model: ViTForImageClassification, device: torch.device, tokens_before: int | None = None
+        self,
+        model: ViTForImageClassification,
+        device: torch.device,
+        tokens_before: int | None = None,
+        exact: bool = False,
     ) -> None:
-        """With `tokens_before`, `encode` also gives the tokens that enter that block."""
+        """With `tokens_before`, `encode` also gives the tokens that enter that block. `exact` is always fp32."""
         self.model, self.device, self._tokens_before = model, device, tokens_before
         config = model.config
-        summary_shape = config.num_hidden_layers, summary_count(config.use_cls_token), config.hidden_size
+        summary_shape = config.num_hidden_layers, config.summary_count, config.hidden_size
         # Of one image, in the cache and for the solver
         self.layout = np.dtype(
             [("pooled", np.float32, (config.pooled_width,)), ("summaries", np.float32, summary_shape)]
         )
         # The head that is fitted to these features answers as well from exact ones.
-        self.precision = "bf16" if openvino.suits(model, device, "bf16") else "fp32"
+        self.precision = "bf16" if not exact and openvino.suits(model, device, "bf16") else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
 
     def features(self, split: Split, view: str = "whole", title: str = "encoding") -> Iterator[EngineOutputs]:

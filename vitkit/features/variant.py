@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from ..architecture import Architecture
 from ..data.splits import Split
 from ..inference.engines import EngineOutputs
-from ..inference.engines.layers import copy_with_own_heads
+from ..inference.engines.layers import light_copy
 from ..support.costs import BlockCosts
 from ..vit import pair, patch_grid
 from ..weights import Checkpoint
@@ -60,7 +60,8 @@ class _FirstBlocks(FeatureReader):
     """The features of a model's first blocks, from those of the whole one. Its model has heads of its own."""
 
     def __init__(self, whole: FeatureReader, depth: int) -> None:
-        model = copy_with_own_heads(whole.model)
+        model = light_copy(whole.model)
+        model.drop_summary_head()
         if model.config.pooling == "attention" and depth < model.config.num_hidden_layers:
             del model.vit.pooler  # It was trained on the last block's tokens.
             model.config.pooling = "mean"

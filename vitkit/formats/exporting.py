@@ -72,8 +72,10 @@ def _export_folder(source: str | Path, target: str, output: Path, overwrite: boo
             raise NotImplementedError("registers, rotary positions, a gated MLP or a norm before the blocks")
         if model.image_processor.bit_depth != 16:
             raise NotImplementedError(f"the reading of {model.image_processor.bit_depth}-bit images (bit_depth)")
+        if model.config.summary_head and not model.config.keeps_plain_head:
+            raise NotImplementedError("a summary head with no plain head beside it")
         lost_head = HeadScores.of_model(source) if model.config.summary_head else None
-        model.set_summary_head(False)
+        model.drop_summary_head()
         if model.config.merges_tokens:
             raise NotImplementedError("token merging (token_merging)")
         if model.config.head_hidden_size is not None:

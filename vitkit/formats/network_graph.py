@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..network import AttentionPool, Network, SummaryHead, summary_count
+from ..head import Scaler
+from ..network import AttentionPool, Network
 from ..vit import Block, Residual, patch_grid, resize_positions
 from .graph import Graph, Value
 
@@ -58,13 +59,13 @@ class NetworkGraph:
         self.graph.output("tokens", tokens.values, (1, tokens.length, self._width))
 
     def give_summaries(self, first_block: int = 0) -> None:
-        shape = 1, len(self._states) - 1 - first_block, summary_count(self._config.use_cls_token), self._width
+        shape = 1, len(self._states) - 1 - first_block, self._config.summary_count, self._width
         self.graph.output("summaries", self._summaries(first_block), shape)
 
     def give_logits(self) -> None:
         g, model = self.graph, self._model
-        if model.summary_classifier is not None:
-            logits = self._summary_head(model.summary_classifier)
+        if model.summary_scaler is not None:
+            logits = self._summary_head(model.summary_scaler, model.classifier)
         else:
             size = self._config.pooled_size
             parts = [self._slice(self._pooled, i * size, (i + 1) * size, axis=2) for i in range(len(model.heads))]
@@ -240,12 +241,12 @@ class NetworkGraph:
             parts += [mean, g("ReduceMax", patches.values, [1]), g("Sqrt", g("Add", variance, 1e-4))]
         return g("Concat", *parts, axis=1)
 
-    def _summary_head(self, head: SummaryHead) -> Value:
+    def _summary_head(self, scaler: Scaler, head: Any) -> Value:
         g, first = self.graph, first_block_read(self._model)
         features = g("Concat", self._pooled, g("Reshape", self._summaries(first), [1, 1, -1]), axis=2)
         is_read = torch.ones(head.in_features, dtype=torch.bool)
         is_read[self._config.pooled_width :].view(self._config.num_hidden_layers, -1)[:first] = False
-        scaled = g("Mul", g("Sub", features, head.centre[is_read]), head.gain[is_read])
+        scaled = g("Mul", g("Sub", features, scaler.centre[is_read]), scaler.gain[is_read])
         return self._affine(scaled, head.weight[:, is_read], head.bias)
 
     def _head(self, head: Any, pooled: Value) -> Value:
@@ -256,8 +257,9 @@ class NetworkGraph:
 
 def first_block_read(model: Network) -> int:
     """The first whose summary matters to the summary head; the last, if none does."""
-    head, config = model.summary_classifier, model.config
-    assert head is not None
-    matters = (head.gain != 0) & head.weight.any(0)
+    head: Any = model.classifier
+    scaler, config = model.summary_scaler, model.config
+    assert scaler is not None
+    matters = (scaler.gain != 0) & head.weight.any(0)
     by_block = matters[config.pooled_width :].view(config.num_hidden_layers, -1).any(1).tolist()
     return by_block.index(True) if any(by_block) else config.num_hidden_layers - 1

@@ -10,6 +10,7 @@ import torch
 
 from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
 from ..framing import PROCESSOR_FILE, Framing
+from ..head import migrate_heads
 from ..network import ACTIVATIONS, Network
 from ..repository import ADAPTER_CONFIG, State, expanded, find_file, read_config, read_json, read_tensors
 from ..support.outputs import write_json
@@ -54,7 +55,7 @@ def open_model(
     if model is None:
         model = _open_any(source, head, allow_pickle, changes)
     if head == "unused":
-        model.set_summary_head(False)
+        model.drop_summary_head()
     model.vit.resize(model.image_processor.output_size)
     return model.requires_grad_(False).eval()
 
@@ -64,7 +65,7 @@ def _open_any(source: str | Path, head: HeadRule, allow_pickle: bool, changes: d
 
     if head == "unused":  # Under other labels, not even an adapter's head has to fit.
         changes = changes | {"id2label": {0: "unused"}}
-    options = {"dtype": torch.float32, "use_safetensors": not allow_pickle, "merge_adapter": True}
+    options = {"dtype": torch.float32, "use_safetensors": not allow_pickle, "merge_adapter": True, "centre_crop": True}
     model, _ = ViTForImageClassification.from_pretrained(source, output_loading_info=True, **options, **changes)
     if head == "required" and model.was_given_new_head:
         raise ValueError(f"{source} has no classification head; give it one with `vitkit train DATA --model {source}`")
@@ -82,6 +83,7 @@ def _open_plain(source: str | Path) -> Network | None:
     with torch.device("meta"):
         model = Network(architecture)
     state = read_tensors(Path(expanded(source), "model.safetensors"))
+    migrate_heads(state)
     if _shapes(state) != _shapes(model.state_dict()):
         return None
     model.load_state_dict({name: tensor.float() for name, tensor in state.items()}, assign=True)

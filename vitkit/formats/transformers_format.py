@@ -10,10 +10,10 @@ from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT
 
 from ..architecture import Architecture
 from ..framing import Framing
+from ..head import HEAD_PARTS
 from ..modeling import ViTForImageClassification
 from ..repository import State
 from ..support.outputs import write_json
-from ..weights import HEADS
 from . import timm_format
 from .renaming import EMBEDDINGS, POSITIONS, SHAPE_SETTINGS, TOKENS, block_names, fuse, rename, save_weights
 
@@ -185,7 +185,7 @@ def _save(model: ViTForImageClassification, folder: Path) -> None:
     state |= dict(zip(("embeddings.cls_token", "embeddings.distillation_token"), tokens, strict=False))
     if dino:
         state["embeddings.mask_token"] = torch.zeros(1, config.hidden_size)
-    state = {key if key.startswith(HEADS) else f"{kind}.{key}": value for key, value in state.items()}
+    state = {key if key.startswith(HEAD_PARTS) else f"{kind}.{key}": value for key, value in state.items()}
     names = [*_OUTER, *block_names("encoder.layer", _ATTENTION | (_DINO if dino else _VIT))]
     names = [(f"{kind}.{theirs}", f"{kind}.{ours}") for theirs, ours in names]
     if config.has_two_heads:

@@ -22,6 +22,7 @@ _MODEL_PARTS = re.compile("|".join([WEIGHTS.pattern, *map(re.escape, (ADAPTER_CO
 _AUDIENCES = {
     Visibility.PRIVATE: "only you, or your organisation, can see it",
     Visibility.GATED: "anyone can see it, and those who are granted access can download it",
+    Visibility.PROTECTED: "anyone can use its page, and download the model from there",
     Visibility.PUBLIC: "anyone can see and download it",
 }
 logger = logging.getLogger("vitkit")
@@ -73,12 +74,13 @@ def prepared(
         remote = _open(repo, private, [str(folder.resolve())], scratch)
         files = stage(folder, remote.repo, scratch / "model", write_summary)
         ours = remote.written(files)
-        if GIT_IGNORE in remote.files and remote.read(GIT_IGNORE) == NOT_FOR_THE_HUB:
-            # Trainer uploaded it, and by it the Hub would drop the class means.
+        files = with_receipt(files, scratch)
+        if GIT_IGNORE in remote.files and NOT_FOR_THE_HUB in (rules := remote.read(GIT_IGNORE)):
+            # It came with an upload of the whole folder, and by it the Hub would drop the class means.
             ours.add(GIT_IGNORE)
             files[GIT_IGNORE] = scratch / GIT_IGNORE
-            files[GIT_IGNORE].write_bytes(b"\n")
-        yield plan_upload(remote, with_receipt(files, scratch), ours, overwrite)
+            files[GIT_IGNORE].write_bytes(rules.replace(NOT_FOR_THE_HUB, b"\n"))
+        yield plan_upload(remote, files, ours, overwrite)
 
 
 def prepare_for_training(repo: str, private: bool | None, sources: list[str], output: Path) -> None:

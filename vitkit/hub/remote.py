@@ -24,11 +24,14 @@ _CURES = {
 class Visibility(StrEnum):
     PRIVATE = "private"
     GATED = "gated"
+    PROTECTED = "protected"  # a Space whose files are private, and whose app is public
     PUBLIC = "public"
 
     @classmethod
     def of(cls, info: Any) -> "Visibility":
         """From the Hub's description of a model or a Space."""
+        if getattr(info, "visibility", None) == cls.PROTECTED:  # Only a Space has it, and is then `private` too.
+            return cls.PROTECTED
         if info.private:
             return cls.PRIVATE
         return cls.GATED if info.gated else cls.PUBLIC
@@ -52,7 +55,8 @@ class Remote:
         with explained(repo, kind):
             repo = api.create_repo(repo, private=private, exist_ok=True, repo_type=kind, space_sdk=sdk).repo_id
             api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")], repo_type=kind)  # Uploads nothing.
-            info = api.repo_info(repo, repo_type=kind)
+            wanted: Any = ["sha", "private", "visibility" if kind == "space" else "gated"]
+            info = api.repo_info(repo, repo_type=kind, expand=wanted)
             entries = api.list_repo_tree(repo, recursive=True, repo_type=kind)
             files = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
         scratch.mkdir(exist_ok=True)

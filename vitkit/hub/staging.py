@@ -30,7 +30,7 @@ from .refresh import is_vitkit_model, write_fresh_files
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LOADED_FROM = "_name_or_path", "name_or_path"
 
-WriteSummary = Callable[[Path, Path, Path], None]  # `inference.training_set.write_summary`, which runs the model
+WriteSummary = Callable[[Path, Path, Path], None]  # `inference.summary.write_summary`, which runs the model
 
 
 def stage(folder: Path, repo: str, scratch: Path, write_summary: WriteSummary) -> dict[str, Path]:
@@ -74,7 +74,9 @@ def _write_settings(folder: Path, repo: str, scratch: Path) -> None:
         if file.exists():
             write_json(scratch / name, json.loads(file.read_bytes(), object_hook=_without_origin))
     if (folder / ADAPTER_CONFIG).exists():
-        adapter = read_json(folder / ADAPTER_CONFIG) | {"auto_mapping": None}  # A module named after a local folder
+        adapter = read_json(folder / ADAPTER_CONFIG)
+        if adapter.get("auto_mapping"):  # Its module may be named after a local folder.
+            adapter["auto_mapping"]["parent_library"] = "vitkit.modeling"
         if has_weights(folder):
             adapter |= {"base_model_name_or_path": repo, "revision": None}
         write_json(scratch / ADAPTER_CONFIG, adapter)

@@ -61,7 +61,9 @@ def answered_classes(vectors: Tensor, model: Network) -> list[int]:
     """
     config = model.config
     blank = model.outputs(torch.zeros(1, config.num_channels, *pair(config.image_size))).pooled
-    logits = model.answer(vectors * blank.norm()).logits
+    logits = model.plain_logits(vectors * blank.norm())
+    if logits is None:
+        return [0] * len(vectors)
     answers = logits > 0 if config.task is Task.MULTI_LABEL else logits.argmax(1)
     return answers.unique(dim=0, return_inverse=True)[1].tolist()
 

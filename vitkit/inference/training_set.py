@@ -15,15 +15,15 @@ from ..architecture import Task
 from ..repository import ADAPTER_CONFIG, find_file, read_tensors
 from ..support.answers import STATUSES
 from ..support.ownership import TRAINING_SET, digest
-from .class_means import ClassMeans, answered_classes
+from .class_means import ClassMeans
 from .habits import Drift, Habits
 
 if TYPE_CHECKING:
     from ..data.splits import Split
-    from ..network import Network
 
 SURE, UNSURE, UNKNOWN = STATUSES
-MOST_VECTORS = 4000
+MOST_VECTORS, FEWEST_TO_CALIBRATE = 4000, 10
+_SUMMARY_KEY = "is_summary"
 _HEAD_SETTINGS_KEY = "lesson"  # in the stored notes
 _USUAL_SHARE = 0.95
 # Later photos are taken in other light, on other days, so they may lie well beyond the usual distance: three times as
@@ -37,14 +37,15 @@ class NoTrainingSet(ValueError):
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """That of a pushed model has no digests and no head settings, and its vectors are class means."""
+    """It may hold a row for each photo, so it stays at home. Only its `summary` is ever published."""
 
-    digests: np.ndarray  # of every training image
+    digests: np.ndarray  # of every training image, or none if the model was trained elsewhere
     vectors: Tensor  # (some of the images, width): pooled, at unit length
     farthest: float  # An image at a greater cosine distance from all of those is unknown.
     least_confidence: float  # Below this an answer is unsure.
     head_settings: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
     habits: Habits | None = None  # None with very few images, and in files of earlier releases
+    is_summary: bool = False  # It was read from a published model, and its vectors are class means.
 
     @property
     def knows_images(self) -> bool:
@@ -72,9 +73,9 @@ class TrainingSet:
 
     def save(self, folder: Path) -> None:
         """Beside the weights that it belongs to."""
-        self._write(folder / TRAINING_SET, folder / "model.safetensors")
+        self.write(folder / TRAINING_SET, folder / "model.safetensors")
 
-    def _write(self, file: Path, weights: Path) -> None:
+    def write(self, file: Path, weights: Path) -> None:
         notes: dict[str, Any] = {
             "farthest": self.farthest,
             "least_confidence": self.least_confidence,
@@ -86,19 +87,9 @@ class TrainingSet:
             "vectors": self.vectors.half().contiguous(),
             "notes": torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8),
         }
+        if self.is_summary:
+            tensors[_SUMMARY_KEY] = torch.tensor(True)
         save_file(tensors | (self.habits.tensors() if self.habits else {}), file)
-
-    def summarised(self, model: "Network") -> "TrainingSet | None":
-        """With no record of any one image, or None if there are too few to hide each among the others."""
-        each_alone = np.arange(len(self.vectors))
-        found = ClassMeans.of(self.vectors, answered_classes(self.vectors, model), each_alone)
-        if found is None:
-            return None
-        distances = found.distances(found.vectors, found.groups)
-        farthest = max(farthest_known(distances), self.farthest)  # The old one allows for held-out images too.
-        # Two sets of means that differ by one image would give that image away.
-        means = found.means if self.habits is None else self.habits.means
-        return TrainingSet(self.digests[:0], means, farthest, self.least_confidence, None, self.habits)
 
     @classmethod
     def of_model(cls, source: str | Path) -> "TrainingSet":
@@ -112,7 +103,8 @@ class TrainingSet:
             notes = json.loads(tensors["notes"].numpy().tobytes())
             made_for, notes["head_settings"] = notes.pop("weights"), notes.pop(_HEAD_SETTINGS_KEY)
             digests, habits = tensors["digests"].numpy().view(np.uint64), Habits.among(tensors)
-            found = cls(digests, tensors["vectors"].float(), **notes, habits=habits)
+            is_summary = _SUMMARY_KEY in tensors or _is_unmarked_summary(digests, tensors["vectors"], habits)
+            found = cls(digests, tensors["vectors"].float(), **notes, habits=habits, is_summary=is_summary)
         except (KeyError, ValueError, TypeError) as error:
             raise OSError(f"{file} is damaged ({error!r}); copy or download it again") from error
         if made_for != digest(weights) or find_file(source, ADAPTER_CONFIG):
@@ -127,15 +119,10 @@ class TrainingSet:
             return None
 
 
-def write_summary(folder: Path, file: Path, weights: Path) -> None:
-    """What a push sends in place of the folder's training set, if anything. `weights` are those that it sends."""
-    from ..formats.opening import open_model
-
-    known = TrainingSet.if_any(folder)
-    if known is not None and known.knows_images:
-        known = known.summarised(open_model(folder))
-    if known is not None:
-        known._write(file, weights)
+def _is_unmarked_summary(digests: np.ndarray, vectors: Tensor, habits: Habits | None) -> bool:
+    """Files of model format 2 do not say. Those that `calibrate` made have no digests either, but a row a photo."""
+    are_means = len(vectors) < FEWEST_TO_CALIBRATE if habits is None else torch.equal(vectors, habits.means.half())
+    return are_means and not len(digests)
 
 
 def confidence(logits: Tensor, task: Task) -> Tensor:

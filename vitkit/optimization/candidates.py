@@ -82,7 +82,7 @@ def model_for(model: ViTForImageClassification, candidate: Candidate) -> ViTForI
     model = light_copy(model)
     model.config.token_merging = candidate.token_merging
     if candidate.bias is not None:
-        for head in [model.summary_classifier] if model.summary_classifier else model.heads:
+        for head in model.heads:
             last = list(head.modules())[-1]
             assert isinstance(last, nn.Linear)
             last.bias = nn.Parameter(last.bias - candidate.bias, requires_grad=False)

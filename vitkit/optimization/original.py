@@ -53,7 +53,7 @@ def prepare(
     warm_up(engine, exact.pixels[:2])
     clock.time_encoding(variant, 1 / max(exact.rate(), exact.rate()))
 
-    reader = FeatureReader(model, clock.device)
+    reader = FeatureReader(model, clock.device, exact=True)  # Or bf16 would be compared with itself.
     validation, trunk = _in_time(validation, variant, reader, known, clock)
     images = validation.images
     if trunk is None:
@@ -95,7 +95,6 @@ def _in_time(
             logger.info(f"judging by {len(validation.images)} of the training images, so the head stays as it is")
             settings = known.head_settings | {"views": ["whole"]}
             return validation, Trunk.refitting(variant, reader, validation.train_images, settings)
-    reader.precision = "fp32"  # With no head to fit, nothing makes up for rounded features.
     return replace(validation, images=cached_or_few(validation.images, reader, room), train_images=None), None
 
 

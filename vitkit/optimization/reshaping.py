@@ -13,6 +13,7 @@ from ..features.probing import ProbeData, read_features
 from ..features.reader import FeatureReader
 from ..features.variant import Variant
 from ..inference.engines.layers import light_copy
+from ..positions import refit_positions
 from . import student
 from .comparison import fits
 from .original import Original
@@ -65,8 +66,8 @@ class Reshaper:
         """Returns whether any depth fits."""
         variant, model = trunk.variant.scaled(side), light_copy(trunk.reader.model)
         model.image_processor = model.image_processor.fitted(variant.image_size)
-        model.vit.resize(variant.image_size)
-        trunk = replace(trunk, variant=variant, reader=FeatureReader(model, self._clock.device))
+        model.vit.resize(variant.image_size, refit_positions)
+        trunk = replace(trunk, variant=variant, reader=FeatureReader(model, self._clock.device, exact=True))
         encoding = self._clock.encoding(variant, trunk.images_to_encode(self._baseline.images))
         if encoding + _FITS_PLANNED * self._seconds_a_shape > self._seconds:
             return False

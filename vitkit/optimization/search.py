@@ -14,6 +14,7 @@ from ..formats.onnx_format import require_onnx
 from ..formats.opening import note_precision
 from ..hub.card import write_optimized_card
 from ..inference.engines.fp8 import has_fp8
+from ..repository import keep_records_at_home
 from ..support.machine import fast_half_precision
 from ..support.outputs import output_folder, write_json
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
@@ -49,6 +50,7 @@ def optimize(
             _save(winner, draft)
             write_json(draft / SEARCH_RECORD, result)
             write_optimized_card(draft, output.resolve().name, source, result, winner.evaluator.shape.backbone)
+        keep_records_at_home(output)
     # optimized.json is shared, so it has no paths.
     return result | {"output": str(output), "skipped": validation.skipped}
 

@@ -65,7 +65,7 @@ def open_student(original: Original, clock: Clock) -> Trunk | None:
     variant = Variant(backbone, processor.output_size, model.config.num_hidden_layers, ("whole",), model.config)
     balance, target_accuracy = _asked_of(original)
     data = ProbeData(labelled, balance=balance, scores_all=True)
-    return Trunk(variant, FeatureReader(model, clock.device), data, target_accuracy)
+    return Trunk(variant, FeatureReader(model, clock.device, exact=True), data, target_accuracy)
 
 
 def _asked_of(original: Original) -> tuple[bool, float]:

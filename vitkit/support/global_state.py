@@ -23,8 +23,9 @@ def global_state_kept(uses_torch: bool = True) -> Iterator[None]:
         import torch
 
         restoring.callback(np.random.set_state, np.random.get_state())
-        accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
-        devices = range(torch.accelerator.device_count())
+        # A card whose driver is too old is counted, but its generator cannot be read.
+        accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        devices = range(0 if accelerator.type == "cpu" else torch.accelerator.device_count())
         restoring.enter_context(torch.random.fork_rng(devices, device_type=accelerator.type))  # Older ones assume CUDA.
         restoring.callback(torch.set_num_threads, torch.get_num_threads())
         keep_threads_to_cores()

@@ -24,6 +24,8 @@ def build_model(
     options: dict[str, Any] = {"id2label": dict(enumerate(data.classes)), "problem_type": data.task.value}
     if settings.image_size:
         options["image_size"] = settings.image_size
+    if settings.bicubic_positions and settings.model not in PRESETS:
+        options["bicubic_positions"] = True
     if settings.channels:
         options["num_channels"] = settings.channels
     options |= get_method(settings.method).model_options(settings)

@@ -23,8 +23,16 @@ from ..formats.opening import int8_graph, note_precision, open_model, optimized_
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
 from ..inference.decisions import is_right
-from ..inference.training_set import MOST_VECTORS, LeftOut, TrainingSet, class_means_of, farthest_known, known_region
-from ..repository import ADAPTER_CONFIG, find_file, read_json
+from ..inference.training_set import (
+    FEWEST_TO_CALIBRATE,
+    MOST_VECTORS,
+    LeftOut,
+    TrainingSet,
+    class_means_of,
+    farthest_known,
+    known_region,
+)
+from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_json
 from ..support.outputs import output_folder
 from ..support.ownership import (
     CARD,
@@ -41,7 +49,6 @@ from ..support.text import first_few
 from .methods.tuning import divide_logits
 from .objective import label_rows
 
-_FEWEST_IMAGES = 10
 logger = logging.getLogger("vitkit")
 
 
@@ -71,6 +78,7 @@ class Calibration:
                 known.save(draft)
                 if not in_place:
                     _copy_card(self.model, draft)
+            keep_records_at_home(output)
         return results | {"output": str(output)}
 
     def _fit(self) -> tuple[dict[str, Any], TrainingSet]:
@@ -129,12 +137,12 @@ class Calibration:
         )
         for name in names:
             found = unseen(prepared, name, learnt)
-            if len(found.kept) >= _FEWEST_IMAGES:
+            if len(found.kept) >= FEWEST_TO_CALIBRATE:
                 logger.info(f"calibrating on {len(found.kept)} of the {len(data.splits[name])} {name} images")
                 judges = prepared.occasions(name, only=found.kept)
                 return name, judges.images, judges.record() | found.record(len(data.unchecked.get(name, ())))
         raise ValueError(
-            f"{source} has fewer than {_FEWEST_IMAGES} images that {self.model} was not trained on; give more of those"
+            f"{source} has fewer than {FEWEST_TO_CALIBRATE} images that {self.model} was not trained on; give more"
         )
 
 

@@ -87,6 +87,18 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects)
 
 
+def has_facts(source: Any, settings: Settings, facts: dict[str, Any]) -> bool:
+    """Whether the data, read with these settings, is that of a record. This is a trial, and says nothing."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        return read_inputs(source, replace(settings, groups_near_duplicates=False)).facts == facts
+    except ValueError:
+        return False
+    finally:
+        logger.setLevel(level)
+
+
 def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out: bool) -> dict[str, Any]:
     """Group the images of `data`, and keep of its validation split what can judge the model. Returns the record."""
     train, unchecked = (

@@ -1,6 +1,8 @@
 """run.json, which records a run so that it can be resumed or repeated."""
 
 import json
+import logging
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from ..repository import read_json
 from ..support.ownership import NEXT_RUN_FILE, RUN_FILE
 from .settings import Settings
 
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 Record = dict[str, Any]
+logger = logging.getLogger("vitkit")
 
 
 def new_record(settings: Settings, data: dict[str, Any], skipped: dict[str, str]) -> Record:
@@ -36,7 +39,7 @@ def read_record(path: Path) -> Record:
 def migrated(record: Record) -> Record:
     """With every setting of this release. A new one whose default is not what older runs did is set here."""
     switched_off = dict.fromkeys(("groups_near_duplicates", "finds_occasions", "pad"), False)
-    saved = {"centre_crop": True, "bit_depth": 16} | switched_off | record["settings"]
+    saved = {"centre_crop": True, "bit_depth": 16, "bicubic_positions": True} | switched_off | record["settings"]
     saved["reading"] = {"exact_labels": True} | saved.get("reading", {})
     if "effort" not in saved:
         saved["effort"] = {name: saved.pop(name) for name in ("views", "most_images", "folds") if name in saved}
@@ -48,6 +51,25 @@ def read_settings(path: Path) -> Settings:
     return Settings.from_dict(read_record(path)["settings"])
 
 
+def repeated_settings(record: Record, is_same_data: Callable[[Settings], bool]) -> Settings:
+    """What `--settings` starts from. An earlier release's way to read and group images holds for its own data alone."""
+    saved = replace(Settings.from_dict(record["settings"]), bicubic_positions=False)
+    if saved.finds_occasions or is_same_data(saved):
+        return saved
+    logger.info("these are other images than that older run's, so they are read and grouped by today's rules")
+    if saved.recipe and saved.recipe.flip is True:  # It was the default.
+        saved = replace(saved, recipe=saved.recipe.changed(flip="auto"))
+    return replace(
+        saved,
+        reading=replace(saved.reading, exact_labels=False),
+        groups_near_duplicates=True,
+        finds_occasions=True,
+        centre_crop=saved.centre_crop and record["format_version"] > 1,
+        pad=None,
+        bit_depth=None,
+    )
+
+
 def resumed(asked: Settings, earlier: Record) -> Settings:
     """What is left open was settled when the run began, perhaps by a search, or by a release with other defaults."""
     saved = Settings.from_dict(earlier["settings"])
@@ -57,7 +79,7 @@ def resumed(asked: Settings, earlier: Record) -> Settings:
         left_open.append("method")
     if asked.recipe and saved.recipe and asked.recipe.flip == "auto":
         asked = replace(asked, recipe=asked.recipe.changed(flip=saved.recipe.flip))
-    never_asked = "effort", "groups_near_duplicates", "finds_occasions"
+    never_asked = "effort", "groups_near_duplicates", "finds_occasions", "bicubic_positions"
     asked = replace(asked, reading=replace(asked.reading, exact_labels=saved.reading.exact_labels))
     return replace(asked, **{name: getattr(saved, name) for name in (*left_open, *never_asked)})
 

@@ -13,7 +13,7 @@ from transformers import set_seed
 
 from ..formats.downloading import download_weights
 from ..hub import publishing
-from ..inference.training_set import write_summary
+from ..inference.summary import write_summary
 from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET

@@ -13,6 +13,7 @@ from ..evaluation.metrics import Scorecard
 from ..hub.card import Training, write_card
 from ..inference.decisions import is_right
 from ..inference.training_set import LeftOut, TrainingSet, class_means_of, known_region
+from ..repository import keep_records_at_home
 from ..support.outputs import OutputFolder, write_json
 from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
 from .doubts import DOUBTFUL, chance_wrong
@@ -66,6 +67,7 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
             charts.learning_curves(fitted.history).savefig(draft / CURVES_CHART)
         write_card(draft, job.output.resolve().name, fitted.model, training)
         write_json(draft / RUN_FILE, record | {"results": results})
+    keep_records_at_home(job.output)
     return results
 
 
@@ -73,8 +75,10 @@ def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard)
     classes, task = job.data.classes, job.data.task
     targets = torch.from_numpy(dense(scored.split.targets(classes, task)))
     scores = scorecard.summary(scored.split.groups) | {"scored_by": scored.how}
-    if fitted.model.config.summary_head and scored.plain_logits is not None:
-        scores["plain_head_accuracy"] = float(is_right(scored.plain_logits, targets, task).float().mean())
+    if plain_head := fitted.model.plain_head:
+        plain_logits = scored.plain_logits if scored.pooled is None else plain_head(scored.pooled)
+        if plain_logits is not None:
+            scores["plain_head_accuracy"] = float(is_right(plain_logits, targets, task).float().mean())
     rows, _ = label_rows(targets, len(classes), task)
     are_unchecked = torch.tensor([file not in job.data.checked for file in scored.split.file_names()])
     are_doubtful = chance_wrong(scored.logits, rows, task) > DOUBTFUL

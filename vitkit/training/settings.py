@@ -80,6 +80,7 @@ class Settings(Choices):
     centre_crop: bool | None = None  # the backbone's own framing, in place of the whole image
     groups_near_duplicates: bool = True  # The first releases kept only identical files together.
     finds_occasions: bool = True  # Earlier ones grouped only by --group-column, and scored every validation image.
+    bicubic_positions: bool = False  # Earlier ones resized even a table with outliers that way.
     effort: Effort = field(default_factory=Effort)
 
     def __post_init__(self) -> None:

@@ -20,15 +20,6 @@ def light_copy(model: Model) -> Model:
     return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()})
 
 
-def copy_with_own_heads(model: Model) -> Model:
-    """A light copy whose heads can be fitted, which writes into their weights."""
-    copied = light_copy(model)
-    for head in copied.heads:
-        for parameter in head.parameters():
-            parameter.data = parameter.data.clone()
-    return copied
-
-
 def replace_layers(model: Model, make: Callable[[str, nn.Linear], nn.Module]) -> Model:
     copied = light_copy(model)
     for name, layer in block_layers(copied).items():

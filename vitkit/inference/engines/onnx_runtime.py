@@ -9,7 +9,7 @@ from torch import Tensor
 from ...formats.onnx_format import open_session
 from ...framing import Framing
 from . import EngineOutputs
-from .workers import IMAGES_PER_WORKER, worker_count, workers
+from .workers import IMAGES_PER_WORKER, prepare_for_forks, worker_count, workers
 
 
 class OnnxEngine:
@@ -21,6 +21,7 @@ class OnnxEngine:
     device = torch.device("cpu")
 
     def __init__(self, graph: bytes | Path, framing: Framing, batch_size: int | None = None) -> None:
+        prepare_for_forks()
         self.session = open_session(graph, threads=1)
         self.batch_size = batch_size or IMAGES_PER_WORKER * worker_count()
         self._offset, self._gain = framing.normalisation()

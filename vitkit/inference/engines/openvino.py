@@ -1,11 +1,14 @@
 """Run a model on OpenVINO, one image to a core."""
 
+import ctypes
 import importlib.util
 import math
+import os
 import platform
 from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -18,11 +21,22 @@ from ...network import Network
 from ...support.machine import fast_half_precision, release_freed_memory
 from . import EngineOutputs
 from .pytorch import TorchEngine
-from .workers import IMAGES_PER_WORKER, worker_count, workers
+from .workers import IMAGES_PER_WORKER, has_lost_threads, worker_count, workers
 
 _NARROWEST = 192  # A narrower model's work is too little to repay compiling it.
 _FEWEST_IMAGES = 16  # The same, for a job.
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16"}  # by OpenVINO's names
+_COMPILED: "WeakSet[SimpleQueue[Any]]" = WeakSet()
+
+
+def _never_free_compiled() -> None:
+    """In a forked process. Freeing a compiled model joins its threads, which are not there, and that aborts."""
+    for requests in _COMPILED:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(requests))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_free_compiled)
 
 
 def _gelu(g: Graph, x: Value) -> Value:
@@ -42,7 +56,7 @@ _DISGUISED = {"gelu": _gelu, "gelu_pytorch_tanh": _gelu_tanh, "gelu_new": _gelu_
 
 def suits(model: Network, device: torch.device, precision: str) -> bool:
     """Whether OpenVINO is installed, and is the faster engine for this."""
-    if device.type != "cpu" or platform.machine() not in ("x86_64", "AMD64"):
+    if device.type != "cpu" or platform.machine() not in ("x86_64", "AMD64") or has_lost_threads():
         return False
     if precision not in _PRECISIONS or (precision == "bf16" and not fast_half_precision(device)):
         return False
@@ -80,12 +94,14 @@ class OpenVinoEngine:
     def compile(self) -> None:
         """Now, for a caller that knows that much work will follow."""
         self._images_seen = _FEWEST_IMAGES
-        _ = self._requests
+        if not has_lost_threads():
+            _ = self._requests
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> EngineOutputs:
         self._images_seen += len(pixels)
-        if self._precision == "fp32" and (self._images_seen < _FEWEST_IMAGES or len(pixels) < worker_count()):
+        are_few = self._images_seen < _FEWEST_IMAGES or len(pixels) < worker_count()
+        if has_lost_threads() or (self._precision == "fp32" and are_few):
             return self._for_few(pixels)
         idle, names = self._requests, self._graph.outputs
 
@@ -127,6 +143,7 @@ class OpenVinoEngine:
         compiled, requests = self._compiled(), SimpleQueue[Any]()
         for _ in range(worker_count()):
             requests.put(compiled.create_infer_request())
+        _COMPILED.add(requests)
         return requests
 
     def _compiled(self) -> Any:

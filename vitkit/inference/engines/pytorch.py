@@ -15,7 +15,7 @@ from ...vit import patch_grid
 from ..memory import MemoryGuard
 from . import EngineOutputs, usual_batch_size
 from .fp8 import has_fp8, to_fp8
-from .workers import worker_count, workers
+from .workers import prepare_for_forks, worker_count, workers
 
 _NARROWEST_SHARED = 192  # A narrower model spends its time in Python, which runs one thread at a time.
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -46,6 +46,7 @@ class TorchEngine:
             raise ValueError(
                 "fp8 needs an Ada, Hopper or newer GPU, and a torch built for it; use --precision fp32 or bf16 here"
             )
+        prepare_for_forks()
         dtype, width, framing = _DTYPES[precision], model.config.hidden_size, model.image_processor
         self._compiles = compile and can_compile(device)
         model = model.to(device, dtype).eval()

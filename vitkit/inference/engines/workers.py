@@ -13,6 +13,23 @@ import torch
 from ...support.machine import cores
 
 IMAGES_PER_WORKER = 8  # in a batch that is shared out an image at a time. With fewer, cores wait at its end.
+_forked = threading.Event()
+
+
+@cache
+def prepare_for_forks() -> None:
+    """A forked process inherits OpenMP's and OpenVINO's pools without their threads, and would wait for those for ever.
+
+    So it computes on one thread of torch, as a DataLoader's worker does.
+    """
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
+        os.register_at_fork(after_in_child=_forked.set)
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+def has_lost_threads() -> bool:
+    """Whether this process was forked from one that had an engine."""
+    return _forked.is_set()
 
 
 def worker_count() -> int:

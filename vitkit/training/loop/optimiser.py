@@ -38,6 +38,17 @@ def parameter_groups(
     ]
 
 
+def without_idle_weights(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """A hook for loading. In format 2, a summary head's plain head was among the weights, and never took a step."""
+    groups = zip(optimizer.param_groups, saved["param_groups"], strict=False)
+    saved["param_groups"] = [
+        old | {"params": [index for index in old["params"] if index in saved["state"]]}
+        if len(old["params"]) > len(new["params"])
+        else old
+        for new, old in groups
+    ]
+
+
 class MuonAdamW(torch.optim.AdamW):
     """Muon (Jordan et al., 2024) for the groups marked "muon", and AdamW for the rest.
 

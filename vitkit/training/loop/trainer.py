@@ -30,7 +30,7 @@ from .callbacks import AveragedWeights, EarlyStopping, FiniteLoss, Position
 from .evaluation import Evaluation, EvaluationBatches
 from .examples import CACHE_BYTES, Examples, Images, Preprocessed, is_preprocessed
 from .normalisation import processor_behind
-from .optimiser import MovingAverage, MuonAdamW, decays, parameter_groups
+from .optimiser import MovingAverage, MuonAdamW, decays, parameter_groups, without_idle_weights
 from .private_api import AtomicTrainer
 from .targets import labelled_images, with_unlabelled
 
@@ -269,6 +269,7 @@ class VitkitTrainer(AtomicTrainer):
                 kind = MuonAdamW
             layers, rate = self._classifier.config.num_hidden_layers, options.get("lr", args.learning_rate)
             self.optimizer = kind(parameter_groups(model, layers, rate, args.weight_decay, self.recipe), **options)
+            self.optimizer.register_load_state_dict_pre_hook(without_idle_weights)
         return self.optimizer
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:

@@ -41,8 +41,8 @@ class Predictions:
     how: str  # "validation", "held out" or "cross-validation"
     split: Split
     logits: Tensor
-    plain_logits: Tensor | None = None  # of the plain head, where a summary head answers
     pooled: Tensor | None = None  # if these are not training images
+    plain_logits: Tensor | None = None  # if they are: of the plain head
     distances: Tensor | None = None  # if they are: to the nearest class mean, as if they were not
     own_logits: Tensor | None = None  # as the saved model would give them, where `logits` are a fairer score
 

@@ -151,7 +151,7 @@ class _Store(FeatureReader):
         twin = copy.copy(self)
         frozen = self.model.vit.encoder.blocks[: self.start].parameters()
         twin.model = copy.deepcopy(self.model, {id(p): torch.nn.Parameter(p.detach(), False) for p in frozen})
-        twin.model.set_summary_head(False)
+        twin.model.drop_summary_head()
         return twin
 
     def rows(self, split: Split) -> np.ndarray:

@@ -39,7 +39,7 @@ class Head(Method):
             means = class_means_of(train, probe.pooled)
             distances = means.distances(probe.pooled[probe.scored], split.groups) if means else None
             plain, own = probe.candidates[0].logits, probe.best.logits
-            scored = Predictions("cross-validation", split, logits, plain, distances=distances, own_logits=own)
+            scored = Predictions("cross-validation", split, logits, None, plain, distances, own)
             if job.teacher is not None:
                 logger.warning("if the teacher was trained on these images, the score is too high; test on others")
         return Fitted(probe.reader.model, train, scored, probe.temperature, examples=(train, probe.pooled))

@@ -91,7 +91,7 @@ def _outputs(model: ViTForImageClassification, split: Split, device: torch.devic
 @torch.no_grad()
 def divide_logits(model: ViTForImageClassification, temperature: float, shift: Tensor | float = 0.0) -> None:
     """In the heads' weights, so that every loader and export gets calibrated scores."""
-    for head in filter(None, [*model.heads, model.summary_classifier]):
+    for head in filter(None, [*model.heads, model.plain_head]):
         last: Any = getattr(head, "out", head)
         last.weight.div_(temperature)
         last.bias.div_(temperature).add_(shift)

@@ -1,0 +1,93 @@
+"""The layers from a trunk's features to logits, and the names that their tensors had in format 2."""
+
+from collections import OrderedDict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .architecture import Architecture
+from .vit import Head
+
+ANSWERING_HEADS = "classifier", "distillation_classifier"
+HEAD_PARTS = tuple(f"{name}." for name in (*ANSWERING_HEADS, "summary_scaler", "plain_head"))  # how their keys start
+_FORMAT_2_SUMMARY_HEAD = {
+    "summary_classifier.weight": "classifier.weight",
+    "summary_classifier.bias": "classifier.bias",
+    "summary_classifier.centre": "summary_scaler.centre",
+    "summary_classifier.gain": "summary_scaler.gain",
+}
+
+
+def new_head(config: Architecture) -> nn.Module:
+    if config.summary_head:
+        return Head(config.summary_width, config.num_labels)
+    if config.head_hidden_size is None:
+        return Head(config.pooled_size, config.num_labels)
+    hidden = nn.Linear(config.pooled_size, config.head_hidden_size)
+    return nn.Sequential(OrderedDict(hidden=hidden, tanh=nn.Tanh(), out=Head(hidden.out_features, config.num_labels)))
+
+
+class Scaler(nn.Module):
+    """Centres and scales what a summary head reads.
+
+    Folded into the weights, the features' large means would drown the logits in half precision, and make each step of
+    a later fine-tuning far too long.
+    """
+
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, centre: Tensor, gain: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.register_buffer("gain", gain)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.centre) * self.gain
+
+
+class PlainHead(nn.Module):
+    """A linear head on the pooled vector, kept beside a summary head for libraries that can hold no other.
+
+    It takes no part in the answer. So it is made of buffers, which no optimiser, adapter or quantiser picks up.
+    """
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", bias)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return F.linear(pooled[:, : self.weight.shape[1]], self.weight, self.bias)
+
+
+def join_heads(state: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one linear layer that answers as the mean of DeiT's two heads, or as the only one."""
+    names = [name for name in ANSWERING_HEADS if f"{name}.weight" in state]
+    weight = torch.cat([state[f"{name}.weight"] for name in names], dim=1) / len(names)
+    return weight, torch.stack([state[f"{name}.bias"] for name in names]).mean(0)
+
+
+def split_heads(weight: Tensor, bias: Tensor, width: int) -> dict[str, Tensor]:
+    """The reverse, for heads that each read `width` features."""
+    parts, state = weight.split(width, dim=1), dict[str, Tensor]()
+    for name, part in zip(ANSWERING_HEADS, parts, strict=False):
+        state |= {f"{name}.weight": part * len(parts), f"{name}.bias": bias.clone()}
+    return state
+
+
+def migrate_heads(state: dict[str, Tensor], prefix: str = "") -> None:
+    """In place. In format 2, `classifier` was the plain head even where a summary head answered."""
+    if f"{prefix}summary_classifier.weight" not in state:
+        return
+    starts = tuple(f"{prefix}{name}." for name in ANSWERING_HEADS)
+    plain = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(starts)}
+    if plain.keys() >= {"classifier.weight", "classifier.bias"}:  # An MLP was never fitted beside a summary head.
+        state[f"{prefix}plain_head.weight"], state[f"{prefix}plain_head.bias"] = join_heads(plain)
+    for old, new in _FORMAT_2_SUMMARY_HEAD.items():
+        if prefix + old in state:
+            state[prefix + new] = state.pop(prefix + old)
