@@ -14,24 +14,6 @@ from ..inference.decisions import as_tensor
 from ..inference.training_set import confidence
 
 
-def bootstrap_f1(scores: "Scorecard", groups: np.ndarray | None = None, rounds: int = 300) -> tuple[float, float]:
-    """The 95% confidence interval of macro F1, from the spread over resampled images, or `groups` of them."""
-    truth, predicted = scores.rows("truth"), scores.rows("predicted")
-    hits, both = 2 * (truth * predicted), truth + predicted
-
-    def f1(weights: np.ndarray) -> float:
-        totals = weights @ both
-        return float(((weights @ hits)[totals > 0] / totals[totals > 0]).mean()) if totals.any() else 0.0
-
-    # Weights, not counts: a class with one image would drop out of resamples, and drag the mean away.
-    rng = np.random.default_rng(0)
-    group = np.arange(scores.count) if groups is None else np.unique(groups, return_inverse=True)[1]
-    samples = np.array([f1(rng.exponential(size=group.max() + 1)[group]) for _ in range(rounds)])
-    spread = np.quantile(samples - samples.mean(), (0.025, 0.975))
-    low, high = np.clip(f1(np.ones(scores.count)) + spread, 0, 1)
-    return float(low), float(high)
-
-
 def wilson_interval(right: float, count: float) -> tuple[float, float]:
     """The 95% confidence interval of a proportion."""
     z = 1.959964
@@ -39,11 +21,27 @@ def wilson_interval(right: float, count: float) -> tuple[float, float]:
     return max(0.0, (centre - half) / (count + z * z)), min(1.0, (centre + half) / (count + z * z))
 
 
-def grouped_interval(share: float, count: int, groups: np.ndarray | None) -> tuple[float, float]:
-    """The images of one of the `groups` tend to be right or wrong together, so they count for less."""
-    sizes = np.ones(count) if groups is None else np.unique(groups, return_counts=True)[1]
-    independent = float(count**2 / (sizes**2).sum())  # Kish's effective sample size
+def grouped_interval(
+    share: float, count: int, groups: np.ndarray | None, weights: np.ndarray | None = None
+) -> tuple[float, float]:
+    """The images of one of the `groups` tend to be right or wrong together, so they count for less.
+
+    So do all images, if a few of them have most of the `weights` in the share.
+    """
+    group = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
+    sizes = np.bincount(group, weights)
+    independent = float(sizes.sum() ** 2 / (sizes**2).sum())  # Kish's effective sample size
     return wilson_interval(share * independent, independent)
+
+
+def f1_interval(f1: float, scorecard: "Scorecard", groups: np.ndarray | None) -> tuple[float, float]:
+    """The 95% confidence interval of macro F1, in which the images of a small class weigh as much as those of a large.
+
+    A bootstrap would be too narrow, since it can never draw a mistake for a class that has shown none.
+    """
+    truth = scorecard.rows("truth")
+    weights = truth @ (1 / np.maximum(truth.sum(0), 1))
+    return grouped_interval(f1, scorecard.count, groups, weights)
 
 
 def with_interval(accuracy: float, count: int) -> str:
@@ -107,18 +105,15 @@ class Scorecard:
         return [(float(confidences[mask].mean()), float(right[mask].mean()), int(mask.sum())) for mask in masks]
 
     def summary(self, groups: np.ndarray | None = None) -> dict[str, Any]:
-        """Fractions. `f1` is the macro mean over the classes that occur in the labels or the predictions.
-
-        `balanced_accuracy` is the mean recall of the classes in the labels.
-        """
+        """Fractions. `balanced_accuracy` and `f1` are means over the classes in the labels: others have no recall."""
         per_class, accuracy = self._per_class(), float(self["right"].mean())
-        recalls = [each["recall"] for each in per_class.values() if each["count"]]
+        labelled = [each for each in per_class.values() if each["count"]]
         top5 = {"top5_accuracy": float(self["in_top5"].mean())} if self.task is Task.SINGLE_LABEL else {}
         return {
             "accuracy": accuracy,
             **top5,
-            "balanced_accuracy": float(np.mean(recalls)) if recalls else 0.0,
-            "f1": float(np.mean([each["f1"] for each in per_class.values()])),
+            "balanced_accuracy": float(np.mean([each["recall"] for each in labelled])) if labelled else 0.0,
+            "f1": float(np.mean([each["f1"] for each in labelled])) if labelled else 0.0,
             "count": self.count,
             "accuracy_interval": grouped_interval(accuracy, self.count, groups),
             "largest_class_share": max(Counter(map(tuple, self.class_ids("truth"))).values()) / self.count,

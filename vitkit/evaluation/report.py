@@ -18,7 +18,7 @@ from ..support.machine import map_ahead
 from ..support.score_notes import score_notes
 from .comparison import Comparison
 from .confusion import classes_to_show, confusions
-from .metrics import bootstrap_f1, grouped_interval
+from .metrics import f1_interval, grouped_interval
 from .scoring import MOST_MISTAKES, Scored
 from .similar import Similar
 from .verdict import comparison_notes
@@ -71,7 +71,9 @@ def _headlines(scored: Scored, summary: dict[str, Any]) -> list[tuple[str, float
     if scorecard.task is Task.SINGLE_LABEL and len(scorecard.classes) > 5:
         top5 = summary["top5_accuracy"]
         headlines.append(("Top-5 accuracy", top5, grouped_interval(top5, scorecard.count, groups)))
-    return [*headlines, ("Macro F1", summary["f1"], bootstrap_f1(scorecard, groups))]
+    if any(each["count"] for each in summary["per_class"].values()):  # With several labels an image, all may have none.
+        headlines.append(("Macro F1", summary["f1"], f1_interval(summary["f1"], scorecard, groups)))
+    return headlines
 
 
 def _per_class(classes: list[str], summary: dict[str, Any]) -> list[dict[str, Any]]:
