@@ -136,13 +136,41 @@ def test_a_new_class_does_not_hide_the_others(cli, headed, base, fresh, tmp_path
     assert "--against names a regression" in cli("evaluate", headed, fresh, "--against", measurer, fails=True)
 
 
+@pytest.mark.parametrize(
+    ("broke", "others", "verdict", "says"),
+    [(8, 8, "worse", "is worse"), (2, 8, "unclear", "may be chance"), (0, 0, "unclear", "cannot compare")],
+)
+def test_a_new_class_makes_up_for_no_loss_on_the_others(headed, base, tmp_path, broke, others, verdict, says):
+    """To the old model, red is a shade of green."""
+    red, green, blue = (
+        [picture(COLOURS[name], 7000 + 100 * row + i) for i in range(50)]
+        for row, name in enumerate(["red", "green", "blue"])
+    )
+    learnt = [(each, "green") for each in red[40:] + green[40:]] + [(each, "blue") for each in blue[40:]]
+    old = vitkit.train(learnt, tmp_path / "old", model=base).output
+    test = [(each, "red") for each in red[:30]] + [(each, "green") for each in red[30 : 30 + broke] + green[:others]]
+    test.append(learnt[-1])  # It is not scored.
+    result = vitkit.evaluate(headed, test, against=old, report=tmp_path / "report.html")
+    against, page = result.against, result.output.read_text()
+    assert against["difference"] > 0 and against["p_value"] < 0.001 and against["verdict"] == verdict
+    for said in repr(result), page:
+        assert says in said and "is better" not in said and "lacks red" in said
+    assert 'class="status sure"' not in page
+
+
 def test_with_several_labels_all_must_be_right(base, headed, tmp_path):
     colours = {("red",): COLOURS["red"], ("blue",): COLOURS["blue"], ("blue", "red"): (200, 0, 200)}
     pairs = [(picture(colours[names], 9000 + i), list(names)) for i, names in enumerate(list(colours) * 12)]
-    new = vitkit.train(pairs[:24], tmp_path, model=base).output
+    new = vitkit.train(pairs[:24], tmp_path / "new", model=base).output
     against = vitkit.evaluate(new, pairs[24:], against=headed).against
     assert [each["label"] for each in against["mended"]] == [["blue", "red"]] * 4 and not against["broke"]
     assert vitkit.evaluate(new, pairs[24:], against=new).against["accuracy"] == 1
+
+    # Every image has a label that the old model lacks. Only the old model, which calls blue "red", gives the other.
+    old = vitkit.train(make_photos(tmp_path / "two", 8, ["red", "pink"]), tmp_path / "old", model=base).output
+    blue = [(picture(COLOURS["blue"], 9500 + i), ["blue", "red"]) for i in range(8)]
+    against = vitkit.evaluate(new, blue, against=old).against
+    assert (against["lacks"], against["shared_classes"]["difference"], against["verdict"]) == (["blue"], -1, "worse")
 
 
 def test_models_on_the_hub(forked, headed, fresh, tmp_path):

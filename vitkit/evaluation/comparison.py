@@ -14,6 +14,7 @@ from ..support.text import clean_label, first_few
 from .metrics import grouped_interval
 from .paired import paired_difference
 from .scoring import Scored, each_output
+from .verdict import deciding_test
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Comparison:
         images, changes, accuracy = self.scored.split, self.changes, float(self.was_right.mean())
         answers = self.scored.answers()
         lacks = [name for name in images.counts() if name not in self.rival.spellings]
-        return {
+        record = {
             "model": self.rival.source,
             "accuracy": accuracy,
             "accuracy_interval": grouped_interval(accuracy, len(images), images.groups),
@@ -75,16 +76,24 @@ class Comparison:
             "shared_classes": self._without(set(lacks)) if lacks else None,
             "unknown_training": self.unknown_training,
         }
+        test = deciding_test(record)
+        return record | {"verdict": test["verdict"] if test else "unclear"}
 
     def _old_answer(self, place: Any) -> str | list[str]:
         answer = self.old_answers[place]
         return list(answer) if self.rival.classifier.task is Task.MULTI_LABEL else answer[0]
 
-    def _without(self, classes: set[str]) -> dict[str, Any] | None:
-        """The images of a new class are mended for free, which could hide a loss on the others."""
-        images = self.scored.split
-        kept = [index for index, labels in enumerate(images.labels) if classes.isdisjoint(labels or ())]
-        return paired_difference(self.changes[kept], images.select(kept).groups) if kept else None
+    def _without(self, lacks: set[str]) -> dict[str, Any] | None:
+        """The same test, on the images that have other labels than these, or none, and by those other labels."""
+        images, scorecard = self.scored.split, self.scored.scorecard
+        classes, predicted = list(map(clean_label, scorecard.classes)), scorecard.class_ids("predicted")
+        changes = {}
+        for place, labels in enumerate(images.labels):
+            shared, excused = set(labels or ()) - lacks, set(labels or ()) & lacks
+            if shared or not excused:
+                is_right = {classes[i] for i in predicted[place]} - excused == shared
+                changes[place] = is_right - self.rival.is_right(tuple(shared), self.old_answers[place])
+        return paired_difference(np.array([*changes.values()]), images.select(changes).groups) if changes else None
 
 
 def compare(new: Classifier, scored: Scored, rival: Rival) -> Comparison:
