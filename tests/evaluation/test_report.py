@@ -14,6 +14,13 @@ from PIL import Image
 import vitkit
 from vitkit.evaluation import report, scoring
 
+LETTER_TOPS = """({ firstChild: text }) => [...text.data].map((_, place) => {
+    const letter = new Range();
+    letter.setStart(text, place);
+    letter.setEnd(text, place + 1);
+    return letter.getBoundingClientRect().top;
+})"""
+
 
 @pytest.fixture
 def visit(page):
@@ -65,8 +72,20 @@ def test_from_the_worst_class_to_its_photos_and_their_neighbours(visit, base, tm
     page.click(".similar img >> nth=0")
     assert f"Training photo of {second}" in page.inner_text(".enlarged")
     page.keyboard.press("Escape")
-    page.select_option("#tools select", label=f"{first} (1)")
-    assert shown(page) == wrong(result, label=first)
+    page.select_option("#tools select", label=f"{first} (28)")
+    assert shown(page) == wrong(result, label=first) | wrong(result, predicted=first)
+
+    page.get_by_role("button", name=second, exact=True).click()  # It has only extras.
+    assert shown(page) == wrong(result, predicted=second) and "(4 photos)" in page.inner_text("#chosen")
+    buttons = [f"{third} taken for {second} (3)", f"{first} taken for {second} (1)"]
+    for opener in f"{second} extra: 4", buttons[1]:
+        page.get_by_role("button", name=opener).last.click()
+        assert page.locator("#within button").all_inner_texts() == buttons
+    assert shown(page) == wrong(result, label=first, predicted=second)
+    page.get_by_role("button", name=f"{first} extra: 27").click()
+    assert page.locator("#within button").all_text_contents() == [f"{third} taken for {first} (27)"]
+    tops = page.locator("#matrix thead span", has_text=third).evaluate(LETTER_TOPS)
+    assert tops == sorted(set(tops))  # Vertical Chinese reads downwards.
 
     page = visit(result.output, width=390)
     for key in "Tab", "ArrowDown", "ArrowRight", "ArrowRight", "Enter":
@@ -95,6 +114,7 @@ def test_a_thousand_classes_with_long_names_on_a_phone(visit, tmp_path):
     assert len(shown(page)) == mistakes.total() and page.is_hidden("#more")
     page.get_by_role("button", name=names[72], exact=True).click()
     assert len(shown(page)) == mistakes[names[72]]
+    assert page.locator("#classes tr").last.locator("td").all_text_contents()[-1] == "\N{EN DASH}"  # No photos, no F1
 
 
 def test_several_labels_are_missed_or_extra_and_mended_or_broke(visit, base, headed, tmp_path):

@@ -18,9 +18,9 @@ const named = (ids) => ids.map((id) => classes[id]);
 const missed = ({ truth, said }) => truth.filter((id) => !said.includes(id));
 const extra = ({ truth, said }) => said.filter((id) => !truth.includes(id));
 
-// The classes that a photo is listed under.
-function classesOf(each) {
-  return multiLabel && KINDS.wrong.has(each) ? [...missed(each), ...extra(each)] : each.truth;
+// The classes that a photo is listed under. A mistake counts against the class that it missed, and against the extra one.
+function classesOf(each, kind) {
+  return kind === "wrong" || (multiLabel && kind === "broke") ? [...missed(each), ...extra(each)] : each.truth;
 }
 
 // Those of the matrix that a wrong photo counts in.
@@ -36,22 +36,28 @@ function tally(values) {
 }
 
 // A choice has a `kind`, and may have a class's `id`, and a `title` and test `has` of its own.
+// The cells of the matrix that pass its `offers` get buttons, to narrow it down.
 
 function classChoice(id, kind = "wrong") {
-  return { kind, id, title: `${KINDS[kind].title}: ${classes[id]}`, has: (each) => classesOf(each).includes(id) };
+  const has = (each) => classesOf(each, kind).includes(id);
+  const offers = (cell) => kind === "wrong" && cell.includes(id);
+  return { kind, id, title: `${KINDS[kind].title}: ${classes[id]}`, has, offers };
 }
 
 function missedChoice(id) {
-  return { kind: "wrong", id, title: `${classes[id]} missed`, has: (each) => missed(each).includes(id) };
+  const has = (each) => missed(each).includes(id);
+  return { kind: "wrong", id, title: `${classes[id]} missed`, has, offers: ([truth]) => truth === id };
 }
 
 function extraChoice(id) {
-  return { kind: "wrong", id, title: `${classes[id]} extra`, has: (each) => extra(each).includes(id) };
+  const has = (each) => extra(each).includes(id);
+  return { kind: "wrong", id, title: `${classes[id]} extra`, has, offers: ([, said]) => said === id };
 }
 
-function cellChoice(truth, said) {
+// It keeps the class and the buttons of the choice that it narrows, which by default is its row.
+function cellChoice(truth, said, wider = truth === NO_LABEL ? extraChoice(said) : missedChoice(truth)) {
   const has = (each) => cellsOf(each).some(([i, j]) => i === truth && j === said);
-  return { kind: "wrong", id: truth === NO_LABEL ? said : truth, title: cellTitle(truth, said), has };
+  return { ...wider, title: cellTitle(truth, said), has };
 }
 
 function cellTitle(truth, said) {
@@ -70,9 +76,10 @@ const filter = new ClassFilter((name) => {
   if (byId("chosen").getBoundingClientRect().top < 0) byId("chosen").scrollIntoView();
 });
 
-function show({ kind, id, title = KINDS[kind].title, has = () => true }) {
+function show(choice) {
+  const { kind, id, title = KINDS[kind].title, has = () => true, offers = () => false } = choice;
   const ofKind = photos.filter(KINDS[kind].has);
-  const counts = tally(ofKind.flatMap(classesOf));
+  const counts = tally(ofKind.flatMap((each) => classesOf(each, kind)));
   kindShown = kind;
   waiting = ofKind.filter(has);
   filter.show(new Map(perClass.map((each) => [classes[each.id], counts.get(each.id) ?? 0])));
@@ -80,9 +87,7 @@ function show({ kind, id, title = KINDS[kind].title, has = () => true }) {
   for (const each of byId("tools").querySelectorAll("[data-kind]")) each.ariaPressed = each.dataset.kind === kind;
   byId("chosen").textContent = printable(`${title} (${waiting.length} ${waiting.length === 1 ? "photo" : "photos"})`);
   byId("advice").hidden = kind === "mended" || !waiting.length;
-  const isOfClass = (cell) => cell[0] === id || (multiLabel && cell[1] === id);
-  const cells = kind === "wrong" ? ofKind.flatMap((each) => cellsOf(each).filter(isOfClass)) : [];
-  byId("within").replaceChildren(...cellButtons(cells));
+  byId("within").replaceChildren(...cellButtons(ofKind.flatMap(cellsOf).filter(offers), choice));
   byId("within").hidden = byId("within").children.length < 2;
   byId("mistakes").replaceChildren();
   showMore();
@@ -110,10 +115,10 @@ function goTo(choice, from) {
 }
 
 // One for each cell, the commonest first.
-function cellButtons(cells, most = Infinity) {
-  const counts = [...tally(cells.map(String))].sort((a, b) => b[1] - a[1]).slice(0, most);
+function cellButtons(cells, wider) {
+  const counts = [...tally(cells.map(String))].sort((a, b) => b[1] - a[1]);
   return counts.map(([cell, count]) => {
-    const choice = cellChoice(...cell.split(",").map(Number));
+    const choice = cellChoice(...cell.split(",").map(Number), wider);
     return choiceButton(`${choice.title} (${count})`, choice);
   });
 }
@@ -158,8 +163,8 @@ function classRows() {
     counted(misses.get(id), missedChoice(id)),
     counted(extras.get(id), extraChoice(id)),
     cell(percent(precision), "number wide"),
-    cell(percent(recall), "number wide"),
-    cell(percent(f1)),
+    cell(count ? percent(recall) : "–", "number wide"),
+    cell(count ? percent(f1) : "–"),
   ));
 }
 
@@ -215,7 +220,7 @@ byId("matrix").classList.toggle("large", matrix.ids.length > 10);
 byId("matrix").tHead.append(element("tr", {}, element("td"), ...matrix.ids.map((id) => matrixHeading("col", classes[id] ?? "(missed)"))));
 byId("matrix").tBodies[0].append(...matrix.ids.map((id, row) => matrixRow(id, matrix.counts[row])));
 [byId("classes"), byId("matrix")].forEach(moveByArrows);
-byId("commonest").append(...cellButtons(photos.filter(KINDS.wrong.has).flatMap(cellsOf), COMMONEST_CELLS));
+byId("commonest").append(...cellButtons(photos.filter(KINDS.wrong.has).flatMap(cellsOf)).slice(0, COMMONEST_CELLS));
 byId("tools").prepend(filter.node);
 for (const each of document.querySelectorAll("[data-kind]")) each.onclick = () => goTo({ kind: each.dataset.kind }, each);
 byId("more").onclick = () => showMore()[0].querySelector("button")?.focus();
