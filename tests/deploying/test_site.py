@@ -1,6 +1,7 @@
 import csv
 import functools
 import json
+import os
 import shutil
 import threading
 from contextlib import contextmanager
@@ -143,9 +144,40 @@ def test_a_visitor_gets_predicts_answers_and_sends_nothing(cli, page, base, tmp_
             assert (row["label"], row["status"]) == (best["label"], record["status"])
             assert float(row["score"]) == pytest.approx(best["score"], abs=0.02)
         assert {"sure", "unknown"} <= {row["status"] for row in rows} and "TIFF" in refused["error"]
-
-        shutil.copy(site / "status.onnx", site / "onnx/model.onnx")
-        page.reload()
-        page.get_by_text("onnx/model.onnx did not load").wait_for()
     page.goto((site / "index.html").as_uri())
     page.get_by_text("run `python -m http.server").last.wait_for()
+
+
+@pytest.mark.pretrained
+def test_a_returning_visitor_never_gets_a_mix_of_two_exports(cli, page, headed, base, tmp_path):
+    """Their files have the same lengths and the same old date, so a browser keeps its copies, and the host agrees."""
+    other = vitkit.train(make_photos(tmp_path / "photos", names=["sky", "leaf", "fire"]), tmp_path / "m", model=base)
+    for name, model in {"old": headed, "new": other.output}.items():
+        cli("export", model, "--format", "web", "--output", tmp_path / name)
+    picture(COLOURS["red"], 5000).save(tmp_path / "photo.png")
+    visitor = page.context.browser.new_page()  # Routes, which `page` has, turn the cache off.
+    visitor.add_init_script("delete Crypto.prototype.subtle")
+
+    def upload(export, files="**/*.*"):
+        for file in (tmp_path / export).glob(files):
+            copy = tmp_path / "www" / file.relative_to(tmp_path / export)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            os.utime(shutil.copy(file, copy), (0, 0))
+
+    def outcome(shown_class):
+        visitor.goto("about:blank")
+        visitor.goto(url)
+        visitor.locator("#classes", has_text=shown_class).wait_for()
+        visitor.wait_for_selector("#loading[hidden]", state="attached")
+        visitor.set_input_files("#files", tmp_path / "photo.png")
+        return visitor.locator("#fault:visible, .guess.applies").inner_text()
+
+    upload("old")
+    with hosting(tmp_path / "www") as (url, requests):
+        assert outcome("red").startswith("red")
+        upload("new", "index.html")
+        upload("new", "status.onnx")
+        assert outcome("fire").startswith("onnx/model.onnx did not load")
+        upload("new")
+        assert outcome("fire").startswith("fire")
+    assert sum("onnxruntime.bin" in each for each in requests) == 1

@@ -5,6 +5,17 @@ const FROM_A_FILE =
   "A browser lets no page that is opened as a file load a model. " +
   "In its folder, run `python -m http.server --bind 127.0.0.1`, and open http://127.0.0.1:8000";
 
+const planOf = (page) => page.getElementById("plan")?.textContent;
+
+// A browser may show its own copy of this page, from before the latest export, without asking the host.
+async function reloadIfOutdated() {
+  const reply = await fetch(location.href, { cache: "reload" }).catch(() => null);
+  if (!reply?.ok) return; // The files are checked in any case.
+  const latest = new DOMParser().parseFromString(await reply.text(), "text/html");
+  const wasReloaded = performance.getEntriesByType("navigation")[0].type === "reload"; // It must not go on for ever.
+  if (planOf(latest) !== planOf(document) && !wasReloaded) location.reload();
+}
+
 function inBrowser() {
   // A worker that is made from a blob is bound by the page's policy. One from a file of its own would not be.
   const code = new Blob([document.getElementById("worker").textContent], { type: "text/javascript" });
@@ -19,9 +30,10 @@ function inBrowser() {
       };
       worker.postMessage({ job, input }, [port2]);
     });
-  const plan = { ...JSON.parse(document.getElementById("plan").textContent), base: document.baseURI };
+  const plan = { ...JSON.parse(planOf(document)), base: document.baseURI };
+  const load = () => reloadIfOutdated().then(() => call("load", plan));
   return {
-    ready: location.protocol === "file:" ? Promise.reject(new Error(FROM_A_FILE)) : call("load", plan),
+    ready: location.protocol === "file:" ? Promise.reject(new Error(FROM_A_FILE)) : load(),
     onProgress: (callback) => (worker.onmessage = ({ data }) => callback(data)),
     concurrency: 1,
     answer: (file) => call("answer", file).catch((error) => ({ error: error.message })),

@@ -1,5 +1,6 @@
 """A static site that runs the model in its visitor's browser. transformers.js loads the same folder."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -78,19 +79,19 @@ def _checked_difference(model: Network, graph: bytes) -> float:
 
 def _plan(model: Network, folder: Path) -> dict[str, Any]:
     """What worker.js needs to know."""
-    downloads = {"runtime": web_runtime.BINARY, "model": GRAPH, "status": STATUS_GRAPH}
+    files = {"script": web_runtime.SCRIPT, "runtime": web_runtime.BINARY, "model": GRAPH, "status": STATUS_GRAPH}
     return {
-        "script": web_runtime.SCRIPT,
-        "downloads": {
-            part: {"file": file, "bytes": (folder / file).stat().st_size}
-            for part, file in downloads.items()
-            if (folder / file).exists()
-        },
+        "downloads": {part: _download(folder, file) for part, file in files.items() if (folder / file).exists()},
         "labels": model.config.labels,
         "problemType": model.config.problem_type,
         "statuses": STATUSES,
         "framing": framing_plan(model.image_processor),
     }
+
+
+def _download(folder: Path, file: str) -> dict[str, Any]:
+    content = (folder / file).read_bytes()
+    return {"file": file, "bytes": len(content), "checksum": zlib.crc32(content)}
 
 
 def framing_plan(framing: Framing) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def runtime_files() -> dict[str, bytes]:
         script = _member(archive, "ort.wasm.bundle.min.mjs")
     library = Path(str(import_onnxruntime().__file__)).parent  # The npm package leaves out the notices of the two.
     notices = b"\n".join((library / name).read_bytes() for name in ("LICENSE", "ThirdPartyNotices.txt"))
-    return {SCRIPT: script, BINARY: gzip.compress(binary, 6, mtime=0), NOTICES: notices}
+    return {SCRIPT: script, BINARY: gzip.compress(binary, 7, mtime=0), NOTICES: notices}
 
 
 def _member(archive: tarfile.TarFile, name: str) -> bytes:

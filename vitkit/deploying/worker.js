@@ -6,9 +6,9 @@ let plan, ort, model, statusRule;
 async function load(given) {
   plan = given;
   requireTrueCanvas();
-  const [files, runtime] = await Promise.all([downloadAll(), import(new URL(plan.script, plan.base))]);
+  const files = await downloadAll();
   postMessage("Starting the model…");
-  ort = runtime;
+  ort = await import(urlOf(plan.downloads.script));
   ort.env.wasm.numThreads = 1; // More would need headers that a plain host does not send.
   ort.env.wasm.wasmBinary = await inflated(files.runtime, "gzip");
   model = await ort.InferenceSession.create(files.model);
@@ -24,18 +24,38 @@ async function downloadAll() {
   return Object.fromEntries(await Promise.all(parts.map(async ([part, wanted]) => [part, await download(wanted, count)])));
 }
 
-async function download({ file, bytes }, count) {
+// With the checksum in the address, no cache on the way takes one export's file for another's.
+function urlOf({ file, checksum }) {
+  return new URL(`${file}?v=${checksum}`, plan.base);
+}
+
+// Another export's weights would answer under this page's class names, and may well have the same length.
+async function download(wanted, count) {
   try {
-    // A copy in the browser's cache may be that of an earlier model, with other labels, so the host is asked first.
-    const reply = await fetch(new URL(file, plan.base), { cache: "no-cache" });
-    if (!reply.ok) throw new Error(`the host answered ${reply.status}`);
-    const counter = new TransformStream({ transform: (chunk, next) => (count(chunk.length), next.enqueue(chunk)) });
-    const content = new Uint8Array(await new Response(reply.body.pipeThrough(counter)).arrayBuffer());
-    if (content.length !== bytes) throw new Error(`it has ${content.length} bytes, not ${bytes}`);
-    return content;
+    // A visit in the middle of an upload leaves the wrong file in the browser's cache, so the second try passes that by.
+    for (const cache of ["default", "reload"]) {
+      const reply = await fetch(urlOf(wanted), { cache });
+      if (!reply.ok) throw new Error(`the host answered ${reply.status}`);
+      const counter = new TransformStream({ transform: (chunk, next) => (count(chunk.length), next.enqueue(chunk)) });
+      const content = new Uint8Array(await new Response(reply.body.pipeThrough(counter)).arrayBuffer());
+      if (crc32(content) === wanted.checksum) return content;
+      count(-content.length);
+    }
+    throw new Error("it is not the file that was exported with this page");
   } catch (error) {
-    throw new Error(`${file} did not load (${error.message}); reload the page, or copy the whole site again`);
+    throw new Error(`${wanted.file} did not load (${error.message}); reload the page, or copy the whole site again`);
   }
+}
+
+// As zlib's. A page on plain HTTP has no crypto.subtle, and fetch's own `integrity` would hide the progress.
+function crc32(bytes) {
+  const table = Int32Array.from({ length: 256 }, (_, value) => {
+    for (let bit = 0; bit < 8; bit++) value = (value >>> 1) ^ (value & 1 ? 0xedb88320 : 0);
+    return value;
+  });
+  let crc = -1;
+  for (let i = 0; i < bytes.length; i++) crc = table[(crc ^ bytes[i]) & 255] ^ (crc >>> 8);
+  return ~crc >>> 0;
 }
 
 // A line of `vitkit predict --json`, without its path.
