@@ -1,17 +1,22 @@
 """What the server says about an image, and the pictures that it draws of it."""
 
+import hashlib
 import threading
 from pathlib import Path
 
+import torch
 from fastapi import HTTPException
 from PIL import Image
 
 from ..evaluation.explanation import explained
-from ..formats.opening import open_model
+from ..formats.opening import int8_graph, open_model, optimized_precision
 from ..inference.classifier import Classifier
 from ..inference.streaming import require_finite
+from ..modeling import ViTForImageClassification
 from ..pages.rendering import as_jpeg, shrunk
+from ..repository import TRAINING_SET, find_file
 from ..support.answers import Predictions, to_scores
+from ..support.ownership import digest
 from ..support.text import first_few
 from .batching import Batcher
 from .hub_api import TASK_OF_FUNCTION, image_and_parameters
@@ -28,7 +33,9 @@ class Answerer:
                 "give arrays to vitkit.Classifier instead"
             )
         # A heat map needs gradients, which the engines do not give.
-        self._model = open_model(source, as_transformers=True).to(self._classifier.engine.device)
+        model = open_model(source, as_transformers=True)
+        self.fingerprint = _fingerprint(model, source)
+        self._model = model.to(self._classifier.engine.device)
         self._model_lock = threading.Lock()  # Its hooks would see another map's tensors.
         self._batcher = Batcher(self._classifier)
 
@@ -58,6 +65,17 @@ class Answerer:
 
     def close(self) -> None:
         self._batcher.close()
+
+
+def _fingerprint(model: ViTForImageClassification, source: str | Path) -> str:
+    """Of all that decides an answer, so it is the same whenever the same model is served."""
+    precision = optimized_precision(source)
+    files = find_file(source, TRAINING_SET), int8_graph(source) if precision == "int8" else None
+    settings = model.config.to_json_string(), model.image_processor.to_json_string(), precision
+    fingerprint = hashlib.sha256("".join([*settings, *(digest(file) for file in files if file)]).encode())
+    for weights in model.state_dict().values():
+        fingerprint.update(weights.flatten().view(torch.uint8).numpy().data)
+    return fingerprint.hexdigest()
 
 
 def _picture(image: bytes) -> Image.Image:

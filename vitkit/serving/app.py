@@ -73,8 +73,8 @@ def build_app(answerer: Answerer, description: dict[str, Any], is_local: bool) -
         return Response(picture, media_type="image/jpeg")
 
     schema = _schema(app)
-    limits = {"most_bytes": MOST_BYTES, "too_large": TOO_LARGE}
-    _add_fixed(app, "/", HTMLResponse(render("serving/page.html.jinja", description | limits, is_local=is_local)))
+    content = description | {"fingerprint": answerer.fingerprint, "most_bytes": MOST_BYTES, "too_large": TOO_LARGE}
+    _add_fixed(app, "/", HTMLResponse(render("serving/page.html.jinja", content, is_local=is_local)))
     _add_fixed(app, "/docs", HTMLResponse(render("serving/docs.html.jinja", None, schema=schema)))
     _add_fixed(app, "/openapi.json", JSONResponse(schema))
     return app

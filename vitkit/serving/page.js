@@ -1,6 +1,10 @@
 // The page's backend: the server that sent it.
 "use strict";
 
+const ANOTHER_MODEL =
+  "Another model now answers at this address. To use it, save the answers so far and reload the page. " +
+  "Or serve the earlier model again, and go on.";
+
 class Refusal extends Error {}
 
 // A busy server is asked again. What is wrong with the file is a Refusal, and any other error pauses the page.
@@ -13,6 +17,8 @@ async function post(path, file) {
     const reply = await fetch(path, { method: "POST", body: new Blob([body]) }).catch(() => {
       throw new Error("The server does not answer. Start it again and go on; the answers so far are kept.");
     });
+    const fingerprint = reply.headers.get("Model-Fingerprint"); // A proxy's own refusal has none.
+    if (fingerprint !== content.fingerprint && (fingerprint || reply.ok)) throw new Error(ANOTHER_MODEL);
     if (reply.ok) return reply;
     if (reply.status !== 429) throw await failureOf(reply);
     await new Promise((resolve) => setTimeout(resolve, 1000 * (Number(reply.headers.get("Retry-After")) || 1)));

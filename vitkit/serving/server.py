@@ -29,7 +29,13 @@ def serving(source: str | Path, host: str, port: int, device: str | None = None)
     with _listening(host, port) as listener, closing(Answerer(source, device)) as answerer:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         app = build_app(answerer, describe(source, _name(source)), is_local)
-        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS)
+        config = uvicorn.Config(
+            app,
+            headers=[("Model-Fingerprint", answerer.fingerprint)],  # An open page may outlive this server.
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
         server, url = uvicorn.Server(config), _url(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
