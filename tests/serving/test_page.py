@@ -6,11 +6,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import AWKWARD_NAMES, COLOURS, picture, tiny_model
+from helpers import AWKWARD_NAMES, COLOURS, free_port, make_photos, picture, tiny_model
 from playwright.sync_api import expect
 
+import vitkit
+from vitkit.optimization import search
+from vitkit.pages.rendering import render
 from vitkit.pages.trying import describe
 from vitkit.serving.admission import MOST_BYTES
+from vitkit.serving.server import serving
 
 # Fires a drop or a paste, of a picture that is drawn on the spot.
 GIVE = """async (kind) => {
@@ -22,10 +26,15 @@ GIVE = """async (kind) => {
         : new ClipboardEvent(kind, { clipboardData: transfer });
     document.dispatchEvent(event);
 }"""
-PRETEND_CAMERA = """navigator.mediaDevices.getUserMedia = async () => {
+# It starts when `allow` is called.
+PRETEND_CAMERA = """window.streams = [];
+const allowed = new Promise((resolve) => (window.allow = resolve));
+navigator.mediaDevices.getUserMedia = async () => {
+    await allowed;
     const canvas = document.createElement("canvas");
     setInterval(() => canvas.getContext("2d").fillRect(0, 0, 300, 150), 20);
-    return (window.stream = canvas.captureStream());
+    streams.push(canvas.captureStream());
+    return streams.at(-1);
 }"""
 WOULD_WARN = "!dispatchEvent(new Event('beforeunload', { cancelable: true }))"
 
@@ -131,12 +140,42 @@ def test_no_photo_is_lost(desk, url, page, tmp_path):
 
     page.evaluate(GIVE, "drop")
     page.evaluate(GIVE, "paste")
-    page.click("#use-camera")
+    page.dblclick("#use-camera")
+    page.evaluate("allow()")
     page.click("#shoot")
     until(page, "7 photos done; 1 could not be read")
-    assert page.evaluate("stream.active") is False
+    page.click("#use-camera")
+    page.click("#close-camera")
+    page.wait_for_function("() => !streams.at(-1).active")
+    assert page.evaluate("streams.map((each) => each.active)") == [False, False]
     names = list(dict.fromkeys(row[0][:7] for row in saved(page)[1:]))
     assert names == ["large.j", "turned.", "phone.h", "unknown", "drop.pn", "paste.p", "camera-"]
+
+
+def test_an_answer_lands_on_a_phones_screen(desk, url, page):
+    page.goto(url)
+    for width, height, name in (390, 660, "turned.jpg"), (844, 390, "phone.heic"), (320, 500, "broken.jpg"):
+        page.set_viewport_size({"width": width, "height": height})
+        page.evaluate("scrollTo(0, 0)")
+        page.set_input_files("#capture", desk / "files" / name)
+        expect(card(page, name).locator(".answer")).to_be_in_viewport(ratio=1, timeout=60_000)
+
+
+def test_an_open_page_takes_no_answer_from_another_model(desk, page, tmp_path):
+    """The other one has the same name and classes."""
+    model, port = tmp_path / "model", free_port()
+    tiny_model().save_pretrained(model)
+    with serving(model, "127.0.0.1", port) as url:
+        page.goto(url)
+    tiny_model(noise=0.2).save_pretrained(model)
+    with serving(model, "127.0.0.1", port):
+        page.set_input_files("#files", desk / "files/turned.jpg")
+        expect(page.locator("#fault")).to_contain_text("Another model now answers", timeout=60_000)
+        until(page, "0 of 1 photo done")
+    tiny_model().save_pretrained(model)
+    with serving(model, "127.0.0.1", port):
+        page.click("#resume")
+        until(page, "1 photo done")
 
 
 def test_several_labels(cli, desk, tagger, tagger_url, page, tmp_path, monkeypatch):
@@ -172,3 +211,34 @@ def test_other_weights_do_not_inherit_the_score(headed, tmp_path):
     tiny_model().save_pretrained(model)
     described = describe(model, "name")
     assert described["score"] is None and not described["can_abstain"]
+
+
+def test_an_optimized_model_says_what_its_score_was_measured_on(cli, hub, headed, photos, tmp_path, monkeypatch):
+    def optimized(data):
+        return vitkit.optimize(headed, data, max_drop=1, output=tmp_path / "fast", overwrite=True).output
+
+    def said(source):
+        html = render("pages/trying.html.jinja", describe(source, "name"))
+        return " ".join(html.partition('id="score">')[2].partition("</p>")[0].split())
+
+    monkeypatch.setattr(search, "_trials_left", lambda tried: 0)
+    model = optimized(photos)
+    assert "of the 42 photos" in said(model) and "include training photos" in said(model)
+
+    fresh = make_photos(tmp_path / "fresh", 38)
+    for learnt in photos.glob("*/*"):
+        (fresh / learnt.relative_to(photos)).unlink()
+    (fresh / "red/37.png").rename(fresh / "blue/mislabelled.png")
+    assert "<b>98.6%</b> of the 72 photos" in said(optimized(fresh)) and "had not learnt" in said(model)
+    assert "92.5% to 99.8%" in said(model)
+    with hub.in_this_process():
+        cli("push", model, "me/fast")
+        assert said("me/fast") == said(model)
+
+    assert "accuracy was not measured" in said(optimized(fresh / "green")) and "of the 24 photos" in said(model)
+    older = shutil.copytree(model, tmp_path / "older")
+    (older / "optimized.json").write_text('{"chosen": "exact", "candidates": [{"name": "exact"}]}')
+    assert "No score came" in said(older)
+    (model / "training_set.safetensors").unlink()
+    tiny_model().save_pretrained(model)
+    assert "No score came" in said(model)

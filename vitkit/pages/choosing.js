@@ -47,8 +47,14 @@ function listenForPhotos(onPhotos, onFault) {
   // A phone's own camera app is the better one, and a page on plain HTTP gets no other.
   const hasOwnApp = matchMedia("(pointer: coarse)").matches || !navigator.mediaDevices;
   const onCameraFault = (error) => onFault(`The camera did not open (${error.message}). Allow it, or choose a file.`);
-  byId("use-camera").onclick = () =>
-    hasOwnApp ? byId("capture").click() : openCamera((file) => take([named(file)])).catch(onCameraFault);
+  let isCameraInUse = false; // A second click may come while the camera is still starting.
+  byId("use-camera").onclick = async () => {
+    if (hasOwnApp) return byId("capture").click();
+    if (isCameraInUse) return;
+    isCameraInUse = true;
+    await useCamera((file) => take([named(file)])).catch(onCameraFault);
+    isCameraInUse = false;
+  };
 }
 
 async function filesUnder(entry) {
@@ -81,11 +87,11 @@ async function isImage(file) {
   return IMAGE_START.test(String.fromCharCode(...new Uint8Array(start)));
 }
 
-async function openCamera(onPhoto) {
+// It returns once the camera is off again.
+async function useCamera(onPhoto) {
   const stream = await navigator.mediaDevices.getUserMedia({ video: { facingMode: "environment", width: 1920 } });
   const dialog = byId("camera");
   const video = dialog.querySelector("video");
-  dialog.onclose = () => stream.getTracks().forEach((track) => track.stop());
   byId("close-camera").onclick = () => dialog.close();
   byId("shoot").onclick = () => {
     const canvas = element("canvas", { width: video.videoWidth, height: video.videoHeight });
@@ -94,7 +100,14 @@ async function openCamera(onPhoto) {
     canvas.toBlob((blob) => onPhoto(new File([blob], name, { type: blob.type })), "image/jpeg", 0.95);
     dialog.close();
   };
+  // A camera may never send a picture, so the way to close it is there from the start.
+  byId("shoot").disabled = true;
+  video.onplaying = () => {
+    byId("shoot").disabled = false;
+    byId("shoot").focus();
+  };
   video.srcObject = stream;
-  await video.play();
   dialog.showModal();
+  await new Promise((resolve) => (dialog.onclose = resolve));
+  stream.getTracks().forEach((track) => track.stop());
 }

@@ -154,6 +154,7 @@ class Card {
 class Gallery {
   #cards = new Map();
   #page = 0;
+  #awaited = null; // the first photo of the latest batch, until it has its answer
   #classFilter = new ClassFilter(() => this.turnTo(0));
 
   constructor(work) {
@@ -172,10 +173,13 @@ class Gallery {
     }
   }
 
+  // On a small screen, the cards start below its edge.
   showLatest() {
     this.#classFilter.chosen = null;
     byId("status").value = "";
     this.turnTo(0);
+    [this.#awaited] = this.work.batches.at(-1);
+    this.#cards.get(this.#awaited).node.scrollIntoView({ block: "nearest" });
   }
 
   turnTo(page) {
@@ -199,6 +203,15 @@ class Gallery {
     byId("place").textContent = `${start + 1} to ${start + shown.length} of ${matching.length}`;
     byId("earlier").disabled = start === 0;
     byId("later").disabled = start + CARDS_PER_PAGE >= matching.length;
+    if (this.#awaited?.record) this.#showAwaitedAnswer();
+  }
+
+  // Its card has grown. A user who has scrolled away from it meanwhile is left there.
+  #showAwaitedAnswer() {
+    const node = this.#cards.get(this.#awaited)?.node;
+    const box = node?.getBoundingClientRect();
+    if (box && box.top < innerHeight && box.bottom > 0) node.scrollIntoView({ block: "nearest" });
+    this.#awaited = null;
   }
 
   #drawFilters(photos) {
@@ -274,8 +287,8 @@ function startPage(backend) {
     if (!photos.length) return;
     work.add(photos);
     showProgress(work);
-    gallery.showLatest();
     byId("results").hidden = false;
+    gallery.showLatest();
   }, showFault);
 
   byId("stop").onclick = () => work.pause();

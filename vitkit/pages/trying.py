@@ -5,18 +5,25 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..architecture import Architecture, Task
+from ..architecture import PRECISION_KEY, Architecture, Task
 from ..data.files import IMAGE_SUFFIXES, LITTER
 from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json, read_tensors
 from ..support.answers import USUAL_TOP_K
 from ..support.image_files import UNSUPPORTED_SUFFIXES
-from ..support.ownership import CARD, RUN_FILE, digest
+from ..support.ownership import CARD, RUN_FILE, SEARCH_RECORD, digest
 from ..support.score_notes import score_notes
 
 _SCORED_ON = {
     "cross-validation": "{} training photos, each scored by a fit that had not seen it",
     "held out": "{} photos held out from its training data",
     "validation": "{} validation photos",
+}
+# By the `judged_on` of optimized.json
+_JUDGING_PHOTOS = {
+    "new": "The model had not learnt from them.",
+    "left out": "This is an estimate: they include training photos, each judged by a fit that had not seen it.",
+    "learnt": "The model had learnt from them, so this flatters it.",
+    "unknown": "If the model had learnt from them, which is not known, this flatters it.",
 }
 # As hub/card.md.jinja writes them.
 _CARD_RESULTS = re.compile(
@@ -37,7 +44,7 @@ def describe(source: str | Path, name: str) -> dict[str, Any]:
         "task": architecture.task.value,
         "multi_label": architecture.task is Task.MULTI_LABEL,
         "can_abstain": thresholds is not None and not was_changed,
-        "score": None if was_changed else _recorded_score(source) or _card_score(source),
+        "score": None if was_changed else _optimized_score(source) or _recorded_score(source) or _card_score(source),
         "top_k": USUAL_TOP_K,
         "suffixes": sorted(IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES),
         "litter": sorted(LITTER),
@@ -54,7 +61,7 @@ def _belongs_to(thresholds: Path, source: str | Path) -> bool:
 
 def _labelled(source: str | Path) -> Architecture:
     """An architecture with the model's labels and task. An ordinary folder needs no transformers for that."""
-    config = read_config(source) if find_file(source, ADAPTER_CONFIG) is None else {}
+    config = _own_config(source)
     if config.get("model_type") != "vitkit" or "id2label" not in config:
         from ..weights import Checkpoint
 
@@ -63,6 +70,33 @@ def _labelled(source: str | Path) -> Architecture:
     architecture.id2label = {int(index): label for index, label in config["id2label"].items()}
     architecture.num_labels, architecture.problem_type = len(architecture.id2label), config.get("problem_type")
     return architecture
+
+
+def _own_config(source: str | Path) -> dict[str, Any]:
+    """Beside an adapter, config.json is that of its base."""
+    return read_config(source) if find_file(source, ADAPTER_CONFIG) is None else {}
+
+
+def _optimized_score(source: str | Path) -> dict[str, Any] | None:
+    """Saving a model again takes the precision out of its config, and may leave the record of the search behind."""
+    file = find_file(source, SEARCH_RECORD) if PRECISION_KEY in _own_config(source) else None
+    if file is None:
+        return None
+    search = read_json(file)
+    measured = next(each.get("overall") for each in search["candidates"] if each["name"] == search["chosen"])
+    if measured is None:  # An older record lacks it.
+        return None
+    count = measured["count"]
+    basis = {
+        "scored_on": f"the {count:,} photos that chose this variant of the model",
+        "notes": [_JUDGING_PHOTOS[search.get("judged_on", "unknown")]],
+    }
+    if "accuracy" not in measured:  # The photos had no labels.
+        return basis | {"changed": measured["changed"] / 100}
+    from scipy.stats import binomtest  # Slow to import.
+
+    interval = binomtest(round(measured["accuracy"] * count), count).proportion_ci(method="wilson")
+    return basis | {"accuracy": measured["accuracy"], "interval": [float(end) for end in interval]}
 
 
 def _recorded_score(source: str | Path) -> dict[str, Any] | None:
