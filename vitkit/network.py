@@ -185,14 +185,18 @@ class Network(nn.Module):
         """That beside a summary head, once the labels are no longer those that it was fitted to."""
         self.plain_head, self.config.plain_head = None, False
 
+    def head_features(self, pooled: Tensor, summaries: Tensor | None) -> Tensor:
+        """What the answering heads read between them."""
+        if self.summary_scaler is None:
+            return pooled
+        assert summaries is not None
+        return self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1))
+
     def answer(self, pooled: Tensor, summaries: Tensor | None = None) -> Outputs:
         """What the heads make of the trunk's features, flattened or not. Only a summary head needs the summaries."""
         pooled = pooled.flatten(1)
-        if self.summary_scaler is None:
-            inputs = pooled.split(self.config.pooled_size, dim=1)
-        else:
-            assert summaries is not None
-            inputs = (self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1)),)
+        features = self.head_features(pooled, summaries)
+        inputs = (features,) if self.config.summary_head else features.split(self.config.pooled_size, dim=1)
         head_logits = torch.stack([head(inputs[i]) for i, head in enumerate(self.heads)], dim=1)
         return Outputs(head_logits.mean(1), pooled, summaries, head_logits)
 

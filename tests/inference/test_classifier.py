@@ -15,7 +15,7 @@ from PIL import Image
 from sklearn import metrics
 
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
-from vitkit.evaluation.metrics import Scorecard, bootstrap_f1, wilson_interval
+from vitkit.evaluation.metrics import Scorecard, wilson_interval
 from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
 from vitkit.inference.streaming import stream_outputs
@@ -83,7 +83,8 @@ def test_metrics_match_scikit_learn_and_scipy():
     assert wilson_interval(40, 50) == pytest.approx(
         tuple(stats.binomtest(40, 50).proportion_ci(method="wilson")), abs=1e-5
     )
-    assert bootstrap_f1(scorecard) == pytest.approx(summary["accuracy_interval"], abs=0.02)  # The classes are even.
+    interval = f1_interval(summary["f1"], scorecard, None)
+    assert interval == pytest.approx(summary["accuracy_interval"], abs=0.02)  # The classes are even.
 
 
 def test_embed_writes_the_pooled_output(cli, trained, photos, tmp_path):

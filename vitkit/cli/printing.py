@@ -189,10 +189,8 @@ def tokens(args: Arguments) -> Output:
 
 def explain(args: Arguments) -> Output:
     result = api.explain(**args.given)
-    yield (
-        result.metrics,
-        [f"{result.label} {result.score:.3f}", *tables.similar(result.similar), f"Wrote {result.output}"],
-    )
+    similar = tables.similar(result.similar, result.metrics.get("similar_are_learnt", False))
+    yield result.metrics, [f"{result.label} {result.score:.3f}", *similar, f"Wrote {result.output}"]
 
 
 def embed(args: running.Embed) -> Output:

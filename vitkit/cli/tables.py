@@ -66,12 +66,13 @@ def comparison(against: dict[str, Any]) -> list[str]:
     return [f"Against {against['model']}:", *_listed(lists, _MOST_ROWS), *comparison_notes(against)]
 
 
-def similar(photos: list[dict[str, Any]]) -> list[str]:
+def similar(photos: list[dict[str, Any]], are_learnt: bool) -> list[str]:
     lines = [
         f"  {number}. {_labels(each['label'])} (similarity {each['similarity']:.2f}): {each['file']}"
         for number, each in enumerate(photos, 1)
     ]
-    return ["Similar training photos:", *lines] if lines else []
+    title = "Similar training photos:" if are_learnt else "Similar photos, not known as training photos:"
+    return [title, *lines] if lines else []
 
 
 def _labels(label: str | list[str]) -> str:
@@ -138,7 +139,15 @@ def per_class(scores: dict[str, Any]) -> list[str]:
     if len(classes) > _MOST_ROWS:
         classes.sort(key=lambda item: (not item[1]["count"], item[1]["f1"]))
         classes, title = classes[:_MOST_ROWS], "weakest classes (--json has all)"
-    rows = [[name[:40], *(f"{s[key]:.1%}" for key in ("precision", "recall", "f1")), s["count"]] for name, s in classes]
+    rows = [
+        [
+            name[:40],
+            f"{s['precision']:.1%}",
+            *(f"{s[key]:.1%}" if s["count"] else "-" for key in ("recall", "f1")),
+            s["count"],
+        ]
+        for name, s in classes
+    ]
     return table([[title, "precision", "recall", "F1", "images"], *rows])
 
 

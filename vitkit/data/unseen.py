@@ -11,7 +11,7 @@ from .preparation import Prepared
 from .splits import LabelledData, Sign, Split
 
 _FEWEST_IMAGES, _LEAST_SHARE = 10, 0.2
-_MOST_COMPARED = 50_000
+MOST_COMPARED = 50_000
 logger = logging.getLogger("vitkit")
 
 
@@ -33,8 +33,8 @@ def splits_to_compare(data: LabelledData, name: str) -> dict[str, Split]:
     train = data.splits.get("train")
     if train is None or name == "train":
         return {name: data.splits[name]}
-    if train.streams or len(train) > _MOST_COMPARED:
-        why = "streamed" if train.streams else f"past {_MOST_COMPARED:,} images"
+    if train.streams or len(train) > MOST_COMPARED:
+        why = "streamed" if train.streams else f"past {MOST_COMPARED:,} images"
         logger.warning(f"the train split is {why}, so the {name} images are not compared with it")
         return {name: data.splits[name]}
     return {"train": train, name: data.splits[name]}
@@ -42,7 +42,7 @@ def splits_to_compare(data: LabelledData, name: str) -> dict[str, Split]:
 
 def unseen(prepared: Prepared, name: str, digests: np.ndarray | None = None) -> Unseen:
     """`digests` are those of the model's training images, if it can tell."""
-    split, learnt = prepared.splits[name], learnt_digests(prepared, name, digests)
+    split, learnt = prepared.splits[name], with_train_split(prepared, name, digests)
     are_learnt = {each: np.isin(np.asarray(images.digests), learnt) for each, images in prepared.splits.items()}
     kept = ~are_learnt[name]
     if name in prepared.copies:
@@ -62,7 +62,7 @@ def unseen(prepared: Prepared, name: str, digests: np.ndarray | None = None) -> 
     return Unseen(np.flatnonzero(kept), len(split) - distinct, distinct - int(kept.sum()), tuple(shared), is_apart)
 
 
-def learnt_digests(prepared: Prepared, name: str, digests: np.ndarray | None) -> np.ndarray:
+def with_train_split(prepared: Prepared, name: str, digests: np.ndarray | None) -> np.ndarray:
     """Where the model knows none of the data's train split, that is taken at its word: it may have been saved again."""
     known = np.empty(0, np.uint64) if digests is None else digests
     has_learnt_nothing = digests is not None and not len(digests)

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..architecture import Task
-from ..data.splits import LabelledData, Split
+from ..data.splits import LabelledData
 from ..formats.opening import open_model
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
@@ -28,7 +28,7 @@ from ..support.ownership import model_files
 from ..support.text import clean_label, first_few
 from ..vit import patch_grid
 from .charts import photo_row
-from .similar import find_similar, given_photos
+from .similar import Photos, find_similar, given_photos
 
 COLOURS = colormaps["inferno"]
 _SIDES = 448, 1024  # of the picture's longer side
@@ -158,26 +158,28 @@ def write_explanation(
         score = float(to_scores(logits.numpy(), model.config.problem_type)[target])
         found = {"label": labels[target], "score": score, "method": method, "output": str(output)}
         if train_data:
-            photos = given_photos(train_data, TrainingSet.if_any(source))
+            photos = given_photos(train_data, source, TrainingSet.if_any(source))
             picture, found["similar"] = _with_similar(picture, model, file, labels[target], photos)
+            found["similar_are_learnt"] = photos.are_learnt
         picture.save(draft)
     return found | {"heat": heat.tolist()}
 
 
 def _with_similar(
-    picture: Image.Image, model: ViTForImageClassification, file: str, label: str, photos: Split
+    picture: Image.Image, model: ViTForImageClassification, file: str, label: str, given: Photos
 ) -> tuple[Image.Image, list[dict[str, Any]]]:
     """The picture above the training photos that are most like the file, and a record of each."""
     device = model.vit.norm.weight.device
     pixels = model.image_processor(file, return_tensors="pt").pixel_values.to(device)
-    similar = find_similar(model, device, photos, model.outputs(pixels).pooled.cpu(), [(label,)])
+    similar = find_similar(model, device, given, model.outputs(pixels).pooled.cpu(), [(label,)])
     photos, (nearest,) = similar.photos, similar.nearest
     indices = sorted(index for index, _ in nearest)
     sources = dict(zip(indices, photos.select(indices), strict=True))
     images = [read_image(sources[index], min_side=_SIDES[0], bit_depth=None) for index, _ in nearest]
     labels = [list(photos.labels[index] or ()) for index, _ in nearest]
     captions = [" + ".join(names) or "no label" for names in labels]
-    row = photo_row(images, captions, "Similar training photos", max(picture.width, _LEAST_ROW_WIDTH))
+    title = "Similar training photos" if given.are_learnt else "Similar photos, not known as training photos"
+    row = photo_row(images, captions, title, max(picture.width, _LEAST_ROW_WIDTH))
     whole = Image.new("RGB", (row.width, picture.height + row.height), "white")
     whole.paste(picture, ((row.width - picture.width) // 2, 0))
     whole.paste(row, (0, picture.height))

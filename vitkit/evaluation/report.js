@@ -146,7 +146,7 @@ function trainingPhoto({ name, labels, picture }, ownLabels) {
   const isAlike = labels.length === ownLabels.length && labels.every((label) => ownLabels.includes(label));
   const text = labels.join(" + ") || "nothing";
   const caption = element("figcaption", { className: isAlike ? "alike" : "" }, isAlike && "✓ ", text);
-  return element("figure", {}, photo(picture, `Training photo of ${text}: ${name}`), caption);
+  return element("figure", {}, photo(picture, `Similar photo of ${text}: ${name}`), caption);
 }
 
 // The tables

@@ -58,6 +58,7 @@ def write_report(
         against=against,
         old_model=against and last_name(against["model"]),
         verdict=against and comparison_notes(against),
+        are_learnt=similar and similar.are_learnt,
         searched=len(similar.photos) if similar else 0,
         calibration=scored.scorecard.calibration(),
         skipped=zip(_short_names(scored.skipped), scored.skipped.values(), strict=True) if scored.skipped else None,

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..data.preparation import prepare
 from ..data.splits import LabelledData, Split
-from ..data.unseen import Unseen, learnt_digests, splits_to_compare, unseen
-from ..inference.training_set import TrainingSet
+from ..data.unseen import Unseen, splits_to_compare, unseen, with_train_split
+from ..inference.classifier import Classifier
+from ..inference.learnt import learnt_digests
 from ..support.text import first_few
 
 logger = logging.getLogger("vitkit")
@@ -22,15 +23,16 @@ class Sample:
     basis: dict[str, Any]  # how they were chosen
     skipped: dict[str, str]  # file -> why
     train: Split | None = None  # the readable images of the data's train split, if those were compared with
+    learnt: np.ndarray | None = None  # the digests of the first model's training images, and of copies of them
 
 
-def fair_sample(data: LabelledData, name: str, models: Sequence[TrainingSet | None], skip_unreadable: bool) -> Sample:
+def fair_sample(data: LabelledData, name: str, models: Sequence[Classifier], skip_unreadable: bool) -> Sample:
     """Those that are new to all the models. Where none is new to a lone model, all of them."""
-    known = [each.digests if each is not None and each.knows_images else None for each in models]
     prepared = prepare(replace(data, splits=splits_to_compare(data, name)), skip_unreadable, needed=[name])
-    learnt = np.concatenate([learnt_digests(prepared, name, digests) for digests in known])
+    known = [learnt_digests(each.source, each.training_set, prepared.audit.sketches) for each in models]
+    learnt = np.concatenate([with_train_split(prepared, name, digests) for digests in known])
     split, found = prepared.splits[name], unseen(prepared, name, learnt)
-    hashes = [digests for digests in known if digests is not None]
+    hashes = [each.training_set.digests for each in models if each.training_set and each.training_set.knows_images]
     trained_on = int(np.isin(np.asarray(split.digests), np.concatenate(hashes)).sum()) if hashes else None
     copies_scored = 0
     if not len(found.kept) and len(models) > 1:
@@ -55,4 +57,4 @@ def fair_sample(data: LabelledData, name: str, models: Sequence[TrainingSet | No
         logger.warning(f"that leaves no image of {first_few(lost)}, so the score says nothing of that")
     basis = occasions.record() | found.record(len(data.unchecked.get(name, ())))
     basis |= {"trained_on": trained_on, "copies_scored": copies_scored}
-    return Sample(occasions.images, basis, prepared.audit.unreadable, prepared.splits.get("train"))
+    return Sample(occasions.images, basis, prepared.audit.unreadable, prepared.splits.get("train"), known[0])

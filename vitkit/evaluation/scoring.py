@@ -91,7 +91,7 @@ def choose_images(classifiers: Sequence[Classifier], data: LabelledData, name: s
     data.splits[name].targets(first.labels, first.task)  # Names a label that the model lacks, before the long work.
     if first.channels not in (1, 3):  # Arrays of bands cannot be compared as pictures are.
         return Sample(data.splits[name], {}, {})
-    return fair_sample(data, name, [each.training_set for each in classifiers], skip_unreadable)
+    return fair_sample(data, name, classifiers, skip_unreadable)
 
 
 def each_output(classifier: Classifier, split: Split, title: str) -> Iterator[EngineOutputs]:

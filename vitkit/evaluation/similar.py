@@ -14,6 +14,7 @@ from ..data.splits import LabelledData, Labels, Split
 from ..features.reader import FeatureReader
 from ..formats.opening import open_model
 from ..inference.classifier import Classifier
+from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
 from ..support.machine import batched
@@ -33,36 +34,46 @@ class Neighbour(NamedTuple):
 class Similar:
     photos: Split  # those that were searched
     nearest: list[list[Neighbour]]  # for each image that was asked about
+    are_learnt: bool  # whether the model knows them as its training photos
 
 
-def given_photos(data: LabelledData, known: TrainingSet | None) -> Split:
-    """The training photos in `--train-data`. If the model knows none of the files, the user's word counts."""
+class Photos(NamedTuple):
+    split: Split
+    are_learnt: bool
+
+
+def given_photos(data: LabelledData, source: str, known: TrainingSet | None) -> Photos:
+    """The model's training photos in `--train-data`. If it knows none of those, all of them, as mere photos."""
     name = next(iter(data.splits))
     train = LabelledData({name: data.splits[name]})
-    require_readable(train, audit(train), skip=True)
-    photos = train.splits[name]
-    learnt = _learnt_among(photos, known)
-    if not learnt and known is not None and known.knows_images:
-        logger.warning("the model was trained on none of the files in --train-data, unless they were saved again since")
-    return learnt or photos
+    found = audit(train, with_sketches=True)
+    require_readable(train, found, skip=True)
+    photos, digests = train.splits[name], learnt_digests(source, known, found.sketches)
+    if learnt := _among(photos, digests):
+        return Photos(learnt, True)
+    if digests is not None:
+        logger.warning("the model was trained on none of the photos in --train-data; give the data that it learnt from")
+    return Photos(photos, False)
 
 
-def _learnt_among(photos: Split, known: TrainingSet | None) -> Split:
-    return photos.select(np.flatnonzero(np.isin(np.asarray(photos.digests), known.digests)) if known else [])
+def _among(photos: Split, digests: np.ndarray | None) -> Split:
+    return photos.select([] if digests is None else np.flatnonzero(np.isin(np.asarray(photos.digests), digests)))
 
 
 def similar_to_mistakes(
     source: str, classifier: Classifier, scored: Scored, split: str, train_data: LabelledData | None
 ) -> Similar | None:
     """For each of `scored.mistakes`, if there are training photos to be had. `split` names the scored images."""
+    train = scored.sample.train
     if not scored.mistakes:
         return None
-    known, photos = classifier.training_set, scored.sample.train
     if train_data:
-        photos = given_photos(train_data, known)
-    elif photos:  # Data with no splits is read as a train split, whatever it is for.
-        photos = _learnt_among(photos, known) or (None if split == "train" else photos)
-    if not photos:
+        photos = given_photos(train_data, source, classifier.training_set)
+    elif train and (learnt := _among(train, scored.sample.learnt)):
+        photos = Photos(learnt, True)
+    elif train and split != "train":  # Data with no splits is read as a train split, whatever it is for.
+        photos = Photos(train, False)
+    else:
         return None
     model, pooled = open_model(source, as_transformers=True), torch.stack([each.pooled for each in scored.mistakes])
     labels = [scored.split.labels[each.place] or () for each in scored.mistakes]
@@ -71,11 +82,11 @@ def similar_to_mistakes(
 
 @torch.no_grad()
 def find_similar(
-    model: ViTForImageClassification, device: torch.device, photos: Split, pooled: Tensor, labels: list[Labels]
+    model: ViTForImageClassification, device: torch.device, given: Photos, pooled: Tensor, labels: list[Labels]
 ) -> Similar:
     """The NEAREST photos to each of the `pooled` vectors. If none has its `labels`, also the nearest that does."""
     reader = FeatureReader(model, device)
-    photos = _affordable(photos, reader)
+    photos = _affordable(given.split, reader)
     kinds: dict[frozenset[str], int] = {}
     theirs, ours = (
         torch.tensor([kinds.setdefault(frozenset(names or ()), len(kinds)) for names in each])
@@ -89,7 +100,7 @@ def find_similar(
         alike.add(cosines.masked_fill(ours[:, None] != theirs[start : start + len(rows)], -torch.inf), start)
         start += len(rows)
     pairs = zip(nearest.neighbours(), alike.neighbours(), strict=True)
-    return Similar(photos, [list(dict.fromkeys(first + more)) for first, more in pairs])
+    return Similar(photos, [list(dict.fromkeys(first + more)) for first, more in pairs], given.are_learnt)
 
 
 def _affordable(photos: Split, reader: FeatureReader) -> Split:

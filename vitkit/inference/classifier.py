@@ -50,7 +50,7 @@ class Classifier:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         name_or_folder = expanded(name_or_folder)
-        self._source, self._gpu_decode = name_or_folder, gpu_decode
+        self.source, self._gpu_decode = name_or_folder, gpu_decode
         self.engine: Engine
         self._architecture: Architecture
         self.framing: Framing
@@ -66,7 +66,7 @@ class Classifier:
         self.channels = self.framing.num_channels
 
     def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
-        source, graph = self._source, int8_graph(self._source)
+        source, graph = self.source, int8_graph(self.source)
         if pick_device(device or "cpu").type != "cpu":
             raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
         if compile:
@@ -78,16 +78,16 @@ class Classifier:
         self, device: torch.device, asked: str | None, chosen: str, batch_size: int | None, compile: bool
     ) -> None:
         if asked is None and chosen == "bf16" and not fast_half_precision(device):
-            logger.info(f"{self._source} was optimised for bf16, which this device lacks; computing in fp32")
+            logger.info(f"{self.source} was optimised for bf16, which this device lacks; computing in fp32")
             chosen = "fp32"
-        model = open_model(self._source)
+        model = open_model(self.source)
         self._architecture, self.framing = model.config, model.image_processor
         self.engine = engine_for(model, device, asked or chosen, compile, batch_size)
 
     @cached_property
     def training_set(self) -> TrainingSet | None:
         """What it keeps of its training images. Without that, it cannot abstain."""
-        return TrainingSet.if_any(self._source)
+        return TrainingSet.if_any(self.source)
 
     def predict(self, images: Any, top_k: int = USUAL_TOP_K, abstain: bool = False) -> list[Any]:
         """For each image, [{"label", "score"}, ...], best first. An unreadable image raises ValueError.
@@ -111,7 +111,7 @@ class Classifier:
         """
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
-        known = (self.training_set or TrainingSet.of_model(self._source)) if abstain else None  # That says why not.
+        known = (self.training_set or TrainingSet.of_model(self.source)) if abstain else None  # That says why not.
         for image, outputs in self.outputs(each_image(images)):
             if isinstance(outputs, ImageError):
                 yield image, outputs

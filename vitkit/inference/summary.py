@@ -45,8 +45,8 @@ class Summary:
     def write(self, file: Path, weights: Path) -> None:
         """In the format of a training set, which is how the published model reads it."""
         no_digests = np.empty(0, np.uint64)
-        known = TrainingSet(no_digests, self.means, self.farthest, self.least_confidence, None, self.habits, True)
-        known.write(file, weights)
+        thresholds = self.farthest, self.least_confidence
+        TrainingSet(no_digests, self.means, *thresholds, None, self.habits, is_summary=True).write(file, weights)
 
 
 def write_summary(folder: Path, file: Path, weights: Path) -> None:

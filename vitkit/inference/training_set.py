@@ -45,6 +45,7 @@ class TrainingSet:
     least_confidence: float  # Below this an answer is unsure.
     head_settings: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
     habits: Habits | None = None  # None with very few images, and in files of earlier releases
+    fingerprints: np.ndarray | None = None  # of the training images, for `data.duplicates.fingerprints`
     is_summary: bool = False  # It was read from a published model, and its vectors are class means.
 
     @property
@@ -87,6 +88,8 @@ class TrainingSet:
             "vectors": self.vectors.half().contiguous(),
             "notes": torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8),
         }
+        if self.fingerprints is not None:
+            tensors["fingerprints"] = torch.from_numpy(self.fingerprints)
         if self.is_summary:
             tensors[_SUMMARY_KEY] = torch.tensor(True)
         save_file(tensors | (self.habits.tensors() if self.habits else {}), file)
@@ -104,6 +107,7 @@ class TrainingSet:
             made_for, notes["head_settings"] = notes.pop("weights"), notes.pop(_HEAD_SETTINGS_KEY)
             digests, habits = tensors["digests"].numpy().view(np.uint64), Habits.among(tensors)
             is_summary = _SUMMARY_KEY in tensors or _is_unmarked_summary(digests, tensors["vectors"], habits)
+            notes["fingerprints"] = tensors["fingerprints"].numpy() if "fingerprints" in tensors else None
             found = cls(digests, tensors["vectors"].float(), **notes, habits=habits, is_summary=is_summary)
         except (KeyError, ValueError, TypeError) as error:
             raise OSError(f"{file} is damaged ({error!r}); copy or download it again") from error

@@ -46,7 +46,7 @@ def prepare(
     with clock.paused():  # It may be a download.
         model = _open_exact(source)
     known, config = TrainingSet.if_any(source), model.config
-    validation = choose_validation_set(options, config, known, output)
+    validation = choose_validation_set(options, source, config, known, output)
     variant = Variant(source, model.image_processor.output_size, config.num_hidden_layers, ("whole",), config)
     engine = engine_for(light_copy(model), clock.device)
     exact = Runner(engine, pixels_of(validation.images.peek(engine.batch_size), model))

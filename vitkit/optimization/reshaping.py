@@ -121,7 +121,9 @@ class Reshaper:
             self._record(variant, loss, elsewhere, passes)
             if passes:
                 backbone = variant.backbone if self._is_student(variant) else None
-                shape = replace(shape, name=self._name(variant), known=trunk.training_set(probe), backbone=backbone)
+                earlier = self._original.shape.known
+                known = replace(trunk.training_set(probe), fingerprints=earlier.fingerprints if earlier else None)
+                shape = replace(shape, name=self._name(variant), known=known, backbone=backbone)
                 self._best, self._least_cost = shape, variant.cost
             if self._is_hopeless(loss) or self._is_hopeless(elsewhere):
                 break

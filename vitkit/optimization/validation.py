@@ -17,6 +17,7 @@ from ..data.splits import LabelledData, Split
 from ..data.unseen import splits_to_compare, unseen
 from ..features.probing import MOST_WHOLE_ROWS
 from ..formats.destination import require_apart
+from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 
 FEWEST_IMAGES = 20
@@ -66,7 +67,7 @@ class ValidationSet:
 
 
 def choose_validation_set(
-    options: ValidationOptions, config: Architecture, known: TrainingSet | None, output: Path | None = None
+    options: ValidationOptions, source: str, config: Architecture, known: TrainingSet | None, output: Path | None = None
 ) -> ValidationSet:
     """A test split is used only if it is asked for, or is all there is, since this is a kind of tuning."""
     data = _load(options, config)
@@ -84,7 +85,8 @@ def choose_validation_set(
         chosen["train"] = data.splits["train"]
     needed = list(chosen) if may_refit else [name, *unlabelled]
     prepared = prepare(replace(data, splits=chosen), options.skip_unreadable, list(chosen), needed)
-    images = _without_copies(prepared, name, known).sample(options.most_images)
+    learnt = learnt_digests(source, known, prepared.audit.sketches) if known else None
+    images = _without_copies(prepared, name, learnt).sample(options.most_images)
     train = prepared.grouped("train") if _has_labels(prepared.splits.get("train")) else None
     train_images = _learnt(train, known) if known and train and may_refit else None
     if train_images is not None and name == "validation" and options.split is None:
@@ -99,7 +101,9 @@ def choose_validation_set(
         found = replace(
             found, unlabelled=_apart(prepared.splits["unlabelled"], prepared, "unlabelled", {name, "train"})
         )
-    return found if known is None else _as_known_by(found, known, options.most_images)
+    if known is None or learnt is None:
+        return found
+    return _as_known_by(found, replace(known, digests=learnt), options.most_images)
 
 
 def _as_known_by(found: ValidationSet, known: TrainingSet, most_images: int) -> ValidationSet:
@@ -140,12 +144,12 @@ def _apart(split: Split, prepared: Prepared, name: str, others: set[str], only: 
     return split.select(np.flatnonzero(~is_copy))
 
 
-def _without_copies(prepared: Prepared, name: str, known: TrainingSet | None) -> Split:
+def _without_copies(prepared: Prepared, name: str, learnt: np.ndarray | None) -> Split:
     """A validation or test split, less the images that have a twin or an occasion in training, if enough remain."""
     split = prepared.splits[name]
     if name == "train":
         return split
-    kept = unseen(prepared, name, None if known is None else known.digests).kept
+    kept = unseen(prepared, name, learnt).kept
     if not FEWEST_IMAGES <= len(kept) < len(split):
         return split
     logger.info(f"leaving out {len(split) - len(kept)} {name} images that are too like training images")

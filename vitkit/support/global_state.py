@@ -47,6 +47,18 @@ def trainer_state_kept() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def logging_off() -> Iterator[None]:
+    """For a look at data that is not the command's own work, and whose notes would mislead."""
+    logger = logging.getLogger("vitkit")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def _restore(mapping: Any, content: dict[str, Any]) -> None:
     for name in mapping.keys() - content.keys():
         del mapping[name]

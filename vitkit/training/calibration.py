@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..architecture import Task
+from ..architecture import PRECISION_KEY, Task
 from ..data.options import ReadOptions
 from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, pick_split
@@ -23,6 +23,7 @@ from ..formats.opening import int8_graph, note_precision, open_model, optimized_
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
 from ..inference.decisions import is_right
+from ..inference.learnt import learnt_digests
 from ..inference.training_set import (
     FEWEST_TO_CALIBRATE,
     MOST_VECTORS,
@@ -32,7 +33,7 @@ from ..inference.training_set import (
     farthest_known,
     known_region,
 )
-from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_json
+from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_config
 from ..support.outputs import output_folder
 from ..support.ownership import (
     CARD,
@@ -41,7 +42,7 @@ from ..support.ownership import (
     INT8_GRAPH,
     LICENCE,
     MODEL_FILES,
-    RUN_FILE,
+    SEARCH_RECORD,
     TRAINING_SET,
     owned_in_folder,
 )
@@ -89,7 +90,7 @@ class Calibration:
         data = load_data(self.data, self.reading, classes, multi_label=task is Task.MULTI_LABEL)
         prepared = prepare(data, self.skip_unreadable)
         earlier = TrainingSet.if_any(self.model)
-        learnt = _learnt_digests(self.model, earlier)
+        learnt = learnt_digests(self.model, earlier, prepared.audit.sketches)
         name, judges, basis = self._unseen_images(data, prepared, learnt)
         targets = torch.from_numpy(dense(judges.targets(classes, task)))
         logits, pooled = classifier.logits_and_pooled(judges, "calibrating")
@@ -111,7 +112,9 @@ class Calibration:
         if earlier is not None and knows_images:
             head_settings = earlier.head_settings and earlier.head_settings | {"target_accuracy": self.target_accuracy}
             farthest = max(earlier.farthest, farthest_known(earlier.distances(pooled)))
-            known = TrainingSet(earlier.digests, earlier.vectors, farthest, least, head_settings, habits)
+            known = replace(
+                earlier, farthest=farthest, least_confidence=least, head_settings=head_settings, habits=habits
+            )
         else:
             known = TrainingSet(np.empty(0, np.uint64), *known_region(*examples), least, None, habits)
 
@@ -144,15 +147,6 @@ class Calibration:
         raise ValueError(
             f"{source} has fewer than {FEWEST_TO_CALIBRATE} images that {self.model} was not trained on; give more"
         )
-
-
-def _learnt_digests(model: str, known: TrainingSet | None) -> np.ndarray | None:
-    """Of the images that the model has learnt from, if that can be told."""
-    if known is not None and known.knows_images:
-        return known.digests
-    record = Path(model, RUN_FILE)
-    is_from_names = record.is_file() and read_json(record).get("settings", {}).get("method") == "zero-shot"
-    return np.empty(0, np.uint64) if is_from_names else None
 
 
 def _temperature(logits: Tensor, targets: Tensor, task: Task, may_be_learnt: bool) -> float:
@@ -191,7 +185,7 @@ def _save_divided(source: str, temperature: float, folder: Path) -> None:
     divide_logits(model, temperature)
     model.save_pretrained(folder)
     precision = optimized_precision(source)
-    if precision != "fp32":
+    if not find_file(source, ADAPTER_CONFIG) and PRECISION_KEY in read_config(source):
         note_precision(folder, precision)
     if precision == "int8":
         (folder / INT8_GRAPH).write_bytes(_divided_graph(int8_graph(source), temperature))
@@ -213,5 +207,6 @@ def _divided_graph(file: Path, temperature: float) -> bytes:
 
 def _copy_card(source: str, folder: Path) -> None:
     """With what it links to."""
-    for file in filter(None, (find_file(source, name) for name in (CARD, CONFUSION_CHART, CURVES_CHART, LICENCE))):
+    names = CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, SEARCH_RECORD
+    for file in filter(None, (find_file(source, name) for name in names)):
         shutil.copyfile(file, folder / file.name)

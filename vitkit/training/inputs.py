@@ -1,6 +1,7 @@
 """A run's images, read and checked before any of them is trained on."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,12 +9,16 @@ import numpy as np
 
 from ..data.audit import fingerprint
 from ..data.duplicates.finding import members
+from ..data.duplicates.fingerprints import fingerprints_of
 from ..data.guesses import require_checked_classes
 from ..data.holdout import held_out_indices
 from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
-from ..data.unseen import Unseen, are_enough, unseen
+from ..data.unseen import MOST_COMPARED, Unseen, are_enough, unseen
+from ..inference.learnt import learnt_digests
+from ..inference.training_set import TrainingSet
+from ..support.global_state import logging_off
 from ..support.text import first_few
 from .proportions import needs_padding
 from .settings import Settings
@@ -32,6 +37,8 @@ class Inputs:
     bit_depth: int | None = None  # what their 16-bit files use, if there are any
     basis: dict[str, Any] = field(default_factory=dict)  # how the images to score were chosen
     aspects: np.ndarray = field(default_factory=lambda: np.ones(1))  # of the training images: width over height
+    fingerprints: np.ndarray | None = None  # of the training images, or of a sample
+    teacher_has_learnt: np.ndarray | None = None  # digests, if it can tell
 
     @property
     def needs_padding(self) -> bool:
@@ -84,19 +91,22 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     alike = _count_near_duplicates(prepared)
     basis = _choose_what_to_score(data, prepared, settings.finds_occasions)
     aspects = found.aspects_of(data.splits["train"])
-    return Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects)
+    inputs = Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects)
+    if settings.teacher:
+        teacher = str(settings.teacher)
+        inputs = replace(
+            inputs, teacher_has_learnt=learnt_digests(teacher, TrainingSet.if_any(teacher), found.sketches)
+        )
+    digests = np.unique(np.asarray(data.splits["train"].digests))[:MOST_COMPARED].tolist()
+    sketches = [found.sketches[digest] for digest in digests if digest in found.sketches]
+    return replace(inputs, fingerprints=fingerprints_of(sketches))
 
 
 def has_facts(source: Any, settings: Settings, facts: dict[str, Any]) -> bool:
-    """Whether the data, read with these settings, is that of a record. This is a trial, and says nothing."""
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        return read_inputs(source, replace(settings, groups_near_duplicates=False)).facts == facts
-    except ValueError:
-        return False
-    finally:
-        logger.setLevel(level)
+    """Whether the data, read with these settings, is that of a record."""
+    with suppress(ValueError), logging_off():
+        return read_inputs(source, replace(settings, groups_near_duplicates=False, teacher=None)).facts == facts
+    return False
 
 
 def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out: bool) -> dict[str, Any]:

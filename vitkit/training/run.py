@@ -115,6 +115,8 @@ def _job_maker(
 ) -> Callable[[Settings], Job]:
     """All the jobs of a search share one teacher."""
     teacher = Teacher.load(first.teacher, options.allow_pickle) if first.teacher else None
+    if teacher is not None:
+        teacher.has_learnt = inputs.teacher_has_learnt
 
     def job_for(settings: Settings) -> Job:
         set_seed(settings.seed)

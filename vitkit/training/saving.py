@@ -1,5 +1,6 @@
 """A fitted model as a folder that is ready for the Hub: its scores, charts, card and record."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
     results["mirrored"] = fitted.was_mirrored or "mirrored" in settings.effort.views
     if job.teacher is not None and job.teacher.accuracy is not None:
         results["teacher_accuracy"] = job.teacher.accuracy
+    if scored is not None and scored.teacher_caveat:
+        results["teacher_caveat"] = scored.teacher_caveat
     if tried:
         results["tried"] = tried
 
@@ -60,7 +63,7 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
     with OutputFolder(job.output).replacing(keep=best) as draft:
         fitted.model.save_pretrained(draft)
         if known is not None:
-            known.save(draft)
+            replace(known, fingerprints=inputs.fingerprints).save(draft)
         if scorecard is not None:
             charts.confusion(scorecard).savefig(draft / CONFUSION_CHART)
         if fitted.history:

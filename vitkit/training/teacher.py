@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from transformers import AutoModelForImageClassification, PreTrainedModel
 from ..architecture import Task
 from ..data.splits import Split, has_label
 from ..evaluation.metrics import with_interval
-from ..features.probing import answers_for
+from ..features.probing import MOST_WHOLE_ROWS, answers_for
 from ..features.reader import FeatureReader
 from ..features.ridge import Problem, solve, unit_gain
 from ..formats import importing, timm_format
@@ -26,6 +27,7 @@ from ..inference.decisions import is_right
 from ..inference.engines import EngineOutputs
 from ..inference.engines.function import FunctionEngine
 from ..inference.streaming import outputs_for
+from ..inference.training_set import TrainingSet
 from ..repository import has_weights, read_config
 from ..support.text import clean_label
 from ..weights import Checkpoint
@@ -37,6 +39,14 @@ logger = logging.getLogger("vitkit")
 class Labelled(NamedTuple):
     split: Split
     targets: Any  # as `Split.targets` gives them
+
+
+class Knowledge(Enum):
+    """What a teacher may know of some images' labels."""
+
+    NONE = auto()
+    IN_HEAD = auto()  # Its backbone never saw them, so another head would not know them.
+    LASTING = auto()  # It was tuned on them, or cannot tell.
 
 
 class Teacher:
@@ -58,6 +68,9 @@ class Teacher:
         self.head: nn.Linear | None = None
         self.accuracy: float | None = None
         self.answers: Tensor | None = None  # for a run's unlabelled images, which a search needs again and again
+        self.has_learnt: np.ndarray | None = None  # the digests of its training images, if it can tell
+        self.was_tuned = True  # or only its head has learnt from those
+        self._stored: dict[int, Tensor] = {}  # `_features`, by digest
 
     @classmethod
     def load(cls, source: str | Path, allow_pickle: bool = False) -> "Teacher":
@@ -66,7 +79,9 @@ class Teacher:
             model = open_model(source, as_transformers=True, head="optional", allow_pickle=allow_pickle)
         except importing.UnsupportedModel:
             return cls._of_other_architecture(source, allow_pickle)
-        return cls(model, classes=[] if model.was_given_new_head else None)
+        teacher, known = cls(model, classes=[] if model.was_given_new_head else None), TrainingSet.if_any(source)
+        teacher.was_tuned = known is None or known.head_settings is None
+        return teacher
 
     @classmethod
     def _of_other_architecture(cls, source: str | Path, allow_pickle: bool) -> "Teacher":
@@ -116,6 +131,30 @@ class Teacher:
             level = logging.INFO if logger.handlers else logging.WARNING  # So that a notebook shows it too.
             logger.log(level, f"teacher's validation accuracy: {with_interval(self.accuracy, len(logits))}")
 
+    def knowledge_of(self, images: Split) -> Knowledge:
+        """From before this run. Once it is prepared, a head that was made for it has taken the place of its own."""
+        if self.has_learnt is None:
+            return Knowledge.LASTING if self.head is None else Knowledge.NONE
+        if not np.isin(np.asarray(images.digests), self.has_learnt).any():
+            return Knowledge.NONE
+        return Knowledge.LASTING if self.was_tuned else Knowledge.IN_HEAD
+
+    def forget_head(self) -> None:
+        """`prepare` then fits another, to the training images alone."""
+        self.classes, self.has_learnt = [], np.empty(0, np.uint64)
+
+    def without_each_fold(
+        self, train: Split, fold_of: np.ndarray, unlabelled: Split, classes: list[str], task: Task
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each fold, and the `probabilities` of a head that has learnt from the other folds."""
+        chosen = np.sort(train.even_order(seed=0)[:MOST_WHOLE_ROWS])
+        read = self._cached_features if self.head is None else self._features_of
+        features, others = read(train.select(chosen), "asking the teacher"), read(unlabelled, "asking the teacher")
+        for fold in np.unique(fold_of).tolist():
+            rows = np.flatnonzero(fold_of[chosen] != fold)
+            head = _ridge_head(features[rows], train.select(chosen[rows]).targets(classes, task), len(classes), task)
+            yield fold, _probabilities(head(others), task)
+
     def _columns_for(self, classes: list[str]) -> list[int] | slice | None:
         """Where the student's classes are among the network's outputs, if they all are."""
         if self.classes is None:
@@ -138,13 +177,9 @@ class Teacher:
         logger.info("the teacher has other classes; fitting it a head on this data")
         split, targets = train
         labelled = np.flatnonzero(has_label(targets))
-        chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:_MOST_IMAGES])
-        features = self._outputs(self._features, split.select(chosen), "teacher features")
-        gain = unit_gain(features)
-        solution = solve(features * gain, Problem.of(targets[chosen], classes, task))
-        head = nn.Linear(features.shape[1], classes, device="meta")
-        head.load_state_dict({"weight": solution.weight * gain, "bias": solution.bias}, assign=True)
-        head.requires_grad_(False)
+        most = MOST_WHOLE_ROWS if getattr(self.network, "summary_scaler", None) else _MOST_IMAGES
+        chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:most])
+        head = _ridge_head(self._features_of(split.select(chosen), "teacher features"), targets[chosen], classes, task)
         logits = None if held_out is None else head(self._outputs(self._features, held_out[0], "checking the teacher"))
         self.head = head.to(self.device)
         return logits
@@ -154,9 +189,27 @@ class Teacher:
         if self.head is None and isinstance(self.network, ViTForImageClassification):
             answers = answers_for(FeatureReader(self.network.cpu(), self.device), split, "asking the teacher")
             logits = answers.logits[:, self.columns]
-        else:
+        elif self.head is None:
             logits = self._outputs(self._answer, split, "asking the teacher")
-        return logits.sigmoid() if task is Task.MULTI_LABEL else logits.softmax(1)
+        else:
+            logits = self.head(self._features_of(split, "asking the teacher").to(self.device)).cpu()
+        return _probabilities(logits, task)
+
+    def _cached_features(self, split: Split, title: str) -> Tensor:
+        """What a vitkit model's own head reads."""
+        assert isinstance(self.network, ViTForImageClassification)
+        rows = FeatureReader(self.network, self.device).features(split, title=title)
+        return torch.cat([self.network.head_features(row.pooled[None], row.summaries[None]) for row in rows])
+
+    def _features_of(self, split: Split, title: str) -> Tensor:
+        """No image that has a digest is encoded twice."""
+        if split.digests is None:
+            return self._outputs(self._features, split, title)
+        digests = split.digests.tolist()
+        if new := [index for index, digest in enumerate(digests) if digest not in self._stored]:
+            features = self._outputs(self._features, split.select(new), title)
+            self._stored |= zip((digests[index] for index in new), features, strict=True)
+        return torch.stack([self._stored[digest] for digest in digests])
 
     def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> Tensor:
         engine = FunctionEngine(lambda pixels: EngineOutputs(function(pixels)), self.own, self.device)
@@ -194,6 +247,18 @@ class Teacher:
             for hook in hooks:
                 hook.remove()
         return seen["x"].float() if seen and seen["y"].shape == logits.shape else logits.flatten(1)
+
+
+def _ridge_head(features: Tensor, targets: Any, classes: int, task: Task) -> nn.Linear:
+    gain = unit_gain(features)
+    solution = solve(features * gain, Problem.of(targets, classes, task))
+    head = nn.Linear(features.shape[1], classes, device="meta")
+    head.load_state_dict({"weight": solution.weight * gain, "bias": solution.bias}, assign=True)
+    return head.requires_grad_(False)
+
+
+def _probabilities(logits: Tensor, task: Task) -> Tensor:
+    return logits.sigmoid() if task is Task.MULTI_LABEL else logits.softmax(1)
 
 
 def _own_processor(network: Any) -> VitkitImageProcessor | None:

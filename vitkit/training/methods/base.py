@@ -45,6 +45,7 @@ class Predictions:
     plain_logits: Tensor | None = None  # if they are: of the plain head
     distances: Tensor | None = None  # if they are: to the nearest class mean, as if they were not
     own_logits: Tensor | None = None  # as the saved model would give them, where `logits` are a fairer score
+    teacher_caveat: str | None = None  # one of those in `score_notes`
 
 
 @dataclass(frozen=True)

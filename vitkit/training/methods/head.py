@@ -1,20 +1,17 @@
 """Fit a linear head on the features of a frozen backbone, with every labelled image."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from ...data.splits import Split
 from ...features.probing import Probe, ProbeData, answers_for, fit_heads
 from ...features.reader import FeatureReader
 from ...features.selection import OutOfFold, cross_selected
 from ...inference.training_set import class_means_of
-from ..teacher import Labelled
 from .base import Fitted, Job, Method, Predictions
-
-logger = logging.getLogger("vitkit")
+from .teaching import LeftOutAnswers, taught, without_leak
+from .tuning import teacher_caveat
 
 
 class Head(Method):
@@ -29,20 +26,22 @@ class Head(Method):
     def finish(self, job: Job, probe: Probe, candidates: Sequence[OutOfFold]) -> Fitted:
         """Score the probe's model. `candidates` are all that it was chosen among, itself included."""
         train, validation = training_images(job), job.data.splits.get("validation")
+        model, examples = probe.reader.model, (train, probe.pooled)
         if validation is not None:
-            scored = Predictions(
-                "validation", validation, *answers_for(probe.reader, validation, "encoding validation")
-            )
-        else:
-            split = train.select(probe.scored)
-            logits = cross_selected(candidates, np.asarray(split.groups))
-            means = class_means_of(train, probe.pooled)
-            distances = means.distances(probe.pooled[probe.scored], split.groups) if means else None
-            plain, own = probe.candidates[0].logits, probe.best.logits
-            scored = Predictions("cross-validation", split, logits, None, plain, distances, own)
-            if job.teacher is not None:
-                logger.warning("if the teacher was trained on these images, the score is too high; test on others")
-        return Fitted(probe.reader.model, train, scored, probe.temperature, examples=(train, probe.pooled))
+            answers = answers_for(probe.reader, validation, "encoding validation")
+            scored = Predictions("validation", validation, *answers, teacher_caveat=teacher_caveat(job, validation))
+            return Fitted(model, train, scored, probe.temperature, examples=examples)
+
+        split, means = train.select(probe.scored), class_means_of(*examples)
+        logits, own = cross_selected(candidates, np.asarray(split.groups)), probe.best.logits
+        left_out = LeftOutAnswers(logits, probe.candidates[0].logits)
+        if job.teacher is not None and (fair := without_leak(job, job.teacher, probe, probe_data(job))):
+            left_out, own = fair, fair.logits
+        distances = means.distances(probe.pooled[probe.scored], split.groups) if means else None
+        scored = Predictions(
+            "cross-validation", split, left_out.logits, None, left_out.plain_logits, distances, own, left_out.caveat
+        )
+        return Fitted(model, train, scored, probe.temperature * left_out.temperature, examples=examples)
 
 
 def probe_data(job: Job) -> ProbeData:
@@ -54,19 +53,6 @@ def probe_data(job: Job) -> ProbeData:
 def training_images(job: Job) -> Split:
     train, limit = job.data.splits["train"], job.settings.effort.most_images
     return train if limit is None else train.even_sample(limit, job.settings.seed)
-
-
-def taught(job: Job) -> tuple[Split, Tensor] | None:
-    """A frozen backbone has nothing to learn from a teacher about labelled images, but much about others."""
-    if job.teacher is None or job.unlabelled is None:
-        return None
-    data, teacher = job.data, job.teacher
-    if teacher.answers is None:
-        labelled = {name: Labelled(each, each.targets(data.classes, data.task)) for name, each in data.splits.items()}
-        processor, validation = job.model.image_processor, labelled.get("validation")
-        teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, data.task)
-        teacher.answers = teacher.probabilities(job.unlabelled, data.task)
-    return job.unlabelled, teacher.answers
 
 
 method = Head()

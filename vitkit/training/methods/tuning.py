@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +19,7 @@ from ...inference.engines.function import FunctionEngine
 from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
 from ..objective import label_rows
+from ..teacher import Knowledge
 from .base import Job, Predictions
 
 _MOST_STARTING_IMAGES, _MOST_EXAMPLES = 4000, 2000
@@ -31,7 +33,20 @@ def train_and_validation(job: Job) -> tuple[Split, Split]:
     assert splits["train"].groups is not None
     train, validation = hold_out(splits["train"], splits["train"].groups, job.settings.seed)
     logger.info(f"holding out {len(validation)} of the images, class by class, until they have given a score")
+    teacher = job.teacher
+    if teacher is not None and teacher.knowledge_of(validation) is Knowledge.IN_HEAD:
+        knows_no_more = np.isin(np.asarray(teacher.has_learnt), np.asarray(splits["train"].digests)).all()
+        if knows_no_more:  # so that another head is nearly as good
+            teacher.forget_head()
     return train, validation
+
+
+def teacher_caveat(job: Job, scored: Split) -> str | None:
+    """A validation split is taken at its word, unless the teacher is known to have learnt from it."""
+    teacher = job.teacher
+    if teacher is None or (teacher.has_learnt is None and "validation" in job.data.splits):
+        return None
+    return None if teacher.knowledge_of(scored) is Knowledge.NONE else "known"
 
 
 def start_from_fitted_head(job: Job, train: Split) -> None:
@@ -52,7 +67,9 @@ def calibrated(
     temperature = fit_temperature(logits, rows, task)
     divide_logits(model, temperature)
     how = "validation" if "validation" in job.data.splits else "held out"
-    return Predictions(how, validation, logits / temperature), temperature
+    return Predictions(
+        how, validation, logits / temperature, teacher_caveat=teacher_caveat(job, validation)
+    ), temperature
 
 
 @dataclass(frozen=True)

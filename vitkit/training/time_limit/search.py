@@ -29,7 +29,8 @@ from ..methods.base import Fitted, Job
 from ..methods.blocks import FOLDS, Tuner
 from ..methods.blocks import method as blocks
 from ..methods.head import method as head
-from ..methods.head import probe_data, taught, training_images
+from ..methods.head import probe_data, training_images
+from ..methods.teaching import taught
 from ..names import are_words, has_text_tower, names_for, open_tokenizer
 from ..recipe import Recipe
 from ..settings import Settings
