@@ -15,7 +15,7 @@ from PIL import Image
 from sklearn import metrics
 
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
-from vitkit.evaluation.metrics import Scorecard, wilson_interval
+from vitkit.evaluation.metrics import Scorecard, f1_interval, wilson_interval
 from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
 from vitkit.inference.streaming import stream_outputs

@@ -15,7 +15,8 @@ from vitkit.architecture import Task
 from vitkit.features.ridge import Problem, solve
 from vitkit.inference.class_means import ClassMeans
 from vitkit.inference.habits import Drift
-from vitkit.inference.training_set import LeftOut, TrainingSet, confidence, least_confidence, write_summary
+from vitkit.inference.summary import write_summary
+from vitkit.inference.training_set import LeftOut, TrainingSet, confidence, least_confidence
 
 CLASSES, WIDTH, TASK = 8, 200, Task.SINGLE_LABEL
 

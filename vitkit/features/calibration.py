@@ -10,6 +10,7 @@ from torch import Tensor
 from ..architecture import Task
 
 _LOG_TEMPERATURES, _COMMON_SHIFTS, _RARITY_SLOPES = (-3, 3), (-20, 20), (-3, 3)
+_SHORT_OF_A_TIE = 0.95
 
 
 def log_losses(logits: Tensor, rows: Tensor, task: Task) -> Tensor:
@@ -54,6 +55,16 @@ def calibrate(logits: Tensor, rows: Tensor, task: Task, counts: Tensor, weights:
     bounds = [_LOG_TEMPERATURES, *(bounds for _, bounds in directions)]
     best = torch.tensor(minimize(lambda point: loss(torch.tensor(point)), [0.0] * len(bounds), bounds=bounds).x)
     return math.exp(best[0]), (best[1:] @ basis).float()
+
+
+def headroom(logits: Tensor, rows: Tensor, classes: Tensor, task: Task) -> float:
+    """How far the logits of the masked `classes` can rise, and take no right answer from an image of the others."""
+    if task is Task.MULTI_LABEL:
+        gaps = -logits[:, classes][rows[:, classes] < 0.5]
+    else:
+        best, answers = logits.max(1)
+        gaps = (best - logits[:, classes].amax(1))[answers == rows.argmax(1)]
+    return _SHORT_OF_A_TIE * float(gaps.min().clamp(min=0)) if len(gaps) else 0.0
 
 
 def _doubted(rows: Tensor, images: float, task: Task) -> Tensor:

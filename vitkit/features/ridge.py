@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..architecture import Task
 from ..data.splits import dense
-from .calibration import calibrate, log_losses
+from .calibration import calibrate, fit_temperature, headroom, log_losses
 
 PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for features whose mean squared length is 1
 _PRIOR_SHARES = 0.25, 0.5, 1.0
@@ -56,10 +57,18 @@ class Problem:
             return torch.zeros(len(self.scored), dtype=torch.bool)
         if self.task is Task.MULTI_LABEL or self.prior is not None:
             return torch.ones(len(self.scored), dtype=torch.bool)
-        ids = self.rows.argmax(1)
-        _, group = np.unique(self.groups, return_inverse=True)
-        pairs = np.unique(np.stack([ids, group]), axis=1)
-        return torch.from_numpy(np.bincount(pairs[0])[ids[self.scored]] > 1)
+        return ~self.lone[self.rows.argmax(1)[self.scored]]
+
+    @cached_property
+    def lone(self) -> Tensor:
+        """The classes whose images are all of one group. Leaving that out says nothing of how to answer them."""
+        if self.task is Task.MULTI_LABEL:
+            images, ids = (self.rows > 0.5).nonzero()
+        else:
+            images, ids = np.arange(len(self.groups)), self.rows.argmax(1)
+        group = np.unique(self.groups, return_inverse=True)[1]
+        pairs = np.unique(np.stack([ids, group[images]]), axis=1)
+        return torch.from_numpy(np.bincount(pairs[0], minlength=self.rows.shape[1]) == 1) & (self.prior is None)
 
     @cached_property
     def counts(self) -> Tensor:
@@ -80,10 +89,28 @@ class Problem:
         weights = self.class_weights if self.trust is None else self.class_weights * self.trust
         return weights / weights.mean()
 
-    def calibrate(self, outputs: Tensor) -> tuple[float, Tensor]:
-        """The temperature, and each class's shift, for the left-out outputs of the scored images."""
+    @cached_property
+    def usual_counts(self) -> Tensor:
+        """A calibration never sees a `lone` class to be right. So that it cannot suppress one, that is given company."""
+        return self.counts if self.lone.all() else torch.where(self.lone, self.counts[~self.lone].min(), self.counts)
+
+    @property
+    def drowned(self) -> Tensor:
+        """The `lone` classes that are rarer than any other, whose outputs are too small ever to win."""
+        return self.counts < self.usual_counts
+
+    def calibrate(self, outputs: Tensor, lifts: bool = True) -> tuple[float, Tensor]:
+        """The temperature, and each class's shift, for the left-out outputs of the scored images.
+
+        With `lifts`, the `drowned` classes rise as far as costs none of those its right answer.
+        """
         told, weights = self.informative, self.class_weights[self.scored]
-        temperature, shifts = calibrate(outputs[told], self.truth[told], self.task, self.counts, weights[told])
+        outputs, truth = outputs[told], self.truth[told]
+        temperature, shifts = calibrate(outputs, truth, self.task, self.usual_counts, weights[told])
+        if lifts and len(outputs) and self.drowned.any():
+            shifts += self.drowned * headroom(outputs / temperature + shifts, truth, self.drowned, self.task)
+            sharper = fit_temperature(outputs / temperature + shifts, truth, self.task)
+            temperature, shifts = temperature * sharper, shifts / sharper
         if self.balance and self.task is Task.MULTI_LABEL:  # An image has no one weight, so take out each label's odds.
             shifts -= (self.counts / len(self.groups)).float().clamp(1e-3, 1 - 1e-3).logit()
         return temperature, shifts
@@ -172,20 +199,33 @@ def solve(features: Tensor, problem: Problem) -> Solution:
     if problem.prior is not None:
         prior, own_prior = ridge.condense(problem.prior.numpy()), problem.prior[problem.scored]
 
-    def trial(penalty: float, share: float) -> tuple[Tensor, Tensor, float, Tensor]:
+    def trial(penalty: float, share: float, lifts: bool) -> tuple[Tensor, Tensor, float, Tensor]:
         outputs = ridge.left_out(labels - share * prior, penalty) + share * own_prior - middle
-        temperature, shifts = problem.calibrate(outputs)
+        temperature, shifts = problem.calibrate(outputs, lifts)
         logits = outputs / temperature + shifts
         return logits, problem.losses(logits), temperature, shifts
+
+    def solution(penalty: float, share: float) -> Solution:
+        logits, losses, temperature, shifts = trial(penalty, share, lifts=True)
+        weight, bias = ridge.fit(labels - share * prior, penalty)
+        bias = (bias - middle) / temperature + shifts
+        return Solution(weight / temperature, bias, share / temperature, temperature, logits, losses)
 
     penalties = PENALTIES if problem.informative.any() else (problem.penalty or _UNINFORMED_PENALTY,)
     shares = (0.0,) if problem.prior is None else _PRIOR_SHARES
     choices = [(penalty, share) for penalty in penalties for share in shares]
-    penalty, share = min(choices, key=lambda choice: float(trial(*choice)[1].mean()) - _PRIOR_STURDINESS * choice[1])
-    logits, losses, temperature, shifts = trial(penalty, share)
-    weight, bias = ridge.fit(labels - share * prior, penalty)
-    bias = (bias - middle) / temperature + shifts
-    return Solution(weight / temperature, bias, share / temperature, temperature, logits, losses)
+    choices.sort(key=lambda choice: float(trial(*choice, lifts=False)[1].mean()) - _PRIOR_STURDINESS * choice[1])
+    # Left-out answers cannot show that a penalty is too high for a drowned class. Its own images can.
+    fitting = (each for each in starmap(solution, choices) if _answers_drowned(each, features, problem))
+    return next(fitting, None) or solution(*choices[0])
+
+
+def _answers_drowned(solution: Solution, features: Tensor, problem: Problem) -> bool:
+    own = np.flatnonzero(problem.rows @ problem.drowned.float().numpy() == 1)
+    logits, truth = features[own] @ solution.weight.T + solution.bias, torch.from_numpy(problem.rows[own].toarray())
+    if problem.task is Task.MULTI_LABEL:
+        return bool((logits > 0)[(truth == 1) & problem.drowned].all())
+    return torch.equal(logits.argmax(1), truth.argmax(1))
 
 
 def unit_gain(features: Tensor) -> Tensor:
