@@ -21,6 +21,16 @@ MAX_PIXELS = 300_000_000
 MOST_UNIT_FLOAT = 1.001  # Floats up to this are pixels in 0-1.
 BIT_DEPTHS = 8, 10, 12, 14, 16  # what cameras and scanners fill of a 16-bit value
 OWN_DEPTH = "own_bit_depth"  # key in a result's `info`, if a 16-bit source was read at its own depth
+UNSUPPORTED_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffixes in (
+        "3fr arw cr2 cr3 crw dcr dng erf fff gpr iiq k25 kdc mef mos",
+        "mrw nef nrw orf pef raf raw rw2 rwl sr2 srf srw x3f",
+        "dcm dicom ima exr jxl",
+    )
+    for suffix in suffixes.split()
+)
+PLACEHOLDER = ".icloud"  # iCloud leaves .NAME.icloud in the place of a file that is not downloaded.
 
 _LARGE, _STRIP = 80_000_000, 4_000_000  # pixels: an image past the first is converted in strips of the second
 _MOST_32_BIT_PIXELS = 100_000_000  # Their range is found from all of their values, so they cannot go in strips.
@@ -30,6 +40,7 @@ _UNSUPPORTED = re.compile(
     r"unsupported|not (supported|available|implemented)|unimplemented|cannot handle|unknown pixel"
 )
 _OTHER_PICTURES = re.compile(rb"\xff\x0a|....JXL |v/1\x01|....ftypcrx|%PDF|.{128}DICM|.*<svg", re.DOTALL)
+_OTHER_FORMAT = "an unsupported format (JPEG XL, EXR, camera RAW, PDF, DICOM or SVG); save it again as PNG or JPEG"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -197,7 +208,7 @@ def _decode(file: IO[bytes], min_side: int | None, name: str, bit_depth: int | N
     try:
         image = open_image(file)
     except UnidentifiedImageError:
-        raise ImageError(_why_unidentified(file, start)) from None
+        raise ImageError(_why_unidentified(file, start, name)) from None
     pixels = image.width * image.height
     limit = _MOST_32_BIT_PIXELS if image.mode in ("I", "F") else MAX_PIXELS
     if pixels > limit:
@@ -211,7 +222,11 @@ def _decode(file: IO[bytes], min_side: int | None, name: str, bit_depth: int | N
         return _to_rgb(image, name, bit_depth, owned=True, min_side=min_side, twin=twin)
 
 
-def _why_unidentified(file: IO[bytes], start: bytes) -> str:
+def _why_unidentified(file: IO[bytes], start: bytes, name: str) -> str:
+    if name.endswith(PLACEHOLDER):
+        return "iCloud's placeholder for a photo that is not on this computer; download it"
+    if has_unsupported_suffix(name):
+        return _OTHER_FORMAT
     if start[4:8] == b"ftyp" and start[8:12] in HEIC_BRANDS and "HEIF" not in _formats():
         return "HEIC needs the extra vitkit[heic]; run `pip install pillow-heif`"
     for kind in _formats():  # Pillow keeps the reason to itself, so ask the format that claims the file.
@@ -224,8 +239,20 @@ def _why_unidentified(file: IO[bytes], start: bytes) -> str:
             if start.startswith(SIGNATURES) or start[4:8] == b"ftyp":
                 return _fault(error)
     if _OTHER_PICTURES.match(start):
-        return "an unsupported format (JPEG XL, EXR, camera RAW, PDF, DICOM or SVG); save it again as PNG or JPEG"
+        return _OTHER_FORMAT
     return "not an image in any known format; replace or remove it"
+
+
+def has_unsupported_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in UNSUPPORTED_SUFFIXES
+
+
+def _is_preview(image: Image.Image, name: str) -> bool:
+    """Most RAW files are TIFFs, of which Pillow sees only the first picture. Not all makers mark that as reduced."""
+    if image.format != "TIFF":
+        return False
+    is_reduced = _tiff_tag(image, ExifTags.Base.NewSubfileType) in (1, 3)
+    return is_reduced or has_unsupported_suffix(name)
 
 
 def _array_to_rgb(array: np.ndarray, name: str, bit_depth: int | None) -> Image.Image:
@@ -245,6 +272,8 @@ def _to_rgb(
     min_side: int | None = None,
     twin: Image.Image | None = None,
 ) -> Image.Image:
+    if _is_preview(image, name):
+        raise ImageError("an unsupported format (camera RAW, or a TIFF that begins with a thumbnail); save it as JPEG")
     source, storage, is_deep_colour = image, _storage(image), _is_deep_colour(image)  # Loading forgets the tiles.
     image.load()
     turn = _TURNS.get(_orientation(image, name))

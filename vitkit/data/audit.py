@@ -94,6 +94,8 @@ def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
         )
     for name, digests in found.digests.items():
         split = replace(data.splits[name], digests=digests).select(np.flatnonzero(digests))
+        if lost := natural_order(data.splits[name].counts().keys() - split.counts().keys()):
+            logger.warning(f"no {name} image of the class {first_few(lost)} is readable, so that class is left out")
         data.splits[name] = replace(split, groups=split.digests) if split.groups is None else split
         if not len(data.splits[name]):
             raise ImageError(f"no image of the {name} split is readable; repair them")

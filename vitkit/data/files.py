@@ -12,7 +12,8 @@ from typing import IO, Any
 
 from natsort import natsort_keygen, natsorted, ns
 
-from ..support.image_files import UNSUPPORTED_SUFFIXES, looks_like_image
+from ..image_reading import PLACEHOLDER, has_unsupported_suffix
+from ..support.image_files import looks_like_image
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
@@ -22,7 +23,14 @@ IMAGE_SUFFIXES = frozenset(
     )
     for suffix in suffixes.split()
 )
-LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+LITTER = {
+    *("__macosx", "network trash folder", "temporary items", "lost+found", "__pycache__"),
+    *("thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
+    *("#recycle", "#snapshot", "@eadir", "@tmp", "@sharebin"),  # Synology's
+    *("@recycle", "@recently-snapshot", "@__thumb", "@transcode", "~snapshot"),  # QNAP's, and NetApp's
+}
+SAVED_MODEL = "a saved model"
+_USUAL_SUFFIXES = ".jpg", ".JPG", ".jpeg", ".JPEG", ".png", ".PNG", ".heic", ".HEIC"
 _DEEPEST, _MOST_VISITS = 100, 100
 _NAMES_IN_MEMORY = 10_000
 _natural_key = natsort_keygen(alg=ns.IGNORECASE)
@@ -39,6 +47,29 @@ def is_litter(name: str) -> bool:
 
 def has_image_suffix(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def is_named_as_picture(name: str) -> bool:
+    """Pictures that we cannot decode count too. They are reported as unreadable, not passed over as notes are."""
+    name = name.removesuffix(PLACEHOLDER)
+    return has_image_suffix(name) or has_unsupported_suffix(name)
+
+
+def is_picture(path: str) -> bool:
+    return is_named_as_picture(path) or looks_like_image(path)
+
+
+def is_hidden(name: str) -> bool:
+    """A placeholder is not, since it stands for a picture."""
+    return is_litter(name) and not (name.endswith(PLACEHOLDER) and is_named_as_picture(name))
+
+
+def has_photo_beside(path: str) -> bool:
+    """Whether a file is named after a photo in its folder, as 1.NEF and 1.jpg.meta.json are after 1.jpg."""
+    file = Path(path)
+    starts = [file.name[:index] for index, mark in enumerate(file.name) if mark == "."]
+    names = [*filter(has_image_suffix, starts), *(file.stem + suffix for suffix in _USUAL_SUFFIXES)]
+    return any(os.path.isfile(file.parent / name) for name in names)  # noqa: PTH113  (never raises)
 
 
 def walk_images(folder: str, ignored: dict[str, str]) -> Iterator[str]:
@@ -58,16 +89,17 @@ def _walk(folder: str, ignored: dict[str, str], parents: tuple[str, ...], visits
     if len(parents) > _DEEPEST:
         raise ValueError(f"{parents[0]} has folders more than {_DEEPEST} deep; move the images up")
     if parents and all(os.path.lexists(Path(folder, name)) for name in ("config.json", "model.safetensors")):
-        ignored[folder] = "a saved model"  # Its charts are not a class.
+        ignored[folder] = SAVED_MODEL  # Its charts are not a class.
         return
     for name, is_folder in _entries(folder):
         path = f"{folder.rstrip(os.sep)}{os.sep}{name}"
-        if is_litter(name):
+        if is_hidden(name):
             ignored[path] = "hidden or system file"
         elif is_folder:
             yield from _walk(path, ignored, (*parents, real), visits)
-        # Pictures that we cannot decode are reported as unreadable, not passed over as if they were notes.
-        elif has_image_suffix(name) or Path(name).suffix.lower() in UNSUPPORTED_SUFFIXES or looks_like_image(path):
+        elif has_unsupported_suffix(name) and has_photo_beside(path):  # A camera saves both.
+            ignored[path] = "another form of the photo beside it"
+        elif is_picture(path):
             yield path
         else:
             ignored[path] = "not an image" if Path(path).exists() else "a link that leads nowhere"

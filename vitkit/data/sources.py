@@ -14,7 +14,7 @@ from .archives import ARCHIVE_SUFFIXES, unpacked
 from .files import has_image_suffix, is_litter, natural_order, walk_images
 from .guesses import leave_out_guesses
 from .in_memory import is_source, read_object
-from .layouts import LAYOUTS
+from .layouts import LAYOUTS, file_names
 from .layouts.listed import needs_manifest
 from .layouts.survey import Survey
 from .options import ReadOptions
@@ -197,6 +197,8 @@ def _read_folder(folder: Path, options: ReadOptions, classes: Collection[str]) -
     name = options.layout or next(name for name, layout in LAYOUTS.items() if layout.recognises(survey))
     data = LAYOUTS[name].read(survey, options)
     data.layout = name
+    if not (options.layout or classes) and len(data.classes) == 1 and file_names.names_sort_images(survey):
+        logger.warning(f"{data.classes[0]} is the only class; for classes from file names, pass --layout file-names")
     read = set(map(str, data.tables))
     data.ignored |= {file: why for file, why in survey.ignored.items() if file not in read and name != "saved-dataset"}
     return data

@@ -1,10 +1,10 @@
 """Tell an image file from another without decoding it."""
 
 from pathlib import Path
+from typing import IO
 
 from ..image_reading import DECODER_ERRORS, HEIC_BRANDS, SIGNATURES, open_image
-
-UNSUPPORTED_SUFFIXES = frozenset({".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"})
+from ..image_reading import UNSUPPORTED_SUFFIXES as UNSUPPORTED_SUFFIXES
 
 
 def looks_like_image(path: str) -> bool:
@@ -12,10 +12,14 @@ def looks_like_image(path: str) -> bool:
     if not Path(path).is_file():
         return False
     with Path(path).open("rb") as file:
-        start = file.read(12)
-        if start.startswith(SIGNATURES[:5]) or start[8:] in HEIC_BRANDS:
-            return True
-        try:
-            return bool(open_image(file).format)
-        except DECODER_ERRORS:
-            return False
+        return begins_as_image(file)
+
+
+def begins_as_image(file: IO[bytes]) -> bool:
+    start = file.read(132)
+    if start.startswith(SIGNATURES[:5]) or start[8:12] in HEIC_BRANDS or start[128:] == b"DICM":
+        return True
+    try:
+        return bool(open_image(file).format)
+    except DECODER_ERRORS:
+        return False

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ...image_reading import each_image, is_array
-from ...support.image_files import UNSUPPORTED_SUFFIXES
 from ...support.options import at_home
 from ...support.outputs import UNFINISHED
 from ...support.ownership import JOB_RECORD
 from ..archives import ARCHIVE_SUFFIXES, unpacked
-from ..files import has_image_suffix, walk_images
+from ..files import is_named_as_picture, walk_images
 from ..in_memory import image_and_label, is_source
 from ..layouts import exports, folders, listed, stored
 from ..layouts.survey import Survey
@@ -271,5 +270,4 @@ def _without_answers(files: list[Path]) -> list[Path]:
 def _is_on_hub(source: str) -> bool:
     """A mistyped path is not looked up there."""
     owner, slash, _ = source.partition("/")
-    is_image = has_image_suffix(source) or Path(source).suffix.lower() in UNSUPPORTED_SUFFIXES
-    return bool(slash) and is_hub_id(source) and not (is_image or os.path.lexists(owner))
+    return bool(slash) and is_hub_id(source) and not (is_named_as_picture(source) or os.path.lexists(owner))

@@ -20,8 +20,10 @@ logger = logging.getLogger("vitkit")
 
 def recognises(survey: Survey) -> bool:
     """Only where no folder could be a class, and the names sort the training images into a few large ones."""
-    if _has_class_folders(survey):
-        return False
+    return not _has_class_folders(survey) and names_sort_images(survey)
+
+
+def names_sort_images(survey: Survey) -> bool:
     counts = Counter(map(_class_of, next(iter(_by_split(survey).values()), [])))
     are_names = not any(name is None or split_named(name) or _CAMERA_NAMES.fullmatch(name) for name in counts)
     return are_names and len(counts) > 1 and counts.total() >= 2 * len(counts)
@@ -42,7 +44,8 @@ def read(survey: Survey, options: ReadOptions) -> LabelledData:
 
 
 def _has_class_folders(survey: Survey) -> bool:
-    if len(survey.by_folder) > 1 and not all(split_named(name) or is_plumbing(name) for name in survey.by_folder):
+    """A lone folder may be a class too, as good/ is before the first defect is found."""
+    if survey.subfolders and not all(split_named(name) or is_plumbing(name) for name in survey.by_folder):
         return True
     return any(map(_has_class_folders, survey.subfolders.values()))
 

@@ -5,8 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from ...support.outputs import UNFINISHED
 from ...support.text import clean_label, first_few
-from ..files import is_litter
+from ..files import SAVED_MODEL, is_litter
 from ..options import ReadOptions
 from ..splits import LabelledData, Split, split_mentioned, split_named, subject_of
 from ..tables.columns import IMAGE_FOLDERS, is_named
@@ -15,6 +16,7 @@ from .survey import Survey
 UNDECIDED = "_unsure", "_unknown"  # as `predict --sort-into` leaves them
 _MASKS = r"(seg)?masks?|labels|annotations?|segmentations?(class|object)?|groundtruth|trimaps"
 _HELD_OUT = r"(test(ing)?|val(idation)?)(set|data|images)?"
+_MARKED = re.compile(r"[#@$~][^\W\d]")  # as file servers mark their own folders
 _TO_PREDICT = re.compile(r"pred(?!at)|unlabel|submi", re.IGNORECASE)
 logger = logging.getLogger("vitkit")
 
@@ -112,6 +114,7 @@ def has_splits_in_classes(survey: Survey) -> bool:
 def read_splits_in_classes(survey: Survey, options: ReadOptions) -> LabelledData:
     data = LabelledData()
     _require_no_loose(survey)
+    _report_lost_classes(survey, data)
     for name, folder in survey.subfolders.items():
         for split, images in folder.by_folder.items():
             data.add(split_named(split) or "train", Split.of(images, [(clean_label(name),)] * len(images)))
@@ -157,10 +160,22 @@ def read_classes(folder: Survey, data: LabelledData, options: ReadOptions) -> Sp
         photos = [image for image in inside.images if image not in data.ignored]
         images += photos
         labels += [(clean_label(name),)] * len(photos)
-    for entry in folder.root.iterdir():
-        if entry.is_dir() and entry.name not in folder.subfolders and not is_litter(entry.name):
-            data.ignored[str(entry)] = "a folder with no images"
+    _report_lost_classes(folder, data)
     return Split.of(images, labels)
+
+
+def _report_lost_classes(folder: Survey, data: LabelledData) -> None:
+    """What lies among the classes and gave no image: it may hold only videos, or lead to a drive that is away."""
+    lost = []
+    for entry in sorted(folder.root.iterdir()):
+        if entry.name in folder.subfolders or is_litter(entry.name) or entry.is_file():
+            continue
+        data.ignored[str(entry)] = "a folder with no images"
+        is_output = folder.ignored.get(str(entry)) == SAVED_MODEL or any(entry.glob(f"*{UNFINISHED}*"))
+        if not (is_output or is_plumbing(entry.name) or entry.name in UNDECIDED):
+            lost.append(entry)
+    if lost:
+        logger.warning(f"found no images in {first_few(lost)}, so no class comes from there; add some, or move it away")
 
 
 def _masks_in(folder: Survey) -> list[str]:
@@ -176,6 +191,7 @@ def _question_names(folder: Survey) -> None:
             "one folder per class, or pass --layout class-folders if these are the classes"
         )
     doubtful = [name for name in names if split_named(name) or is_named(name, f"{IMAGE_FOLDERS}|masks")]
+    doubtful += filter(_MARKED.match, names)
     if doubtful:
         logger.warning(f"taking {first_few(doubtful)} in {folder.root} for a class; if it is none, move it away")
 
