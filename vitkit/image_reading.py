@@ -123,8 +123,19 @@ def image_name(source: Any) -> str:
 
 def each_image(images: Any) -> Iterable[Any]:
     """A batch or other iterable of images as it is, and a single image as a list of one."""
+    images = as_list(images)
     single = images.ndim < 4 if is_array(images) else isinstance(images, str | bytes | bytearray | memoryview | dict)
     return [images] if single or hasattr(images, "read") or not isinstance(images, Iterable) else images
+
+
+def as_list(data: Any) -> Any:
+    """A numpy, pandas or Arrow array of paths or other objects as a list, with a tuple for a row. Pixels stay."""
+    if not hasattr(data, "__array__") or hasattr(data, "detach") or hasattr(data, "columns"):
+        return data
+    array = np.asarray(data)
+    if array.dtype.kind not in "OSTU":
+        return data
+    return list(map(tuple, array.tolist())) if array.ndim == 2 else array.tolist()
 
 
 def is_array(source: Any) -> bool:

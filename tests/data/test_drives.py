@@ -2,6 +2,10 @@
 
 import plistlib
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import counts, picture, put
 from PIL import Image
@@ -84,3 +88,35 @@ def test_a_class_with_no_images_is_named(pets):
     put(pets, "my-model/config.json", "my-model/model.safetensors")
     (warning,) = vitkit.inspect(pets).warnings
     assert f"no images in {pets / 'hen'}, {pets / 'owl'}, so" in warning
+
+
+def test_a_pattern_or_an_array_of_paths(pets, caplog):
+    (pets / "cat/notes.txt").write_text("no picture")
+    put(pets, "#recycle/1.png")
+    files = [str(pets / "cat/1.png"), str(pets / "dog/1.png")]
+    rows = np.array([files, ["cat", "dog"]]).T
+    for data in pets / "*/*.png", pets / "**", np.array(files), pd.Series(files, [7, 3]), rows, np.array([str(pets)]):
+        assert counts(data) == PETS
+    assert f"as the folder {pets}, with the classes cat, dog" in caplog.text
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        counts(pets / "*/*.jpg")
+
+
+def shard(*labels):
+    images = [{"bytes": b"never decoded", "path": None}] * len(labels)
+    return pa.table({"image": images, "label": labels})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_empty_shards_and_row_groups_are_passed_over(tmp_path, stream):
+    rows = shard("cat", "dog")
+    pq.write_table(rows[:0], tmp_path / "0.parquet")
+    with pq.ParquetWriter(tmp_path / "1.parquet", rows.schema) as writer:
+        writer.write_table(rows[:0])
+        writer.write_table(rows)
+    assert counts(tmp_path, stream=stream) == counts(sorted(tmp_path.iterdir()), stream=stream) == PETS
+
+
+def test_photos_that_a_parquet_file_displaces_are_named(tmp_path, caplog):
+    pq.write_table(shard("cat", "dog"), put(tmp_path, "1.png") / "all.parquet")
+    assert counts(tmp_path) == PETS and f"left out: {tmp_path / '1.png'}" in caplog.text

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import tarfile
 
 import datasets
 import numpy as np
@@ -59,7 +60,7 @@ def make(kind, files, root):
         pq.write_table(table(files, id=numbers), root / "all.parquet", row_group_size=5)
         return root / "all.parquet", numbers
     if kind in ("parquet folder", "parquet pattern"):
-        put(root, "set/preview.png")
+        (root / "set").mkdir()
         for i in 0, 1:
             pq.write_table(table(files[6 * i : 6 * i + 6]), root / f"set/{i}.parquet")
         ids = [f"{root}/set/{i}.parquet#{row}" for i in (0, 1) for row in range(6)]
@@ -173,3 +174,70 @@ def test_one_photo_needs_no_library_for_tables(headed, files):
     code = "import sys, json, vitkit.cli; vitkit.cli.main(sys.argv[1:]); print(json.dumps(list(sys.modules)))"
     loaded = json.loads(python("-c", code, "predict", headed, files[0]).stdout.splitlines()[-1])
     assert not {"pyarrow", "datasets", "pandas", "ray", "transformers", "sqlite3"} & set(loaded)
+
+
+@pytest.mark.parametrize("count", [2, 101])
+def test_a_parquet_file_hides_no_photos_beside_it(files, tmp_path, count):
+    names = [f"{i}.png" for i in range(count)]
+    root = put(tmp_path / "photos", *names)
+    loose = [str(root / name) for name in names]
+    pq.write_table(pa.table({"file": names, "md5": [b"no picture"] * count}), root / "notes.parquet")
+    (root / "broken.parquet").write_text("cut short")
+    assert [each.id for each in listed(root)] == loose
+    pq.write_table(table(files[:2], id=[7, 8]), root / "more.parquet")
+    with pytest.raises(ValueError, match=r"broken\.parquet is not a whole"):
+        listed(root)
+    (root / "broken.parquet").unlink()
+    assert [each.id for each in listed(root)] == [each.id for each in listed(root, split="train")]
+    assert [each.id for each in listed(root)] == [*loose, 7, 8]
+
+
+def test_what_describes_a_photo_gives_it_no_second_answer(tmp_path):
+    album = put(tmp_path / "album", "a.jpg", "b.png")
+    (album / "a.jpg.supplemental-metadata.json").write_text('{"title": "a.jpg"}')
+    (album / "b.txt").write_text("a caption")
+    (album / "b.xmp").write_text("<x:xmpmeta/>")
+    photos = [str(album / "a.jpg"), str(album / "b.png")]
+    assert sorted(each.image for each in listed(album.iterdir())) == photos
+    with pytest.raises(ValueError, match="holds no images"):
+        list(Inputs([album / "b.txt", album / "b.xmp"], InputOptions()))
+    put(tmp_path, "c.png")
+    (album / "labels.csv").write_text("file,label\na.jpg,cat\n../c.png,dog\n")
+    for data in sorted(album.iterdir()), album / "*", [album, album / "labels.csv"]:
+        assert [each.image for each in listed(data)] == [*photos, f"{album}/../c.png"]
+
+
+def test_empty_shards_are_passed_over(files, tmp_path):
+    archive, ids = make("tar shards", files, tmp_path)
+    tarfile.open(archive / "1.tar", "w").close()
+    assert [each.id for each in listed(archive)] == ids
+    dataset = datasets.Dataset(table(files))
+    assert len(listed(datasets.DatasetDict(train=dataset, test=dataset.select([])))) == 12
+
+
+def test_patterns(tmp_path):
+    root = put(tmp_path / "photos [2024]", "cat/2.png", "cat/10.png", "cat/old/1.png", "#recycle/3.png", "a[1].png")
+
+    def found(pattern):
+        return [each.id.removeprefix(f"{root}/") for each in listed(root / pattern)]
+
+    assert found("*/*.png") == ["cat/2.png", "cat/10.png"]
+    assert found("**") == found("*") == ["a[1].png", "cat/2.png", "cat/10.png", "cat/old/1.png"]
+    assert found("a[1].png") == ["a[1].png"]
+    with pytest.raises(FileNotFoundError, match=r"\*\.jpg does not exist"):
+        found("*.jpg")
+
+
+@pytest.mark.parametrize("column", [np.array, pd.Index, pa.array, lambda paths: pd.Series(paths, range(5, 17))])
+def test_an_array_of_paths_is_a_list(headed, files, scores, column):
+    paths = list(map(str, files))
+    assert [each.id for each in listed(column(paths))] == paths
+    assert [each[0]["score"] for each in vitkit.Classifier(headed).predict(column(paths))] == scores
+
+
+def test_an_output_may_have_a_colon_but_is_no_url(cli, headed, files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        assert len(vitkit.predict(headed, files, output="run-12:30", resume=True).labels) == 12
+    assert vitkit.embed(headed, files, output="run-12:30/v.parquet").count == 12
+    assert "is a URL" in cli("predict", headed, files[0], "--output", "s3://bucket/answers", fails=True)

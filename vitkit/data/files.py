@@ -1,5 +1,6 @@
 """Find the image files under a folder."""
 
+import glob
 import heapq
 import os
 import pickle
@@ -70,6 +71,19 @@ def has_photo_beside(path: str) -> bool:
     starts = [file.name[:index] for index, mark in enumerate(file.name) if mark == "."]
     names = [*filter(has_image_suffix, starts), *(file.stem + suffix for suffix in _USUAL_SUFFIXES)]
     return any(os.path.isfile(file.parent / name) for name in names)  # noqa: PTH113  (never raises)
+
+
+def matches(pattern: str) -> list[str]:
+    """What a pattern stands for, less litter. Python, quotes and Windows' shells leave the stars as they are."""
+    if not glob.has_magic(pattern) or os.path.lexists(pattern):
+        return []
+    path = Path(pattern)
+    start = next(filter(os.path.isdir, path.parents), Path(path.anchor))  # Its name may hold brackets.
+    rest = path.relative_to(start)
+    found = glob.glob(str(rest), root_dir=start, recursive=True, include_hidden=True)  # noqa: PTH207
+    shown = (name for name in natural_order(found) if not any(map(is_hidden, Path(name).parts)))
+    # With ** a folder comes together with its files.
+    return [str(start / name) for name in shown if "**" not in rest.parts or not (start / name).is_dir()]
 
 
 def walk_images(folder: str, ignored: dict[str, str]) -> Iterator[str]:

@@ -44,6 +44,14 @@ class InputOptions:
     image_folder: Annotated[str | Path | None, path("where a manifest's images are now", "DIR")] = None
 
     @property
+    def names_table(self) -> bool:
+        return bool(self.image_column or self.id_column not in (None, "none") or self.image_folder)
+
+    @property
+    def chooses_rows(self) -> bool:
+        return self.names_table or bool(self.split)
+
+    @property
     def reading(self) -> ReadOptions:
         return ReadOptions(
             image_column=self.image_column,

@@ -1,6 +1,5 @@
 """Tell what kind of thing DATA is, and read it."""
 
-import glob
 import logging
 import os
 import re
@@ -8,13 +7,15 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..image_reading import as_list
 from ..support.text import clean_label, first_few
 from . import labels
 from .archives import ARCHIVE_SUFFIXES, unpacked
-from .files import has_image_suffix, is_litter, natural_order, walk_images
+from .files import has_image_suffix, is_named_as_picture, is_picture, matches, walk_images
 from .guesses import leave_out_guesses
 from .in_memory import is_source, read_object
 from .layouts import LAYOUTS, file_names
+from .layouts.folders import leave_out
 from .layouts.listed import needs_manifest
 from .layouts.survey import Survey
 from .options import ReadOptions
@@ -29,6 +30,7 @@ logger = logging.getLogger("vitkit")
 
 def is_several(source: Any) -> bool:
     """Whether this is a list of sources, and not of images with their labels."""
+    source = as_list(source)
     return isinstance(source, list | tuple) and any(map(is_source, source))
 
 
@@ -57,7 +59,7 @@ def load_data(
     require_image_folder(options)
     if options.layout not in (None, *LAYOUTS):
         raise ValueError(f"there is no layout {options.layout!r}; pass --layout with one of: {', '.join(LAYOUTS)}")
-    data = _read_several(source, options, classes) if is_several(source) else _read(source, options, classes)
+    data = _read(as_list(source), options, classes)
     if options.group_column is None:
         add_subfolder_signs(data)
     if not options.labels_checked:
@@ -153,7 +155,8 @@ def _read_several(sources: Sequence[Any], options: ReadOptions, classes: Collect
     data = LabelledData()
     for source in sources:
         part = _read(source, options, classes)
-        if not part.splits:
+        is_empty_shard = part.layout == "parquet" and not part.columns
+        if not (part.splits or is_empty_shard):
             raise ValueError(f"found no images with labels in {describe(source)}; leave it out")
         if options.named_group and any(split.groups is None for split in part.splits.values()):
             raise ValueError(f"--group-column needs a table, and {describe(source)} has none; list its images in one")
@@ -162,6 +165,10 @@ def _read_several(sources: Sequence[Any], options: ReadOptions, classes: Collect
 
 
 def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> LabelledData:
+    if _are_photos(given):
+        return _read_photos(given, options, classes)
+    if is_several(given):
+        return _read_several(given, options, classes)
     source = describe(given)
     if not isinstance(given, str | os.PathLike):
         return read_object(given, source, options)
@@ -173,10 +180,10 @@ def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> Labelle
         raise ValueError(f"{source} is a URL, and vitkit fetches none; {cure}")
     path = Path(source).expanduser()
     if path.is_dir():
-        return _read_folder(path, options, classes)
+        return _read_folder(Survey.of(path), options, classes)
     if path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES):
         content = unpacked(path, options.encoding)
-        data = _read_folder(content, options, classes)
+        data = _read_folder(Survey.of(content), options, classes)
         data.archives[content] = path
         return data
     if path.is_file() and has_image_suffix(path.name):
@@ -185,11 +192,31 @@ def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> Labelle
         data = LabelledData(layout="manifests")
         read_manifest(path, options, data)
         return data
+    if not source.endswith(PARQUET_SUFFIXES) and (found := matches(str(path))):
+        return _read(found if len(found) > 1 else found[0], options, classes)
     return _read_dataset(source, path, options)
 
 
-def _read_folder(folder: Path, options: ReadOptions, classes: Collection[str]) -> LabelledData:
-    survey = Survey.of(folder)
+def _are_photos(given: Any) -> bool:
+    """Files with no labels, as photos/*/* gives, and perhaps some notes among them."""
+    are_paths = isinstance(given, list | tuple) and all(isinstance(each, str | os.PathLike) for each in given)
+    if not are_paths or len(given) < 2:
+        return False
+    return any(is_named_as_picture(os.fspath(each)) for each in given) and not any(map(os.path.isdir, given))
+
+
+def _read_photos(files: Sequence[Any], options: ReadOptions, classes: Collection[str]) -> LabelledData:
+    """As the folder above theirs would be read, if it held no other images."""
+    paths = [os.path.abspath(Path(file).expanduser()) for file in files]  # noqa: PTH100  (resolves no link)
+    root = Path(os.path.commonpath([Path(path).parent.parent for path in paths]))
+    others = {path: "not an image" for path in paths if Path(path).exists() and not is_picture(path)}
+    survey = Survey(root, [path for path in paths if path not in others], others, is_whole=False)
+    data = _read_folder(survey, options, classes)
+    logger.warning(f"reading these files as the folder {root}, with the classes {first_few(data.classes)}")
+    return data
+
+
+def _read_folder(survey: Survey, options: ReadOptions, classes: Collection[str]) -> LabelledData:
     inner = unwrapped(survey, classes)
     if inner is not survey and options.layout != "class-folders":
         logger.info(f"looking inside {inner.root}; if that is a class, pass --layout class-folders")
@@ -199,9 +226,17 @@ def _read_folder(folder: Path, options: ReadOptions, classes: Collection[str]) -
     data.layout = name
     if not (options.layout or classes) and len(data.classes) == 1 and file_names.names_sort_images(survey):
         logger.warning(f"{data.classes[0]} is the only class; for classes from file names, pass --layout file-names")
+    if data.tables:
+        _leave_out_unlisted(data, survey)
     read = set(map(str, data.tables))
     data.ignored |= {file: why for file, why in survey.ignored.items() if file not in read and name != "saved-dataset"}
     return data
+
+
+def _leave_out_unlisted(data: LabelledData, survey: Survey) -> None:
+    listed = set(map(os.path.normpath, [*data.files(), *data.ignored]))
+    if unlisted := [image for image in survey.images if os.path.normpath(image) not in listed]:
+        leave_out(data, unlisted, "some images are in no manifest")
 
 
 def unwrapped(survey: Survey, classes: Collection[str]) -> Survey:
@@ -215,8 +250,7 @@ def unwrapped(survey: Survey, classes: Collection[str]) -> Survey:
 
 
 def parquet_matches(pattern: str) -> list[Path]:
-    matches = glob.glob(pattern) if pattern.endswith(".parquet") else []  # noqa: PTH207
-    return [Path(name) for name in natural_order(matches) if not is_litter(Path(name).name)]
+    return list(map(Path, matches(pattern))) if pattern.endswith(PARQUET_SUFFIXES) else []
 
 
 def is_hub_id(source: str) -> bool:
@@ -226,7 +260,7 @@ def is_hub_id(source: str) -> bool:
 
 def _read_dataset(source: str, path: Path, options: ReadOptions) -> LabelledData:
     """Parquet files, or a dataset on the Hub."""
-    files = [path] if path.is_file() else parquet_matches(source)
+    files = [path] if path.is_file() else parquet_matches(str(path))
     if not files and not is_hub_id(source):
         raise FileNotFoundError(f"{source} does not exist; give a folder, a manifest, Parquet files or a Hub id")
     from .tables import hub_datasets as tables  # Slow to import, and not needed for files.

@@ -47,7 +47,7 @@ def write_embeddings(source: str, inputs: Inputs, output: Path, overwrite: bool,
         columns = {"path": pa.string(), "embedding": pa.list_(pa.float32(), embedder.width)}
         schema = pa.schema(columns | {"id": pa.string()} if has_ids else columns)
         count, unreadable = 0, list[str]()
-        with pq.ParquetWriter(draft, schema) as writer:
+        with pq.ParquetWriter(draft.absolute(), schema) as writer:  # pyarrow takes 12:30.parquet for a URL.
             for group in batched(_rows(embedder, images, unreadable), _ROW_GROUP):
                 writer.write_table(pa.Table.from_pylist(group, schema))
                 count += len(group)

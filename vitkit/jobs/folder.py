@@ -30,7 +30,7 @@ def claimed(path: Path, inputs: list[str], resume: bool, overwrite: bool) -> Ite
                 raise FileExistsError(f"{path} is not empty, and is not the output of a job; choose another output")
         elif not (resume or overwrite):
             raise FileExistsError(f"{path} holds a job; pass --resume to continue it, or --overwrite to replace it")
-        folder = JobFolder(path, resume)
+        folder = JobFolder(path.absolute(), resume)  # pyarrow takes answers-12:30 for a URL.
         try:
             yield folder
         finally:

@@ -44,7 +44,7 @@ def run_job(
             with closing(chunks):
                 first = next(chunks)
                 folder.begin(record, listing)
-                _write(chain([first], chunks), output, progress, listing.count)
+                _write(chain([first], chunks), folder.path, progress, listing.count)
         if any(progress.gaps(listing.count)):
             raise OSError(f"some images have no row in {output}; run the same command with --resume")
         folder.finish()

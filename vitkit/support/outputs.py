@@ -8,6 +8,7 @@ import errno
 import filecmp
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -225,6 +226,8 @@ def _settle(folder: Path) -> None:
 @contextmanager
 def _locked(output: Path, lock: Path) -> Iterator[None]:
     """The system frees the lock if the process dies. Folders that were made for it, and stay empty, go again."""
+    if re.match(r"[a-z][a-z0-9]+:/", output.as_posix()):
+        raise ValueError(f"{output} is a URL, and vitkit writes to none; give a path on this computer")
     made = [parent for parent in lock.parents if not parent.exists()]
     holder = FileLock(lock)
     try:

@@ -71,4 +71,4 @@ def dataset_inputs(loaded: Any, source: str, options: InputOptions) -> Iterator[
 def _splits(loaded: Any, source: str, split: str | None) -> list[tuple[str, str | None, Any]]:
     if not isinstance(loaded, dict):
         return [(source, split, loaded)]
-    return [(f"{source} ({name})", str(name), dataset) for name, dataset in loaded.items()]
+    return [(f"{source} ({name})", str(name), dataset) for name, dataset in loaded.items() if dataset]

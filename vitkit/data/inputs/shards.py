@@ -1,13 +1,16 @@
 """Read Parquet and Arrow files a few rows at a time. `datasets` would hold a whole row group, however large."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...support.image_files import begins_as_image
 from ..options import InputOptions
 from ..tables.addresses import holds_paths
 from . import Input, Shard
@@ -37,11 +40,22 @@ def shard_entries(
             yield Shard(name, path, is_arrow, rows, roles, is_integer, options.split if roles.split else None)
 
 
-def holds_images(file: Path) -> bool:
+def with_images(files: list[Path]) -> list[Path]:
+    """Those that hold images. A damaged one beside them is kept, so that reading it says so."""
+    holding = {file: _holds_images(str(file)) for file in files}
+    return [file for file, holds in holding.items() if holds is not False] if any(holding.values()) else []
+
+
+def _holds_images(path: str) -> bool | None:
+    """None if the file is damaged. Bytes may also be a hash or a shape."""
     try:
-        return bool(_holding_images(pq.read_schema(file)))
+        columns = _holding_images(_described(path, False)[0])
+        batches = islice(_batches(path, False, columns, _IMAGES_AT_ONCE), 1) if columns else ()
+        cells = [cell for _, batch in batches for name in columns for cell in batch[name].to_pylist()]
     except pa.ArrowException:
-        return False
+        return None
+    contents = (cell["bytes"] if isinstance(cell, dict) else cell for cell in cells)
+    return any(isinstance(content, bytes) and begins_as_image(io.BytesIO(content)) for content in contents)
 
 
 def row_count(path: str, is_arrow: bool) -> int:

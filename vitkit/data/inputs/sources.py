@@ -3,16 +3,17 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ...image_reading import each_image, is_array
+from ...image_reading import as_list, each_image, is_array
 from ...support.options import at_home
 from ...support.outputs import UNFINISHED
 from ...support.ownership import JOB_RECORD
 from ..archives import ARCHIVE_SUFFIXES, unpacked
-from ..files import is_named_as_picture, walk_images
+from ..files import has_photo_beside, is_named_as_picture, is_picture, matches, walk_images
 from ..in_memory import image_and_label, is_source
 from ..layouts import exports, folders, listed, stored
 from ..layouts.survey import Survey
@@ -23,9 +24,9 @@ from ..tables.manifests import MANIFEST_SUFFIXES
 from . import Input, Shard
 from .rows import is_wanted, manifest_inputs, object_inputs
 
-_FEW_IMAGES = 100  # A folder with no more may only illustrate the dataset that it holds.
 _MOST_SAMPLED = 10_000
-_DATA_ENDINGS = *PARQUET_SUFFIXES, *ARCHIVE_SUFFIXES, "state.json", "dataset_dict.json"
+_STORED_ENDINGS = *PARQUET_SUFFIXES, "state.json", "dataset_dict.json"
+_DATA_ENDINGS = *_STORED_ENDINGS, *ARCHIVE_SUFFIXES, *listed.TABLE_SUFFIXES
 logger = logging.getLogger("vitkit")
 Entries = Iterator[Input | Shard]
 
@@ -75,7 +76,7 @@ class Inputs:
             yield entry
         if is_empty and self.options.split:
             raise ValueError(f"the data has no split {self.options.split!r}; check the name, or drop --split")
-        if is_empty and self.is_strict:
+        if is_empty and (self.is_strict or self._passed_over):
             raise ValueError("the data holds no images; give some")
 
     def report_passed_over(self) -> None:
@@ -85,7 +86,9 @@ class Inputs:
 
     def _entries(self) -> Entries:
         for number, source in enumerate(self.sources, 1):
-            if isinstance(source, str):
+            if isinstance(source, str) and self._is_sidecar(source):
+                self._passed_over[source] = "about the photo beside it"
+            elif isinstance(source, str):
                 yield from self._named(source)
             elif is_source(source):
                 yield from object_inputs(source, self.options)
@@ -95,6 +98,27 @@ class Inputs:
                 name = image if isinstance(image, str) else f"image {number}"
                 yield Input(name, name, image)
 
+    def _is_sidecar(self, source: str) -> bool:
+        """As album/* gives them. One may name its photo, as a manifest would."""
+        is_data = self.sources == [source] or source.lower().endswith((*_DATA_ENDINGS, ".xlsx"))
+        if is_data or is_named_as_picture(source) or not os.path.isfile(source):  # noqa: PTH113
+            return False
+        return has_photo_beside(source) and not is_picture(source)
+
+    def _not_given(self, entries: Entries) -> Entries:
+        """Of a table that comes with its own photos, as after photos/*, so that none is answered twice."""
+        if self.options.chooses_rows or len(self._given) < 2:
+            yield from entries
+            return
+        for entry in entries:
+            file = _absolute(entry.image) if isinstance(entry, Input) and isinstance(entry.image, str) else None
+            if file is None or self._given.isdisjoint([file, *file.parents]):
+                yield entry
+
+    @cached_property
+    def _given(self) -> set[Path]:
+        return set(map(_absolute, self.paths))
+
     def _named(self, source: str) -> Entries:
         path, name = Path(source), source.lower()
         is_file = os.path.isfile(source)  # noqa: PTH113  (never raises)
@@ -103,9 +127,9 @@ class Inputs:
         elif is_file and name.endswith(ARCHIVE_SUFFIXES):
             yield from self._archive(path)
         elif is_file and name.endswith(PARQUET_SUFFIXES):
-            yield from self._parquet([path], path.parent)
+            yield from self._not_given(self._parquet([path], path.parent))
         elif is_file and name.endswith(MANIFEST_SUFFIXES):
-            yield from self._manifest(source)
+            yield from self._not_given(self._manifest(source))
         elif shards := _shards_matching(source):
             yield from self._parquet(shards, Path(os.path.commonpath([each.parent for each in shards])))
         elif _is_on_hub(source):
@@ -137,6 +161,8 @@ class Inputs:
     def _archive(self, archive: Path) -> Entries:
         """What is in it is named as if the archive were a folder."""
         folder = unpacked(archive, self.options.encoding)
+        if not any(folder.iterdir()) and self.sources != [str(archive)]:  # an empty shard
+            return
 
         def shown(name: Any) -> Any:
             return name.replace(str(folder), str(archive), 1) if isinstance(name, str) else name
@@ -148,22 +174,27 @@ class Inputs:
             yield entry
 
     def _folder(self, folder: str, name: str) -> Entries:
-        """Its image files, unless it is a dataset of another form, or an option speaks of its manifest."""
+        """Its image files, and those that it keeps in larger files. Its manifest counts if an option speaks of it."""
         options, images = self.options, walk_images(folder, self._passed_over)
-        first = list(islice(images, _FEW_IMAGES + 1))
-        names_table = options.image_column or options.id_column not in (None, "none") or options.image_folder
-        if len(first) > _FEW_IMAGES and not (names_table or options.split):
+        first = list(islice(images, 1))
+        if first and not options.chooses_rows:
             yield from map(Input.of_file, chain(first, images))
+            may_hold_more = self._passed_over.may_hold_images  # A large folder is spared a second walk.
+            if may_hold_more and (entries := self._stored(_sampled(Path(folder)))):
+                self._passed_over.forget(folder)
+                yield from entries
             return
-        survey = unwrapped(_sampled(Path(folder)), ())
-        if (entries := self._stored(survey)) is not None:
+        whole = _sampled(Path(folder))
+        survey = unwrapped(whole, ())
+        if entries := self._stored(whole):
+            yield from map(Input.of_file, _of_split(chain(first, images), survey, Path(name).name, options))
             self._passed_over.forget(folder)
             yield from entries
-        elif (names_table or options.split or not first) and (manifests := listed.manifests_of(survey)):
+        elif manifests := listed.manifests_of(survey):
             self._passed_over.forget(folder)
             for manifest in manifests:
                 yield from manifest_inputs(manifest, listed.split_of(manifest, survey), options)
-        elif names_table:
+        elif options.names_table:
             raise ValueError(f"{name} has no table, so it has no columns; give the manifest as the data")
         elif first:
             yield from map(Input.of_file, _of_split(chain(first, images), survey, Path(name).name, options))
@@ -173,16 +204,15 @@ class Inputs:
             yield Input.of_file(folder)  # The reader then reports it, in its place among the others.
 
     def _stored(self, survey: Survey) -> Entries | None:
-        """Of a folder that keeps its images in larger files."""
+        """Of a folder that keeps images in larger files. Beside image files, Parquet may only describe those."""
         if root := stored.saved_root(survey):
             from .hub_datasets import saved_entries
 
             return saved_entries(root, self.options)
-        if stored.is_parquet(survey):
-            from .shards import holds_images
+        if files := _without_answers(stored.parquet_files(survey)):
+            from .shards import with_images
 
-            files = _without_answers(stored.parquet_files(survey))
-            if files and (not survey.images or holds_images(files[0])):
+            if files := with_images(files) if survey.images else files:
                 return self._parquet(files, survey.root)
         if not survey.images and (archives := exports.packed_images(survey)):
             return self._archives(archives, survey.root)
@@ -201,12 +231,13 @@ class Inputs:
 class _FirstFew(dict[str, str]):
     """Of the files that a walk passes over. There may be one beside every image."""
 
-    count = 0
+    count, may_hold_images = 0, False
 
     def __setitem__(self, file: str, why: str) -> None:
         if UNFINISHED in file:  # The output may lie in the folder.
             return
         self.count += 1
+        self.may_hold_images |= file.endswith(_STORED_ENDINGS)
         if len(self) < 3:
             super().__setitem__(file, why)
 
@@ -221,7 +252,7 @@ class _DataFiles(dict[str, str]):
     def __setitem__(self, file: str, why: str) -> None:
         name = file.lower()
         may_be_manifest = name.endswith(MANIFEST_SUFFIXES) and len(self) < _MOST_SAMPLED
-        if may_be_manifest or name.endswith((*_DATA_ENDINGS, *listed.TABLE_SUFFIXES)):
+        if (may_be_manifest or name.endswith(_DATA_ENDINGS)) and UNFINISHED not in name:
             super().__setitem__(file, why)
 
 
@@ -249,17 +280,29 @@ def _of_split(images: Iterable[str], survey: Survey, name: str, options: InputOp
 
 def _each_source(data: Any) -> Iterable[Any]:
     """Paths as text. A list stays a list, and what can be read only once is not read yet."""
+    data = as_list(data)
     if isinstance(data, os.PathLike) or is_source(data):
         data = [data]
     elif hasattr(data, "__getitem__") and not (isinstance(data, Iterable) or is_array(data)):
         data = map(data.__getitem__, range(len(data)))  # as torchvision's datasets are
     # The reader reports a blank name, in its place among the others.
     sources = ((at_home(each) or "") if isinstance(each, str | os.PathLike) else each for each in each_image(data))
-    return list(sources) if isinstance(data, str | list | tuple) else sources
+    expanded = chain.from_iterable(map(_expanded, sources))
+    return list(expanded) if isinstance(data, str | list | tuple) else expanded
+
+
+def _expanded(source: Any) -> list[Any]:
+    """A pattern of Parquet files stays whole, since the folders in it tell the splits."""
+    may_be_pattern = isinstance(source, str) and not source.endswith(PARQUET_SUFFIXES)
+    return (matches(source) if may_be_pattern else []) or [source]
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100  (tidies "..", and asks no disk)
 
 
 def _shards_matching(pattern: str) -> list[Path]:
-    return [] if os.path.lexists(pattern) else _without_answers(parquet_matches(pattern))
+    return _without_answers(parquet_matches(pattern))
 
 
 def _without_answers(files: list[Path]) -> list[Path]:

@@ -167,7 +167,7 @@ def read_classes(folder: Survey, data: LabelledData, options: ReadOptions) -> Sp
 def _report_lost_classes(folder: Survey, data: LabelledData) -> None:
     """What lies among the classes and gave no image: it may hold only videos, or lead to a drive that is away."""
     lost = []
-    for entry in sorted(folder.root.iterdir()):
+    for entry in sorted(folder.root.iterdir()) if folder.is_whole else ():
         if entry.name in folder.subfolders or is_litter(entry.name) or entry.is_file():
             continue
         data.ignored[str(entry)] = "a folder with no images"

@@ -9,7 +9,7 @@ from ..options import ReadOptions
 from ..splits import LabelledData, split_mentioned, split_named
 from ..tables.columns import is_named
 from ..tables.manifests import read_manifest
-from .folders import class_level, has_classes, is_plumbing, leave_out, read_classes
+from .folders import class_level, has_classes, is_plumbing, read_classes
 from .survey import Survey
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson"
@@ -42,10 +42,6 @@ def read(survey: Survey, options: ReadOptions) -> LabelledData:
         split = str(split_mentioned(name))
         if split not in covered and has_classes(folder) and listed.isdisjoint(folder.images):
             data.add(split, read_classes(folder, data, options))
-            listed.update(folder.images)
-    unlisted = [image for image in survey.images if image not in listed]
-    if unlisted:
-        leave_out(data, unlisted, "some images are in no manifest")
     return data
 
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,7 @@ class Survey:
     root: Path
     images: list[str]
     ignored: dict[str, str]  # every other file -> why
+    is_whole: bool = True  # or only some files were given
 
     @classmethod
     def of(cls, root: Path) -> "Survey":
@@ -33,7 +34,8 @@ class Survey:
     @cached_property
     def subfolders(self) -> dict[str, "Survey"]:
         """Those that hold images."""
-        return {name: Survey(self.root / name, images, self.ignored) for name, images in self.by_folder.items() if name}
+        folders = self.by_folder.items()
+        return {name: replace(self, root=self.root / name, images=images) for name, images in folders if name}
 
     @property
     def loose(self) -> list[str]:

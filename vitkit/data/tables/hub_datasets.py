@@ -9,6 +9,7 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ...support.text import first_few
 from ..options import ReadOptions
@@ -18,6 +19,7 @@ from .cells import labels_in, read_splits, with_occasions
 from .columns import DETECTION_CURE, ColumnError, find_columns, find_image_column, names_annotators
 from .manifests import leave_out_unlabelled
 
+_BATCH = 1000  # rows. By default `datasets` takes as many as the first row group has, which may be none.
 logger = logging.getLogger("vitkit")
 
 
@@ -58,7 +60,9 @@ def read_parquet(files: list[Path], root: Path | None, options: ReadOptions) -> 
     data = LabelledData(tables=files)
     for file in files:
         try:
-            dataset = datasets.Dataset.from_parquet(_literal(file)) if not options.stream else _stream_parquet(file)
+            if not pq.read_metadata(file.absolute()).num_rows:
+                continue
+            dataset = _open_parquet(file, options.stream)
         except (pa.ArrowException, datasets.exceptions.DatasetGenerationError) as error:
             raise ValueError(f"{file} is not a whole Parquet file ({error}); restore it") from error
         names = reversed(file.relative_to(root).parts) if root else ()
@@ -72,8 +76,10 @@ def _literal(file: Path) -> str:
     return "".join(f"[{c}]" if c in "[*?" else c for c in str(file.resolve()))  # `datasets` takes patterns.
 
 
-def _stream_parquet(file: Path) -> Any:
-    return datasets.load_dataset("parquet", data_files=_literal(file), split="train", streaming=True)
+def _open_parquet(file: Path, stream: bool) -> Any:
+    if not stream:
+        return datasets.Dataset.from_parquet(_literal(file), batch_size=_BATCH)
+    return datasets.load_dataset("parquet", data_files=_literal(file), split="train", streaming=True, batch_size=_BATCH)
 
 
 def read_saved(folder: Path, options: ReadOptions) -> LabelledData:
