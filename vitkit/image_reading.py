@@ -1,5 +1,6 @@
 """Any picture, in any usual form, as the upright 8-bit sRGB image that a person would see."""
 
+import errno
 import importlib
 import io
 import logging
@@ -61,6 +62,10 @@ class ImageError(ValueError):
     """An input that cannot be read as an image; the message names it and says why."""
 
 
+class UnreachableImage(ImageError):
+    """The system did not hand over the file. Nothing is known of its content, and later it may."""
+
+
 def read_image(
     source: Any, *, min_side: int | None = None, input_data_format: str | None = None, bit_depth: int | None = 16
 ) -> Image.Image:
@@ -95,9 +100,11 @@ def read_image(
         raise ImageError(f"{name}: {error}") from None
     except IsADirectoryError as error:
         raise ImageError(f"{name}: a folder, with no images to read; give image files") from error
-    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+    except PermissionError as error:
         raise ImageError(f"{name}: {str(error.strerror).lower()}; check the path") from error
     except DECODER_ERRORS as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # A damaged file asks for bad seeks.
+            raise UnreachableImage(f"{name}: {str(error.strerror).lower()}; check the path") from error
         raise ImageError(f"{name}: {_fault(error)}") from error
 
 

@@ -1,7 +1,9 @@
 """`--output DIR`: every image has exactly one row, whatever happens on the way."""
 
+import errno
 import os
 import shutil
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -45,6 +47,14 @@ def small_parts(monkeypatch):
 @pytest.fixture
 def folder(photos, tmp_path):
     return shutil.copytree(photos, tmp_path / "photos")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """What the reader is asked for."""
+    read, pixels = [], vitkit.framing.Framing.pixels
+    monkeypatch.setattr(vitkit.framing.Framing, "pixels", lambda self, file: read.append(file) or pixels(self, file))
+    return read
 
 
 def ids(output):
@@ -97,15 +107,14 @@ def test_kills_lose_and_repeat_nothing(forked, cli, headed, photos, tmp_path):
     assert not list(out.glob("*unfinished*"))
 
 
-def test_resume_computes_only_what_is_missing(headed, folder, tmp_path, small_parts, monkeypatch):
+def test_resume_computes_only_what_is_missing(headed, folder, tmp_path, small_parts, reads):
     vitkit.predict(headed, folder, output=(out := tmp_path / "out"))
     missing = ids(out / "part-000001.parquet")
     (out / "part-000001.parquet").unlink()
     shutil.copy(folder / "red/0.png", folder / "z.png")
-    read, pixels = [], vitkit.framing.Framing.pixels
-    monkeypatch.setattr(vitkit.framing.Framing, "pixels", lambda self, file: read.append(file) or pixels(self, file))
+    reads.clear()
     vitkit.predict(headed, folder, output=out, resume=True, batch_size=3)
-    assert sorted(read) == [*missing, str(folder / "z.png")] and ids(out) == names(folder)
+    assert sorted(reads) == [*missing, str(folder / "z.png")] and ids(out) == names(folder)
 
 
 def test_resume_refuses_another_job(cli, headed, trained, folder, tmp_path):
@@ -180,3 +189,104 @@ def test_a_huge_row_group_is_never_held_whole(tmp_path):
     for start in 5, 50, 20_000, 38_990, 39_900, 7:
         assert [each.image for each in reader.inputs(start, start + 45)] == images[start : start + 45]
         assert pa.total_allocated_bytes() - before < 15e6
+
+
+@pytest.mark.parametrize("code", [errno.ENOENT, errno.EIO])
+def test_a_drive_that_goes_away_leaves_the_job_to_be_resumed(cli, headed, folder, tmp_path, monkeypatch, code):
+    def opened(path, *args, open=Path.open, **options):
+        if path.parent.name == "green":
+            raise OSError(code, os.strerror(code))
+        return open(path, *args, **options)
+
+    command = "predict", headed, folder, "--output", (out := tmp_path / "out"), "--resume"
+    with monkeypatch.context() as away:
+        away.setattr(Path, "open", opened)
+        assert f"14 images, such as {folder / 'green/0.png'}, were out of reach" in cli(*command, fails=True)
+    assert len(ids(out)) == 28 and not (out / ".complete").exists()
+    assert cli(*command)[0]["kept"] == 28 and ids(out) == names(folder) and (out / ".complete").exists()
+
+
+def test_resume_tries_errors_again_whatever_became_of_their_files(headed, folder, tmp_path, small_parts, reads, caplog):
+    def resume():
+        reads.clear()
+        job = vitkit.predict(headed, folder, output=tmp_path / "day=1", resume=True)
+        assert ids(job.output) == names(folder) and job.metrics["unreadable"] == len(job.unreadable)
+        return sorted(job.unreadable)
+
+    restored, removed, renamed, damaged = files = [folder / f"blue/{i}.png" for i in (1, 3, 5, 7)]
+    good = restored.read_bytes()
+    for file in files:
+        file.write_bytes(b"damaged")
+    assert resume() == list(map(str, files))
+    restored.write_bytes(good)
+    removed.unlink()
+    renamed.unlink()
+    (renamed := renamed.with_name("5b.png")).write_bytes(good)
+    assert resume() == [str(damaged)] and reads == list(map(str, [restored, renamed, damaged]))
+    assert "1 inputs that had no answer are gone" in caplog.text
+    removed.write_bytes(good)
+    damaged.unlink()
+    assert resume() == [] and reads == [str(removed)]
+    assert resume() == reads == []
+
+
+def test_the_errors_of_tables_are_tried_again(headed, photos, tmp_path, reads):
+    good, late = photos / "red/0.png", tmp_path / "late.png"
+    (tmp_path / "list.csv").write_text(f"file,id\nlate.png,a\n{good},a\n")
+    cells = [{"bytes": good.read_bytes(), "path": None}, {"bytes": None, "path": str(late)}]
+    pq.write_table(pa.table({"image": cells * 2}), tmp_path / "all.parquet")
+    data, out = [tmp_path / "list.csv", tmp_path / "all.parquet"], tmp_path / "out"
+    assert vitkit.embed(headed, data, output=out).metrics["unreadable"] == 3
+    shutil.copy(good, late)
+    reads.clear()
+    job = vitkit.embed(headed, data, output=out, resume=True)
+    assert (job.count, job.unreadable, len(reads)) == (6, [], 3)
+    assert sorted(pq.read_table(out)["row"].to_pylist()) == [0, 0, 1, 1, 2, 3]
+
+
+def test_a_part_of_errors_alone_is_done_again(headed, tmp_path):
+    pq.write_table(pa.table({"image": [b"damaged"] * 2, "split": ["train", "test"]}), tmp_path / "all.parquet")
+    for _ in range(2):
+        job = vitkit.predict(headed, tmp_path / "all.parquet", split="test", output=tmp_path / "out", resume=True)
+        assert [each["row"] for each in job] == [1] and job.metrics["kept"] == 0
+
+
+def test_a_job_of_an_earlier_release_resumes(tmp_path, monkeypatch):
+    """It was stopped after four of its six files. One of those was empty."""
+    monkeypatch.chdir(tmp_path)
+    here = Path(__file__).parent
+    out = shutil.copytree(here / "killed_job_1", Path("answers"))
+    photos = shutil.copytree(here.parent / "format_2/images", Path("photos"))
+    for file in photos.iterdir():
+        os.utime(file, (1, 1))
+    shutil.copy(photos / "1.png", photos / "1b.png")
+    job = vitkit.predict(here.parent / "format_2/model", photos, output=out, resume=True, abstain=False)
+    assert (job.metrics["kept"], job.unreadable, ids(out)) == (3, {}, names(photos))
+
+
+def test_overwrite_keeps_the_old_answers_until_it_has_new_ones(cli, headed, folder, tmp_path, small_parts, monkeypatch):
+    cli("predict", headed, folder, "--output", (out := tmp_path / "out"))
+    before = contents(out)
+    command = "predict", headed, (new := tmp_path / "new"), "--output", out, "--overwrite"
+    new.mkdir()
+    for i in range(7):
+        (new / f"{i}.png").write_text("no picture")
+    assert "left as it was" in cli(*command, fails=True) and contents(out) == before
+    shutil.copy(folder / "red/0.png", new / "7.png")
+
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as disk:
+        disk.setattr(pq, "ParquetWriter", full)
+        assert "free space" in cli(*command, fails=True) and contents(out) == before
+    assert "7 images have no answer" in cli(*command, fails=True) and ids(out) == names(new)
+
+
+@pytest.mark.parametrize(("renames", "survivor"), [(3, "."), (5, "red")])
+def test_a_killed_overwrite_leaves_one_job_or_the_other(forked, cli, headed, photos, tmp_path, renames, survivor):
+    cli("predict", headed, photos, "--output", (out := tmp_path / "out"))
+    command = "predict", headed, photos / "red", "--output", out, "--overwrite"
+    assert forked("-c", KILLED, renames, *command, check=False).returncode == -9
+    assert cli("predict", headed, photos / survivor, "--output", out, "--resume")[0]["kept"]
+    assert ids(out) == names(photos / survivor) and not list(out.glob("*unfinished*"))

@@ -13,7 +13,7 @@ import torch
 from .. import __version__
 from ..support.machine import batched, keep_freed_memory
 from .listing import Listing, Span
-from .parts import Range
+from .ranges import Range
 from .ray_session import LOCAL, ray_session
 from .tasks import model_identity
 from .worker import Chunk, Plan, Worker

@@ -5,15 +5,20 @@ import json
 import os
 import pickle
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..data.inputs import Input, Roles, Shard
 from ..data.inputs.shards import ShardReader
+from ..support.text import valid_unicode
+from .ranges import Range
 
 _LINES_A_MARK, _MOST_SAMPLES = 256, 20
+Line = dict[str, Any]
+Lines = Iterator[Line]
+Key = tuple[str | None, Any]  # a table and a row, or None and a file's id
 
 
 class Span(NamedTuple):
@@ -32,53 +37,67 @@ class Listing:
     count: int = 0  # of positions. A row of another split has one too.
     has_integer_ids: bool = True
     samples: list[str] = field(default_factory=list)  # some of the files, from end to end
+    vacant: list[Range] = field(default_factory=list)  # positions that no input has
     _marks: list[tuple[int, int]] = field(default_factory=list)  # a line's position and offset
 
-    @classmethod
-    def write(cls, entries: Iterable[Input | Shard], file: Path, held: Path) -> "Listing":
-        listing, spacing = cls(file.absolute(), held.absolute()), 1
-        with file.open("wb") as lines, held.open("wb") as images:
-            for number, entry in enumerate(entries):
+    def write(self, entries: Iterable[Input | Shard], arranged: Callable[[Lines], Lines]) -> None:
+        spacing = 1
+        with self.file.open("wb") as file, self.held.open("wb") as images:
+            lines = (_shard_line(each) if isinstance(each, Shard) else _input_line(each, images) for each in entries)
+            for number, line in enumerate(arranged(lines)):
                 if number % _LINES_A_MARK == 0:
-                    listing._marks.append((listing.count, lines.tell()))
-                line = _shard_line(entry) if isinstance(entry, Shard) else _input_line(entry, images)
-                lines.write(json.dumps(line).encode() + b"\n")
-                listing.count += line.get("rows", 1)
-                listing.has_integer_ids &= line.get("has_integer_ids", _fits_int64(line.get("id")))
+                    self._marks.append((self.count, file.tell()))
+                file.write(json.dumps(line).encode() + b"\n")
+                if line["name"] is None:
+                    self.vacant.append((self.count, self.count + size_of(line)))
+                else:
+                    self.has_integer_ids &= line.get("has_integer_ids", _fits_int64(line.get("id")))
+                self.count += size_of(line)
                 if number % spacing == 0 and os.path.isfile(line.get("path", "")):  # noqa: PTH113
-                    listing.samples.append(line["path"])
-                if len(listing.samples) == 2 * _MOST_SAMPLES:
-                    listing.samples, spacing = listing.samples[::2], 2 * spacing
-        return listing
+                    self.samples.append(line["path"])
+                if len(self.samples) == 2 * _MOST_SAMPLES:
+                    self.samples, spacing = self.samples[::2], 2 * spacing
 
     def span(self, start: int, stop: int) -> Span:
         return Span(start, stop, *self._marks[bisect_right(self._marks, start, key=lambda mark: mark[0]) - 1])
 
-    def first_change(self, earlier: Path, stop: int) -> str | None:
-        """How the inputs before that position differ from those of an earlier listing."""
-        position = 0
-        with earlier.open("rb") as old_lines, self.file.open("rb") as new_lines:
-            while position < stop:
-                old, new = json.loads(old_lines.readline()), json.loads(new_lines.readline() or "{}")
-                if old["name"] != new.get("name"):
-                    return f"{new['name']} now comes where {old['name']} did" if new else f"{old['name']} is gone"
-                if old["stamp"] != new["stamp"]:
-                    return f"{old['name']} has been modified"
-                if any(old[key] != new.get(key) for key in old.keys() - {"path", "held", "error"}):
-                    return f"{old['name']} has another id, row or column"
-                position += old.get("rows", 1)
-        return None
+    def name_at(self, position: int) -> str:
+        return next(line["name"] for start, line in read_lines(self.file) if start + size_of(line) > position)
+
+
+def read_lines(file: Path) -> Iterator[tuple[int, Line]]:
+    """Each with its first position."""
+    position = 0
+    with file.open("rb") as lines:
+        for line in map(json.loads, lines):
+            yield position, line
+            position += size_of(line)
+
+
+def size_of(line: Line) -> int:
+    return int(line.get("rows", 1))
+
+
+def vacancy(size: int) -> Line:
+    """It keeps the positions of inputs that have gone, so that those after them keep theirs."""
+    return {"name": None, "rows": size}
+
+
+def key_of(cells: Mapping[str, Any]) -> Key:
+    """Alike for an input's line and its row in a part."""
+    source = valid_unicode(cells["source"])
+    return source, cells["row"] if source else valid_unicode(cells["id"])
 
 
 def _fits_int64(key: Any) -> bool:
     return type(key) is int and -(2**63) <= key < 2**63
 
 
-def _shard_line(shard: Shard) -> dict[str, Any]:
-    return shard._asdict() | _file_cells(shard.path, shard.stamp)
+def _shard_line(shard: Shard) -> Line:
+    return shard._asdict() | {"roles": list(shard.roles)} | _file_cells(shard.path, shard.stamp)
 
 
-def _input_line(each: Input, images: IO[bytes]) -> dict[str, Any]:
+def _input_line(each: Input, images: IO[bytes]) -> Line:
     line = each._asdict()
     image = line.pop("image")
     if image is None:
@@ -114,7 +133,7 @@ class ListingReader:
             lines.seek(span.offset)
             while position < span.stop:
                 line = json.loads(lines.readline())
-                end = position + line.get("rows", 1)
+                end = position + size_of(line)
                 if end > span.start and "rows" in line:
                     rows = self._rows(line, max(span.start - position, 0), min(span.stop, end) - position)
                     yield from ((position + row, each) for row, each in rows)
@@ -122,13 +141,13 @@ class ListingReader:
                     yield position, self._input(line)
                 position = end
 
-    def _rows(self, line: dict[str, Any], start: int, stop: int) -> Iterator[tuple[int, Input]]:
+    def _rows(self, line: Line, start: int, stop: int) -> Iterator[tuple[int, Input]]:
         shard = Shard(**line)._replace(roles=Roles(*line["roles"]))
         if self._shard is None or self._shard.shard != shard:
             self._shard = ShardReader(shard)
         return (((each.row or 0) - shard.first_row, each) for each in self._shard.inputs(start, stop))
 
-    def _input(self, line: dict[str, Any]) -> Input:
+    def _input(self, line: Line) -> Input:
         if "held" not in line:
             return Input(image=line.pop("path", None), **line)
         with self._held.open("rb") as images:  # This run wrote it.

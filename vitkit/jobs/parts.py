@@ -3,22 +3,25 @@
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..inference.habits import Drift
 from ..support.outputs import UNFINISHED, move, writing
+from .listing import Key, key_of
+from .ranges import Range, joined, without
 from .worker import Chunk
 
 DRAFT = f".{UNFINISHED}"  # `datasets` takes any file that is not hidden for a part.
 SAVE_SECONDS = 5
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 1000, 50_000, 2**24
 _NAME, _NOTE = re.compile(r"part-(\d+)\.parquet"), "vitkit"
-Range = tuple[int, int]
+_KEY_COLUMNS = ["id", "source", "row"]
 
 
 def part_files(folder: Path) -> list[Path]:
@@ -47,16 +50,11 @@ class Progress:
             self._add(map(tuple, note["ranges"]), metadata.num_rows, note["unreadable"], note["drift"])
 
     def add(self, chunk: Chunk) -> None:
-        unreadable = len(chunk.table) - chunk.table["error"].null_count
+        unreadable = len(chunk.table) - chunk.answered
         self._add([(chunk.start, chunk.stop)], len(chunk.table), unreadable, chunk.drift)
 
     def _add(self, ranges: Iterable[Range], count: int, unreadable: int, drift: dict[str, Any]) -> None:
-        joined: list[Range] = []
-        for start, stop in sorted([*self.ranges, *ranges]):
-            if joined and start < joined[-1][1]:
-                raise ValueError("two parts hold the same images; delete any that was copied in, and resume")
-            joined.append((joined.pop()[0] if joined and start == joined[-1][1] else start, stop))
-        self.ranges = joined
+        self.ranges = joined([*self.ranges, *ranges])
         self.count += count
         self.unreadable += unreadable
         self.drift.add_sums(drift)
@@ -66,16 +64,36 @@ class Progress:
         self.drift.add_sums(sums)
         return json.dumps({"ranges": self.ranges, "unreadable": self.unreadable, "drift": sums})
 
-    @property
-    def end(self) -> int:
-        return self.ranges[-1][1] if self.ranges else 0
 
-    def gaps(self, count: int) -> Iterator[Range]:
-        position = 0
-        for start, stop in *self.ranges, (count, count):
-            if position < start:
-                yield position, start
-            position = stop
+def failed_keys(folder: Path) -> set[Key]:
+    """Of the rows that hold an error."""
+    files = (file for file in part_files(folder) if Progress([file]).unreadable)
+    tables = (pq.read_table(file, columns=_KEY_COLUMNS, filters=pc.field("error").is_valid()) for file in files)
+    return {key_of(row) for table in tables for row in table.to_pylist()}
+
+
+def take_out(part: Path, keys: Collection[Key], positions: Sequence[int]) -> None:
+    """Rewrite a part without the rows of these keys, which are at these positions."""
+    progress = Progress([part])
+    ranges = without(progress.ranges, positions)
+    if ranges == progress.ranges:
+        return
+    table = pq.read_table(part, partitioning=None)  # A folder such as day=3 would add a column.
+    table = table.filter([key_of(row) not in keys for row in table.select(_KEY_COLUMNS).to_pylist()])
+    progress.ranges, progress.unreadable = ranges, 0
+    if len(table):
+        _write(part, table, progress)
+    else:
+        part.unlink()
+
+
+def _write(part: Path, table: pa.Table, progress: Progress) -> None:
+    draft = part.with_name(f"{DRAFT}-part")
+    with writing(part):
+        with pq.ParquetWriter(draft, table.schema, use_dictionary=["label", "status", "source"]) as writer:
+            writer.write_table(table)
+            writer.add_key_value_metadata({_NOTE: progress.note()})
+        move(draft, part)
 
 
 class PartWriter:
@@ -105,12 +123,6 @@ class PartWriter:
     def save(self) -> None:
         if self._is_saved or not self._progress.count:  # `datasets` refuses a file with no rows.
             return
-        part = self._folder / f"part-{self._number:06}.parquet"
-        draft = self._folder / f"{DRAFT}-part"
         table = pa.concat_tables(self._tables).combine_chunks()
-        with writing(part):
-            with pq.ParquetWriter(draft, table.schema, use_dictionary=["label", "status", "source"]) as writer:
-                writer.write_table(table)
-                writer.add_key_value_metadata({_NOTE: self._progress.note()})
-            move(draft, part)
+        _write(self._folder / f"part-{self._number:06}.parquet", table, self._progress)
         self._tables, self._saved_at, self._is_saved = [table], time.monotonic(), True

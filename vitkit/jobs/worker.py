@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ..data.inputs import Input, with_results
-from ..image_reading import ImageError
+from ..image_reading import ImageError, UnreachableImage
 from ..inference.habits import Drift
 from ..support.text import valid_unicode
 from .listing import ListingReader, Span
@@ -26,6 +26,10 @@ class Chunk(NamedTuple):
     stop: int
     table: pa.Table
     drift: dict[str, Any]
+
+    @property
+    def answered(self) -> int:
+        return int(self.table["error"].null_count)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Worker:
         self._listing = ListingReader(plan.listing, plan.held)
 
     def chunks(self, span: Span) -> Iterator[Chunk]:
-        """They cover the span, and come about once a second."""
+        """They come about once a second. They cover the span, but for listed files that are out of reach by now."""
         positions: deque[int] = deque()
 
         def inputs() -> Iterator[Input]:
@@ -59,8 +63,14 @@ class Worker:
 
         start, rows, since = span.start, [], time.monotonic()
         for each, result in with_results(inputs(), self._stream):
+            position = positions.popleft()
+            if isinstance(result, UnreachableImage) and isinstance(each.image, str) and each.stamp:
+                if start < position:
+                    yield self._chunk(start, position, rows)
+                start, rows = position + 1, []
+                continue
             rows.append(self._row(each, result))
-            stop = positions.popleft() + 1
+            stop = position + 1
             if len(rows) == _CHUNK_ROWS or time.monotonic() - since > _CHUNK_SECONDS:
                 yield self._chunk(start, stop, rows)
                 start, rows, since = stop, [], time.monotonic()

@@ -61,5 +61,5 @@ def with_results(
     for image, result in stream(images()):
         each = waiting.popleft()
         if isinstance(result, ImageError):
-            result = ImageError(each.error or str(result).removeprefix(f"{image_name(image)}: "))
+            result = type(result)(each.error or str(result).removeprefix(f"{image_name(image)}: "))
         yield each, result
