@@ -72,7 +72,7 @@ def test_a_local_cluster_keeps_to_loopback_and_outlives_a_worker(cli, headed, ph
     assert found["score"] == pytest.approx(expected["score"], abs=1e-5)
     assert all(found[name] == expected[name] for name in ("id", "label", "status", "error", "source", "row"))
     first.unlink()
-    assert vitkit.predict(headed, data, output=out, resume=True).metrics["kept"] == len(images) - 20
+    assert vitkit.predict(headed, data, output=out, resume=True).metrics["kept"] == len(images) - 21  # and the error
     assert rows(out)["id"] == expected["id"]
 
 

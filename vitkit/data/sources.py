@@ -10,6 +10,7 @@ from typing import Any
 from ..image_reading import as_list
 from ..support.text import clean_label, first_few
 from . import labels
+from .agreement import reconcile
 from .archives import ARCHIVE_SUFFIXES, unpacked
 from .files import has_image_suffix, is_named_as_picture, is_picture, matches, walk_images
 from .guesses import leave_out_guesses
@@ -67,7 +68,10 @@ def load_data(
     data.group_column = options.group_column
     _question_guesses(data, classes, shows_guesses)
     if not options.exact_labels:
-        _settle_labels(data, options, classes, multi_label)
+        _settle_names(data, options, classes)
+    reconcile(data)
+    if not options.exact_labels:
+        _settle_rows(data, multi_label)
     labels.leave_out_unlabelled_images(data)
     if not data.splits:
         raise ValueError(f"found no images with labels in {name}; see `vitkit inspect --help` for the forms it takes")
@@ -97,11 +101,14 @@ def _question_guesses(data: LabelledData, classes: Collection[str], shows_guesse
             logger.warning(doubt)
 
 
-def _settle_labels(data: LabelledData, options: ReadOptions, classes: Collection[str], multi_label: bool) -> None:
+def _settle_names(data: LabelledData, options: ReadOptions, classes: Collection[str]) -> None:
     labels.refuse_measurements(data, classes)
     labels.merge_spellings(data, classes)
     if options.layout != "class-folders":
         labels.clear_placeholders(data, classes)
+
+
+def _settle_rows(data: LabelledData, multi_label: bool) -> None:
     if data.claims:
         labels.join_repeated_files(data, multi_label)
     if not multi_label:

@@ -263,6 +263,7 @@ class LabelledData:
     checked: set[str] = field(default_factory=set)  # the files whose labels a person kept or gave in a review
     dropped: list[str] = field(default_factory=list)  # and those that they left out
     archives: dict[Path, Path] = field(default_factory=dict)  # the folder that one was unpacked into -> the archive
+    sources: list["LabelledData"] = field(default_factory=list)  # those that were joined to make it
 
     @property
     def learned_splits(self) -> list[Split]:
@@ -304,6 +305,7 @@ class LabelledData:
         self.checked |= other.checked
         self.dropped += other.dropped
         self.archives |= other.archives
+        self.sources += other.sources or [other]
 
     def add_rows(self, rows: Split, split_names: Sequence[str]) -> None:
         for name in SPLITS:

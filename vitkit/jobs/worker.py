@@ -61,7 +61,7 @@ class Worker:
                 positions.append(position)
                 yield each
 
-        start, rows, since = span.start, [], time.monotonic()
+        start, rows, since = span.start, list[dict[str, Any]](), time.monotonic()
         for each, result in with_results(inputs(), self._stream):
             position = positions.popleft()
             if isinstance(result, UnreachableImage) and isinstance(each.image, str) and each.stamp:

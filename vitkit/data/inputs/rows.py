@@ -10,6 +10,7 @@ from ..sources import describe
 from ..splits import split_mentioned, split_named
 from ..tables.columns import Cells, find_id_column, find_image_column, find_split_column, is_blank
 from ..tables.manifests import holds_images, image_columns
+from ..tables.reviews import DROPPED, REVIEW, is_reviewed
 from ..tables.text_tables import read_in_pieces
 from ..tables.workbooks import is_workbook, read_workbook
 from . import Input, Roles
@@ -60,6 +61,8 @@ def table_inputs(
             return
         splits = [str(row.get(roles.split)) if roles.split else split or "train" for row in rows]
         wanted = [i for i, its in enumerate(splits) if is_wanted(its, options.split)]
+        if is_reviewed(cells, options.reading):
+            wanted = [i for i in wanted if rows[i][REVIEW] != DROPPED]
         inputs = [input_of(source, start + i, rows[i], roles) for i in wanted]
         start += len(rows)
         if holds_images([each.image for each in inputs]):

@@ -69,7 +69,7 @@ def add_table(
 ) -> None:
     """The table's images are paths from `folder`, or images themselves."""
     finder, are_checked = finder_for(folder, options, data.claims), list[bool]()
-    if is_reviewed(table, options):
+    if is_reviewed(table.columns, options):
         table, where, finder, are_checked = settle_review(data, table, source, folder, where, options)
     cells, options = table.columns, replace(options, label_column=options.label_column or table.label_column)
     try:

@@ -12,7 +12,7 @@ from ..archives import ARCHIVE_SUFFIXES, unpacked
 from ..options import ReadOptions
 from ..splits import LabelledData
 from .addresses import FileFinder, finder_for
-from .columns import is_blank
+from .columns import Cells, is_blank
 from .grids import Table
 
 REVIEW, FILE = "review", "file"
@@ -28,10 +28,10 @@ class ReviewedTable(NamedTuple):
     are_checked: list[bool]
 
 
-def is_reviewed(table: Table, options: ReadOptions) -> bool:
+def is_reviewed(cells: Cells, options: ReadOptions) -> bool:
     """Someone else's column of that name is left alone. A row that was added by hand may have nothing in it."""
-    verdicts = {str(cell) for cell in table.columns.get(REVIEW, ()) if not is_blank(cell)}
-    is_ours = FILE in table.columns and options.label_column != REVIEW
+    verdicts = {str(cell) for cell in cells.get(REVIEW, ()) if not is_blank(cell)}
+    is_ours = FILE in cells and options.label_column != REVIEW
     return is_ours and bool(verdicts) and verdicts <= {CHECKED, UNCHECKED, DROPPED}
 
 
@@ -42,10 +42,12 @@ def settle_review(
     addresses = ["" if cell is None else str(cell) for cell in table.columns[FILE]]
     finder, addresses = _locate(data, addresses, source, folder, options)
     verdicts = table.columns[REVIEW]
-    dropped = finder.find_present([address for address, v in zip(addresses, verdicts, strict=True) if v == DROPPED])
+    unwanted = {address for address, verdict in zip(addresses, verdicts, strict=True) if verdict == DROPPED}
+    dropped = finder.find_present(sorted(unwanted))
     data.dropped += dropped
     data.ignored |= dict.fromkeys(dropped, "dropped in a review")
-    kept = [row for row, verdict in enumerate(verdicts) if verdict != DROPPED]
+    kept = [row for row, address in enumerate(addresses) if address not in unwanted]
+    data.has_annotators |= len(set(addresses)) < len(addresses)  # Two manifests were joined end to end.
     if not kept:
         raise ValueError(f"every image of {source} was dropped; label some, and save it again")
     columns = table.columns | {FILE: addresses}
