@@ -244,7 +244,7 @@ class Inspect(ReadOptions, Arguments):
 def inspect(args: Inspect) -> results.Inspection:
     """Show what train would read, and what is wrong with it."""
     from ..architecture import Task
-    from ..data.audit import audit, imbalance
+    from ..data.audit import audit, imbalance, warn_of_imbalance
     from ..data.sources import load_data
 
     with _warnings_noted() as warnings:
@@ -252,6 +252,7 @@ def inspect(args: Inspect) -> results.Inspection:
         found = audit(data)
         for warning in found.warnings:
             logger.warning(warning)
+        warn_of_imbalance(data)
     metrics = {
         "layout": data.layout,
         "columns": data.columns,

@@ -70,12 +70,15 @@ def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
             found.warnings.append(
                 f"the validation split has no {first_few(lacking)}, so its score says nothing of that"
             )
-    if imbalance(data) >= 5:
-        found.warnings.append(
+    return found
+
+
+def warn_of_imbalance(data: LabelledData) -> None:
+    if data.splits and imbalance(data) >= 5:
+        logger.warning(
             f"the classes are imbalanced: the largest has {imbalance(data):.0f} times the images of the smallest; "
             "consider --balance-classes"
         )
-    return found
 
 
 def imbalance(data: LabelledData) -> float:

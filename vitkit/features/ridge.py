@@ -91,7 +91,7 @@ class Problem:
 
     @cached_property
     def usual_counts(self) -> Tensor:
-        """A calibration never sees a `lone` class to be right. So that it cannot suppress one, that is given company."""
+        """Calibration never sees a `lone` class to be right, and would suppress it. So it counts as the next rarest."""
         return self.counts if self.lone.all() else torch.where(self.lone, self.counts[~self.lone].min(), self.counts)
 
     @property

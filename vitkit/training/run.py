@@ -11,6 +11,7 @@ import torch
 from accelerate import PartialState
 from transformers import set_seed
 
+from ..data.audit import warn_of_imbalance
 from ..formats.downloading import download_weights
 from ..hub import publishing
 from ..inference.summary import write_summary
@@ -63,6 +64,8 @@ def train(
             settings = settings.with_effort(most_images=None)
         settings = with_framing(settings, inputs.needs_padding)
         settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
+        if not (settings.recipe and settings.recipe.balance_classes):
+            warn_of_imbalance(inputs.data)
         record = new_record(settings, inputs.facts, inputs.skipped)
         if earlier:
             require_same_run(output, earlier, record)
