@@ -24,7 +24,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.commits, self.private = {}, {}, [], set()
         self.versions, self.tags = {}, {}  # commit -> files; (repository, name) -> commit
-        self.gated, self.downloads = set(), []
+        self.gated, self.protected, self.downloads = set(), set(), []
         self.refuse_commits, self.serves_ranges = False, True
         self.sent = Counter()  # file name -> bytes
         self.faults = {}  # a pattern of "METHOD path body" -> status, message and error code; no status hangs up
@@ -172,6 +172,10 @@ class _Handler(BaseHTTPRequestHandler):
             header = re.match(rb"---\n(.*?)\n---", files.get("README.md", b""), re.S)
             info = {"id": repo, "sha": sha, "tags": [], "siblings": [{"rfilename": name} for name in files]}
             info |= {"private": repo in hub.private, "gated": repo in hub.gated and "manual"}
+            if "expand=visibility" in self.path:
+                info["visibility"] = (
+                    "protected" if repo in hub.protected else "private" if info["private"] else "public"
+                )
             return self.reply(info | ({"cardData": yaml.safe_load(header[1])} if header else {}))
         hub.downloads.append(name)
         if name not in files:

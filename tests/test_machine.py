@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import tiny_model
 
+import vitkit
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.support import machine
 from vitkit.support.global_state import global_state_kept
@@ -69,6 +70,21 @@ def test_apple_silicons_random_state_is_kept(monkeypatch):
     with global_state_kept():
         generator["state"] = "ours"
     assert generator["state"] == "theirs"
+
+
+def test_too_old_a_driver_does_not_stop_the_cpu(monkeypatch, photos, base, tmp_path):
+    def too_old(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    def current_accelerator(check_available=False):
+        return None if check_available else torch.device("cuda")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", current_accelerator)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", too_old)
+    state = torch.get_rng_state()
+    assert vitkit.train(photos, tmp_path, model=base, device="cpu").accuracy == 1
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize(("capability", "chosen"), [((6, 1), "cpu"), ((7, 5), "cuda"), ((12, 0), "cuda")])

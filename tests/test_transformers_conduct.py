@@ -12,6 +12,7 @@ from datasets import load_dataset
 from helpers import SHAPE, TINY, assert_same_weights, perturb, picture, tiny_model
 from safetensors.torch import load_file, save_file
 from torchvision import transforms
+from transformers.image_utils import ChannelDimension
 
 from vitkit import Classifier, ViTBackbone, ViTConfig, ViTForImageClassification, VitkitImageProcessor, ViTModel
 
@@ -102,6 +103,21 @@ def test_processor_switches(tmp_path, switches, how):
         setattr(ours, name, value)
     values = ours(PHOTO, return_tensors="pt", **switches if how == "call" else {}).pixel_values
     torch.testing.assert_close(values, expected.float(), atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("how", ["call", "load"])
+def test_how_the_pixels_are_handed_over(tmp_path, how):
+    def pixels(**options):
+        processor = hf.AutoImageProcessor.from_pretrained(tmp_path, **options if how == "load" else {})
+        return processor(PHOTO, return_tensors="pt", **options if how == "call" else {}).pixel_values
+
+    VitkitImageProcessor(16).save_pretrained(tmp_path)
+    for converts in True, False:
+        assert torch.equal(pixels(do_convert_rgb=converts, data_format=ChannelDimension.FIRST, device="cpu"), pixels())
+    assert torch.equal(pixels(data_format="channels_last"), pixels().permute(0, 2, 3, 1))
+    assert pixels(device="meta").is_meta
+    with pytest.raises(ValueError, match="data_format='nhwc' is unknown"):
+        pixels(data_format="nhwc")
 
 
 def test_floats_that_are_not_rescaled_keep_their_scale():

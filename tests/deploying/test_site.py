@@ -18,6 +18,7 @@ from vitkit.deploying import small_graph, web_runtime
 from vitkit.deploying.status_graph import status_graph
 from vitkit.formats.onnx_format import open_session
 from vitkit.inference.habits import Habits
+from vitkit.inference.summary import Summary
 from vitkit.inference.training_set import TrainingSet, confidence
 from vitkit.support.answers import STATUSES
 
@@ -71,7 +72,10 @@ def test_the_status_graph_follows_the_rule(problem_type, labels):
     known = TrainingSet([], means, float(distances.quantile(0.9)), least, None, habits)
     found = []
     for rule in known, replace(known, habits=None):
-        session, images = open_session(status_graph(rule, config)), list(zip(logits, pooled, strict=True))
+        session, images = (
+            open_session(status_graph(Summary(means, rule.farthest, least, rule.habits), config)),
+            list(zip(logits, pooled, strict=True)),
+        )
         indices = [session.run(None, {"logits": a[None].numpy(), "pooled": b[None].numpy()}) for a, b in images]
         found.append([STATUSES[int(index[0])] for (index,) in indices])
         assert found[-1] == [rule.status(*image, config.task) for image in images] and set(found[-1]) == set(STATUSES)

@@ -65,6 +65,15 @@ def test_another_app_needs_overwrite(push, hub, name):
     assert b"startPage" in hub.repos[SPACE]["index.html"]
 
 
+def test_a_protected_space_is_open_to_everyone(push, hub):
+    hub.repos |= {"me/x": {}, SPACE: {}}
+    hub.private |= {"me/x", SPACE}
+    hub.protected.add(SPACE)
+    assert "is protected, and would give away a model that is private" in push(fails=True) and not hub.commits
+    hub.private.remove("me/x")
+    assert push()["space_visibility"] == "protected"
+
+
 def test_nothing_is_created_if_the_site_cannot_be_built(push, hub, monkeypatch):
     def offline():
         raise OSError("no runtime")

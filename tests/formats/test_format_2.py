@@ -1,6 +1,7 @@
 """tests/format_2/ is what commit 1dce8e4 made, less its code and chart, and that commit's answers. It never changes.
 
 The command was `vitkit train photos --model base --output model --seed 3`, on the images of `marked(60)`.
+further/ holds what commit b8e9fd1 made of that model: two adapters, and a checkpoint of `VitkitTrainer`.
 """
 
 import json
@@ -10,12 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_same_weights, marked, weights
+from transformers import TrainingArguments
 
 import vitkit
-from vitkit import ViTForImageClassification
+from vitkit import ViTForImageClassification, VitkitTrainer
 from vitkit.formats.opening import open_model
 
 STORED = Path(__file__).parents[1] / "format_2"
+FURTHER = STORED / "further"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
 IMAGES = [STORED / "images" / name for name in ANSWERS]
 
@@ -55,3 +58,31 @@ def test_its_settings_repeat_the_run(cli, folder, tmp_path, monkeypatch):
     assert (new["settings"]["seed"], new["data"]["train_images"]) == (3, 60)
     assert results["accuracy"] == pytest.approx(old["results"]["accuracy"], abs=0.06)
     assert_same_weights(weights(Path("again")), weights(vitkit.train("photos", "now", model="base", seed=3).output))
+    assert not new["settings"]["finds_occasions"]  # These are its own photos.
+
+
+@pytest.mark.parametrize("adapter", ["adapter", "adapter_of_both_heads"])
+@pytest.mark.parametrize("merge", [False, True])
+def test_its_adapters_give_their_logits(folder, monkeypatch, adapter, merge):
+    monkeypatch.chdir(folder.parent)
+    model = ViTForImageClassification.from_pretrained(FURTHER / adapter, merge_adapter=merge)
+    assert_further_logits(model, adapter)
+
+
+def test_a_trainers_checkpoint_of_it_resumes(folder, tmp_path):
+    schedule = {"max_steps": 4, "learning_rate": 1e-3, "per_device_train_batch_size": 4}
+    args = TrainingArguments(tmp_path / "run", **schedule, report_to=[], use_cpu=True)
+    model, recipe = ViTForImageClassification.from_pretrained(folder), {"base": "fine-tune", "flip": False}
+    VitkitTrainer(model, args, train_dataset=marked(8), recipe=recipe).train(str(FURTHER / "checkpoint-2"))
+    assert_further_logits(model.eval(), "resumed", tolerance=2e-3)
+
+
+def assert_further_logits(model, name, tolerance=1e-4):
+    expected = torch.tensor(json.loads((FURTHER / "logits.json").read_text())[name])
+    logits = model(**model.image_processor(IMAGES, return_tensors="pt")).logits
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_its_plain_head_is_kept(folder):
+    stored, plain = weights(folder), ViTForImageClassification.from_pretrained(folder, summary_head=False)
+    assert torch.equal(plain.classifier.weight, stored["classifier.weight"]) and not plain.was_given_new_head

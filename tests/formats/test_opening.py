@@ -73,11 +73,9 @@ def test_a_new_network_has_starting_weights_and_the_keys_of_transformers_class()
 def test_named_outputs():
     model = tiny_model(use_distillation_token=True, summary_head=True)
     outputs, tokens = model.outputs(X), model.vit(X).last_hidden_state
-    plain = (model.classifier(tokens[:, 0]) + model.distillation_classifier(tokens[:, 1])) / 2
-    torch.testing.assert_close(outputs.plain_logits, plain)
     torch.testing.assert_close(outputs.pooled, tokens[:, :2].flatten(1))
     whole = torch.cat([outputs.pooled, outputs.summaries.flatten(1)], dim=1)
-    torch.testing.assert_close(outputs.logits, model.summary_classifier(whole))
+    torch.testing.assert_close(outputs.logits, model.classifier(whole))
 
 
 @pytest.mark.parametrize("start", [0, 1])

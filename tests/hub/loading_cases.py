@@ -102,6 +102,20 @@ def saved_in(source, part, folder):
     kind.from_pretrained(source, **TRUST).save_pretrained(folder)
 
 
+def built_in(source, name):
+    getattr(hf, name).from_pretrained(source, ignore_mismatched_sizes=True)
+
+
+def by_class_name(source):
+    """As MLflow saves a model and finds its class again."""
+    model = AutoModelForImageClassification.from_pretrained(source, **TRUST)
+    model.save_pretrained("logged")
+    assert not hasattr(hf, type(model).__name__)
+    config = AutoConfig.from_pretrained("logged", **TRUST)
+    (auto_class,) = (name for name, code in config.auto_map.items() if code.endswith(f".{config.architectures[0]}"))
+    return scores_of(getattr(hf, auto_class).from_pretrained("logged", **TRUST), model.image_processor)
+
+
 def in_own_process(name, arguments, options):
     reader, writer = os.pipe()
     if os.fork() == 0:

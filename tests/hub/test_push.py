@@ -246,7 +246,7 @@ def test_a_push_removes_our_earlier_files_and_no_others(cli, hub, model, tmp_pat
     (sharded / "model-00009-of-00009.safetensors").write_text("of an earlier save")
     assert "model.safetensors" in cli("push", sharded, "me/x")["deleted"]
     assert hub.repos["me/x"].keys() == expected and hub.repos["me/x"].items() >= theirs.items()
-    assert b"class ViTModel" in hub.repos["me/x"]["modeling.py"]
+    assert b"class VitkitModel" in hub.repos["me/x"]["modeling.py"]
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ def test_every_way_of_loading_gives_predicts_answer(stranger, hub, tmp_path, vit
         (case("with_config_and_no_trust", "first"), "first"),
         (case("after", "first", "second"), "second"),
         (case("after", "second", "me/model"), "first"),
+        (case("by_class_name", "first"), "first"),
         (case("saved_again", "first"), "first"),
     ]
     stranger.expect(answers, vitkit=vitkit)
@@ -120,6 +121,15 @@ def test_no_failure_ends_in_an_answer(stranger, tmp_path):
     outcomes = stranger([case("classify", f"damaged{i}") for i in range(len(DAMAGE))])
     for says, outcome in zip(DAMAGE, outcomes, strict=True):
         assert says in outcome.get("error", ""), outcome
+
+
+def test_transformers_own_classes_refuse_it(stranger, cli, tmp_path):
+    cli("refresh", shutil.copytree(Path(__file__).parents[1] / "format_1", tmp_path / "old"))
+    names = "ViTForImageClassification", "ViTModel", "SiglipForImageClassification"
+    for outcome in stranger(
+        [case("built_in", source, name) for source in ("first", "me/model", "old") for name in names]
+    ):
+        assert "this is a vitkit model" in outcome["error"]
 
 
 def test_a_config_that_leads_to_transformers_own_vit_still_gets_ours(stranger, tmp_path):

@@ -74,7 +74,7 @@ def test_features_and_the_tokens_before_a_block(name, block):
 @pytest.mark.parametrize(("unread", "first"), [(0, 0), (1, 1), (3, 2)])
 def test_summaries_that_the_head_ignores_are_left_out(unread, first):
     model = tiny_model(**DINOV2, num_hidden_layers=3)
-    model.summary_classifier.gain[model.config.pooled_width :].view(3, -1)[:unread] = 0
+    model.summary_scaler.gain[model.config.pooled_width :].view(3, -1)[:unread] = 0
     pixels = pixels_for(model)
     assert first_block_read(model) == first
     for engine in openvino.OpenVinoEngine(model), OnnxEngine(to_engine_graph(model), model.image_processor):
@@ -127,3 +127,23 @@ from openvino import convert_model  # A program's own use of it still works.
     alone = Classifier(tmp_path / "model", device="cpu").predict(photos[0])[0][0]["score"]
     assert float(done.stdout) == pytest.approx(alone, abs=1e-5)
     assert not list(home.iterdir())
+
+
+def test_a_forked_process_gets_the_same_answers_and_ends(tmp_path):
+    tiny_model(0.02, hidden_size=192, image_size=64, patch_size=16).save_pretrained(tmp_path / "model")
+    program = """
+import faulthandler, os, sys
+from vitkit import Classifier
+model, *photos = sys.argv[1:]
+used = Classifier(model, device="cpu")
+scores = [answer[0]["score"] for answer in used.predict(photos * 2)]
+assert "openvino" in sys.modules
+if not os.fork():
+    faulthandler.dump_traceback_later(60, exit=True)
+    for classifier in used, Classifier(model, device="cpu"):
+        assert all(abs(answer[0]["score"] - score) < 1e-5 for answer, score in zip(classifier.predict(photos), scores))
+    sys.exit()
+assert os.wait()[1] == 0
+"""
+    photos = make_photos(tmp_path / "photos", 6).glob("*/*")
+    python("-c", program, tmp_path / "model", *photos, env={"OMP_NUM_THREADS": "2"})

@@ -19,6 +19,7 @@ import vitkit
 from vitkit import Classifier, ViTConfig, ViTForImageClassification
 from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
+from vitkit.features import reader
 from vitkit.features.reader import FeatureReader
 from vitkit.features.variant import _FirstBlocks
 from vitkit.formats.graph import Graph
@@ -26,6 +27,7 @@ from vitkit.formats.onnx_format import open_session
 from vitkit.inference.engines import EngineOutputs
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
+from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import candidates, original, reshaping
 from vitkit.optimization import search as optimization
@@ -298,6 +300,7 @@ def test_a_model_without_hashes_cannot_tell_new_images(headed, photos):
     assert (
         choose_validation_set(
             ValidationOptions(str(photos), ReadOptions()),
+            "",
             tiny_model().config,
             replace(known, digests=known.digests[:0]),
         ).kind
@@ -348,7 +351,7 @@ def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, speeds, with
 @pytest.mark.parametrize("pooling", ["cls", "cls_mean", "attention"])
 @torch.no_grad()
 def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling):
-    images = choose_validation_set(ValidationOptions(str(photos), ReadOptions()), tiny_model().config, None).images
+    images = choose_validation_set(ValidationOptions(str(photos), ReadOptions()), "", tiny_model().config, None).images
     whole, cut = (tiny_model(num_hidden_layers=3, pooling=pooling, use_cls_token="cls" in pooling) for _ in range(2))
     cut.config.pooling = pooling.replace("attention", "mean")
     del cut.vit.encoder.blocks[2:]
@@ -412,7 +415,7 @@ def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):
     assert (
         len(
             choose_validation_set(
-                ValidationOptions(str(tmp_path / "flat"), ReadOptions()), tiny_model().config, None
+                ValidationOptions(str(tmp_path / "flat"), ReadOptions()), "", tiny_model().config, None
             ).images
         )
         == 21
@@ -420,4 +423,18 @@ def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):
     for folder in tmp_path / "labelled", tmp_path / "train":
         shutil.copy(tmp_path / "test/red/0.png", folder / "stray.png")
         with pytest.raises(ValueError, match=r"no label for .*stray\.png"):
-            choose_validation_set(ValidationOptions(str(folder), ReadOptions()), tiny_model().config, None)
+            choose_validation_set(ValidationOptions(str(folder), ReadOptions()), "", tiny_model().config, None)
+
+
+def test_the_exact_model_is_exact_on_a_cpu_with_bf16(photos, tmp_path, monkeypatch):
+    def rounding(model, device, precision, **options):
+        return TorchEngine(model, device, precision, **options)
+
+    monkeypatch.setattr(reader.openvino, "suits", lambda model, device, precision: precision == "bf16")
+    monkeypatch.setattr(reader, "engine_for", rounding)
+    tiny_model(0.2).save_pretrained(tmp_path / "base")
+    model = vitkit.train(photos, tmp_path / "model", model=tmp_path / "base").output
+    options = ValidationOptions(str(photos), ReadOptions())
+    found = original.prepare(str(model), options, 1, Clock(3, time.monotonic(), torch.device("cpu")))
+    exact, _ = Classifier(model).logits_and_pooled(found.baseline.images, "")
+    torch.testing.assert_close(found.shape.fitted_logits, exact, atol=1e-4, rtol=1e-4)

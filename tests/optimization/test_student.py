@@ -128,7 +128,7 @@ def test_the_student_learns_from_no_copy_of_an_image_that_judges_it(headed, phot
     shutil.copytree(photos, tmp_path / "data/train")
     shutil.copytree(photos, tmp_path / "data/validation", ignore=shutil.ignore_patterns("1?.png"))
     options = ValidationOptions(str(tmp_path / "data"), ReadOptions(), unlabelled=make_photos(tmp_path / "more", 16))
-    found = choose_validation_set(options, tiny_model().config, None)
+    found = choose_validation_set(options, "", tiny_model().config, None)
     assert (len(found.images), len(found.labelled), len(found.unlabelled)) == (30, 12, 6)
 
 

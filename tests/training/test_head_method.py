@@ -94,7 +94,7 @@ def test_other_labels_for_a_summary_head(summarising):
     load, x = ViTForImageClassification.from_pretrained, torch.randn(2, 3, 16, 16)
     swapped = load(summarising.output, id2label={0: "marked", 1: "clean"})
     torch.testing.assert_close(swapped(x).logits.flip(1), load(summarising.output)(x).logits)
-    assert load(summarising.output, num_labels=5).summary_classifier is None
+    assert not load(summarising.output, num_labels=5).config.summary_head
 
 
 def test_many_images_are_projected_as_they_come(base, tmp_path, monkeypatch):

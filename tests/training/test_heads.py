@@ -70,6 +70,31 @@ def test_five_images_among_two_hundred_are_enough_to_be_predicted(balance, task)
     assert (linear_model.RidgeClassifier(class_weight="balanced").fit(x, ids).predict(new) == 0).all()
 
 
+@pytest.mark.parametrize("counts", [[40, 1], [30, 30, 1], [30, 30, 1, 1]], ids=str)
+@pytest.mark.parametrize("task", [Task.SINGLE_LABEL, Task.MULTI_LABEL])
+def test_a_class_of_one_image_is_answered(counts, task):
+    def draw(counts, seed):
+        ids = torch.repeat_interleave(torch.tensor(counts))
+        return (
+            torch.randn(len(ids), 200, generator=torch.Generator().manual_seed(seed)) + centres[ids]
+        ) / 200**0.5, ids
+
+    def are_right(x, ids):
+        logits = x @ solution.weight.T + solution.bias
+        return (
+            logits.argmax(1) == ids
+            if task is Task.SINGLE_LABEL
+            else ((logits > 0) == F.one_hot(ids))[range(len(ids)), ids]
+        )
+
+    centres = 0.7 * torch.randn(len(counts), 200, generator=torch.Generator().manual_seed(9))
+    (x, ids), (new, new_ids) = draw(counts, 0), draw([100] * len(counts), 1)
+    solution = solve(x, Problem.of((ids if task is Task.SINGLE_LABEL else F.one_hot(ids)).numpy(), len(counts), task))
+    assert are_right(x, ids).all()
+    recalls = [are_right(new, new_ids)[new_ids == each].float().mean() for each in range(len(counts))]
+    assert recalls[-1] > 0.6 and recalls[0] > 0.9
+
+
 def test_review_trusts_a_rare_class_and_still_finds_a_wrong_label():
     x, ids = rare_and_common([200, 7], 0)
     ids[-1] = 0

@@ -5,10 +5,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from helpers import assert_same_weights, weights
+from helpers import assert_same_weights, picture, weights
 from safetensors.torch import load_file
 
-from vitkit.training import recipe
+from vitkit.training import recipe, records
 
 
 def recipe_of(folder):
@@ -53,3 +53,28 @@ def test_a_search_of_format_2_keeps_what_it_found(cli, headed, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | found}))
     assert cli("train", "--settings", tmp_path / "run.json", "--output", tmp_path / "again")["count"] == 30
     assert json.loads((tmp_path / "again/run.json").read_text())["settings"]["effort"] == found | {"names": False}
+
+
+def test_an_older_runs_way_of_reading_is_not_for_other_data(cli, base, tmp_path):
+    for patient in range(16):
+        for shot in range(3):
+            picture((15 * patient, 255 - 15 * patient, 90), 10 * patient + shot).save(
+                tmp_path / f"{patient}-{shot}.png"
+            )
+    rows = [f"{p}-{shot}.png,{('Well', 'ill', 'well', 'ill')[p % 4]},{p}" for p in range(16) for shot in range(3)]
+    (tmp_path / "new.csv").write_text("\n".join(["file,label,patient_id", *rows]))
+    old = Path(__file__).parents[1] / "format_2/model/run.json"
+    command = "train", tmp_path / "new.csv", "--model", base, "--seed", 3, "--output"
+    repeated, plain = cli(*command, tmp_path / "repeated", "--settings", old), cli(*command, tmp_path / "plain")
+    assert repeated["grouped_by"] == plain["grouped_by"] != [] and len(repeated["classes"]) == 2
+    settings = [json.loads((tmp_path / name / "run.json").read_text())["settings"] for name in ("repeated", "plain")]
+    assert [each | {"recipe": None} for each in settings] == [settings[1] | {"recipe": None}] * 2
+    assert len(cli(*command, tmp_path / "exact", "--settings", old, "--exact-labels")["classes"]) == 3
+
+
+def test_only_a_resumed_run_keeps_its_bicubic_positions(headed):
+    record = json.loads((headed / "run.json").read_text())
+    del record["settings"]["bicubic_positions"]
+    earlier = records.migrated(record)
+    repeated = records.repeated_settings(earlier, is_same_data=lambda _: True)
+    assert not repeated.bicubic_positions and records.resumed(repeated, earlier).bicubic_positions

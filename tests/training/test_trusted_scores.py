@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import make_photos, scene
+from helpers import COLOURS, make_photos, picture, scene
 from PIL import Image
 
 import vitkit
@@ -69,3 +69,14 @@ def test_every_score_comes_with_its_context(cli, base, photos, tmp_path):
     more = cli("evaluate", tmp_path / "model", make_photos(tmp_path / "more", 16))
     assert (more["trained_on"], more["left_out"]["copies"], more["count"]) == (42, 42, 6)
     assert cli("evaluate", tmp_path / "model", photos)["count"] == 42 and "trained on 42 of these 42" in cli.err
+
+
+def test_the_weakest_class_is_named_and_balancing_is_advised_once(cli, base, tmp_path):
+    for i, name in enumerate(["good"] * 40 + ["cracked"] * 8):
+        (tmp_path / "parts" / name).mkdir(parents=True, exist_ok=True)
+        picture(COLOURS["red" if i >= 43 else "blue"], i).save(tmp_path / "parts" / name / f"{i}.png")
+    command = "train", tmp_path / "parts", "--model", base, "--output", tmp_path / "model", "--overwrite"
+    assert "The weakest class is cracked, with a recall of 62.5%: 5 of 8" in cli(*command, text=True)
+    assert "consider --balance-classes" in cli.err
+    cli(*command, "--balance-classes")
+    assert "consider" not in cli.err

@@ -4,7 +4,7 @@ import logging
 import os
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from .machine import keep_threads_to_cores
@@ -23,10 +23,11 @@ def global_state_kept(uses_torch: bool = True) -> Iterator[None]:
         import torch
 
         restoring.callback(np.random.set_state, np.random.get_state())
-        # A card whose driver is too old is counted, but its generator cannot be read.
-        accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        devices = range(0 if accelerator.type == "cpu" else torch.accelerator.device_count())
-        restoring.enter_context(torch.random.fork_rng(devices, device_type=accelerator.type))  # Older ones assume CUDA.
+        restoring.callback(torch.set_rng_state, torch.get_rng_state())
+        if accelerator := torch.accelerator.current_accelerator():
+            with suppress(RuntimeError):  # A card whose driver is too old is counted, but has no generator to keep.
+                devices = range(torch.accelerator.device_count())
+                restoring.enter_context(torch.random.fork_rng(devices, device_type=accelerator.type))
         restoring.callback(torch.set_num_threads, torch.get_num_threads())
         keep_threads_to_cores()
         yield
