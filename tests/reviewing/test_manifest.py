@@ -27,17 +27,19 @@ def files_in(page):
     return [row["file"] for row in content["rows"]]
 
 
-def test_what_was_checked_is_not_raised_again(cli, hurried, base, tmp_path):
-    rows = [(file, file.parent.name) for file in hurried.glob("train/*/*")]
+def test_what_was_checked_is_raised_again_only_in_a_conflict(cli, hurried, base, tmp_path):
+    rows = [(file, file.parent.name) for file in sorted(hurried.glob("train/*/*"))]
     shutil.copy(rows[0][0], copy := tmp_path / "copy.png")
     rows.append((copy, next(label for _, label in rows if label != rows[0][1])))
+    shutil.copy(rows[1][0], twin := tmp_path / "twin.png")
+    rows.append((twin, rows[1][1]))
     counts = []
     for verdict in "unchecked", "checked":
         manifest = write(tmp_path / "reviewed.jsonl", *((str(file), label, verdict) for file, label in rows))
         found = cli("review", manifest, "--model", base)
         trained = cli("train", manifest, "--model", base, "--output", tmp_path / verdict)
         counts.append((found["labels_to_check"], len(found["near_duplicates"]), trained["doubtful_labels"] > 0))
-    assert counts == [(4, 1, True), (0, 0, False)]
+    assert counts == [(4, 2, True), (2, 1, False)]
 
 
 def test_dropped_files_are_left_out_and_need_not_exist(tmp_path, caplog):

@@ -33,7 +33,10 @@ logger = logging.getLogger("vitkit")
 
 @dataclass(frozen=True)
 class Findings:
-    """Images are numbered through the reviewed splits, one after another. What a person has checked is not raised."""
+    """Images are numbered through the reviewed splits, one after another.
+
+    What a person has checked is not raised, unless it is in a conflict: those labels cannot all be right.
+    """
 
     reviewed: LabelledData = field(default_factory=LabelledData)
     set_aside: dict[str, Split] = field(default_factory=dict)  # the splits that were not reviewed
@@ -57,7 +60,8 @@ class Findings:
 
     @property
     def near_duplicates(self) -> list[list[int]]:
-        return sorted(self.copies, key=lambda group: not self._is_conflict(group))
+        others = (group for group in self.copies if not (self._is_conflict(group) or self.checked.issuperset(group)))
+        return [*self.conflicts, *others]
 
     @cached_property
     def suspects(self) -> list[int]:
@@ -143,7 +147,7 @@ def examine(
         images,
         suggested,
         chance_wrong,
-        [group for group in members(alike) if not checked.issuperset(group)],
+        list(members(alike)),
         {index: score for index, score in find_outliers(images, pooled).items() if index not in checked},
         checked,
         list(found.unreadable),
