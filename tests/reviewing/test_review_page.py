@@ -6,7 +6,6 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-import pytest
 from helpers import AWKWARD_NAMES, COLOURS, make_photos
 from playwright.sync_api import expect
 
@@ -17,33 +16,11 @@ from vitkit.data.sources import load_data
 MARKED = ".card.marked"
 
 
-@pytest.fixture
-def tab(page):
-    """A page that can have another tab beside it. Its scripts must not fail, nor show an alert or reach out."""
-    context, faults = page.context.browser.new_context(), []
-    context.on("weberror", lambda error: faults.append(error.error))
-    context.on("dialog", lambda dialog: (faults.append(dialog.type), dialog.accept()))
-    context.on("request", lambda request: request.url.startswith("http") and faults.append(request.url))
-    context.set_default_timeout(10_000)
-    yield context.new_page()
-    assert faults == []
-
-
-def save(tab, manifest):
-    """Each file's labels, as `train` reads them."""
-    with tab.expect_download() as download:
-        tab.click("#save")
-    download.value.save_as(manifest)
-    splits = load_data(manifest).splits.values()
-    rows = (row for split in splits for row in zip(split, split.labels, strict=True))
-    return {Path(file).absolute().relative_to(manifest.parent).as_posix(): list(labels) for file, labels in rows}
-
-
 def marked_file(tab):
     return tab.get_attribute(f"{MARKED} img", "alt")
 
 
-def test_decisions_outlast_a_reload_a_move_and_another_tab(tab, hurried, base, tmp_path):
+def test_decisions_outlast_a_reload_a_move_and_another_tab(tab, save, hurried, base, tmp_path):
     work = tmp_path / "work"
     photos = shutil.move(hurried, work / "photos")
     shutil.copy(photos / f"train/{AWKWARD_NAMES[2]}/7.png", photos / f"train/{AWKWARD_NAMES[0]}/copy.png")
@@ -55,10 +32,13 @@ def test_decisions_outlast_a_reload_a_move_and_another_tab(tab, hurried, base, t
     assert ["Conflict" in text for text in tab.locator(".card").all_inner_texts()] == [True, True, False, False]
 
     del expected[marked_file(tab)]
-    tab.keyboard.type("dk")
+    tab.keyboard.type("kk")
+    assert tab.inner_text("#left") == "4 left" and tab.locator(".card .error").count() == 2  # Both cannot be right.
+    tab.keyboard.type("uudk")
+    assert tab.inner_text("#left") == "2 left" and tab.locator(".card .error").count() == 0
     expected[marked_file(tab)] = [issues[1]["suggested"]]
     tab.keyboard.type("duak")
-    assert save(tab, work / "reviewed.jsonl") == expected
+    assert save(work / "reviewed.jsonl") == expected
 
     moved = work.rename(tmp_path / "moved")
     vitkit.review(moved / "photos", model=base, report=moved / "again.html")
@@ -70,7 +50,7 @@ def test_decisions_outlast_a_reload_a_move_and_another_tab(tab, hurried, base, t
     del expected[marked_file(other)]
     other.keyboard.press("d")
     expect(tab.locator("#tally")).to_have_text("1 changed, 2 dropped, 2 kept")
-    assert save(tab, moved / "reviewed.jsonl") == expected
+    assert save(moved / "reviewed.jsonl") == expected
     assert list(load_data(moved / "reviewed.jsonl").splits) == ["train", "test"]
     assert vitkit.review(moved / "reviewed.jsonl", model=base).label_issues == []
     assert before == {file.relative_to(moved).as_posix(): file.read_bytes() for file in moved.rglob("*.png")}
@@ -105,10 +85,6 @@ def test_no_stray_key_decides(tab, photos, base, tmp_path):
             tab.keyboard.press(key)
         expect(tab.locator("dialog[open]")).to_have_count(0)
         assert tab.inner_text("#tally") == ""
-    tab.evaluate("document.querySelector('select').focus({preventScroll: true})")
-    tab.keyboard.press("d")
-    assert tab.inner_text("#tally") == ""
-    tab.mouse.click(3, 400)
     for _ in range(12):
         tab.keyboard.down("d")
     assert tab.inner_text("#tally") == "1 dropped" and tab.get_attribute(".dropped img", "alt") == seen != first
@@ -117,7 +93,78 @@ def test_no_stray_key_decides(tab, photos, base, tmp_path):
     tab.click("#save")
 
 
-def test_one_of_several_labels_is_changed_alone_and_groups_stay(tab, new_photos, base, tmp_path):
+def test_keys_stay_with_the_screenful_and_out_of_the_filter(tab, photos, new_photos, base, tmp_path):
+    vitkit.review(photos, unlabelled=new_photos, model=base, report=tmp_path / "review.html")
+    tab.set_viewport_size({"width": 1280, "height": 1400})
+    tab.goto((tmp_path / "review.html").as_uri())
+    tab.locator(".card").last.focus()
+    last = marked_file(tab)
+    tab.keyboard.type("a1cred\nd")
+    tab.keyboard.press("ArrowRight")
+    assert (tab.inner_text("#place"), tab.inner_text("#left"), marked_file(tab)) == ("1 of 2", "29 left", last)
+    expect(tab.locator("#accept-seen")).to_have_text("Accept the 19 that you have seen")
+    tab.keyboard.type("xs")  # A selected photo is one whose suggestion is wrong.
+    assert tab.inner_text("#tally") == "1 dropped"
+    tab.keyboard.press("Escape")
+    tab.locator(".card").first.focus()
+    tab.keyboard.type("a" * 19 + "d")
+    assert (tab.inner_text("#place"), tab.inner_text("#accept-seen")) == ("1 of 2", "Next screenful")
+    tab.keyboard.press("s")
+    assert (tab.inner_text("#place"), tab.inner_text("#left")) == ("2 of 2", "10 left")
+
+    tab.click("text=All images")
+    tab.focus("select")
+    for key in "ArrowDown", "ArrowDown", "ArrowRight", "d":
+        tab.keyboard.press(key)
+    assert tab.input_value("select") == "green (14)"
+    assert tab.get_attribute(".dropped img", "alt").endswith("green/1.png")
+    tab.click("select")
+    tab.select_option("select", "blue (14)")
+    for key in "Escape", "ArrowDown", "g", "k":
+        tab.keyboard.press(key)
+    assert (tab.input_value("select"), tab.inner_text("#left")) == ("blue (14)", "13 left")
+
+
+def test_several_photos_get_one_class_and_digits_keep_theirs(tab, save, new_photos, base, tmp_path):
+    def digits():
+        return tab.locator("#digits span").all_inner_texts()
+
+    options = {"unlabelled": new_photos, "model": base, "report": tmp_path / "review.html", "overwrite": True}
+    vitkit.review(make_photos(tmp_path / "photos", 3), **options)
+    tab.goto((tmp_path / "review.html").as_uri())
+    files, cards = [image.get_attribute("alt") for image in tab.locator(".card img").all()], tab.locator(".card")
+    cards.nth(0).locator(".tick").click()
+    cards.nth(3).locator(".tick").click(modifiers=["Shift"])
+    cards.nth(1).locator(".photo").click()
+    assert tab.inner_text("#selected") == "3 selected" and tab.locator("dialog[open]").count() == 0
+    tab.keyboard.type("czebra\n\n")
+    assert tab.is_hidden("#selection") and tab.inner_text("#left") == "27 left"
+    tab.keyboard.type("uxcant\n\n")
+    fixed = ["1 blue", "2 green", "3 red", "4 zebra", "5 ant"]
+    assert tab.inner_text("#tally") == "1 labelled" and digits() == fixed
+
+    tab.set_viewport_size({"width": 390, "height": 800})
+    cards.nth(1).locator(".photo").click(modifiers=["Control"])
+    cards.nth(2).locator(".photo").click()
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+    tab.dblclick("#selection .choices button:has-text('zebra')")
+    tab.keyboard.press("Escape")
+    alternative = cards.nth(3).locator("[data-action=alternative]")
+    runner_up = alternative.inner_text().removeprefix("or ")
+    alternative.click()
+    assert runner_up != "blue" and alternative.inner_text() == "or blue"
+    given = {file: labels for file, labels in save(tmp_path / "reviewed.jsonl").items() if file in files}
+    assert given == dict(zip(files, [["ant"], ["zebra"], ["zebra"], [runner_up]], strict=False))
+
+    vitkit.review(tmp_path / "reviewed.jsonl", **options)
+    tab.reload()
+    assert digits() == fixed
+    tab.evaluate("localStorage.clear()")
+    tab.reload()
+    assert digits()[:3] == fixed[:3]  # as in another browser
+
+
+def test_one_of_several_labels_is_changed_alone_and_groups_stay(tab, save, new_photos, base, tmp_path):
     files = sorted(make_photos(tmp_path / "photos", 5).glob("*/*"))
     rows = {file.relative_to(tmp_path).as_posix(): [file.parent.name, "a;b", "=1"] for file in files}
     lines = (json.dumps({"file": file, "label": rows[file], "farmer": Path(file).stem}) for file in rows)
@@ -131,12 +178,17 @@ def test_one_of_several_labels_is_changed_alone_and_groups_stay(tab, new_photos,
     tab.click(f"{MARKED} [data-action=choose]")
     for name in "red", "a;b", "Close":
         tab.locator("#chooser").get_by_text(name, exact=True).click()
-    assert save(tab, tmp_path / "reviewed.jsonl") == rows
+    for box in tab.locator(".tick").all()[:2]:
+        box.click()
+    tab.click("#selection .choices button:has-text('red')")  # One has it, so both get it.
+    tab.click("#selection .choices button:has-text('=1')")  # Both have it, so both lose it.
+    rows |= {"photos/blue/0.png": ["blue", "red"], "photos/blue/1.png": ["blue", "a;b", "red"]}
+    assert save(tmp_path / "reviewed.jsonl") == rows
     groups = load_data(tmp_path / "reviewed.jsonl", ReadOptions(group_column="farmer")).splits["train"].groups
     assert sorted(Counter(groups.tolist()).values()) == [1, 3, 3, 3, 3, 3]
 
 
-def test_from_no_labels_to_a_model_in_two_rounds(cli, tab, new_photos, base, tmp_path, monkeypatch):
+def test_from_no_labels_to_a_model_in_two_rounds(cli, tab, save, new_photos, base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     said = cli("review", "new", "--classes", "red,green", "--model", base, "--report", "review.html", text=True)
     tab.goto((tmp_path / "review.html").as_uri())
@@ -149,7 +201,7 @@ def test_from_no_labels_to_a_model_in_two_rounds(cli, tab, new_photos, base, tmp
         given[file] = [colour]
     dropped = marked_file(tab)
     tab.keyboard.type("sad")
-    assert save(tab, tmp_path / "reviewed.jsonl") == given
+    assert save(tmp_path / "reviewed.jsonl") == given
 
     again = shlex.split(said.splitlines()[-1])
     assert len(cli(*again[again.index("review") :])["unlabelled"]) == 23
@@ -170,6 +222,6 @@ def test_from_no_labels_to_a_model_in_two_rounds(cli, tab, new_photos, base, tmp
     tab.dblclick("text=Accept the 19 that you have seen")
     assert tab.inner_text("#place") == "2 of 2" and dropped not in shown
     given |= {file: [Path(file).stem.split("-")[0]] for file in shown[1:]}
-    assert save(tab, tmp_path / "reviewed.jsonl") == given
+    assert save(tmp_path / "reviewed.jsonl") == given
     assert len(cli(*again[again.index("review") :])["unlabelled"]) == 3
     assert cli("train", "reviewed.jsonl", "--model", base, "--output", "model")["accuracy"] == 1

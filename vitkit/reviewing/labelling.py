@@ -32,6 +32,7 @@ class NewPhotos:
     basis: Literal["labels", "names"] | None = None  # of the suggestions; without one, there are none
     suggested: list[Labels] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)  # the chance of each suggestion
+    runners_up: list[str] = field(default_factory=list)  # the second likeliest class, if each photo has one label
     skipped: list[str] = field(default_factory=list)
 
     def record(self, task: Task) -> list[dict[str, Any]]:
@@ -102,8 +103,7 @@ def rank_new(
         order = most_useful_first(placed, known, torch.ones(len(new)))
         if prior is None:
             return NewPhotos(new, order)
-        scores, _ = _certainty(prior[known:], task)
-        return NewPhotos(new, order, "names", suggestions(prior[known:], classes, task), scores.tolist())
+        return _with_suggestions(NewPhotos(new, order, "names"), prior[known:], classes, task)
 
     if prior is None:  # Nothing is known of a class that has no image yet.
         classes = list(labelled.counts())
@@ -112,9 +112,16 @@ def rank_new(
     logits = placed[known:] @ head.weight.T + head.bias
     if prior is not None:
         logits += head.prior_share * prior[known:]
-    scores, margins = _certainty(logits, task)
+    _, margins = _certainty(logits, task)
     order = most_useful_first(placed, known, 1 - margins)
-    return NewPhotos(new, order, "labels", suggestions(logits, classes, task), scores.tolist())
+    return _with_suggestions(NewPhotos(new, order, "labels"), logits, classes, task)
+
+
+def _with_suggestions(new: NewPhotos, logits: Tensor, classes: list[str], task: Task) -> NewPhotos:
+    scores, _ = _certainty(logits, task)
+    seconds = [] if task is Task.MULTI_LABEL else logits.topk(2).indices[:, 1].tolist()
+    runners_up = [classes[index] for index in seconds]
+    return replace(new, suggested=suggestions(logits, classes, task), scores=scores.tolist(), runners_up=runners_up)
 
 
 def _certainty(logits: Tensor, task: Task) -> tuple[Tensor, Tensor]:

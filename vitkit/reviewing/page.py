@@ -1,12 +1,9 @@
 """One self-contained page on which to check and give labels, and save them as a manifest."""
 
-import hashlib
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -17,7 +14,9 @@ from ..data.splits import LabelledData, Split
 from ..pages.rendering import render, thumbnail
 from ..support.machine import map_ahead
 from ..training.doubts import DOUBTFUL
+from .earlier import add_earlier_work
 from .findings import Findings
+from .keys import Row, add_keys, scope_of
 from .labelling import NewPhotos, labelled_digests
 from .labels import confused_classes
 from .paths import MANIFEST, Paths
@@ -25,18 +24,19 @@ from .ranking import MOST_RANKED
 
 MOST_PICTURES = 20_000
 _MOST_LARGE_PICTURES, _LARGE_SIDE, _SMALL_SIDE = 1500, 256, 96
-Row = dict[str, Any]
 logger = logging.getLogger("vitkit")
 
 
-def write_page(path: Path, data: LabelledData, findings: Findings, new: NewPhotos, paths: Paths, title: str) -> bool:
-    """Returns whether it can save a manifest."""
+def write_page(
+    draft: Path, data: LabelledData, findings: Findings, new: NewPhotos, paths: Paths, title: str, named: Sequence[str]
+) -> bool:
+    """`named` are the classes that the user listed. Returns whether the page can save a manifest."""
     group_column = ReadOptions(group_column=data.group_column).named_group if data.splits else None
     splits = findings.reviewed.splits | findings.set_aside
     labelled = [row for name, split in splits.items() for row in _rows(name, split, paths, group_column is not None)]
     unlabelled = list(_rows("train", new.images, paths, group_column is not None))
-    _add_keys(labelled, labelled_digests(findings))
-    _add_keys(unlabelled, np.asarray(new.images.digests).tolist() if unlabelled else [])
+    add_keys(labelled, labelled_digests(findings))
+    add_keys(unlabelled, np.asarray(new.images.digests).tolist() if unlabelled else [])
     for row, file in zip(labelled, chain(*(split.file_names() for split in splits.values())), strict=True):
         row["checked"] = file in data.checked
     if group_column is None and findings.images.signs:  # The corrected manifest has none of the original's columns.
@@ -52,8 +52,9 @@ def write_page(path: Path, data: LabelledData, findings: Findings, new: NewPhoto
     rows, to_check = labelled + unlabelled, shown(findings.to_check)
     content = {
         "rows": rows,
-        "scope": _scope(labelled, unlabelled, data.classes),
+        "scope": scope_of(labelled, unlabelled, data.classes),
         "classes": data.classes,
+        "named": list(named),
         "multiLabel": data.task is Task.MULTI_LABEL,
         "groupColumn": group_column,
         "manifest": MANIFEST,
@@ -67,10 +68,11 @@ def write_page(path: Path, data: LabelledData, findings: Findings, new: NewPhoto
         "outliers": shown(findings.outliers),
         "labelled": shown(range(len(findings.images))),
     }
+    add_earlier_work(content, paths.page, paths.manifest, data)
     not_files = sum(row["file"] is None for row in rows)
     confused = confused_classes(findings.labels, findings.suggested)
     values = {"title": title, "count": len(findings.images), "new": new, "paths": paths, "not_files": not_files}
-    path.write_text(render("reviewing/page.html.jinja", content, confused=confused, **values), "utf-8")
+    draft.write_text(render("reviewing/page.html.jinja", content, confused=confused, **values), "utf-8")
     if 0 < not_files < len(rows):
         logger.warning(f"{not_files} images are not files, so the manifest lacks them; give train their source too")
     return not_files < len(rows)
@@ -88,26 +90,6 @@ def _rows(name: str, split: Split, paths: Paths, with_groups: bool) -> Iterator[
         yield row
 
 
-def _add_keys(rows: list[Row], digests: Iterable[int]) -> None:
-    """What a browser keeps a decision under: the photo's content and labels, wherever the file is."""
-    copies = Counter[str]()
-    for row, digest in zip(rows, digests, strict=True):
-        photo = _hash([digest, row["labels"] and sorted(row["labels"])])
-        copies[photo] += 1
-        row["key"] = f"{photo}.{copies[photo]}"
-
-
-def _scope(labelled: list[Row], unlabelled: list[Row], classes: list[str]) -> str:
-    """Tells one set's decisions from another's. More photos to label do not make a labelled set another."""
-    if labelled:
-        return _hash(sorted(row["key"] for row in labelled))
-    return _hash([sorted(classes), sorted(row["key"] for row in unlabelled)])
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-
 def _add_findings(rows: list[Row], findings: Findings) -> None:
     """The images that need a close look are the first to get a picture, and a larger one."""
     flagged = list(dict.fromkeys(chain(findings.to_check, findings.outliers, *findings.near_duplicates)))
@@ -123,6 +105,8 @@ def _add_suggestions(rows: list[Row], new: NewPhotos) -> None:
         rows[index]["picture"] = picture
         if new.basis:
             rows[index] |= {"suggested": new.suggested[index], "score": round(new.scores[index], 3)}
+        if new.runners_up:
+            rows[index]["runnerUp"] = new.runners_up[index]
 
 
 def _pictures(images: Split, sides: dict[int, int]) -> Iterator[tuple[int, str]]:

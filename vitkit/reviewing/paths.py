@@ -13,6 +13,7 @@ MANIFEST = "reviewed.jsonl"
 
 @dataclass(frozen=True)
 class Paths:
+    page: Path
     start: Path  # the folder in which the manifest belongs
     is_beside_page: bool
     folders: Mapping[str, Path]  # each folder of images as it was read -> the way to it from the start
@@ -27,7 +28,7 @@ class Paths:
         starts = [beside_page, *(start for each in sets for start in _starts_near(list(each.values())))]
         ways = {start: {name: _way(start, folder) for name, folder in folders.items()} for start in starts}
         start = min(starts, key=lambda start: _faults(start, list(ways[start].values())))
-        return cls(page.parent if start == beside_page else start, start == beside_page, ways[start])
+        return cls(page, page.parent if start == beside_page else start, start == beside_page, ways[start])
 
     @property
     def manifest(self) -> Path:

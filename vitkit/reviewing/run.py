@@ -47,7 +47,7 @@ class Reviewer:
             if page and draft:
                 paths = Paths.for_page(page, data, pool)
                 title = " + ".join(map(_short_name, [*_each(labelled), *folders]))
-                can_save = write_page(draft, data, findings, new, paths, title)
+                can_save = write_page(draft, data, findings, new, paths, title, self.classes or ())
                 record["manifest"] = str(paths.manifest) if can_save else None
         return record
 
