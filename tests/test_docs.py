@@ -49,7 +49,7 @@ main(sys.argv[1:])
 # After an example, the answer of the classifier that it has left in memory.
 EPILOGUE = """
 left = getattr(globals().get("trainer"), "model", None) or globals().get("model")
-if type(left).__name__ == "ViTForImageClassification":
+if type(left).__name__ == "VitkitForImageClassification":
     left.eval().save_pretrained("left")
     scores = left(**left.image_processor("image.jpg", return_tensors="pt")).logits.softmax(1)[0].tolist()
     print("left", dict(zip(left.config.labels, scores)))

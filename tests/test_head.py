@@ -87,7 +87,7 @@ def test_one_class_more_keeps_the_rows_of_the_others(kind, tmp_path, caplog):
 
 def test_a_plain_head_that_never_learnt_a_class_is_not_exported(tmp_path):
     load(saved(tmp_path / "old", **DEFAULT), id2label=NAMES | {3: "hen"}).save_pretrained(tmp_path / "new")
-    with pytest.raises(ValueError, match="no plain head beside it.*use --format onnx"):
+    with pytest.raises(ValueError, match=r"no plain head beside it.*use --format onnx"):
         vitkit.export(tmp_path / "new", format="timm", plain_head=True, output=tmp_path / "out")
     assert load(tmp_path / "new", summary_head=False).was_given_new_head
 
@@ -122,7 +122,7 @@ def test_a_new_head_sees_the_whole_photo_as_after_train(photos, tmp_path):
     assert load(tmp_path / "cropping", id2label=NAMES | {3: "hen"}).image_processor.do_center_crop  # as its rows learnt
 
     lora = peft.LoraConfig(r=2, target_modules=["qkv"], modules_to_save=["classifier"])
-    peft.get_peft_model(load(backbone, num_labels=2), lora).save_pretrained(adapter := tmp_path / "adapter")
+    peft.get_peft_model(load(backbone), lora).save_pretrained(adapter := tmp_path / "adapter")
     assert vitkit.Classifier(adapter).framing.settings() == trained.settings()
     config = adapter / "adapter_config.json"
     config.write_text(config.read_text().replace("VitkitFor", "ViTFor"))  # One of format 2 was trained with the crop.

@@ -167,7 +167,13 @@ def test_the_old_models_files_go_with_it(cli, photos, trained, tmp_path, receipt
         (out / ".vitkit.json").unlink()
     cli("train", photos, "--model", out, "--output", out, "--overwrite")
     others = {file.name for file in out.iterdir() if file.suffix not in (".py", ".json")}
-    assert others == {"README.md", "confusion_matrix.png", "model.safetensors", "training_set.safetensors", "mine.png"}
+    assert others - {".gitignore"} == {
+        "README.md",
+        "confusion_matrix.png",
+        "model.safetensors",
+        "training_set.safetensors",
+        "mine.png",
+    }
     assert not (out / "optimized.json").exists() and not (out / "next-run.json").exists()
 
 

@@ -186,7 +186,7 @@ def require_whole(settings: dict[str, Any]) -> None:
     version = settings["format_version"] if _counts(settings.get("format_version")) else 1
     stated = [name for name in (*OPTIONS, "id2label") if _ADDED_IN_FORMAT.get(name, 1) <= version]
     lost = [name for name in stated if name not in settings]
-    if was_saved and lost:
+    if was_saved and lost and version <= FORMAT_VERSION:  # `check` refuses a later one.
         raise ValueError(f"this model's config.json has lost {', '.join(lost)}; restore or download it again")
 
 

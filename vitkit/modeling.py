@@ -82,6 +82,7 @@ class ViTPreTrainedModel(PreTrainedModel):
     _no_split_modules: list[str] = ["Embeddings", "Block"]  # noqa: RUF012  (never changed in place)
     _image_processor: VitkitImageProcessor | None = None
     _lacks_processor = False  # The checkpoint did not say how its images are prepared.
+    _size_before_crop: tuple[int, int] | None = None  # by the checkpoint's processor, if ours has dropped the crop
     was_given_new_head = False  # by `from_pretrained`, and so answers at random until it is trained
 
     @property
@@ -97,6 +98,11 @@ class ViTPreTrainedModel(PreTrainedModel):
     @image_processor.setter
     def image_processor(self, processor: VitkitImageProcessor) -> None:
         self._image_processor, self._lacks_processor = processor, False
+
+    def _drop_centre_crop(self) -> None:
+        processor = self._image_processor
+        if processor is not None and processor.do_center_crop and not processor.pads:
+            self._image_processor, self._size_before_crop = processor.whole(pads=False), processor.resized_size
 
     def get_input_embeddings(self) -> nn.Module:
         return self.base_model.encoder.embeddings
@@ -149,9 +155,10 @@ class ViTPreTrainedModel(PreTrainedModel):
         if new_head:
             model.drop_plain_head()
         if checkpoint is not None:
-            sees_all = bool(new_head) and not (kept_rows or centre_crop)
-            model._image_processor = checkpoint.processor_for(config, saved, sees_all)
+            model._image_processor = checkpoint.processor_for(config, saved)
             model._lacks_processor = model._image_processor is None
+            if new_head and not (kept_rows or centre_crop):
+                model._drop_centre_crop()
         if adapter is not None:
             untrained -= adapter.apply(model, merge_adapter, allow_pickle, config.labels != saved.labels)
 
@@ -213,7 +220,7 @@ class ViTPreTrainedModel(PreTrainedModel):
         patch_h, patch_w = pair(self.config.patch_size)
         has_strip = height % patch_h or width % patch_w
         before_crop = self.image_processor.resized_size if has_strip and not self._lacks_processor else None
-        if has_strip and (any_size or (height, width) == before_crop):
+        if has_strip and (any_size or (height, width) in (before_crop, self._size_before_crop)):
             return pixels[:, :, : height - height % patch_h, : width - width % patch_w]
         return pixels
 

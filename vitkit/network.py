@@ -143,13 +143,13 @@ class Network(nn.Module):
 
     def _replace_heads(self, state: dict[str, Tensor]) -> None:
         """With those that the config now describes. They are new tensors, so a light copy's original keeps its own."""
-        like, learns = self.vit.norm.weight, any(weight.requires_grad for weight in self.classifier.parameters())
+        like = next(self.classifier.parameters(), self.vit.norm.weight)
         with torch.device("meta"):
             self._build_heads()
         state = {key: value.detach().to(like, copy=True).contiguous() for key, value in state.items()}
         self.load_state_dict(state, strict=False, assign=True)
         for head in self.heads:
-            head.requires_grad_(learns).train(self.training)
+            head.requires_grad_(like.requires_grad).train(self.training)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         migrate_heads(state_dict, prefix)  # Trainer resumes with a bare `load_state_dict`.

@@ -90,7 +90,7 @@ class Checkpoint:
         source, hub = self._holder(PROCESSOR_FILE)
         return VitkitImageProcessor.of_checkpoint(source, **hub)
 
-    def processor_for(self, wanted: ViTConfig, saved: ViTConfig, sees_all: bool) -> VitkitImageProcessor | None:
+    def processor_for(self, wanted: ViTConfig, saved: ViTConfig) -> VitkitImageProcessor | None:
         """The preprocessing, if there is one that this code can read. It follows any change of size or channels."""
         try:
             processor = self.processor()
@@ -99,10 +99,7 @@ class Checkpoint:
         if processor is None:
             return None
         resized = pair(wanted.image_size) != pair(saved.image_size)
-        processor = processor.fitted(wanted.image_size if resized else None, wanted.num_channels)
-        return (
-            processor.whole(pads=False) if sees_all and processor.do_center_crop and not processor.pads else processor
-        )
+        return processor.fitted(wanted.image_size if resized else None, wanted.num_channels)
 
     def _holder(self, name: str) -> tuple[str | Path, dict[str, Any]]:
         """A file saved beside an adapter, such as a config with its labels, comes before its base model's."""

@@ -46,7 +46,7 @@ def test_they_are_not_scored(cli, model, headed, mixed, tmp_path):
     other = vitkit.train(write(tmp_path / "more", range(200, 212), ".png"), tmp_path / "other", model=headed).output
     assert cli("evaluate", other, mixed, "--against", model)["count"] == 24
     optimized = cli("optimize", model, mixed, "--max-drop", 0, "--time-limit", 0.01, "--output", tmp_path / "fast")
-    assert optimized["images"] == 24
+    assert optimized["judged_on"] == "new" and "by the 24 images" in cli.err
 
 
 def test_a_folder_of_nothing_else_says_so(cli, model, tmp_path):

@@ -70,7 +70,7 @@ def test_from_the_worst_class_to_its_photos_and_their_neighbours(visit, base, tm
     assert shown(page) == wrong(result, label=third, predicted=second)
     assert page.locator(".similar >> nth=0 >> figcaption").all_inner_texts() == [second] * 3 + [f"✓ {third}"]
     page.click(".similar img >> nth=0")
-    assert f"Training photo of {second}" in page.inner_text(".enlarged")
+    assert f"Similar photo of {second}" in page.inner_text(".enlarged")
     page.keyboard.press("Escape")
     page.select_option("#tools select", label=f"{first} (28)")
     assert shown(page) == wrong(result, label=first) | wrong(result, predicted=first)

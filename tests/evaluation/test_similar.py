@@ -60,4 +60,4 @@ def test_training_data_is_checked_and_kept(cli, headed, photos, image, tmp_path)
     assert "also an input" in cli(*command, other / "red/0.png", fails=True)
     (other / "red/1.png").write_bytes(b"cut")
     assert len(cli(*command, tmp_path / "map.png")["similar"]) == 3
-    assert "none of the files" in cli.err and "skipping" in cli.err
+    assert "none of the photos" in cli.err and "skipping" in cli.err

@@ -34,7 +34,7 @@ def test_methods_learn_and_change_only_what_they_should(cli, photos, base, tmp_p
     ) and f"method {method}" in cli.err
     before, after = weights(base), weights(tmp_path)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
-    assert before.keys() == after.keys()
+    assert before.keys() == {key for key in after if not key.startswith(("summary_scaler", "plain_head"))}
     assert ("vit.encoder.blocks.0.fc1.weight" in changed) == (method != "head")
     assert ("vit.norm.weight" in changed) == (method == "full")
     assert cli("evaluate", tmp_path, photos)["accuracy"] == 1

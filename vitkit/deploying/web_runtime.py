@@ -35,7 +35,7 @@ def runtime_files() -> dict[str, bytes]:
         script = _member(archive, "ort.wasm.bundle.min.mjs")
     library = Path(str(import_onnxruntime().__file__)).parent  # The npm package leaves out the notices of the two.
     notices = b"\n".join((library / name).read_bytes() for name in ("LICENSE", "ThirdPartyNotices.txt"))
-    # Pages from before the checksums know the files by length alone. At the usual 6 a cached one would take a new site's.
+    # Pages from before the checksums know the files by length alone. At level 6, a cached one would take new files.
     return {SCRIPT: script, BINARY: gzip.compress(binary, 7, mtime=0), NOTICES: notices}
 
 

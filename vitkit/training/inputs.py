@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.audit import fingerprint
+from ..data.audit import Audit, fingerprint
 from ..data.duplicates.finding import members
 from ..data.duplicates.fingerprints import fingerprints_of
+from ..data.duplicates.sketches import Sketch
 from ..data.guesses import require_checked_classes
 from ..data.holdout import held_out_indices
 from ..data.preparation import Prepared, prepare
@@ -92,14 +93,18 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     basis = _choose_what_to_score(data, prepared, settings.finds_occasions)
     aspects = found.aspects_of(data.splits["train"])
     inputs = Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects)
-    if settings.teacher:
-        teacher = str(settings.teacher)
-        inputs = replace(
-            inputs, teacher_has_learnt=learnt_digests(teacher, TrainingSet.if_any(teacher), found.sketches)
-        )
-    digests = np.unique(np.asarray(data.splits["train"].digests))[:MOST_COMPARED].tolist()
-    sketches = [found.sketches[digest] for digest in digests if digest in found.sketches]
-    return replace(inputs, fingerprints=fingerprints_of(sketches))
+    sketches = _sketches_of(data.splits["train"], found)
+    inputs = replace(inputs, fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]))
+    if not settings.teacher:
+        return inputs
+    teacher, sketches = str(settings.teacher), sketches | _sketches_of(data.splits.get("validation"), found)
+    return replace(inputs, teacher_has_learnt=learnt_digests(teacher, TrainingSet.if_any(teacher), sketches))
+
+
+def _sketches_of(split: Split | None, found: Audit) -> dict[int, Sketch]:
+    """By digest, and so in no order of class. There are none if no images were compared."""
+    digests = np.unique(np.asarray(split.digests)).tolist() if split and found.sketches else []
+    return {digest: found.sketches[digest] for digest in digests}
 
 
 def has_facts(source: Any, settings: Settings, facts: dict[str, Any]) -> bool:
