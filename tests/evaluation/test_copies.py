@@ -76,3 +76,9 @@ def test_other_photos_from_a_fixed_camera_are_no_copies():
         return Sketch.of(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)))
 
     assert not are_copies(list(map(shot, range(40, 80))), fingerprints_of(list(map(shot, range(40))))).any()
+
+
+def test_a_lookalike_with_detail_of_its_own_is_no_copy():
+    originals = fingerprints_of([Sketch.of(scene(seed)) for seed in range(20)])
+    lookalikes = [Sketch.of(Image.blend(scene(seed), scene(seed + 100), 0.35)) for seed in range(20)]
+    assert not are_copies(lookalikes, originals).any()

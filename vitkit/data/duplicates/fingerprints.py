@@ -13,7 +13,7 @@ from .sketches import TURNS, Sketch, turned
 
 _FREQUENCIES = 16  # a side; the sign of each is one bit
 BYTES = _FREQUENCIES**2 // 8
-_MOST_DIFFERENT = 0.2  # of the bits
+_MOST_DIFFERENT = 0.08  # of the bits. Solar cells cut from one ingot differ in 0.09 and more.
 # Under a fixed camera all photos are alike. So a copy must also be far nearer to its original than to the 4th nearest.
 _RIVAL, _MOST_OF_RIVALS_DISTANCE = 3, 0.45
 
