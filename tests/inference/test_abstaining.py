@@ -11,7 +11,7 @@ from helpers import COLOURS, marked, picture, python, scene, tiny_model
 import vitkit
 from vitkit import Classifier, ViTForImageClassification
 from vitkit.inference.sorting import folder_names
-from vitkit.inference.training_set import least_confidence
+from vitkit.heads.abstainer import least_confidence
 
 
 def test_strangers_are_unknown_and_its_own_kind_is_not(headed):

@@ -18,7 +18,7 @@ from .shared import JobOptions, Speed, TrainData
 
 if TYPE_CHECKING:
     from ..data.inputs import Input
-    from ..inference.habits import Drift
+    from ..heads.out_of_distribution import Drift
     from ..jobs.tasks import Task
 
 logger = logging.getLogger("vitkit")
@@ -57,7 +57,7 @@ def predict(args: Predict) -> results.Answers:
     cannot be read gets an "error" in place of its answer. With `output`, the answers go to Parquet files, and are read
     back only if you ask for them. To open a model once for many calls, use `Classifier`.
     """
-    from ..inference.habits import Drift
+    from ..heads.out_of_distribution import Drift
 
     if args.output:
         return results.StoredAnswers(_predict_job(args), args.output)
@@ -120,7 +120,7 @@ def each_answer(args: Predict, drift: "Drift") -> Iterator[Any]:
         images, has_ids = inputs.with_ids()
         files = _files_to_sort(images, Path(args.sort_into), args.link) if args.sort_into else []
         classifier = Classifier(args.model, **part(args.given, Speed))
-        abstains = classifier.training_set is not None if args.abstain is None else args.abstain
+        abstains = classifier.abstainer is not None if args.abstain is None else args.abstain
         sorter = Sorter(Path(args.sort_into), classifier, inputs.paths, args.link) if args.sort_into else None
         if sorter:
             waiting = set(sorter.not_yet_sorted(each.image or each.name for each in files))
@@ -256,12 +256,12 @@ class Cache(Arguments):
 def cache(args: Cache) -> results.Cache:
     """Show where encoded images and unpacked archives are kept."""
     from ..data import archives
-    from ..features import cache as features
+    from ..support import store
     from ..support.machine import cache_limit
 
     if args.clear:
-        features.clear()
+        store.clear_store()
         archives.clear()
-    sizes = [status.st_size for _, status in features.stored_files()]
-    encoded = {"folder": str(features.features_folder()), "images": len(sizes), "bytes": sum(sizes)}
+    size = sum(status.st_size for status in store.shards_in(store.store_folder()).values())
+    encoded = {"folder": str(store.store_folder()), "images": store.count_records("features"), "bytes": size}
     return results.Cache(encoded | {"limit_bytes": cache_limit(), "archive_bytes": archives.stored_bytes()})

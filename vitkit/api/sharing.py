@@ -29,13 +29,13 @@ def push(args: Push) -> results.Push:
     from ..deploying.space import built_site, space_upload
     from ..formats import registration  # noqa: F401  (so that an export loads too)
     from ..hub import publishing
-    from ..inference.summary import write_summary
+    from ..inference.training_set import write_published
 
     folder = Path(args.folder)
     publishing.require_folder(folder)
     with (
         built_site(folder, args.repo) if args.space else nullcontext() as site,
-        publishing.prepared(folder, args.repo, args.private, write_summary, args.overwrite) as model,
+        publishing.prepared(folder, args.repo, args.private, write_published, args.overwrite) as model,
     ):
         # It may refuse, so before any upload.
         space = space_upload(site, model.remote, args.overwrite) if site else None

@@ -114,7 +114,7 @@ def calibrate(args: Arguments) -> Output:
 def predict(args: running.Predict) -> Output:
     import_torch_quickly()
     from ..formats.opening import read_plain
-    from ..inference.habits import Drift
+    from ..heads.out_of_distribution import Drift
     from ..support.answers import SOME_UNREADABLE
 
     if not read_plain(args.model):  # Otherwise transformers is never imported.

@@ -1,13 +1,15 @@
-"""`TrainingSet.status` as an ONNX graph, so that neither a script nor a page needs a rule of its own."""
+"""`Abstainer.statuses` as an ONNX graph, so that neither a script nor a page needs a rule of its own."""
 
 from pathlib import Path
 
 import torch
 
-from ..architecture import Architecture, Task
+from ..architecture import Architecture
 from ..formats.graph import Graph, Value
-from ..inference.habits import LEAST_DISTANCE, Habits
-from ..inference.summary import Summary
+from ..heads.abstainer import Abstainer
+from ..heads.out_of_distribution import LEAST_DISTANCE, OutOfDistribution
+from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL
+from ..inference.training_set import abstainer_of
 from ..network import Network
 from ..support.answers import STATUSES
 
@@ -15,44 +17,48 @@ STATUS_GRAPH = "status.onnx"
 
 
 def write_status_graph(source: str | Path, model: Network, folder: Path) -> None:
-    """If the model can abstain. The folder may be given away, so it holds what a push would send, and no more."""
-    if known := Summary.of_model(source):
-        (folder / STATUS_GRAPH).write_bytes(status_graph(known, model.config))
+    """If the model can abstain."""
+    if abstainer := abstainer_of(source):
+        (folder / STATUS_GRAPH).write_bytes(status_graph(abstainer, model.config))
 
 
-def status_graph(known: Summary, config: Architecture) -> bytes:
+def status_graph(abstainer: Abstainer, config: Architecture) -> bytes:
     """From one image's `logits` and `pooled` vector to its `status`, an index into `STATUSES`."""
     g = Graph()
     logits, pooled = g.input("logits", (1, config.num_labels)), g.input("pooled", (1, config.pooled_width))
-    is_sure = g("GreaterOrEqual", _confidence(g, logits, config.task), float(known.least_confidence))
-    if known.habits is not None:
-        strangeness = _strangeness(g, logits, pooled, known.habits, config)
-        is_sure = g("And", is_sure, g("LessOrEqual", strangeness, float(known.habits.most)))
-    is_unknown = g("Greater", _distance(g, pooled, known.means), float(known.farthest))
+    direction = g("Div", pooled, g("Max", g("ReduceL2", pooled), 1e-12))
+    distance = g("Sub", 1.0, g("ReduceMax", g("MatMul", direction, torch.tensor(abstainer.region.means.T))))
+    is_sure = g("GreaterOrEqual", _CONFIDENCES[abstainer.task](g, logits), float(abstainer.least_confidence))
+    if detector := abstainer.out_of_distribution:
+        is_sure = g("And", is_sure, g("LessOrEqual", _score(g, logits, distance, detector), float(detector.threshold)))
+    is_unknown = g("Greater", distance, float(abstainer.region.radius))
     sure, unsure, unknown = map(float, range(len(STATUSES)))
     g.output("status", g("Where", is_unknown, unknown, g("Where", is_sure, sure, unsure)), (1,))
     return g.serialised()
 
 
-def _confidence(g: Graph, logits: Value, task: Task) -> Value:
-    if task is Task.MULTI_LABEL:
-        return g("ReduceProd", g("Sigmoid", g("Abs", logits)))
-    return g("ReduceMax", g("Softmax", logits))
+def _score(g: Graph, logits: Value, distance: Value, detector: OutOfDistribution) -> Value:
+    best = g("ArgMax", logits, axis=1, keepdims=0)
+    misfit = g("ReduceL2", _GAPS[detector.task](g, logits, best, detector))
+    signals = g("Concat", misfit, g("Log", g("Max", distance, LEAST_DISTANCE)), axis=1)
+    excess = g("Sub", signals, g("Gather", torch.tensor(detector.usual).float(), best))
+    return g("Sub", g("ReduceSum", g("Mul", excess, detector.weights.tolist())), float(detector.centre))
 
 
-def _distance(g: Graph, pooled: Value, vectors: torch.Tensor) -> Value:
-    direction = g("Div", pooled, g("Max", g("ReduceL2", pooled), 1e-12))
-    return g("Sub", 1.0, g("ReduceMax", g("MatMul", direction, vectors.T)))
+def _single_label_gaps(g: Graph, logits: Value, best: Value, detector: OutOfDistribution) -> Value:
+    classes = len(detector.counts)
+    rest = g("Div", g("Sub", g("ReduceSum", logits), g("ReduceMax", logits)), classes - 1.0)
+    heights, is_best = g("Sub", logits, rest), g("Equal", list(range(classes)), best)
+    return g("Where", is_best, g("Relu", g("Sub", float(detector.heights[0]), heights)), heights)
 
 
-def _strangeness(g: Graph, logits: Value, pooled: Value, habits: Habits, config: Architecture) -> Value:
-    best, (above, below) = g("ArgMax", logits, axis=1, keepdims=0), habits.heights.tolist()
-    if config.task is Task.MULTI_LABEL:
-        gaps = g("Relu", g("Where", g("Greater", logits, 0.0), g("Sub", above, logits), g("Add", below, logits)))
-    else:
-        rest = g("Div", g("Sub", g("ReduceSum", logits), g("ReduceMax", logits)), config.num_labels - 1.0)
-        heights, is_best = g("Sub", logits, rest), g("Equal", list(range(config.num_labels)), best)
-        gaps = g("Where", is_best, g("Relu", g("Sub", above, heights)), heights)
-    log_distance = g("Log", g("Max", _distance(g, pooled, habits.means), LEAST_DISTANCE))
-    excess = g("Sub", g("Concat", g("ReduceL2", gaps), log_distance, axis=1), g("Gather", habits.usual, best))
-    return g("Sub", g("ReduceSum", g("Mul", excess, habits.weights)), float(habits.centre))
+def _multi_label_gaps(g: Graph, logits: Value, best: Value, detector: OutOfDistribution) -> Value:
+    above, below = detector.heights.tolist()
+    return g("Relu", g("Where", g("Greater", logits, 0.0), g("Sub", above, logits), g("Add", below, logits)))
+
+
+_GAPS = {SINGLE_LABEL: _single_label_gaps, MULTI_LABEL: _multi_label_gaps}
+_CONFIDENCES = {
+    SINGLE_LABEL: lambda g, logits: g("ReduceMax", g("Softmax", logits)),
+    MULTI_LABEL: lambda g, logits: g("ReduceProd", g("Sigmoid", g("Abs", logits))),
+}

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..architecture import Task
 from ..data.spellings import preferred_spellings
 from ..data.splits import Labels, Split
+from ..heads.tasks import task_of
 from ..inference.classifier import Classifier
-from ..inference.decisions import decide
 from ..support.text import clean_label, first_few
 from .metrics import grouped_interval
 from .paired import paired_difference
@@ -38,11 +37,9 @@ class Rival:
         return cls(source, classifier, known)
 
     def answers(self, images: Split) -> list[Labels]:
-        classes, task = list(map(clean_label, self.classifier.labels)), self.classifier.task
-        decisions = (decide(row.logits[None], task)[0] for row in each_output(self.classifier, images, "comparing"))
-        if task is Task.MULTI_LABEL:
-            return [tuple(classes[i] for i in applies.nonzero()[:, 0].tolist()) for applies in decisions]
-        return [(classes[int(best)],) for best in decisions]
+        classes, task = list(map(clean_label, self.classifier.labels)), task_of(self.classifier.task)
+        rows = each_output(self.classifier, images, "comparing")
+        return [task.answers(row.logits.numpy()[None], classes)[0] for row in rows]
 
     def is_right(self, labels: Labels, answer: Labels) -> bool:
         return {self.spellings.get(name) for name in labels} == set(answer)
@@ -80,8 +77,7 @@ class Comparison:
         return record | {"verdict": test["verdict"] if test else "unclear"}
 
     def _old_answer(self, place: Any) -> str | list[str]:
-        answer = self.old_answers[place]
-        return list(answer) if self.rival.classifier.task is Task.MULTI_LABEL else answer[0]
+        return task_of(self.rival.classifier.task).as_json(self.old_answers[place])
 
     def _without(self, lacks: set[str]) -> dict[str, Any] | None:
         """The same test, on the images that have other labels than these, or none, and by those other labels."""

@@ -5,13 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array, eye_array, vstack
-from torch import Tensor
 
-from ..architecture import Task
-from ..inference.decisions import as_tensor
-from ..inference.training_set import confidence
+from ..heads.tasks import Task, dense
 
 
 def wilson_interval(right: float, count: float) -> tuple[float, float]:
@@ -52,40 +48,36 @@ def with_interval(accuracy: float, count: int) -> str:
 class Scorecard:
     """What was true and what was predicted for each image so far."""
 
-    def __init__(self, classes: Sequence[str], task: Task = Task.SINGLE_LABEL) -> None:
+    def __init__(self, classes: Sequence[str], task: Task) -> None:
         self.classes, self.task = list(classes), task
         self.count = 0
         self._batches: list[dict[str, Any]] = []
+        self._own_metrics: list[str] = []
         # Two classes with one name (ImageNet's "crane") are one class to labels that are matched by name.
         first = {name: i for i, name in reversed(list(enumerate(classes)))}
-        self._first = torch.tensor([first[name] for name in classes])
+        self._to_first = eye_array(len(classes), dtype=bool, format="csr")[[first[name] for name in classes]]
 
-    def add(self, logits: Tensor, targets: Any) -> dict[str, np.ndarray]:
-        """`targets` are class ids, or multi-hot rows. Returns what was kept of each image."""
-        if not logits.isfinite().all():
+    def add(self, logits: np.ndarray, labels: Any) -> dict[str, Any]:
+        """Returns what was kept of each image."""
+        if not np.isfinite(logits).all():
             raise FloatingPointError("the model's outputs are not finite; its weights are damaged")
+        truth = csr_array(self.task.applying(dense(labels))) @ self._to_first
+        predicted = csr_array(self.task.decide(logits)) @ self._to_first
+        batch = self.task.metrics(logits, (truth @ self._to_first.T).toarray())
+        self._own_metrics = list(batch)
+        batch |= {"truth": truth, "predicted": predicted, "right": (truth != predicted).sum(1) == 0}
+        batch["confidence"] = self.task.confidence(logits)
+        self._batches.append(batch)
         self.count += len(logits)
-        targets = as_tensor(targets)
-        if self.task is Task.MULTI_LABEL:
-            batch = {"truth": targets > 0.5, "predicted": logits > 0}
-        else:
-            truth, top = self._first[targets.long()], self._first[logits.topk(min(5, logits.shape[1])).indices]
-            batch = {"truth": truth, "predicted": top[:, 0], "in_top5": (top == truth[:, None]).any(1)}
-        batch["confidence"] = confidence(logits, self.task)
-        batch["right"] = (batch["truth"] == batch["predicted"]).reshape(len(logits), -1).all(1)
-        arrays = {name: values.numpy().copy() for name, values in batch.items()}
-        self._batches.append({name: csr_array(each) if each.ndim == 2 else each for name, each in arrays.items()})
-        return arrays
+        return batch
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """Per image: "right" or "confidence"; with one label an image, also "truth" or "predicted"."""
+        """Per image: "right" or "confidence"."""
         return np.concatenate([batch[name] for batch in self._batches])
 
     def rows(self, name: str) -> csr_array:
         """Ones for the classes in each image's "truth", or in what was "predicted"."""
-        if self.task is Task.MULTI_LABEL:
-            return vstack([batch[name] for batch in self._batches], format="csr").astype(float)
-        return eye_array(len(self.classes), format="csr")[self[name]]
+        return vstack([batch[name] for batch in self._batches], format="csr").astype(float).sorted_indices()
 
     def class_ids(self, name: str) -> list[list[int]]:
         rows = self.rows(name)
@@ -93,9 +85,7 @@ class Scorecard:
 
     def labels(self, name: str) -> list[str | list[str]]:
         """Each image's "truth", or what was "predicted", by name."""
-        if self.task is Task.MULTI_LABEL:
-            return [[self.classes[i] for i in ids] for ids in self.class_ids(name)]
-        return [self.classes[i] for i in self[name]]
+        return [self.task.as_json([self.classes[i] for i in ids]) for ids in self.class_ids(name)]
 
     def calibration(self, bins: int = 10) -> list[tuple[float, float, int]]:
         """Mean confidence, accuracy and count, for each band of confidence that has images."""
@@ -108,10 +98,9 @@ class Scorecard:
         """Fractions. `balanced_accuracy` and `f1` are means over the classes in the labels: others have no recall."""
         per_class, accuracy = self._per_class(), float(self["right"].mean())
         labelled = [each for each in per_class.values() if each["count"]]
-        top5 = {"top5_accuracy": float(self["in_top5"].mean())} if self.task is Task.SINGLE_LABEL else {}
         return {
             "accuracy": accuracy,
-            **top5,
+            **{name: float(self[name].mean()) for name in self._own_metrics},
             "balanced_accuracy": float(np.mean([each["recall"] for each in labelled])) if labelled else 0.0,
             "f1": float(np.mean([each["f1"] for each in labelled])) if labelled else 0.0,
             "count": self.count,

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..architecture import Task
 from ..data.sources import describe, is_several
 from ..data.splits import Split
 from ..pages.rendering import render, thumbnail
@@ -39,7 +38,7 @@ def write_report(
             photos[mistake.place]["similar"] = [each.place for each in neighbours]
     content = {
         "classes": scored.scorecard.classes,
-        "multiLabel": scored.scorecard.task is Task.MULTI_LABEL,
+        "multiLabel": scored.scorecard.task.is_multi_label,
         "isCompared": comparison is not None,
         "perClass": _per_class(scored.scorecard.classes, summary),
         "matrix": _matrix(scored),
@@ -69,7 +68,7 @@ def write_report(
 def _headlines(scored: Scored, summary: dict[str, Any]) -> list[tuple[str, float, tuple[float, float]]]:
     scorecard, groups = scored.scorecard, scored.split.groups
     headlines = [("Accuracy", summary["accuracy"], summary["accuracy_interval"])]
-    if scorecard.task is Task.SINGLE_LABEL and len(scorecard.classes) > 5:
+    if not scorecard.task.is_multi_label and len(scorecard.classes) > 5:
         top5 = summary["top5_accuracy"]
         headlines.append(("Top-5 accuracy", top5, grouped_interval(top5, scorecard.count, groups)))
     if any(each["count"] for each in summary["per_class"].values()):  # With several labels an image, all may have none.

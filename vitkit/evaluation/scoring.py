@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
-import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..architecture import Task
 from ..data.splits import LabelledData, Split
+from ..heads.abstainer import SURE, UNKNOWN
+from ..heads.out_of_distribution import Drift
+from ..heads.tasks import task_of
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
 from ..inference.engines import EngineOutputs
-from ..inference.habits import Drift
-from ..inference.training_set import SURE, UNKNOWN
 from ..support.machine import batched
 from .confusion import confusions
 from .metrics import Scorecard
@@ -28,7 +27,7 @@ MOST_MISTAKES = 5000  # whose vectors are kept
 class Mistake(NamedTuple):
     confidence: float
     place: int  # in the scorecard
-    pooled: Tensor
+    pooled: np.ndarray
 
 
 class LabelledAnswer(TypedDict):
@@ -73,7 +72,7 @@ class Scored:
     @property
     def confusion_classes(self) -> list[str]:
         classes = self.scorecard.classes
-        return [*classes, "(no label)"] if self.scorecard.task is Task.MULTI_LABEL else classes
+        return [*classes, "(no label)"] if self.scorecard.task.is_multi_label else classes
 
     def confusion_matrix(self) -> np.ndarray:
         matrix = np.zeros((len(self.confusion_classes),) * 2, int)  # (true, predicted)
@@ -103,17 +102,16 @@ def each_output(classifier: Classifier, split: Split, title: str) -> Iterator[En
 
 
 def score(classifier: Classifier, sample: Sample) -> Scored:
-    task, known = classifier.task, classifier.training_set
+    task, abstainer = task_of(classifier.task), classifier.abstainer
     scored = Scored(sample, Scorecard(classifier.labels, task))
-    targets = sample.images.targets(classifier.labels, task)
+    labels = task.labels(sample.images, classifier.labels)
     for rows in batched(each_output(classifier, sample.images, "evaluating"), 64):
+        logits, pooled = np.stack([row.logits for row in rows]), np.stack([row.pooled for row in rows])
+        if abstainer:
+            scored.statuses += abstainer.statuses(logits, pooled, scored.drift)
         start = scored.scorecard.count
-        if known:
-            scored.statuses += [known.status(row.logits, row.pooled, task, scored.drift) for row in rows]
-        added = scored.scorecard.add(torch.stack([row.logits for row in rows]), targets[start : start + len(rows)])
-        wrong = [
-            Mistake(float(added["confidence"][i]), start + i, rows[i].pooled.clone())
-            for i in (~added["right"]).nonzero()[0].tolist()
-        ]
+        added = scored.scorecard.add(logits, labels[start : start + len(rows)])
+        places = np.flatnonzero(~added["right"]).tolist()
+        wrong = [Mistake(float(added["confidence"][i]), start + i, pooled[i].copy()) for i in places]
         scored.mistakes = heapq.nlargest(MOST_MISTAKES, scored.mistakes + wrong)
     return scored

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from ..data.audit import audit, require_readable
 from ..data.splits import LabelledData, Labels, Split
-from ..features.reader import FeatureReader
+from ..features.encoder import Encoder
 from ..formats.opening import open_model
 from ..inference.classifier import Classifier
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
-from ..support.machine import batched
 from .scoring import Scored
 
 NEAREST = 3
@@ -75,7 +74,8 @@ def similar_to_mistakes(
         photos = Photos(train, False)
     else:
         return None
-    model, pooled = open_model(source, as_transformers=True), torch.stack([each.pooled for each in scored.mistakes])
+    model = open_model(source, as_transformers=True)
+    pooled = torch.from_numpy(np.stack([each.pooled for each in scored.mistakes]))
     labels = [scored.split.labels[each.place] or () for each in scored.mistakes]
     return find_similar(model, classifier.engine.device, photos, pooled, labels)
 
@@ -85,8 +85,8 @@ def find_similar(
     model: ViTForImageClassification, device: torch.device, given: Photos, pooled: Tensor, labels: list[Labels]
 ) -> Similar:
     """The NEAREST photos to each of the `pooled` vectors. If none has its `labels`, also the nearest that does."""
-    reader = FeatureReader(model, device)
-    photos = _affordable(given.split, reader)
+    encoder = Encoder(model, device)
+    photos = _affordable(given.split, encoder)
     kinds: dict[frozenset[str], int] = {}
     theirs, ours = (
         torch.tensor([kinds.setdefault(frozenset(names or ()), len(kinds)) for names in each])
@@ -94,8 +94,8 @@ def find_similar(
     )
     queries, start = F.normalize(pooled.float()), 0
     nearest, alike = _Best(len(queries), NEAREST), _Best(len(queries), 1)
-    for rows in batched(reader.features(photos, title="encoding training photos"), 256):
-        cosines = queries @ F.normalize(torch.stack([row.pooled for row in rows])).T  # (queries, photos)
+    for rows in encoder.batches(photos, title="encoding training photos"):
+        cosines = queries @ F.normalize(torch.from_numpy(rows.pooled)).T  # (queries, photos)
         nearest.add(cosines, start)
         alike.add(cosines.masked_fill(ours[:, None] != theirs[start : start + len(rows)], -torch.inf), start)
         start += len(rows)
@@ -103,8 +103,8 @@ def find_similar(
     return Similar(photos, [list(dict.fromkeys(first + more)) for first, more in pairs], given.are_learnt)
 
 
-def _affordable(photos: Split, reader: FeatureReader) -> Split:
-    missing = np.array(reader.missing(photos), int)
+def _affordable(photos: Split, encoder: Encoder) -> Split:
+    missing = np.array(encoder.missing(photos), int)
     if len(missing) <= MOST_ENCODED:
         return photos
     left_out = missing[photos.select(missing).even_order(seed=0)[MOST_ENCODED:]]

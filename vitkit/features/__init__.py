@@ -1,1 +1,1 @@
-"""What a frozen backbone makes of images, and the heads that are fitted to that."""
+"""From images to the features of a frozen backbone, and from a fitted head back into the model."""

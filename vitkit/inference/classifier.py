@@ -6,12 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..architecture import Architecture
 from ..formats.opening import int8_graph, open_model, optimized_precision, read_architecture, read_framing
 from ..framing import Framing
+from ..heads.abstainer import Abstainer
+from ..heads.out_of_distribution import Drift
 from ..image_reading import ImageError, each_image
 from ..repository import expanded
 from ..support.answers import USUAL_TOP_K, Predictions, ranked
@@ -19,9 +22,8 @@ from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine, EngineOutputs
 from .engines.choice import engine_for
 from .engines.onnx_runtime import OnnxEngine
-from .habits import Drift
 from .streaming import outputs_for, stream_outputs
-from .training_set import TrainingSet
+from .training_set import TrainingSet, require_abstainer
 
 if TYPE_CHECKING:
     from ..data.splits import Split
@@ -86,8 +88,11 @@ class Classifier:
 
     @cached_property
     def training_set(self) -> TrainingSet | None:
-        """What it keeps of its training images. Without that, it cannot abstain."""
         return TrainingSet.if_any(self.source)
+
+    @property
+    def abstainer(self) -> Abstainer | None:
+        return self.training_set.abstainer if self.training_set else None
 
     def predict(self, images: Any, top_k: int = USUAL_TOP_K, abstain: bool = False) -> list[Any]:
         """For each image, [{"label", "score"}, ...], best first. An unreadable image raises ValueError.
@@ -111,16 +116,16 @@ class Classifier:
         """
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
-        known = (self.training_set or TrainingSet.of_model(self.source)) if abstain else None  # That says why not.
+        abstainer = (self.abstainer or require_abstainer(self.source)) if abstain else None
         for image, outputs in self.outputs(each_image(images)):
             if isinstance(outputs, ImageError):
                 yield image, outputs
                 continue
             predictions = self.ranked(outputs.logits, top_k)
-            if known is None:
+            if abstainer is None:
                 yield image, predictions
             else:
-                status = known.status(outputs.logits, outputs.pooled, self.task, drift)
+                (status,) = abstainer.statuses(outputs.logits.numpy()[None], outputs.pooled.numpy()[None], drift)
                 yield image, {"predictions": predictions, "status": status}
 
     def ranked(self, logits: Tensor, top_k: int) -> Predictions:
@@ -131,6 +136,6 @@ class Classifier:
         """Each image with its `logits` and `pooled` vector, or with its error."""
         return stream_outputs(self.engine, self.framing, images, self._gpu_decode)
 
-    def logits_and_pooled(self, split: "Split", title: str) -> tuple[Tensor, Tensor]:
+    def logits_and_pooled(self, split: "Split", title: str) -> tuple[np.ndarray, np.ndarray]:
         outputs = outputs_for(split, self.engine, self.framing, title)
-        return outputs.logits, outputs.pooled
+        return outputs.logits.numpy(), outputs.pooled.numpy()

@@ -14,10 +14,10 @@ from ..architecture import Task
 from ..data.files import is_litter, walk_images
 from ..data.guesses import note_guess
 from ..data.layouts.folders import UNDECIDED
+from ..heads.abstainer import SURE, UNKNOWN, UNSURE
 from ..support.outputs import UNFINISHED, writing
 from ..support.ownership import digest
 from .classifier import Classifier
-from .training_set import SURE, UNKNOWN, UNSURE
 
 _NO_LABEL = "_no_label"
 _RESERVED = f"_{UNSURE}", f"_{UNKNOWN}", _NO_LABEL

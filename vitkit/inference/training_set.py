@@ -1,34 +1,27 @@
-"""What a model keeps of its training images: enough to know them again, and to tell when it should not answer."""
+"""training_set.safetensors: a model's abstainer, and what lets it know its training images again."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors.numpy import save_file
 
-from ..architecture import Task
+from ..formats.opening import open_model, read_architecture
+from ..heads.abstainer import Abstainer
+from ..heads.class_means import FEWEST_IN_A_MEAN, ClassMeans, KnownRegion
+from ..heads.out_of_distribution import OutOfDistribution
+from ..heads.tasks import Task, task_of
 from ..repository import ADAPTER_CONFIG, find_file, read_tensors
-from ..support.answers import STATUSES
 from ..support.ownership import TRAINING_SET, digest
-from .class_means import ClassMeans
-from .habits import Drift, Habits
+from ..vit import pair
 
-if TYPE_CHECKING:
-    from ..data.splits import Split
-
-SURE, UNSURE, UNKNOWN = STATUSES
-MOST_VECTORS, FEWEST_TO_CALIBRATE = 4000, 10
-_SUMMARY_KEY = "is_summary"
-_HEAD_SETTINGS_KEY = "lesson"  # in the stored notes
-_USUAL_SHARE = 0.95
-# Later photos are taken in other light, on other days, so they may lie well beyond the usual distance: three times as
-# far, or a quarter of the way to an unrelated picture, whichever is less.
-_ALLOWANCE, _WAY_TO_UNRELATED = 3.0, 0.25
+# Each attribute of an `OutOfDistribution`, and its tensor
+_DETECTOR = {name: f"habits.{name}" for name in ("heights", "usual", "counts", "weights", "centre")}
+_DETECTOR["threshold"] = "habits.most"
+_FEWEST_OLD_ROWS = 10  # `calibrate` took no fewer images.
 
 
 class NoTrainingSet(ValueError):
@@ -36,41 +29,27 @@ class NoTrainingSet(ValueError):
 
 
 @dataclass(frozen=True)
-class TrainingSet:
-    """It may hold a row for each photo, so it stays at home. Only its `summary` is ever published."""
+class HeadSettings:
+    """What fits a head again, if labels and a frozen backbone were all that it took."""
 
-    digests: np.ndarray  # of every training image, or none if the model was trained elsewhere
-    vectors: Tensor  # (some of the images, width): pooled, at unit length
-    farthest: float  # An image at a greater cosine distance from all of those is unknown.
-    least_confidence: float  # Below this an answer is unsure.
-    head_settings: dict[str, Any] | None  # what fits the head again, if labels and a frozen backbone were all it took
-    habits: Habits | None = None  # None with very few images, and in files of earlier releases
-    fingerprints: np.ndarray | None = None  # of the training images, for `data.duplicates.fingerprints`
-    is_summary: bool = False  # It was read from a published model, and its vectors are class means.
+    views: list[str]
+    balance: bool
+    target_accuracy: float
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """Only its abstainer is ever published."""
+
+    abstainer: Abstainer | None  # None if there were too few images to hide each among the others
+    digests: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # none, if it was trained elsewhere
+    fingerprints: np.ndarray | None = None  # for `data.duplicates.fingerprints`
+    head_settings: HeadSettings | None = None
 
     @property
     def knows_images(self) -> bool:
         """If not, nobody can tell whether the model was trained on an image."""
         return len(self.digests) > 0
-
-    def distances(self, pooled: Tensor) -> Tensor:
-        return 1 - (F.normalize(pooled) @ self.vectors.T).amax(1)
-
-    def status(self, logits: Tensor, pooled: Tensor, task: Task, drift: Drift | None = None) -> str:
-        """Of one image, which is also added to `drift`. deploying/status_graph.py follows this."""
-        if drift and self.habits:
-            drift.add(self.habits, logits, pooled, task)
-        if self.distances(pooled[None]) > self.farthest:
-            return UNKNOWN
-        distances = None if self.habits is None else self.habits.distances(pooled[None])
-        return SURE if self.is_sure(logits[None], distances, task) else UNSURE
-
-    def is_sure(self, logits: Tensor, distances: Tensor | None, task: Task) -> Tensor:
-        """Per image. `distances` are to the nearest class mean."""
-        is_confident = confidence(logits, task) >= self.least_confidence
-        if self.habits is None or distances is None:
-            return is_confident
-        return is_confident & (self.habits.strangeness(logits, distances, task) <= self.habits.most)
 
     def save(self, folder: Path) -> None:
         """Beside the weights that it belongs to."""
@@ -78,42 +57,37 @@ class TrainingSet:
 
     def write(self, file: Path, weights: Path) -> None:
         notes: dict[str, Any] = {
-            "farthest": self.farthest,
-            "least_confidence": self.least_confidence,
-            _HEAD_SETTINGS_KEY: self.head_settings,
+            "lesson": self.head_settings and asdict(self.head_settings),
+            "weights": digest(weights),
         }
-        notes["weights"] = digest(weights)
-        tensors = {
-            "digests": torch.from_numpy(np.unique(self.digests).view(np.int64)),
-            "vectors": self.vectors.half().contiguous(),
-            "notes": torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8),
-        }
+        tensors = {"digests": np.unique(self.digests).view(np.int64)}
         if self.fingerprints is not None:
-            tensors["fingerprints"] = torch.from_numpy(self.fingerprints)
-        if self.is_summary:
-            tensors[_SUMMARY_KEY] = torch.tensor(True)
-        save_file(tensors | (self.habits.tensors() if self.habits else {}), file)
+            tensors["fingerprints"] = self.fingerprints
+        if abstainer := self.abstainer:
+            notes |= {"farthest": abstainer.region.radius, "least_confidence": abstainer.least_confidence}
+            tensors |= {"vectors": abstainer.region.means, "is_summary": np.array(True)}
+            if detector := abstainer.out_of_distribution:
+                tensors |= {key: np.array(getattr(detector, name), np.float32) for name, key in _DETECTOR.items()}
+                tensors["habits.means"] = abstainer.region.means
+        save_file(tensors | {"notes": np.frombuffer(json.dumps(notes).encode(), np.uint8)}, file)
 
     @classmethod
     def of_model(cls, source: str | Path) -> "TrainingSet":
         file = find_file(source, TRAINING_SET)
         weights = find_file(source, "model.safetensors") if file else None  # A backbone's may not be needed whole.
-        cure = "run `vitkit calibrate MODEL DATA`, or drop --abstain"
         if file is None or weights is None:
-            raise NoTrainingSet(f"{source} lacks {TRAINING_SET}, which holds the thresholds for abstaining; {cure}")
+            raise NoTrainingSet(f"{source} lacks {TRAINING_SET}, which holds the thresholds for abstaining")
         try:
-            tensors = read_tensors(file)
-            notes = json.loads(tensors["notes"].numpy().tobytes())
-            made_for, notes["head_settings"] = notes.pop("weights"), notes.pop(_HEAD_SETTINGS_KEY)
-            digests, habits = tensors["digests"].numpy().view(np.uint64), Habits.among(tensors)
-            is_summary = _SUMMARY_KEY in tensors or _is_unmarked_summary(digests, tensors["vectors"], habits)
-            notes["fingerprints"] = tensors["fingerprints"].numpy() if "fingerprints" in tensors else None
-            found = cls(digests, tensors["vectors"].float(), **notes, habits=habits, is_summary=is_summary)
+            tensors = {name: each.numpy().copy() for name, each in read_tensors(file).items()}
+            notes = json.loads(tensors["notes"].tobytes())
+            is_stale = notes["weights"] != digest(weights) or find_file(source, ADAPTER_CONFIG)
+            if not is_stale:
+                abstainer = _abstainer_in(tensors, notes, source) if "vectors" in tensors else None
+                head_settings = notes["lesson"] and HeadSettings(**notes["lesson"])
+                return cls(abstainer, tensors["digests"].view(np.uint64), tensors.get("fingerprints"), head_settings)
         except (KeyError, ValueError, TypeError) as error:
             raise OSError(f"{file} is damaged ({error!r}); copy or download it again") from error
-        if made_for != digest(weights) or find_file(source, ADAPTER_CONFIG):
-            raise NoTrainingSet(f"the weights of {source} have changed since its {TRAINING_SET} was made; {cure}")
-        return found
+        raise NoTrainingSet(f"the weights of {source} have changed since its {TRAINING_SET} was made")
 
     @classmethod
     def if_any(cls, source: str | Path) -> "TrainingSet | None":
@@ -123,78 +97,65 @@ class TrainingSet:
             return None
 
 
-def _is_unmarked_summary(digests: np.ndarray, vectors: Tensor, habits: Habits | None) -> bool:
-    """Files of model format 2 do not say. Those that `calibrate` made have no digests either, but a row a photo."""
-    are_means = len(vectors) < FEWEST_TO_CALIBRATE if habits is None else torch.equal(vectors, habits.means.half())
-    return are_means and not len(digests)
+def abstainer_of(source: str | Path) -> Abstainer | None:
+    known = TrainingSet.if_any(source)
+    return known.abstainer if known else None
 
 
-def confidence(logits: Tensor, task: Task) -> Tensor:
-    """The chance that each image's whole answer is right."""
-    return logits.abs().sigmoid().prod(1) if task is Task.MULTI_LABEL else logits.softmax(1).amax(1)
+def require_abstainer(source: str | Path) -> Abstainer:
+    try:
+        if abstainer := TrainingSet.of_model(source).abstainer:
+            return abstainer
+        cause = f"{source} has learnt from fewer than {FEWEST_IN_A_MEAN} images"
+    except NoTrainingSet as error:
+        cause = str(error)
+    raise ValueError(f"{cause}; run `vitkit calibrate MODEL DATA`, or drop --abstain")
 
 
-@dataclass(frozen=True)
-class LeftOut:
-    """A model's answers to images that it has not learnt from. Its thresholds are fitted to these."""
-
-    logits: Tensor
-    right: Tensor
-    distances: Tensor | None = None  # to the nearest of the `means`
-    means: Tensor | None = None
-
-    def thresholds(self, task: Task, target_accuracy: float) -> tuple[float, Habits | None]:
-        least = least_confidence(confidence(self.logits, task).numpy(), self.right.numpy(), target_accuracy)
-        if self.distances is None or self.means is None:
-            return least, None
-        return least, Habits.of(self.logits, self.right, self.distances, self.means, task, target_accuracy)
+def write_published(folder: Path, file: Path, weights: Path) -> None:
+    """What a push sends in place of the folder's training set, if anything. `weights` are those that it sends."""
+    if abstainer := abstainer_of(folder):
+        TrainingSet(abstainer).write(file, weights)
 
 
-def least_confidence(confidences: np.ndarray, right: np.ndarray, target: float) -> float:
-    """The lowest threshold above which the answers reach the target: as they turned out, and by their own scores."""
-    order = np.argsort(-confidences, kind="stable")
-    counts = np.arange(1, len(order) + 1)
-    accuracies = np.minimum(np.cumsum(right[order]), np.cumsum(confidences[order], dtype=float)) / counts
-    ends_a_tie = np.append(np.diff(confidences[order]) < 0, True)
-    enough = np.flatnonzero((accuracies >= target) & ends_a_tie)
-    threshold = float(confidences[order[enough[-1]]]) if len(enough) else 2.0  # No score reaches that.
-    # A few images may hold no high score at all. Scores from here to 1 average the target, unless they prove wrong.
-    high = 2 * target - 1
-    is_high = confidences >= high
-    return min(threshold, high) if right[is_high].sum() >= target * is_high.sum() and high > 0.5 else threshold
+def _abstainer_in(tensors: dict[str, np.ndarray], notes: dict[str, Any], source: str | Path) -> Abstainer | None:
+    task, detector = task_of(read_architecture(source).task), None
+    if "habits.means" in tensors:
+        saved: dict[str, Any] = {name: tensors[key][()] for name, key in _DETECTOR.items()}
+        detector = OutOfDistribution(task, **saved)
+    vectors = tensors["vectors"].astype(np.float32)
+    region: KnownRegion | None = KnownRegion(tensors.get("habits.means", vectors), notes["farthest"])
+    if "is_summary" not in tensors and _has_a_row_a_photo(tensors):
+        region = _migrated_region(vectors, tensors.get("habits.means"), notes["farthest"], source, task)
+    return Abstainer(task, region, notes["least_confidence"], detector) if region else None
 
 
-def distances_to_other_groups(vectors: Tensor, groups: np.ndarray, reference: np.ndarray, count: int = 1) -> Tensor:
-    """From each of the unit vectors to the `count` nearest `reference` ones outside its own group, on average."""
-    numbers = torch.from_numpy(np.unique(groups, return_inverse=True)[1])
-    distances = []
-    for part, own in zip(vectors.split(1024), numbers.split(1024), strict=True):
-        cosines = (part @ vectors[reference].T).masked_fill_(own[:, None] == numbers[reference], 0)
-        distances.append(1 - cosines.topk(min(count, len(reference))).values.mean(1))
-    return torch.cat(distances)
+# Releases before run format 4 kept each photo's vector at home, and published class means under the same name.
 
 
-def class_means_of(examples: "Split", pooled: Tensor) -> ClassMeans | None:
-    kept = _kept(examples)
-    labels = [frozenset(examples.labels[index] or ()) for index in kept.tolist()]
-    return ClassMeans.of(pooled[kept], labels, np.asarray(examples.groups)[kept])
+def _has_a_row_a_photo(tensors: dict[str, np.ndarray]) -> bool:
+    if len(tensors["digests"]):
+        return True
+    if "habits.means" in tensors:
+        return not np.array_equal(tensors["vectors"], tensors["habits.means"].astype(np.float16))
+    return len(tensors["vectors"]) >= _FEWEST_OLD_ROWS
 
 
-def _kept(examples: "Split") -> np.ndarray:
-    return np.sort(examples.even_order(seed=0)[:MOST_VECTORS])
+def _migrated_region(
+    vectors: np.ndarray, means: np.ndarray | None, radius: float, source: str | Path, task: Task
+) -> KnownRegion | None:
+    """Any `means` stay, since two sets of them that differ by one image would give that image away."""
+    classes = _answered_classes(vectors, source, task) if means is None else (vectors @ means.T).argmax(1).tolist()
+    if (found := ClassMeans.fit(vectors, classes, groups=np.arange(len(vectors)))) is None:
+        return None
+    region = found.region()
+    return KnownRegion(region.means if means is None else means, max(region.radius, radius))
 
 
-def known_region(examples: "Split", pooled: Tensor, held_out: Tensor | None = None) -> tuple[Tensor, float]:
-    """The `vectors` and `farthest` of a training set, from the pooled vectors of its images and of any others."""
-    kept = _kept(examples)
-    vectors = F.normalize(pooled[kept])
-    distances = [distances_to_other_groups(vectors, np.asarray(examples.groups)[kept], np.arange(len(kept)))]
-    if held_out is not None:
-        distances.append(1 - (F.normalize(held_out[:MOST_VECTORS]) @ vectors.T).amax(1))
-    return vectors, max(map(farthest_known, distances))
-
-
-def farthest_known(distances: Tensor) -> float:
-    """From the distances of held-out images to their nearest training image."""
-    usual = max(float(distances.quantile(_USUAL_SHARE)), 1e-3)  # The vectors are stored in half precision.
-    return min(_ALLOWANCE * usual, usual + _WAY_TO_UNRELATED * (1 - usual))
+@torch.no_grad()
+def _answered_classes(vectors: np.ndarray, source: str | Path, task: Task) -> list[Any]:
+    """The vectors were stored with no labels, and without their length, which a final norm makes alike for all."""
+    model = open_model(source)
+    blank = model.outputs(torch.zeros(1, model.config.num_channels, *pair(model.config.image_size))).pooled
+    logits = model.plain_logits(torch.from_numpy(vectors) * blank.norm())
+    return [()] * len(vectors) if logits is None else task.answers(logits.numpy(), model.config.labels)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..inference.habits import Drift
+from ..heads.out_of_distribution import Drift
 from ..support.outputs import UNFINISHED, move, writing
 from .listing import Key, key_of
 from .ranges import Range, joined, without

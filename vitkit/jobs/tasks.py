@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from .. import architecture
 from ..formats.opening import optimized_precision, read_architecture
+from ..heads.out_of_distribution import Drift
 from ..image_reading import ImageError
 from ..inference.classifier import Classifier
 from ..inference.embedding import Embedder
-from ..inference.habits import Drift
-from ..inference.training_set import TrainingSet
+from ..inference.training_set import abstainer_of
 from ..repository import ADAPTER_CONFIG, SHIPPED, find_file
 from ..support.ownership import CARD, RECEIPT, RUN_FILE, SEARCH_RECORD, digest, model_files
 
@@ -31,7 +31,7 @@ class Predicting:
     is_multi_label: bool = False
 
     def settled(self) -> "Predicting":
-        abstain = TrainingSet.if_any(self.model) is not None if self.abstain is None else self.abstain
+        abstain = abstainer_of(self.model) is not None if self.abstain is None else self.abstain
         is_multi_label = read_architecture(self.model).task is architecture.Task.MULTI_LABEL
         return replace(self, abstain=abstain, is_multi_label=is_multi_label)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ..data.inputs import Input, with_results
+from ..heads.out_of_distribution import Drift
 from ..image_reading import ImageError, UnreachableImage
-from ..inference.habits import Drift
 from ..support.text import valid_unicode
 from .listing import ListingReader, Span
 from .tasks import Task

@@ -1,32 +1,33 @@
 """Look at a labelled set through a frozen backbone, with the features that `train` has cached."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..architecture import Task
 from ..data.duplicates.finding import members
 from ..data.preparation import prepare
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
-from ..features.probing import ProbeData, read_features
-from ..features.reader import FeatureReader
+from ..features.encoder import Encoder
+from ..features.probing import HeadData, encode_for_head
+from ..heads.label_noise import DOUBTFUL, judge_labels
+from ..heads.tasks import task_of
 from ..repository import find_file
 from ..support.machine import pick_device
 from ..support.ownership import TRAINING_SET
 from ..support.presets import PRESETS
 from ..support.text import first_few
 from ..training.building import build_model
-from ..training.doubts import DOUBTFUL
 from ..training.proportions import needs_padding
 from ..training.settings import Settings
-from .labels import confused_classes, judge_labels, suggestions
 from .outliers import find_outliers
+
+_LEAST_CONFUSED_SHARE, _FEWEST_CONFUSED = 0.2, 3
 
 logger = logging.getLogger("vitkit")
 
@@ -47,7 +48,7 @@ class Findings:
     outliers: dict[int, float] = field(default_factory=dict)
     checked: frozenset[int] = frozenset()
     skipped: list[str] = field(default_factory=list)
-    reader: FeatureReader | None = None  # None if there are no labelled images
+    encoder: Encoder | None = None  # None if there are no labelled images
 
     @cached_property
     def labels(self) -> list[Labels]:
@@ -79,13 +80,13 @@ class Findings:
         return len({frozenset(self.labels[index]) for index in group}) > 1
 
     def record(self) -> dict[str, Any]:
-        path, labels, task = self.images.describe, self.labels, self.reviewed.task
+        path, labels, task = self.images.describe, self.labels, task_of(self.reviewed.task)
         in_conflict = set(chain(*self.conflicts))
         issues = [
             {
                 "path": path(i),
-                "label": recorded(labels[i], task),
-                "suggested": recorded(self.suggested[i], task),
+                "label": task.as_json(labels[i]),
+                "suggested": task.as_json(self.suggested[i]),
                 "score": self.chance_wrong[i],
                 "conflict": i in in_conflict,
             }
@@ -93,7 +94,7 @@ class Findings:
         ]
         return {
             "conflicts": [
-                [{"path": path(i), "label": recorded(labels[i], task)} for i in each] for each in self.conflicts
+                [{"path": path(i), "label": task.as_json(labels[i])} for i in each] for each in self.conflicts
             ],
             "label_issues": issues,
             "near_duplicates": [list(map(path, group)) for group in self.near_duplicates],
@@ -108,11 +109,6 @@ class Findings:
         }
 
 
-def recorded(names: Labels, task: Task) -> str | list[str]:
-    return list(names) if task is Task.MULTI_LABEL else names[0]
-
-
-@torch.no_grad()
 def examine(
     data: LabelledData, source: str, split: str | None, model: str, device: str | None, skip_unreadable: bool
 ) -> Findings:
@@ -133,14 +129,13 @@ def examine(
     checked = frozenset(index for index, file in enumerate(images.file_names()) if file in data.checked)
 
     pads = needs_padding(images, found.aspects_of(images))
-    reader = feature_reader(model, replace(reviewed, named_classes=data.named_classes), device, found.bit_depth, pads)
-    probe_data = ProbeData(images, scores_all=True)
-    pooled, features = read_features(reader, probe_data, len(images))[:2]
+    encoder = encoder_for(model, replace(reviewed, named_classes=data.named_classes), device, found.bit_depth, pads)
+    head_data = HeadData(images, reviewed.classes, task_of(reviewed.task), scores_all=True)
+    features = encode_for_head(encoder, head_data.parts).scaled()
     suggested, chance_wrong = [names or () for names in images.labels], [0.0] * len(images)
     if len(reviewed.classes) > 1:
-        verdicts = judge_labels(features, probe_data.problem(reviewed.classes, reviewed.task))
-        suggested = suggestions(verdicts.logits, reviewed.classes, reviewed.task)
-        chance_wrong = verdicts.chance_wrong.tolist()
+        logits, doubts = judge_labels(features.vectors, head_data.problem)
+        suggested, chance_wrong = head_data.task.answers(logits, reviewed.classes), doubts.tolist()
     return Findings(
         reviewed,
         set_aside,
@@ -148,10 +143,10 @@ def examine(
         suggested,
         chance_wrong,
         list(members(alike)),
-        {index: score for index, score in find_outliers(images, pooled).items() if index not in checked},
+        {index: score for index, score in find_outliers(images, features.pooled).items() if index not in checked},
         checked,
         list(found.unreadable),
-        reader,
+        encoder,
     )
 
 
@@ -162,13 +157,27 @@ def _splits_to_review(data: LabelledData, asked: str | None, source: str) -> lis
     return list(data.splits) if asked == "all" else [pick_split(data, asked, source)]
 
 
-def feature_reader(
+def encoder_for(
     model: str, data: LabelledData, device: str | None, bit_depth: int | None = None, pads: bool = False
-) -> FeatureReader:
+) -> Encoder:
     """Built as `train` builds it, so that the cache serves both. A trained model keeps its own framing."""
     if model in PRESETS:
         raise ValueError(f"review needs pretrained weights, and {model} has none; drop --model")
     was_trained = find_file(model, TRAINING_SET) is not None
     settings = Settings(None, model=model, method="head", centre_crop=was_trained, pad=pads and not was_trained)
     built = build_model(settings, data, allow_pickle=False, found_depth=bit_depth)
-    return FeatureReader(built.eval(), pick_device(device))
+    return Encoder(built.eval(), pick_device(device))
+
+
+def confused_classes(labels: list[Labels], suggested: list[Labels]) -> list[dict[str, Any]]:
+    """Pairs whose images are often taken for each other. At a share of one half, nothing tells them apart."""
+    sizes = Counter(name for names in labels for name in names)
+    mistakes = Counter[Labels]()
+    for true, said in zip(map(set, labels), map(set, suggested), strict=True):
+        mistakes.update(tuple(sorted((missed, added))) for missed in true - said for added in said - true)
+    shares = {pair: count / sum(sizes[name] for name in pair) for pair, count in mistakes.items()}
+    return [
+        {"classes": list(pair), "share": shares[pair], "count": mistakes[pair]}
+        for pair in sorted(shares, key=lambda pair: (-shares[pair], pair))
+        if shares[pair] >= _LEAST_CONFUSED_SHARE and mistakes[pair] >= _FEWEST_CONFUSED
+    ]

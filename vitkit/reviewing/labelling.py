@@ -7,19 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..architecture import Task
 from ..data.audit import audit, digest_of, require_readable
 from ..data.splits import LabelledData, Labels, Split
-from ..features.probing import ProbeData, read_features
-from ..features.reader import FeatureReader
-from ..features.ridge import solve
+from ..features.encoder import Encoder
+from ..features.probing import HeadData, encode_for_head
+from ..heads.ridge import solve
+from ..heads.tasks import Task, task_of
 from ..training.names import ClassNames, are_words, has_text_tower
 from ..training.proportions import needs_padding
-from .findings import Findings, feature_reader, recorded
-from .labels import suggestions
+from .findings import Findings, encoder_for
 from .ranking import most_useful_first
 
 logger = logging.getLogger("vitkit")
@@ -39,7 +36,7 @@ class NewPhotos:
         return [
             {
                 "path": self.images.describe(index),
-                "suggested": recorded(self.suggested[index], task) if self.basis else None,
+                "suggested": task.as_json(self.suggested[index]) if self.basis else None,
                 "score": self.scores[index] if self.basis else None,
             }
             for index in self.order
@@ -56,10 +53,10 @@ def look_at_new(
     images = _without_known(new.splits["unlabelled"], {*labelled_digests(findings), *map(digest_of, data.dropped)})
     if not len(images):
         return NewPhotos(skipped=list(found.unreadable))
-    reader = findings.reader
-    if reader is None:
-        reader = feature_reader(model, data, device, found.bit_depth, needs_padding(images, found.aspects_of(images)))
-    ranked = rank_new(reader, findings.images, images, data.classes, data.task, _names(model, data))
+    encoder = findings.encoder
+    if encoder is None:
+        encoder = encoder_for(model, data, device, found.bit_depth, needs_padding(images, found.aspects_of(images)))
+    ranked = rank_new(encoder, findings.images, images, data.classes, task_of(data.task), _names(model, data))
     if ranked.basis is None:
         logger.info(f"the names of the classes tell {model} nothing, so it suggests none until two have some labels")
     return replace(ranked, skipped=list(found.unreadable))
@@ -85,49 +82,38 @@ def _without_known(pool: Split, known: set[int]) -> Split:
 
 
 def _names(model: str, data: LabelledData) -> ClassNames | None:
-    can_read = data.named_classes and data.task is Task.SINGLE_LABEL and are_words(data.classes)
+    can_read = data.named_classes and not task_of(data.task).is_multi_label and are_words(data.classes)
     return ClassNames(model, data.classes) if can_read and has_text_tower(model) else None
 
 
-@torch.no_grad()
 def rank_new(
-    reader: FeatureReader, labelled: Split, new: Split, classes: list[str], task: Task, names: ClassNames | None = None
+    encoder: Encoder, labelled: Split, new: Split, classes: list[str], task: Task, names: ClassNames | None = None
 ) -> NewPhotos:
     """`labelled` may be empty."""
     known = len(labelled)
-    pooled, placed = read_features(reader, ProbeData(labelled + new if known else new), known + len(new))[:2]
-    prior = None
-    if names and (not known or names.are_telling(pooled[:known], labelled.targets(classes, task))):
+    features = encode_for_head(encoder, [(labelled + new if known else new, "whole")]).scaled()
+    pooled, vectors, prior = features.pooled, features.vectors, None
+    if names and (not known or names.are_telling(pooled[:known], labelled)):
         prior = names.head(pooled)(pooled)
     if len(labelled.counts()) < 2:
-        order = most_useful_first(placed, known, torch.ones(len(new)))
+        order = most_useful_first(vectors, known, np.ones(len(new), np.float32))
         if prior is None:
             return NewPhotos(new, order)
         return _with_suggestions(NewPhotos(new, order, "names"), prior[known:], classes, task)
 
     if prior is None:  # Nothing is known of a class that has no image yet.
         classes = list(labelled.counts())
-    problem = ProbeData(labelled).problem(classes, task)
-    head = solve(placed[:known], problem if prior is None else replace(problem, prior=prior[:known]))
-    logits = placed[known:] @ head.weight.T + head.bias
+    problem = HeadData(labelled, classes, task).problem
+    head = solve(vectors[:known], problem if prior is None else replace(problem, prior=prior[:known]))
+    logits = head.linear(vectors[known:])
     if prior is not None:
         logits += head.prior_share * prior[known:]
-    _, margins = _certainty(logits, task)
-    order = most_useful_first(placed, known, 1 - margins)
+    first, second = task.closest_call(logits)
+    order = most_useful_first(vectors, known, 1 - (first - second))
     return _with_suggestions(NewPhotos(new, order, "labels"), logits, classes, task)
 
 
-def _with_suggestions(new: NewPhotos, logits: Tensor, classes: list[str], task: Task) -> NewPhotos:
-    scores, _ = _certainty(logits, task)
-    seconds = [] if task is Task.MULTI_LABEL else logits.topk(2).indices[:, 1].tolist()
-    runners_up = [classes[index] for index in seconds]
-    return replace(new, suggested=suggestions(logits, classes, task), scores=scores.tolist(), runners_up=runners_up)
-
-
-def _certainty(logits: Tensor, task: Task) -> tuple[Tensor, Tensor]:
-    """The chance of each answer, and its lead over the next best. Of several labels, the least sure one counts."""
-    if task is Task.MULTI_LABEL:
-        chance = logits.abs().amin(1).sigmoid()
-        return chance, 2 * chance - 1
-    first, second = logits.softmax(1).topk(2).values.T
-    return first, first - second
+def _with_suggestions(new: NewPhotos, logits: np.ndarray, classes: list[str], task: Task) -> NewPhotos:
+    scores, _ = task.closest_call(logits)
+    runners_up = [] if task.is_multi_label else [classes[index] for index in np.argsort(-logits)[:, 1]]
+    return replace(new, suggested=task.answers(logits, classes), scores=scores.tolist(), runners_up=runners_up)

@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 from ..architecture import Task
 from ..data.options import ReadOptions
 from ..data.splits import LabelledData, Split
+from ..heads.label_noise import DOUBTFUL
 from ..pages.rendering import render, thumbnail
 from ..support.machine import map_ahead
-from ..training.doubts import DOUBTFUL
 from .earlier import add_earlier_work
 from .findings import Findings
 from .keys import Row, add_keys, scope_of

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..inference.classifier import Classifier
-from ..inference.engines import EngineOutputs
 from ..inference.engines.choice import warm_up
 from ..inference.engines.workers import worker_count
 from ..support.machine import cores
@@ -25,7 +24,7 @@ class Batcher:
     """Only the event loop's thread touches the queue."""
 
     def __init__(self, classifier: Classifier) -> None:
-        self._classifier, self._known = classifier, classifier.training_set
+        self._classifier, self._abstainer = classifier, classifier.abstainer
         is_cpu = classifier.engine.device.type == "cpu"
         # On a CPU each core takes its own images. A core that ends its part of one batch goes on with a second.
         self._cores, self._most_running = (worker_count(), 2) if is_cpu else (1, 1)
@@ -96,7 +95,8 @@ class Batcher:
                     future.set_result(result)
 
     def _results(self, images: tuple[Tensor, ...]) -> list[Result]:
-        return [(row.logits, self._status(row)) for row in self._classifier.engine(torch.stack(images)).rows()]
-
-    def _status(self, row: EngineOutputs) -> str | None:
-        return self._known.status(row.logits, row.pooled, self._classifier.task) if self._known else None
+        outputs = self._classifier.engine(torch.stack(images))
+        if self._abstainer is None:
+            return [(logits, None) for logits in outputs.logits]
+        statuses = self._abstainer.statuses(outputs.logits.numpy(), outputs.pooled.numpy())
+        return list(zip(outputs.logits, statuses, strict=True))

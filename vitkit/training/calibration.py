@@ -7,32 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..architecture import PRECISION_KEY, Task
+from ..architecture import PRECISION_KEY
+from ..architecture import Task as ProblemType
 from ..data.options import ReadOptions
 from ..data.preparation import Prepared, prepare
 from ..data.sources import describe, load_data, pick_split
-from ..data.splits import LabelledData, Split, dense
+from ..data.splits import LabelledData, Split
 from ..data.unseen import unseen
 from ..evaluation.metrics import Scorecard
-from ..features.calibration import fit_temperature
+from ..features.probing import class_means_of
 from ..formats.onnx_format import require_onnx
 from ..formats.opening import int8_graph, note_precision, open_model, optimized_precision
+from ..heads.abstainer import Abstainer
+from ..heads.calibration import fit_temperature
+from ..heads.class_means import FEWEST_IN_A_MEAN, MOST_IN_ALL_MEANS, ClassMeans
+from ..heads.tasks import Task, task_of
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
-from ..inference.decisions import is_right
 from ..inference.learnt import learnt_digests
-from ..inference.training_set import (
-    FEWEST_TO_CALIBRATE,
-    MOST_VECTORS,
-    LeftOut,
-    TrainingSet,
-    class_means_of,
-    farthest_known,
-    known_region,
-)
+from ..inference.training_set import TrainingSet
 from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_config
 from ..support.outputs import output_folder
 from ..support.ownership import (
@@ -48,7 +42,8 @@ from ..support.ownership import (
 )
 from ..support.text import first_few
 from .methods.tuning import divide_logits
-from .objective import label_rows
+
+FEWEST_TO_CALIBRATE = 10
 
 logger = logging.getLogger("vitkit")
 
@@ -84,41 +79,32 @@ class Calibration:
 
     def _fit(self) -> tuple[dict[str, Any], TrainingSet]:
         classifier = Classifier(self.model, device=self.device)
-        classes, task = classifier.labels, classifier.task
-        if task is Task.REGRESSION:
+        if classifier.task is ProblemType.REGRESSION:
             raise ValueError(f"{self.model} is a regression model, and has no scores to calibrate; give a classifier")
-        data = load_data(self.data, self.reading, classes, multi_label=task is Task.MULTI_LABEL)
+        classes, task = classifier.labels, task_of(classifier.task)
+        data = load_data(self.data, self.reading, classes, multi_label=task.is_multi_label)
         prepared = prepare(data, self.skip_unreadable)
         earlier = TrainingSet.if_any(self.model)
         learnt = learnt_digests(self.model, earlier, prepared.audit.sketches)
         name, judges, basis = self._unseen_images(data, prepared, learnt)
-        targets = torch.from_numpy(dense(judges.targets(classes, task)))
+        labels = task.labels(judges, classes).toarray()
         logits, pooled = classifier.logits_and_pooled(judges, "calibrating")
-        temperature = _temperature(logits, targets, task, may_be_learnt=learnt is None)
-
+        temperature = _temperature(logits, labels, task, may_be_learnt=learnt is None)
         before, after = Scorecard(classes, task), Scorecard(classes, task)
-        before.add(logits, targets)
-        after.add(logits / temperature, targets)
-        distances: Tensor | None
-        means: Tensor | None
-        knows_images = earlier is not None and earlier.knows_images
-        examples = (judges, pooled) if knows_images else _examples(classifier, prepared, name, judges, pooled)
-        if earlier is not None and knows_images and earlier.habits:
-            distances, means = earlier.habits.distances(pooled), earlier.habits.means
-        else:
-            distances, means = _distances_to_means(*examples, len(judges))
-        left_out = LeftOut(logits / temperature, is_right(logits, targets, task), distances, means)
-        least, habits = left_out.thresholds(task, self.target_accuracy)
-        if earlier is not None and knows_images:
-            head_settings = earlier.head_settings and earlier.head_settings | {"target_accuracy": self.target_accuracy}
-            farthest = max(earlier.farthest, farthest_known(earlier.distances(pooled)))
-            known = replace(
-                earlier, farthest=farthest, least_confidence=least, head_settings=head_settings, habits=habits
-            )
-        else:
-            known = TrainingSet(np.empty(0, np.uint64), *known_region(*examples), least, None, habits)
+        before.add(logits, labels)
+        after.add(logits / temperature, labels)
 
-        abstention = after.abstention(known.is_sure(left_out.logits, distances, task).numpy(), judges.groups)
+        known = earlier if earlier and earlier.knows_images else TrainingSet(None)
+        if known.abstainer:
+            region, distances = known.abstainer.region, known.abstainer.region.distances(pooled)
+        else:
+            means = _class_means(classifier, prepared, name, judges, pooled)
+            region, distances = means.region(), means.left_out_distances(pooled, np.asarray(judges.groups))
+        abstainer = Abstainer.fit(task, region, logits / temperature, labels, distances, self.target_accuracy)
+        head_settings = known.head_settings and replace(known.head_settings, target_accuracy=self.target_accuracy)
+        known = replace(known, abstainer=abstainer, head_settings=head_settings)
+
+        abstention = after.abstention(abstainer.is_sure(logits / temperature, distances), judges.groups)
         results = after.summary(judges.groups) | basis
         results |= {
             "abstention": abstention | {"target_accuracy": self.target_accuracy},
@@ -149,35 +135,27 @@ class Calibration:
         )
 
 
-def _temperature(logits: Tensor, targets: Tensor, task: Task, may_be_learnt: bool) -> float:
-    rows, _ = label_rows(targets, logits.shape[1], task)
-    temperature = fit_temperature(logits, rows, task)
-    if may_be_learnt and temperature < 1 and is_right(logits, targets, task).all():
+def _temperature(logits: np.ndarray, labels: np.ndarray, task: Task, may_be_learnt: bool) -> float:
+    temperature = fit_temperature(logits, labels, task)
+    if may_be_learnt and temperature < 1 and task.is_right(logits, labels).all():
         logger.warning("no answer is wrong, as on a model's own training images, so the scores are not made any surer")
         return 1.0
     return temperature
 
 
-def _examples(
-    classifier: Classifier, prepared: Prepared, split: str, examples: Split, pooled: Tensor
-) -> tuple[Split, Tensor]:
-    """The split's images and `pooled` vectors, then any training images, which show where known ones lie too."""
+def _class_means(
+    classifier: Classifier, prepared: Prepared, split: str, images: Split, pooled: np.ndarray
+) -> ClassMeans:
+    """Of the split's images, and of any training images, which show where known ones lie too."""
     if split != "train" and "train" in prepared.splits:
-        train = prepared.grouped("train").even_sample(MOST_VECTORS, seed=0)
-        examples, pooled = examples + train, torch.cat([pooled, classifier.logits_and_pooled(train, "encoding")[1]])
-    counts = examples.counts()
-    missing = [name for name in classifier.labels if name not in counts]
-    if missing:
+        train = prepared.grouped("train").even_sample(MOST_IN_ALL_MEANS, seed=0)
+        images, pooled = images + train, np.concatenate([pooled, classifier.logits_and_pooled(train, "encoding")[1]])
+    counts = images.counts()
+    if missing := [name for name in classifier.labels if name not in counts]:
         logger.warning(f"there are no images of {first_few(missing)}, so --abstain may call those unknown; add some")
-    return examples, pooled
-
-
-def _distances_to_means(examples: Split, pooled: Tensor, count: int) -> tuple[Tensor | None, Tensor | None]:
-    """For the first `count` examples, each left out; and the class means."""
-    found = class_means_of(examples, pooled)
-    if found is None:
-        return None, None
-    return found.distances(pooled[:count], np.asarray(examples.groups)[:count]), found.means
+    if (means := class_means_of(images, pooled)) is None:
+        raise ValueError(f"fewer than {FEWEST_IN_A_MEAN} of these images are different ones; give more")
+    return means
 
 
 def _save_divided(source: str, temperature: float, folder: Path) -> None:

@@ -11,7 +11,7 @@ class Effort:
     folds: int | None = None  # on which tuning is scored
 
     def __post_init__(self) -> None:
-        from ..features.reader import VIEWS  # It needs torch.
+        from ..features.encoder import VIEWS  # It needs torch.
 
         if self.views[:1] != ["whole"] or not set(self.views) <= set(VIEWS):
             raise ValueError(f"views is {self.views!r}; it must start with 'whole', and choose among {VIEWS}")

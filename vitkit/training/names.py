@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
+from ..data.splits import Split
+from ..heads.ridge import Linear
+from ..heads.tasks import SINGLE_LABEL
 from ..repository import read_config
 from .settings import Settings
 
@@ -50,8 +53,7 @@ class ClassNames:
     classes: list[str]
     allow_pickle: bool = False
 
-    @torch.no_grad()
-    def head(self, pooled: Tensor) -> nn.Linear:
+    def head(self, pooled: np.ndarray) -> Linear:
         """From the pooled vector to logits.
 
         These models compare by cosine. A linear head cannot divide by each image's length, so it divides by that of
@@ -60,20 +62,20 @@ class ClassNames:
         directions, projection = self._read
         if projection is not None:  # CLIP's
             directions, pooled = directions @ projection, pooled @ projection.T
-        weight = directions / pooled.norm(dim=1).mean()
-        head = nn.Linear(weight.shape[1], len(self.classes), device="meta")
+        weight = directions / np.linalg.norm(pooled, axis=1).mean()
         # What all classes share says nothing, and would only be more for the images to correct.
-        head.load_state_dict({"weight": weight - weight.mean(0), "bias": torch.zeros(len(weight))}, assign=True)
-        return head.requires_grad_(False)
+        return Linear(weight - weight.mean(0), np.zeros(len(weight), np.float32))
 
-    def are_telling(self, pooled: Tensor, ids: np.ndarray) -> bool:
+    def are_telling(self, pooled: np.ndarray, images: Split) -> bool:
         """Whether the names alone sort these images well, class for class."""
-        right = self.head(pooled)(pooled).argmax(1).numpy() == ids
+        ids = SINGLE_LABEL.labels(images, self.classes).argmax(1)
+        right = self.head(pooled)(pooled).argmax(1) == ids
         chance = 1 / len(self.classes)
         return np.mean([right[ids == each].mean() for each in np.unique(ids)]) >= chance + _TELLING * (1 - chance)
 
     @cached_property
-    def _read(self) -> tuple[Tensor, Tensor | None]:
+    @torch.no_grad()
+    def _read(self) -> tuple[np.ndarray, np.ndarray | None]:
         """Each name's direction, times the model's scale for logits; and any projection of the images."""
         options = {"use_safetensors": not self.allow_pickle, "dtype": torch.float32, "output_loading_info": True}
         towers, info = AutoModel.from_pretrained(self.source, trust_remote_code=False, **options)
@@ -82,7 +84,8 @@ class ClassNames:
                 f"{self.source} lacks the tensor {min(info['missing_keys'])}; restore or download it again"
             )
         directions = _text_directions(towers, open_tokenizer(self.source), self.classes) * towers.logit_scale.exp()
-        return directions, towers.visual_projection.weight if hasattr(towers, "visual_projection") else None
+        projection = towers.visual_projection.weight.detach().numpy() if hasattr(towers, "visual_projection") else None
+        return directions.numpy(), projection
 
 
 def as_words(name: str) -> str:

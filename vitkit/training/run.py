@@ -14,7 +14,7 @@ from transformers import set_seed
 from ..data.audit import warn_of_imbalance
 from ..formats.downloading import download_weights
 from ..hub import publishing
-from ..inference.summary import write_summary
+from ..inference.training_set import write_published
 from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
@@ -191,7 +191,7 @@ def _push(output: Path, options: Options) -> dict[str, Any]:
     if not options.push_to_hub:
         return {}
     try:
-        with publishing.prepared(output, options.push_to_hub, options.private, write_summary) as upload:
+        with publishing.prepared(output, options.push_to_hub, options.private, write_published) as upload:
             upload.send()
     except OSError as error:
         raise OSError(f"{error}. The model is safe in {output}") from error

@@ -1,27 +1,22 @@
 """A fitted model as a folder that is ready for the Hub: its scores, charts, card and record."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..data.splits import dense
 from ..evaluation import charts
 from ..evaluation.metrics import Scorecard
+from ..heads.abstainer import Abstainer
+from ..heads.label_noise import DOUBTFUL, chance_wrong
 from ..hub.card import Training, write_card
-from ..inference.decisions import is_right
-from ..inference.training_set import LeftOut, TrainingSet, class_means_of, known_region
+from ..inference.training_set import HeadSettings, TrainingSet
 from ..repository import keep_records_at_home
 from ..support.outputs import OutputFolder, write_json
 from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
-from .doubts import DOUBTFUL, chance_wrong
 from .inputs import Inputs
 from .methods import get_method
 from .methods.base import Fitted, Job, Predictions
-from .objective import label_rows
 from .records import Record
 
 
@@ -31,12 +26,14 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
     results: dict[str, Any] = {}
     scorecard = known = None
     if scored is not None:
-        scorecard = Scorecard(data.classes, data.task)
-        scorecard.add(scored.logits, scored.split.targets(data.classes, data.task))
-        known, distances = _training_set(job, fitted, scored)
+        scorecard = Scorecard(data.classes, job.task)
+        scorecard.add(scored.logits, job.task.labels(scored.split, data.classes))
+        known = _training_set(job, fitted, scored, inputs.fingerprints)
         results = _scores(job, fitted, scored, scorecard)
-        is_sure = known.is_sure(scored.logits, distances, data.task)
-        abstention = scorecard.abstention(is_sure.numpy(), scored.split.groups)
+        is_sure = np.zeros(len(scored.split), bool)
+        if known.abstainer:
+            is_sure = known.abstainer.is_sure(scored.logits, scored.distances)
+        abstention = scorecard.abstention(is_sure, scored.split.groups)
         results["abstention"] = abstention | {"target_accuracy": settings.target_accuracy}
         results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
         results |= inputs.basis
@@ -63,7 +60,7 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
     with OutputFolder(job.output).replacing(keep=best) as draft:
         fitted.model.save_pretrained(draft)
         if known is not None:
-            replace(known, fingerprints=inputs.fingerprints).save(draft)
+            known.save(draft)
         if scorecard is not None:
             charts.confusion(scorecard).savefig(draft / CONFUSION_CHART)
         if fitted.history:
@@ -75,38 +72,22 @@ def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: li
 
 
 def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard) -> dict[str, Any]:
-    classes, task = job.data.classes, job.data.task
-    targets = torch.from_numpy(dense(scored.split.targets(classes, task)))
+    labels = job.task.labels(scored.split, job.data.classes).toarray()
     scores = scorecard.summary(scored.split.groups) | {"scored_by": scored.how}
-    if plain_head := fitted.model.plain_head:
-        plain_logits = scored.plain_logits if scored.pooled is None else plain_head(scored.pooled)
-        if plain_logits is not None:
-            scores["plain_head_accuracy"] = float(is_right(plain_logits, targets, task).float().mean())
-    rows, _ = label_rows(targets, len(classes), task)
-    are_unchecked = torch.tensor([file not in job.data.checked for file in scored.split.file_names()])
-    are_doubtful = chance_wrong(scored.logits, rows, task) > DOUBTFUL
+    if fitted.model.plain_head and scored.plain_logits is not None:
+        scores["plain_head_accuracy"] = job.task.accuracy(scored.plain_logits, labels)
+    are_unchecked = np.array([file not in job.data.checked for file in scored.split.file_names()])
+    are_doubtful = chance_wrong(scored.logits, labels, job.task) > DOUBTFUL
     return scores | {"doubtful_labels": int((are_doubtful & are_unchecked).sum())}
 
 
-def _training_set(job: Job, fitted: Fitted, scored: Predictions) -> tuple[TrainingSet, Tensor | None]:
-    """And the distance of each scored image to the nearest class mean."""
-    assert fitted.examples is not None
+def _training_set(job: Job, fitted: Fitted, scored: Predictions, fingerprints: np.ndarray | None) -> TrainingSet:
     assert fitted.trained_on is not None
-    settings, head_settings = job.settings, None
+    settings, abstainer, head_settings = job.settings, None, None
+    if fitted.region:
+        labels, target = job.task.labels(scored.split, job.data.classes), settings.target_accuracy
+        abstainer = Abstainer.fit(job.task, fitted.region, scored.own_logits, labels, scored.distances, target)
     has_other_sources = settings.teacher or settings.classes or settings.effort.names
     if get_method(settings.method).fits_head_only and not has_other_sources:
-        balance = job.recipe.balance_classes
-        head_settings = {
-            "views": settings.effort.views,
-            "balance": balance,
-            "target_accuracy": settings.target_accuracy,
-        }
-    means, distances, task = class_means_of(*fitted.examples), scored.distances, job.data.task
-    if means and scored.pooled is not None:
-        distances = means.distances(scored.pooled)
-    logits = scored.logits if scored.own_logits is None else scored.own_logits
-    right = is_right(logits, scored.split.targets(job.data.classes, task), task)
-    left_out = LeftOut(logits, right, distances, means.means if means else None)
-    least, habits = left_out.thresholds(task, settings.target_accuracy)
-    digests, region = np.asarray(fitted.trained_on.digests), known_region(*fitted.examples, scored.pooled)
-    return TrainingSet(digests, *region, least, head_settings, habits), distances
+        head_settings = HeadSettings(settings.effort.views, job.recipe.balance_classes, settings.target_accuracy)
+    return TrainingSet(abstainer, np.asarray(fitted.trained_on.digests), fingerprints, head_settings)

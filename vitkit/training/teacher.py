@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,17 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForImageClassification, PreTrainedModel
 
-from ..architecture import Task
 from ..data.splits import Split, has_label
 from ..evaluation.metrics import with_interval
-from ..features.probing import MOST_WHOLE_ROWS, answers_for
-from ..features.reader import FeatureReader
-from ..features.ridge import Problem, solve, unit_gain
+from ..features.encoder import Encoder
+from ..features.probing import answers_for
 from ..formats import importing, timm_format
 from ..formats.opening import open_model
 from ..formats.registration import ViTForImageClassification
+from ..heads.features import MOST_WHOLE_ROWS
+from ..heads.ridge import Linear, Problem, solve_unscaled
+from ..heads.tasks import SINGLE_LABEL, Task
 from ..image_processing import VitkitImageProcessor
-from ..inference.decisions import is_right
 from ..inference.engines import EngineOutputs
 from ..inference.engines.function import FunctionEngine
 from ..inference.streaming import outputs_for
@@ -65,9 +65,9 @@ class Teacher:
         elif classes is None:
             self.classes = getattr(network, "pretrained_cfg", {}).get("label_names")
         self.columns: list[int] | slice = slice(None)
-        self.head: nn.Linear | None = None
+        self.head: Linear | None = None
         self.accuracy: float | None = None
-        self.answers: Tensor | None = None  # for a run's unlabelled images, which a search needs again and again
+        self.answers: np.ndarray | None = None  # for a run's unlabelled images, which a search needs again and again
         self.has_learnt: np.ndarray | None = None  # the digests of its training images, if it can tell
         self.was_tuned = True  # or only its head has learnt from those
         self._stored: dict[int, Tensor] = {}  # `_features`, by digest
@@ -111,7 +111,7 @@ class Teacher:
         device: torch.device,
         train: Labelled | None,
         held_out: Labelled | None,
-        task: Task = Task.SINGLE_LABEL,
+        task: Task = SINGLE_LABEL,
     ) -> None:
         """Match classes by name, or else fit a head to the data; then report the accuracy."""
         self.student, self.own = student, (self.processor or student).changed(bit_depth=student.bit_depth)
@@ -125,9 +125,9 @@ class Teacher:
         if columns is None:
             logits = self._fit_head(train, held_out, len(classes), task)
         elif held_out is not None:
-            logits = self._outputs(self._logits, held_out[0], "checking the teacher")[:, columns]
+            logits = self._outputs(self._logits, held_out[0], "checking the teacher").numpy()[:, columns]
         if held_out is not None and logits is not None:
-            self.accuracy = float(is_right(logits, held_out[1], task).float().mean())
+            self.accuracy = task.accuracy(logits, task.label_rows(held_out.targets, len(classes)))
             level = logging.INFO if logger.handlers else logging.WARNING  # So that a notebook shows it too.
             logger.log(level, f"teacher's validation accuracy: {with_interval(self.accuracy, len(logits))}")
 
@@ -144,16 +144,16 @@ class Teacher:
         self.classes, self.has_learnt = [], np.empty(0, np.uint64)
 
     def without_each_fold(
-        self, train: Split, fold_of: np.ndarray, unlabelled: Split, classes: list[str], task: Task
-    ) -> Iterator[tuple[int, Tensor]]:
-        """Each fold, and the `probabilities` of a head that has learnt from the other folds."""
+        self, train: Split, fold_of: np.ndarray, unlabelled: Split, classes: Sequence[str], task: Task
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each fold, and the `chances` of a head that has learnt from the other folds."""
         chosen = np.sort(train.even_order(seed=0)[:MOST_WHOLE_ROWS])
         read = self._cached_features if self.head is None else self._features_of
         features, others = read(train.select(chosen), "asking the teacher"), read(unlabelled, "asking the teacher")
         for fold in np.unique(fold_of).tolist():
             rows = np.flatnonzero(fold_of[chosen] != fold)
-            head = _ridge_head(features[rows], train.select(chosen[rows]).targets(classes, task), len(classes), task)
-            yield fold, _probabilities(head(others), task)
+            head = _ridge_head(features[rows], task.labels(train.select(chosen[rows]), classes), task)
+            yield fold, task.chances(head(others.numpy()))
 
     def _columns_for(self, classes: list[str]) -> list[int] | slice | None:
         """Where the student's classes are among the network's outputs, if they all are."""
@@ -167,7 +167,9 @@ class Teacher:
         counts = Counter(names)
         return [names.index(name) for name in wanted] if all(counts[name] == 1 for name in wanted) else None
 
-    def _fit_head(self, train: Labelled | None, held_out: Labelled | None, classes: int, task: Task) -> Tensor | None:
+    def _fit_head(
+        self, train: Labelled | None, held_out: Labelled | None, classes: int, task: Task
+    ) -> np.ndarray | None:
         """Returns the new head's logits on `held_out`."""
         if train is None:
             raise ValueError(
@@ -179,27 +181,29 @@ class Teacher:
         labelled = np.flatnonzero(has_label(targets))
         most = MOST_WHOLE_ROWS if getattr(self.network, "summary_scaler", None) else _MOST_IMAGES
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:most])
-        head = _ridge_head(self._features_of(split.select(chosen), "teacher features"), targets[chosen], classes, task)
-        logits = None if held_out is None else head(self._outputs(self._features, held_out[0], "checking the teacher"))
-        self.head = head.to(self.device)
-        return logits
+        features = self._features_of(split.select(chosen), "teacher features")
+        self.head = _ridge_head(features, task.label_rows(targets[chosen], classes), task)
+        if held_out is None:
+            return None
+        return self.head(self._outputs(self._features, held_out.split, "checking the teacher").numpy())
 
-    def probabilities(self, split: Split, task: Task) -> Tensor:
+    def chances(self, split: Split, task: Task) -> np.ndarray:
         """For each image as the teacher's own processor frames it, in the student's classes."""
-        if self.head is None and isinstance(self.network, ViTForImageClassification):
-            answers = answers_for(FeatureReader(self.network.cpu(), self.device), split, "asking the teacher")
-            logits = answers.logits[:, self.columns]
-        elif self.head is None:
-            logits = self._outputs(self._answer, split, "asking the teacher")
+        title = "asking the teacher"
+        if self.head is not None:
+            logits = self.head(self._features_of(split, title).numpy())
+        elif isinstance(self.network, ViTForImageClassification):
+            model = self.network.cpu()
+            logits = answers_for(model, Encoder(model, self.device), split, title).logits[:, self.columns]
         else:
-            logits = self.head(self._features_of(split, "asking the teacher").to(self.device)).cpu()
-        return _probabilities(logits, task)
+            logits = self._outputs(self._answer, split, title).numpy()
+        return task.chances(logits)
 
     def _cached_features(self, split: Split, title: str) -> Tensor:
         """What a vitkit model's own head reads."""
         assert isinstance(self.network, ViTForImageClassification)
-        rows = FeatureReader(self.network, self.device).features(split, title=title)
-        return torch.cat([self.network.head_features(row.pooled[None], row.summaries[None]) for row in rows])
+        features = Encoder(self.network, self.device).encode(split, title=title)
+        return self.network.head_features(torch.from_numpy(features.pooled), torch.from_numpy(features.summaries))
 
     def _features_of(self, split: Split, title: str) -> Tensor:
         """No image that has a digest is encoded twice."""
@@ -229,7 +233,10 @@ class Teacher:
         return self._answer(x)
 
     def _answer(self, x: Tensor) -> Tensor:
-        return (self._logits(x)[:, self.columns] if self.head is None else self.head(self._features(x))).float()
+        if self.head is None:
+            return self._logits(x)[:, self.columns]
+        weight, bias = (torch.from_numpy(each).to(self.device) for each in self.head)
+        return F.linear(self._features(x), weight, bias).float()
 
     @torch.no_grad()
     def _logits(self, x: Tensor) -> Tensor:
@@ -249,16 +256,8 @@ class Teacher:
         return seen["x"].float() if seen and seen["y"].shape == logits.shape else logits.flatten(1)
 
 
-def _ridge_head(features: Tensor, targets: Any, classes: int, task: Task) -> nn.Linear:
-    gain = unit_gain(features)
-    solution = solve(features * gain, Problem.of(targets, classes, task))
-    head = nn.Linear(features.shape[1], classes, device="meta")
-    head.load_state_dict({"weight": solution.weight * gain, "bias": solution.bias}, assign=True)
-    return head.requires_grad_(False)
-
-
-def _probabilities(logits: Tensor, task: Task) -> Tensor:
-    return logits.sigmoid() if task is Task.MULTI_LABEL else logits.softmax(1)
+def _ridge_head(features: Tensor, labels: Any, task: Task) -> Linear:
+    return solve_unscaled(features.numpy(), Problem.of(task, labels)).linear
 
 
 def _own_processor(network: Any) -> VitkitImageProcessor | None:

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ...architecture import Task
 from ...evaluation.metrics import Scorecard
+from ...heads.tasks import task_of
 from ...modeling import task_loss
 from ...support.machine import batched, map_ahead
+from ..objective import label_rows
 from .examples import Examples, Item, Loaded
 
 
@@ -43,7 +45,7 @@ class Evaluation:
 
     def __init__(self, classes: list[str], task: Task, keep_logits: bool) -> None:
         self.task, self.keep_logits = task, keep_logits
-        self.scorecard = Scorecard(classes, task)
+        self.scorecard = None if task is Task.REGRESSION else Scorecard(classes, task_of(task))
         self.count = 0
         self._losses: list[float] = []  # the sum over each labelled batch
         self._logits: list[Tensor] = []
@@ -58,9 +60,8 @@ class Evaluation:
         if self.keep_logits:
             self._labels.append(labels)
         self._losses.append(len(logits) * task_loss(logits, labels, self.task).item())
-        if self.task is not Task.REGRESSION:
-            are_soft = self.task is Task.SINGLE_LABEL and labels.shape == logits.shape
-            self.scorecard.add(logits, labels.argmax(1) if are_soft else labels)
+        if self.scorecard:
+            self.scorecard.add(logits.float().numpy(), label_rows(labels, logits.shape[1], self.task)[0].numpy())
 
     @property
     def logits(self) -> np.ndarray | None:
@@ -75,9 +76,9 @@ class Evaluation:
         if not self._losses:
             return {}
         loss = sum(self._losses) / self.count
-        if self.task is Task.REGRESSION:
+        if self.scorecard is None:
             return {"loss": loss, "count": self.count, "score": -loss}
         scores = {name: value for name, value in self.scorecard.summary().items() if isinstance(value, float)}
         del scores["largest_class_share"]  # It is the same at every evaluation.
-        headline = scores["f1" if self.task is Task.MULTI_LABEL else "accuracy"]
+        headline = scores[self.scorecard.task.headline_metric]
         return {"loss": loss, "count": self.count, **scores, "score": headline - 1e-7 * loss}

@@ -16,6 +16,7 @@ from ...architecture import Task
 from ...data.splits import has_label
 from ...formats.importing import convert_preprocessing
 from ...formats.registration import ViTForImageClassification
+from ...heads.tasks import task_of
 from ...image_processing import VitkitImageProcessor
 from ...inference.engines import EngineOutputs
 from ...inference.engines.function import FunctionEngine
@@ -122,7 +123,7 @@ class VitkitTrainer(AtomicTrainer):
         held_out = self._examples(self.eval_dataset) if has_one_validation_set else None
         classes = self._classifier.config.labels
         teacher.prepare(
-            self.processing_class, classes, self.args.device, _labelled(train), _labelled(held_out), self.task
+            self.processing_class, classes, self.args.device, _labelled(train), _labelled(held_out), task_of(self.task)
         )
 
     def _may_mirror(self) -> bool:
@@ -130,7 +131,8 @@ class VitkitTrainer(AtomicTrainer):
         if train is None:
             return False
         encode = mirroring.by_model(self._classifier, self.args.device)
-        return mirroring.is_harmless(*train, self._classifier.config.labels, self.task, encode)
+        task = None if self.task is Task.REGRESSION else task_of(self.task)
+        return mirroring.is_harmless(*train, self._classifier.config.labels, task, encode)
 
     @property
     def task(self) -> Task:

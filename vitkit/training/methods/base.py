@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from ...data.splits import LabelledData, Split
+from ...features.probing import Answers
+from ...heads.class_means import KnownRegion
+from ...heads.tasks import Task, task_of
 from ...modeling import ViTForImageClassification
 from ..names import ClassNames
 from ..recipe import Recipe
@@ -33,6 +36,10 @@ class Job:
         assert self.settings.recipe is not None
         return self.settings.recipe
 
+    @property
+    def task(self) -> Task:
+        return task_of(self.data.task)
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -40,12 +47,26 @@ class Predictions:
 
     how: str  # "validation", "held out" or "cross-validation"
     split: Split
-    logits: Tensor
-    pooled: Tensor | None = None  # if these are not training images
-    plain_logits: Tensor | None = None  # if they are: of the plain head
-    distances: Tensor | None = None  # if they are: to the nearest class mean, as if they were not
-    own_logits: Tensor | None = None  # as the saved model would give them, where `logits` are a fairer score
+    logits: np.ndarray  # to score by
+    own_logits: np.ndarray  # as the saved model would give them, which may be a less fair score
+    distances: np.ndarray | None  # to the nearest class mean of other images, if there are enough of those
+    plain_logits: np.ndarray | None = None
     teacher_caveat: str | None = None  # one of those in `score_notes`
+
+    @classmethod
+    def of_new(
+        cls,
+        how: str,
+        split: Split,
+        answers: Answers,
+        model: ViTForImageClassification,
+        region: KnownRegion | None,
+        teacher_caveat: str | None = None,
+    ) -> "Predictions":
+        """For images that are not among the training images."""
+        distances = region.distances(answers.pooled) if region else None
+        plain = model.plain_head(torch.from_numpy(answers.pooled)).numpy() if model.plain_head else None
+        return cls(how, split, answers.logits, answers.logits, distances, plain, teacher_caveat)
 
 
 @dataclass(frozen=True)
@@ -54,9 +75,9 @@ class Fitted:
     trained_on: Split | None
     scored: Predictions | None
     temperature: float = 1.0
+    region: KnownRegion | None = None
     history: list[dict[str, float]] = field(default_factory=list)
     best_checkpoint: str | None = None
-    examples: tuple[Split, Tensor] | None = None  # some or all of the training images, with their pooled vectors
     was_mirrored: bool = False  # at random, as it trained
 
 

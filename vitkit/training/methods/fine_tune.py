@@ -69,7 +69,7 @@ class FineTune(Method):
     def fit(self, job: Job) -> Fitted:
         train, validation = train_and_validation(job)
         trainer = self._train(job, train, validation)
-        logits = torch.from_numpy(trainer.predict(validation).predictions)
+        logits = trainer.predict(validation).predictions
         state, recipe, is_main = trainer.state, trainer.recipe, trainer.is_world_process_zero()
         if trainer.is_fsdp_enabled:  # Its weights are spread over the processes; the checkpoint has them whole.
             tuned = model = ViTForImageClassification.from_pretrained(state.best_model_checkpoint)
@@ -83,17 +83,13 @@ class FineTune(Method):
             epochs = sum("eval_score" in entry for entry in state.log_history)
             tuned = _close(job, tuned, ClosingPhase.after(epochs, recipe, train, validation, job.unlabelled))
         model = self.restore(tuned)
-        if responses and "validation" not in job.data.splits:
+        if responses is None:  # Only the first process saves.
+            return Fitted(model, None, None)
+        if "validation" not in job.data.splits:
             responses = responses.carried_to(model, job.device)
-        scored, temperature = calibrated(job, model, validation, logits)
+        fitted = calibrated(job, model, validation, logits, responses)
         history, best = state.log_history, state.best_model_checkpoint
-        fitted = Fitted(
-            model, job.data.splits["train"], scored, temperature, history, best, was_mirrored=recipe.flip is True
-        )
-        if responses is None:
-            return fitted
-        scored = replace(scored, pooled=responses.unseen.pooled, own_logits=responses.unseen.logits / temperature)
-        return replace(fitted, scored=scored, examples=(responses.examples, responses.seen.pooled))
+        return replace(fitted, history=history, best_checkpoint=best, was_mirrored=recipe.flip is True)
 
     def _train(self, job: Job, train: Split, validation: Split) -> VitkitTrainer:
         last = last_whole_checkpoint(job.output) if job.options.resume else None

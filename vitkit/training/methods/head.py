@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...data.splits import Split
-from ...features.probing import Probe, ProbeData, answers_for, fit_heads
-from ...features.reader import FeatureReader
-from ...features.selection import OutOfFold, cross_selected
-from ...inference.training_set import class_means_of
+from ...features.encoder import Encoder
+from ...features.probing import HeadData, Probe, answers_for, class_means_of
+from ...heads.selection import OutOfFold, cross_selected
 from .base import Fitted, Job, Method, Predictions
-from .teaching import LeftOutAnswers, taught, without_leak
-from .tuning import teacher_caveat
+from .teaching import LeftOutAnswers, pseudo_labelled, without_leak
+from .tuning import divide_logits, teacher_caveat
 
 
 class Head(Method):
@@ -20,34 +19,41 @@ class Head(Method):
     takes_class_names = True
 
     def fit(self, job: Job) -> Fitted:
-        probe = fit_heads(FeatureReader(job.model.eval(), job.device), probe_data(job))
-        return self.finish(job, probe, probe.candidates)
+        probe = fit_probe(job, Encoder(job.model.eval(), job.device))
+        return self.finish(job, probe, probe.head.candidates)
 
     def finish(self, job: Job, probe: Probe, candidates: Sequence[OutOfFold]) -> Fitted:
-        """Score the probe's model. `candidates` are all that it was chosen among, itself included."""
-        train, validation = training_images(job), job.data.splits.get("validation")
-        model, examples = probe.reader.model, (train, probe.pooled)
-        if validation is not None:
-            answers = answers_for(probe.reader, validation, "encoding validation")
-            scored = Predictions("validation", validation, *answers, teacher_caveat=teacher_caveat(job, validation))
-            return Fitted(model, train, scored, probe.temperature, examples=examples)
+        """Score the probe. `candidates` are all that it was chosen among, itself included."""
+        head, model, train = probe.head, probe.model(), probe.data.images
+        means = class_means_of(train, probe.pooled)
+        region = means.region() if means else None
+        if (validation := job.data.splits.get("validation")) is not None:
+            answers = answers_for(model, probe.encoder, validation, "encoding validation")
+            scored = Predictions.of_new(
+                "validation", validation, answers, model, region, teacher_caveat(job, validation)
+            )
+            return Fitted(model, train, scored, head.temperature, region)
 
-        split, means = train.select(probe.scored), class_means_of(*examples)
-        logits, own = cross_selected(candidates, np.asarray(split.groups)), probe.best.logits
-        left_out = LeftOutAnswers(logits, probe.candidates[0].logits)
-        if job.teacher is not None and (fair := without_leak(job, job.teacher, probe, probe_data(job))):
-            left_out, own = fair, fair.logits
-        distances = means.distances(probe.pooled[probe.scored], split.groups) if means else None
+        images = train.select(head.scored)
+        groups, own_logits = np.asarray(images.groups), head.out_of_fold.logits
+        left_out = LeftOutAnswers(cross_selected(candidates, groups), head.candidates[0].logits)
+        if job.teacher is not None and (fair := without_leak(job, job.teacher, probe)):
+            left_out, own_logits = fair, fair.logits
+            divide_logits(model, fair.temperature)
+        distances = means.left_out_distances(probe.pooled[head.scored], groups) if means else None
         scored = Predictions(
-            "cross-validation", split, left_out.logits, None, left_out.plain_logits, distances, own, left_out.caveat
+            "cross-validation", images, left_out.logits, own_logits, distances, left_out.plain_logits, left_out.caveat
         )
-        return Fitted(model, train, scored, probe.temperature * left_out.temperature, examples=examples)
+        return Fitted(model, train, scored, head.temperature * left_out.temperature, region)
 
 
-def probe_data(job: Job) -> ProbeData:
-    uses_names = job.settings.classes or job.settings.effort.names
-    prior = job.names.head if job.names and uses_names else None
-    return ProbeData(training_images(job), job.settings.effort.views, job.recipe.balance_classes, taught(job), prior)
+def fit_probe(job: Job, encoder: Encoder) -> Probe:
+    settings, balance = job.settings, job.recipe.balance_classes
+    data = HeadData(
+        training_images(job), job.data.classes, job.task, settings.effort.views, balance, pseudo_labelled(job)
+    )
+    uses_names = settings.classes or settings.effort.names
+    return Probe.fit(encoder, data, job.names.head if job.names and uses_names else None)
 
 
 def training_images(job: Job) -> Split:

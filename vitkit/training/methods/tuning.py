@@ -1,26 +1,25 @@
 """What the methods that change the backbone share: the images held out, the head to start from, and calibration."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.holdout import hold_out
-from ...data.splits import Split, dense
-from ...features.calibration import fit_temperature
-from ...features.probing import ProbeData, fit_starting_head
-from ...features.reader import FeatureReader
+from ...data.splits import Split
+from ...features.encoder import Encoder
+from ...features.probing import Answers, HeadData, class_means_of, fit_starting_head
+from ...heads.calibration import fit_temperature
+from ...heads.features import unit_length
 from ...inference.engines import EngineOutputs
 from ...inference.engines.function import FunctionEngine
 from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
-from ..objective import label_rows
 from ..teacher import Knowledge
-from .base import Job, Predictions
+from .base import Fitted, Job, Predictions
 
 _MOST_STARTING_IMAGES, _MOST_EXAMPLES = 4000, 2000
 logger = logging.getLogger("vitkit")
@@ -52,63 +51,63 @@ def teacher_caveat(job: Job, scored: Split) -> str | None:
 def start_from_fitted_head(job: Job, train: Split) -> None:
     model = job.model
     if model.was_given_new_head and model.config.head_hidden_size is None:
-        data = ProbeData(
-            train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed), balance=job.recipe.balance_classes
-        )
-        fit_starting_head(FeatureReader(model.eval(), job.device), data)
-
-
-def calibrated(
-    job: Job, model: ViTForImageClassification, validation: Split, logits: Tensor
-) -> tuple[Predictions, float]:
-    """Calibrate the model on its logits for the validation images. Also returns the temperature."""
-    classes, task = job.data.classes, job.data.task
-    rows, _ = label_rows(torch.from_numpy(dense(validation.targets(classes, task))), len(classes), task)
-    temperature = fit_temperature(logits, rows, task)
-    divide_logits(model, temperature)
-    how = "validation" if "validation" in job.data.splits else "held out"
-    return Predictions(
-        how, validation, logits / temperature, teacher_caveat=teacher_caveat(job, validation)
-    ), temperature
+        images = train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
+        data = HeadData(images, job.data.classes, job.task, balance=job.recipe.balance_classes)
+        fit_starting_head(Encoder(model.eval(), job.device), data)
 
 
 @dataclass(frozen=True)
 class Responses:
-    """A model's `logits` and `pooled` vectors for some training images, and for those that it has not seen."""
+    """A model's answers to some training images, and to those that it has not seen."""
 
     examples: Split
-    seen: EngineOutputs
-    unseen: EngineOutputs
+    seen: Answers
+    unseen: Answers
 
     @classmethod
     def of(cls, model: ViTForImageClassification, train: Split, validation: Split, device: torch.device) -> "Responses":
         examples = train.even_sample(_MOST_EXAMPLES, 0)
-        return cls(examples, _outputs(model, examples, device), _outputs(model, validation, device))
+        return cls(examples, _answers(model, examples, device), _answers(model, validation, device))
 
     def carried_to(self, later: ViTForImageClassification, device: torch.device) -> "Responses":
         """For a model that has since learnt the unseen images. Each keeps its place beside the nearest example."""
-        seen = _outputs(later, self.examples, device)
-        nearest = (self.unseen.pooled @ F.normalize(self.seen.pooled).T).argmax(1)
+        seen = _answers(later, self.examples, device)
+        nearest = (self.unseen.pooled @ unit_length(self.seen.pooled).T).argmax(1)
         logits = self.unseen.logits + (seen.logits - self.seen.logits)[nearest]
         pooled = self.unseen.pooled + (seen.pooled - self.seen.pooled)[nearest]
-        return Responses(self.examples, seen, EngineOutputs(logits, pooled))
+        return Responses(self.examples, seen, Answers(logits, pooled))
 
 
-def _outputs(model: ViTForImageClassification, split: Split, device: torch.device) -> EngineOutputs:
+def calibrated(
+    job: Job, model: ViTForImageClassification, validation: Split, logits: np.ndarray, responses: Responses
+) -> Fitted:
+    """`logits` are for the validation images, from before the model learnt any of them."""
+    temperature = fit_temperature(logits, job.task.labels(validation, job.data.classes).toarray(), job.task)
+    divide_logits(model, temperature)
+    means = class_means_of(responses.examples, responses.seen.pooled)
+    region = means.region() if means else None
+    how = "validation" if "validation" in job.data.splits else "held out"
+    own = Answers(responses.unseen.logits / temperature, responses.unseen.pooled)
+    scored = Predictions.of_new(how, validation, own, model, region, teacher_caveat(job, validation))
+    return Fitted(model, job.data.splits["train"], replace(scored, logits=logits / temperature), temperature, region)
+
+
+def _answers(model: ViTForImageClassification, split: Split, device: torch.device) -> Answers:
     """By the model as it stands, with any adapters in it."""
 
     def respond(pixel_values: Tensor) -> EngineOutputs:
         outputs = model.outputs(pixel_values)
         return EngineOutputs(outputs.logits, outputs.pooled)
 
-    model.to(device).eval()
-    return outputs_for(split, FunctionEngine(respond, model.image_processor, device), model.image_processor, "encoding")
+    engine = FunctionEngine(respond, model.to(device).eval().image_processor, device)
+    outputs = outputs_for(split, engine, model.image_processor, "encoding")
+    return Answers(outputs.logits.numpy(), outputs.pooled.numpy())
 
 
 @torch.no_grad()
-def divide_logits(model: ViTForImageClassification, temperature: float, shift: Tensor | float = 0.0) -> None:
+def divide_logits(model: ViTForImageClassification, temperature: float, shift: np.ndarray | float = 0.0) -> None:
     """In the heads' weights, so that every loader and export gets calibrated scores."""
     for head in filter(None, [*model.heads, model.plain_head]):
         last: Any = getattr(head, "out", head)
         last.weight.div_(temperature)
-        last.bias.div_(temperature).add_(shift)
+        last.bias.div_(temperature).add_(torch.as_tensor(shift))

@@ -18,7 +18,7 @@ class ZeroShot(Method):
         pictures = F.interpolate(coarse, processor.output_size, mode="bilinear")
         typical = model.outputs(processor.standardize(pictures)).pooled
         assert job.names is not None
-        model.classifier.load_state_dict(job.names.head(typical).state_dict())
+        model.set_plain_head(*map(torch.from_numpy, job.names.head(typical.numpy())))
         return Fitted(model, trained_on=None, scored=None)
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ...features.probing import MOST_WHOLE_ROWS
 from ...features.variant import Variant
+from ...heads.features import MOST_WHOLE_ROWS
 from ...support.machine import fast_half_precision
 from ..methods.blocks import KEPT_PATCHES, TUNED_BLOCKS
 

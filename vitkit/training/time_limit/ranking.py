@@ -7,7 +7,7 @@ beside the allowances here, which then decide. Where it makes many, it decides.
 from dataclasses import dataclass
 
 from ...features.backbones import backbone_named
-from ...features.selection import OutOfFold
+from ...heads.selection import OutOfFold
 from ..settings import Settings
 
 # In log loss an image. A second view and the class names each win points under a change of scene; tuning loses some.
@@ -33,4 +33,4 @@ class Handicap:
         return cls(factor, allowance)
 
     def applied(self, candidate: OutOfFold) -> OutOfFold:
-        return OutOfFold(candidate.logits, candidate.losses * self.factor - self.allowance)
+        return candidate.with_handicap(self.factor, self.allowance)

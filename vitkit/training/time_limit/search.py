@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ...architecture import Task
 from ...data.splits import Split
 from ...evaluation.metrics import with_interval
 from ...features.backbones import Role, backbone_named, backbones_for
+from ...features.encoder import Encoder
 from ...features.probing import Probe
-from ...features.reader import FeatureReader
-from ...features.selection import FEW_MISTAKES, OutOfFold, cross_selected
 from ...features.variant import Variant
 from ...formats.downloading import download_weights
-from ...inference.decisions import is_right
+from ...heads.selection import FEW_MISTAKES, OutOfFold, cross_selected
 from ...repository import find_file
 from ...support.machine import available_memory
 from ...support.ownership import CARD, MODEL_FILES
@@ -28,9 +26,9 @@ from .. import mirroring
 from ..methods.base import Fitted, Job
 from ..methods.blocks import FOLDS, Tuner
 from ..methods.blocks import method as blocks
+from ..methods.head import fit_probe, training_images
 from ..methods.head import method as head
-from ..methods.head import probe_data, training_images
-from ..methods.teaching import taught
+from ..methods.teaching import pseudo_labelled
 from ..names import are_words, has_text_tower, names_for, open_tokenizer
 from ..recipe import Recipe
 from ..settings import Settings
@@ -49,7 +47,6 @@ logger = logging.getLogger("vitkit")
 @dataclass(frozen=True)
 class Trial:
     job: Job
-    reader: FeatureReader
     probe: Probe
     judged: OutOfFold  # its better head, with its handicap
 
@@ -75,9 +72,9 @@ class Search:
         return self._trials[0]
 
     def run(self) -> tuple[Job, Fitted]:
-        reader = FeatureReader(self.first.model.eval(), self.first.device)
-        self.clock.time_encoding(self._variant(self.first.settings), reader.seconds_per_image(self._train))
-        taught(self.first)  # Asked once and first, so that the plan knows what time is left.
+        encoder = Encoder(self.first.model.eval(), self.first.device)
+        self.clock.time_encoding(self._variant(self.first.settings), encoder.seconds_per_image(self._train))
+        pseudo_labelled(self.first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
         for settings in self._frozen_candidates():
             self._try_frozen(settings)
@@ -98,7 +95,7 @@ class Search:
     @property
     def _makes_mistakes(self) -> bool:
         """Enough of them for cross-validation to tell a better model."""
-        return float(self.best.probe.best.losses.mean()) > FEW_MISTAKES
+        return self.best.probe.head.out_of_fold.loss > FEW_MISTAKES
 
     @property
     def _train(self) -> Split:
@@ -173,7 +170,7 @@ class Search:
         """The names of the classes as a prior, where they alone already tell the training images apart."""
         settings, data = self._leader.with_effort(names=True), self.first.data
         model = str(settings.model)
-        may_tell = data.task is Task.SINGLE_LABEL and are_words(data.classes) and has_text_tower(model)
+        may_tell = not self.first.task.is_multi_label and are_words(data.classes) and has_text_tower(model)
         if settings.classes or not may_tell:
             return
         reading = _SECONDS_FOR_TEXT_TOWER + len(data.classes) * self.clock.per_image(self._variant(settings))
@@ -181,16 +178,18 @@ class Search:
             job = self._job(settings)
             self._trials = [replace(self.best, job=replace(job, settings=self._leader))]  # The tower is read once.
             assert job.names is not None
-            if job.names.are_telling(self.best.probe.pooled, training_images(job).targets(data.classes, data.task)):
+            if job.names.are_telling(self.best.probe.pooled, training_images(job)):
                 yield settings
 
     def _was_tried(self, settings: Settings) -> bool:
         return any(trial["name"] == self._describe(settings) for trial in self.tried)
 
     def _is_mirroring_harmless(self) -> bool:
-        classes, task = self.first.data.classes, self.first.data.task
-        encode = mirroring.by_reader(self.best.reader)
-        return mirroring.is_harmless(self._train, self._train.targets(classes, task), classes, task, encode)
+        classes, task = self.first.data.classes, self.first.task
+        encode = mirroring.by_encoder(self.best.probe.encoder)
+        return mirroring.is_harmless(
+            self._train, self._train.targets(classes, task.problem_type), classes, task, encode
+        )
 
     def _backbones(self, role: Role) -> Iterator[Settings]:
         """Those that this search, this machine and the time allow."""
@@ -207,23 +206,23 @@ class Search:
     def _try_frozen(self, settings: Settings) -> None:
         start = time.monotonic()
         job, variant = self._job(settings), self._variant(settings)
-        reader = FeatureReader(job.model.eval(), job.device)
-        probe = variant.probe(reader, probe_data(job))
-        if reader.encoded >= 32:  # A longer timing than the first, and of this model.
-            self.clock.time_encoding(variant, reader.encoding_seconds / reader.encoded)
+        encoder = Encoder(job.model.eval(), job.device)
+        probe = fit_probe(job, encoder)
+        if encoder.encoded >= 32:  # A longer timing than the first, and of this model.
+            self.clock.time_encoding(variant, encoder.encoding_seconds / encoder.encoded)
         handicap = Handicap.of(settings, self._slowness(settings))
-        self._losses[variant.backbone] = min(probe.best.loss, self._losses.get(variant.backbone, math.inf))
-        self._candidates += map(handicap.applied, probe.candidates)
-        trials = [*self._trials, Trial(job, reader, probe, handicap.applied(probe.best))]
+        self._losses[variant.backbone] = min(probe.head.out_of_fold.loss, self._losses.get(variant.backbone, math.inf))
+        self._candidates += map(handicap.applied, probe.head.candidates)
+        trials = [*self._trials, Trial(job, probe, handicap.applied(probe.head.out_of_fold))]
         self._trials = [min(trials, key=lambda trial: trial.judged.loss)]
-        self._report(settings, training_images(job).select(probe.scored), probe.best, start)
+        self._report(settings, training_images(job).select(probe.head.scored), probe.head.out_of_fold, start)
 
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
         train = training_images(replace(self.first, settings=settings))
         rows = new = len(train) * len(settings.effort.views) + len(self.first.unlabelled or ())
         if self._has_best_backbone(settings):
-            new = sum(len(self.best.reader.missing(train, view)) for view in settings.effort.views)
+            new = sum(len(self.best.probe.encoder.missing(train, view)) for view in settings.effort.views)
         return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
 
     def _fits(self, settings: Settings, spare: float = 0.0) -> bool:
@@ -232,7 +231,7 @@ class Search:
 
     def _on_fewer_images(self, settings: Settings) -> Settings:
         data, images = self.first.data, len(self._train)
-        if not FeatureReader(self.first.model, self.first.device).missing(self._train):
+        if not Encoder(self.first.model, self.first.device).missing(self._train):
             return settings
         per_image = self.clock.per_image(self._variant(settings))
         affordable = int(0.8 * self.clock.left / per_image) - self._validation_images
@@ -266,12 +265,12 @@ class Search:
         """With as many of the leader's views as there is time for, or None if tuning is not worth a try."""
         leader, train = self._leader, self._train
         has_other_sources = leader.classes or leader.teacher or leader.effort.most_images
-        has_enough = min(train.counts().values()) >= 2 and 8 * FOLDS <= len(train) == len(self.best.probe.scored)
+        has_enough = min(train.counts().values()) >= 2 and 8 * FOLDS <= len(train) == len(self.best.probe.head.scored)
         if has_other_sources or not has_enough or not self._makes_mistakes:
             return None
         views = leader.effort.views
         models = [self._with_backbone(row.id) for row in backbones_for(Role.SMALL)]
-        within_reach = _MOST_GAIN_FROM_TUNING * self.best.probe.best.loss
+        within_reach = _MOST_GAIN_FROM_TUNING * self.best.probe.head.out_of_fold.loss
         models = [each for each in models if self._losses.get(str(each.model), math.inf) <= within_reach]
         models.insert(0 if self._has_many_images else len(models), leader)
         choices = (each.with_effort(views=views[:n], names=False) for each in models for n in range(len(views), 0, -1))
@@ -304,11 +303,11 @@ class Search:
         scored = self._train.select(tuner.scored)
         self._report(job.settings, scored, tuned, start)
         tuned = Handicap.of(job.settings, self._slowness(job.settings)).applied(tuned)
-        if tuned.loss >= self.best.judged.only(tuner.scored).loss:
+        if tuned.loss >= self.best.judged[tuner.scored].loss:
             return None
         fitted = tuner.finish()
         if fitted.scored is not None and fitted.scored.how == "cross-validation":
-            frozen = [each.only(tuner.scored) for each in self._candidates]
+            frozen = [each[tuner.scored] for each in self._candidates]
             logits = cross_selected([tuned, *frozen], np.asarray(scored.groups))
             fitted = replace(fitted, scored=replace(fitted.scored, logits=logits))
         return replace(job, settings=job.settings.with_effort(folds=tuner.folds_done)), fitted
@@ -346,9 +345,8 @@ class Search:
 
     def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
         data, seconds = self.first.data, time.monotonic() - start
-        targets = split.targets(data.classes, data.task)
-        accuracy = float(is_right(candidate.logits, targets, data.task).float().mean())
-        name, loss = self._describe(settings), candidate.loss / len(split)
+        accuracy = self.first.task.accuracy(candidate.logits, self.first.task.labels(split, data.classes))
+        name, loss = self._describe(settings), candidate.loss
         scores = {"accuracy": accuracy, "count": len(split), "log_loss": loss}
         rate = self.clock.images_per_second(self._variant(settings))
         self.tried.append({"name": name, **scores, "seconds": seconds, "images_per_second": rate})

@@ -1,0 +1,70 @@
+"""Whether an answer is sure, unsure or unknown. deploying/status_graph.py writes the same rule as a graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..support.answers import STATUSES
+from .class_means import KnownRegion
+from .out_of_distribution import Drift, OutOfDistribution
+from .tasks import Task
+
+SURE, UNSURE, UNKNOWN = STATUSES
+_NO_DOUBT_UP_TO = 0.8  # Past this target accuracy, each point more casts doubt on a point more of the usual photos.
+
+
+@dataclass(frozen=True)
+class Abstainer:
+    """It holds statistics of whole classes and nothing of any one image, so it may be published as it is."""
+
+    task: Task
+    region: KnownRegion  # An image outside it is unknown.
+    least_confidence: float  # Below this an answer is unsure.
+    out_of_distribution: OutOfDistribution | None  # None with very few images, and from model format 2
+
+    @classmethod
+    def fit(
+        cls,
+        task: Task,
+        region: KnownRegion,
+        logits: np.ndarray,
+        labels: Any,
+        distances: np.ndarray | None,
+        target_accuracy: float,
+    ) -> "Abstainer":
+        """From images that the head has not learnt from, and if possible their distances to means of other images."""
+        right = task.is_right(logits, labels)
+        least = least_confidence(task.confidence(logits), right, target_accuracy)
+        if distances is None:
+            return cls(task, region, least, None)
+        detector = OutOfDistribution.fit(task, logits, right, distances, target_accuracy - _NO_DOUBT_UP_TO)
+        return cls(task, region.widened_to(distances), least, detector)
+
+    def statuses(self, logits: np.ndarray, pooled: np.ndarray, drift: Drift | None = None) -> list[str]:
+        """The images are also added to `drift`."""
+        distances = self.region.distances(pooled)
+        if drift and self.out_of_distribution:
+            drift.add(self.out_of_distribution, logits, distances)
+        if_known = np.where(self.is_sure(logits, distances), SURE, UNSURE)
+        return np.where(distances > self.region.radius, UNKNOWN, if_known).tolist()
+
+    def is_sure(self, logits: np.ndarray, distances: np.ndarray | None) -> np.ndarray:
+        is_sure = self.task.confidence(logits) >= self.least_confidence
+        if distances is not None and (detector := self.out_of_distribution):
+            is_sure &= detector.score_samples(logits, distances) <= detector.threshold
+        return is_sure
+
+
+def least_confidence(confidences: np.ndarray, right: np.ndarray, target: float) -> float:
+    """The lowest threshold above which the answers reach the target: as they turned out, and by their own scores."""
+    order = np.argsort(-confidences, kind="stable")
+    counts = np.arange(1, len(order) + 1)
+    accuracies = np.minimum(np.cumsum(right[order]), np.cumsum(confidences[order], dtype=float)) / counts
+    ends_a_tie = np.append(np.diff(confidences[order]) < 0, True)
+    enough = np.flatnonzero((accuracies >= target) & ends_a_tie)
+    threshold = float(confidences[order[enough[-1]]]) if len(enough) else 2.0  # No score reaches that.
+    # A few images may hold no high score at all. Scores from here to 1 average the target, unless they prove wrong.
+    high = 2 * target - 1
+    is_high = confidences >= high
+    return min(threshold, high) if right[is_high].sum() >= target * is_high.sum() and high > 0.5 else threshold
