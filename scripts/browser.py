@@ -47,14 +47,13 @@ def exact_answers(model: Path, data: Path) -> list[dict]:
     from common import cached_answers
 
     from vitkit.formats.opening import read_architecture
-    from vitkit.inference.training_set import TrainingSet
+    from vitkit.inference.training_set import require_abstainer
 
-    (logits, _, pooled), split = cached_answers(model, data)
-    config, known = read_architecture(model), TrainingSet.of_model(model)
-    photos = []
-    for file, (truth,), row, vector in zip(split, split.labels, logits, pooled, strict=True):
-        scores = dict(zip(config.labels, row.softmax(0).tolist(), strict=True))
-        status = known.status(row, vector, config.task)
+    (logits, pooled), split = cached_answers(model, data)
+    config, abstainer = read_architecture(model), require_abstainer(model)
+    chances, statuses, photos = abstainer.task.chances(logits), abstainer.statuses(logits, pooled), []
+    for file, (truth,), row, status in zip(split, split.labels, chances, statuses, strict=True):
+        scores = dict(zip(config.labels, row.tolist(), strict=True))
         photos.append({"file": str(Path(file).resolve()), "truth": truth, "scores": scores, "status": status})
     random.Random(0).shuffle(photos)
     return photos

@@ -100,8 +100,8 @@ def cached_answers(model: Path, source: Path):
     """A frozen-backbone model's answers for the last split of the data, from the feature cache, and that split."""
     from vitkit.data.audit import audit, require_readable
     from vitkit.data.sources import load_data
+    from vitkit.features.encoder import Encoder
     from vitkit.features.probing import answers_for
-    from vitkit.features.reader import FeatureReader
     from vitkit.formats.opening import open_model
 
     data = load_data(source)
@@ -109,4 +109,5 @@ def cached_answers(model: Path, source: Path):
     data.splits = {name: data.splits[name]}
     require_readable(data, audit(data), skip=False)
     split = data.splits[name]
-    return answers_for(FeatureReader(open_model(model, as_transformers=True), pick_device()), split, "testing"), split
+    opened = open_model(model, as_transformers=True)
+    return answers_for(opened, Encoder(opened, pick_device()), split, "testing"), split

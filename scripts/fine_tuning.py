@@ -48,7 +48,7 @@ def run(sets, name, case, backbone):
         trained = vitkit.train(copy_photos(sets, name, first, desk / "first"), desk / "my-model", model=backbone)
         answers, split = cached_answers(trained.output, test)
         targets = split.targets(trained.metrics["classes"], split.task)
-        before = float((answers.logits.argmax(1).numpy() == targets).mean())
+        before = float((answers.logits.argmax(1) == targets).mean())
 
         copy_photos(sets, name, second, desk / "photos")
         example = re.findall(r"```python\n(.*?)```", (trained.output / "README.md").read_text(), re.DOTALL)[-1]

@@ -150,11 +150,11 @@ def build(name, work, batch, image_per_core):
 def build_encoder(name, work, batch, image_per_core):
     """A function from a split to features. A peer gives logits, which is the same work, and decodes ahead too."""
     if name == "vitkit":
-        from vitkit.features.reader import FeatureReader
+        from vitkit.features.encoder import Encoder
         from vitkit.formats.opening import open_model
 
-        reader = FeatureReader(open_model(work.model), pick_device())
-        return lambda split: list(reader.encode(split, "whole"))
+        encoder = Encoder(open_model(work.model), pick_device())
+        return lambda split: list(encoder.run(split, "whole"))
     forward, framing = build(name, work, batch, image_per_core), work.framing()
 
     def encode(split):

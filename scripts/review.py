@@ -11,15 +11,13 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-import torch
 from common import hardware, set_names
 
 import vitkit
 from vitkit.data.audit import audit, require_readable
 from vitkit.data.sources import load_data
 from vitkit.features.backbones import default_backbone
-from vitkit.features.probing import ProbeData, read_features
-from vitkit.reviewing.findings import feature_reader
+from vitkit.reviewing.findings import encoder_for
 
 SEEDS, CHANGED_SHARE = 3, 0.1
 
@@ -37,9 +35,9 @@ def cleanlab_ranking(pairs):
     data = load_data(pairs)
     require_readable(data, audit(data), skip=False)
     split = data.splits["train"]
-    features = read_features(feature_reader(default_backbone(), data, None), ProbeData(split), len(split)).placed
-    values, vectors = torch.linalg.eigh((features @ features.T).double())  # The same inner products in fewer columns.
-    features, labels = (vectors * values.clamp(min=0).sqrt()).numpy(), split.targets(data.classes, data.task)
+    features = encoder_for(default_backbone(), data, None).encode(split).scaled().vectors
+    values, vectors = np.linalg.eigh((features @ features.T).astype(float))  # The same inner products in fewer columns.
+    features, labels = vectors * np.sqrt(values.clip(0)), split.targets(data.classes, data.task)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
     trials = [
         cross_val_predict(LogisticRegression(C=c, max_iter=500), features, labels, cv=folds, method="predict_proba")

@@ -3,8 +3,9 @@
     python scripts/shifts.py SETS --results shifts.json [--timm scenes]
 
 SETS is as for transfer.py, and the models learn from its few-image draws. Five more each lack every fifth class.
-The peers are the distance to the nearest training image in vitkit's features, and the softmax of timm's ResNet-18 after
-a minute's training. Each gets the threshold at which it calls as many of the test photos sure as vitkit does.
+The peers are vitkit's own calibrated softmax, the distance to the nearest training image in its features, and the softmax
+of timm's ResNet-18 after a minute's training. Each gets the threshold at which it
+calls as many of the test photos sure as vitkit does.
 """
 
 import argparse
@@ -21,9 +22,10 @@ from common import cached_answers, hardware, measure, set_names
 from PIL import Image, ImageEnhance, ImageFilter
 
 import vitkit
-from vitkit.architecture import Task
-from vitkit.inference.habits import FEWEST_FOR_DRIFT, Drift
-from vitkit.inference.training_set import SURE, TrainingSet
+from vitkit.heads.abstainer import SURE
+from vitkit.heads.features import unit_length
+from vitkit.heads.out_of_distribution import FEWEST_FOR_DRIFT, Drift
+from vitkit.inference.training_set import require_abstainer
 
 SPOILT_PHOTOS, BATCHES, FOLDS = 60, 200, 5
 
@@ -70,14 +72,15 @@ def timm_answers(train, photos, scratch):
 def judge(train, photos, scratch, with_timm):
     """For each contender, which answers are sure and which right; and a test of any batch for drift."""
     model = vitkit.train([(each.file, each.label) for each in train], scratch / "model", overwrite=True)
-    known, (outputs, _) = (
-        TrainingSet.of_model(model.output),
-        cached_answers(model.output, [each[:2] for each in photos]),
-    )
-    rows = [(*row, Task.SINGLE_LABEL) for row in zip(outputs.logits, outputs.pooled, strict=True)]
-    truth, answers = np.array([each.label for each in photos]), np.array(model.classes)[outputs.logits.argmax(1)]
-    is_sure = np.array([known.status(*row) == SURE for row in rows])
-    peers = {"nearest neighbour": (answers, -known.distances(outputs.pooled).numpy())}
+    (logits, pooled), _ = cached_answers(model.output, [each[:2] for each in photos])
+    learnt = unit_length(cached_answers(model.output, [each[:2] for each in train])[0].pooled)
+    abstainer = require_abstainer(model.output)
+    truth, answers = np.array([each.label for each in photos]), np.array(model.classes)[logits.argmax(1)]
+    is_sure = np.array(abstainer.statuses(logits, pooled)) == SURE
+    peers = {
+        "our softmax": (answers, abstainer.task.confidence(logits.astype(float))),
+        "nearest neighbour": (answers, (unit_length(pooled) @ learnt.T).max(1)),
+    }
     if with_timm:
         peers["timm's softmax"] = timm_answers(train, photos, scratch)
     is_usual = np.array([each.kind == "test" and each.label in model.classes for each in photos])
@@ -86,9 +89,7 @@ def judge(train, photos, scratch, with_timm):
         verdicts[name] = scores > np.quantile(scores[is_usual], 1 - is_sure[is_usual].mean()), answers == truth
 
     def drifts(batch):
-        drift = Drift()
-        for index in batch:
-            drift.add(known.habits, *rows[index])
+        abstainer.statuses(logits[batch], pooled[batch], drift := Drift())
         return drift.is_found
 
     return verdicts, drifts

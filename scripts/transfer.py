@@ -46,7 +46,7 @@ def run(contender, manifest, scratch):
     command = "-m", "vitkit", "train", manifest, "--output", scratch / "model", "--json", *VITKIT[contender]
     trained = measure(*command, VITKIT_CACHE=str(scratch / "cache"))
     answers, test = cached_answers(scratch / "model", manifest)  # Most contenders share a backbone.
-    right = answers.logits.argmax(1).numpy() == test.targets(trained["classes"], Task.SINGLE_LABEL)
+    right = answers.logits.argmax(1) == test.targets(trained["classes"], Task.SINGLE_LABEL)
     kept = {key: trained[key] for key in ("seconds", "peak_gb", "model", "method", "tried") if key in trained}
     return kept | {"accuracy": float(right.mean()), "printed_accuracy": trained["accuracy"]}
 

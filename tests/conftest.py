@@ -128,21 +128,27 @@ def headed(tmp_path_factory, photos, base):
     return vitkit.train(photos, tmp_path_factory.mktemp("models") / "headed", model=base).output
 
 
-@pytest.fixture
-def page():
-    """A browser's page. `page.outside` lists what it asked of other computers, which is blocked, and any alert."""
+@pytest.fixture(scope="session")
+def browser():
     from playwright.sync_api import sync_playwright
 
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None and not os.environ.get("CI"):
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None and not os.environ.get("CI"):
         pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def page(browser):
+    """`page.outside` lists what it asked of other computers, which is blocked, and any alert."""
 
     def block(route):
         page.outside.append(route.request.url)
         route.abort()
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
+    with browser.new_context() as context:
+        page = context.new_page()
         page.outside = []
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), block)
         page.on("dialog", lambda dialog: (page.outside.append(dialog.type), dialog.accept()))

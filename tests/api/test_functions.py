@@ -16,10 +16,10 @@ import pytest
 from helpers import COLOURS, assert_same_weights, free_port, make_photos, picture, weights
 from PIL import Image
 from sklearn.metrics import confusion_matrix
+from vitkit.inference.habits import Drift
 
 import vitkit
 from vitkit.api import running
-from vitkit.inference.habits import Drift
 
 
 def test_predict_gives_the_commands_records(cli, headed, photos):

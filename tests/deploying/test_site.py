@@ -5,21 +5,22 @@ import os
 import shutil
 import threading
 from contextlib import contextmanager
-from dataclasses import replace
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import AWKWARD_NAMES, COLOURS, make_photos, picture, tiny_model
 
 import vitkit
 from vitkit.deploying import small_graph, web_runtime
 from vitkit.deploying.status_graph import status_graph
 from vitkit.formats.onnx_format import open_session
-from vitkit.inference.habits import Habits
-from vitkit.inference.summary import Summary
-from vitkit.inference.training_set import TrainingSet, confidence
+from vitkit.heads.abstainer import Abstainer
+from vitkit.heads.class_means import KnownRegion
+from vitkit.heads.features import unit_length
+from vitkit.heads.out_of_distribution import OutOfDistribution
+from vitkit.heads.tasks import task_of
 from vitkit.support.answers import STATUSES
 
 WIDE = {"hidden_size": 128, "intermediate_size": 512}
@@ -64,21 +65,23 @@ def test_the_graph_is_small_and_near_for_any_batch(changes):
 @pytest.mark.parametrize("labels", [2, 5])
 def test_the_status_graph_follows_the_rule(problem_type, labels):
     config = tiny_model(id2label=dict(enumerate("abcde"[:labels])), problem_type=problem_type).config
-    logits, means = 3 * torch.randn(300, labels), F.normalize(torch.randn(3, 32))
-    pooled = 7 * (means.repeat(100, 1) + 0.1 * torch.randn(300, 32))
-    distances = 1 - (F.normalize(pooled) @ means.T).amax(1)
-    habits = Habits.of(logits, torch.ones(300, dtype=torch.bool), distances, means, config.task, 0.99)
-    least = float(confidence(logits, config.task).quantile(0.3))
-    known = TrainingSet([], means, float(distances.quantile(0.9)), least, None, habits)
+    task, rng = task_of(config.task), np.random.default_rng(0)
+    logits, means = (
+        3 * rng.standard_normal((300, labels), np.float32),
+        unit_length(rng.standard_normal((3, 32), np.float32)),
+    )
+    pooled = 7 * (np.tile(means, (100, 1)) + 0.1 * rng.standard_normal((300, 32), np.float32))
+    distances = KnownRegion(means, 0).distances(pooled)
+    detector = OutOfDistribution.fit(task, logits, np.ones(300, bool), distances, 0.19)
+    region, least = KnownRegion(means, np.quantile(distances, 0.9)), np.quantile(task.confidence(logits), 0.3)
     found = []
-    for rule in known, replace(known, habits=None):
-        session, images = (
-            open_session(status_graph(Summary(means, rule.farthest, least, rule.habits), config)),
-            list(zip(logits, pooled, strict=True)),
-        )
-        indices = [session.run(None, {"logits": a[None].numpy(), "pooled": b[None].numpy()}) for a, b in images]
+    for abstainer in Abstainer(task, region, least, detector), Abstainer(task, region, least, None):
+        session = open_session(status_graph(abstainer, config))
+        indices = [
+            session.run(None, {"logits": a[None], "pooled": b[None]}) for a, b in zip(logits, pooled, strict=True)
+        ]
         found.append([STATUSES[int(index[0])] for (index,) in indices])
-        assert found[-1] == [rule.status(*image, config.task) for image in images] and set(found[-1]) == set(STATUSES)
+        assert found[-1] == abstainer.statuses(logits, pooled) and set(found[-1]) == set(STATUSES)
     assert found[0] != found[1] or labels == 2
 
 
@@ -88,7 +91,7 @@ def test_a_site_holds_no_photo_or_path_and_replaces_only_its_own_files(cli, head
     cli(*export)
     content = b"".join(file.read_bytes() for file in site.rglob("*") if file.is_file())
     assert str(headed.parent).encode() not in content
-    assert (site / "status.onnx").stat().st_size < TrainingSet.of_model(headed).vectors.nbytes
+    assert (site / "status.onnx").stat().st_size < 42 * 32 * 2  # a vector for each photo, in half precision
     assert json.loads((site / "config.json").read_text())["id2label"] == {"0": "blue", "1": "green", "2": "red"}
 
     (site / "CNAME").write_text("mine")

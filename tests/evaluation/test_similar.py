@@ -5,10 +5,10 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import COLOURS, make_photos, picture, put
 from PIL import Image
+from vitkit.features.reader import FeatureReader
 
 import vitkit
 from vitkit.evaluation import similar
-from vitkit.features.reader import FeatureReader
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from safetensors.torch import load, load_file, save_file
 import vitkit
 from vitkit import Classifier, ViTForImageClassification
 from vitkit.deploying import web_runtime
-from vitkit.inference.summary import Summary
+from vitkit.inference.training_set import abstainer_of, write_published
 
 KNOWN = "training_set.safetensors"
 WAYS = "head", "full", "calibrated", "stock", "adapter", "pulled", "pulled and calibrated", "optimized", "format 2"
@@ -64,7 +64,9 @@ def make(way, folder, headed, trained, others):
         return vitkit.optimize(calibrated, others, max_drop=0, time_limit=0.01, output=folder).output
     if way == "format 2":  # With few right answers, not even the class means tell such a file from a pushed one.
         tensors = load_file(calibrated / KNOWN)
-        save_file({name: tensors[name].clone() for name in ("digests", "vectors", "notes")}, calibrated / KNOWN)
+        vectors = torch.stack([row.pooled for _, row in Classifier(calibrated).outputs(others.glob("*/*"))])
+        kept = {name: tensors[name].clone() for name in ("digests", "notes")}
+        save_file(kept | {"vectors": F.normalize(vectors).half()}, calibrated / KNOWN)
     return calibrated
 
 
@@ -103,7 +105,11 @@ def test_no_photos_vector_is_published(way, hub, headed, trained, photos, others
     assert load(hub.repos[repo][KNOWN]).keys().isdisjoint({"fingerprints"}) and not len(
         load(published[0][0])["digests"]
     )
-    assert Classifier(repo).predict(files[0], abstain=True)[0]["status"] != "unknown"
+    strangers = [picture(colour, 1) for colour in ((0, 0, 0), (200, 200, 40), (150, 40, 40), (120, 100, 40))]
+    here, there = (
+        [each["status"] for each in Classifier(at).predict(files + strangers, abstain=True)] for at in (folder, repo)
+    )
+    assert here == there and there[0] != "unknown"
 
     if way != "pulled":
         hub.repos["me/whole"] = {}
@@ -115,12 +121,13 @@ def test_no_photos_vector_is_published(way, hub, headed, trained, photos, others
 
 @pytest.mark.parametrize("is_marked", [True, False])
 def test_a_summary_is_published_again_as_it_is(hub, headed, tmp_path, is_marked):
-    folder, summary = shutil.copytree(headed, tmp_path / "model"), Summary.of_model(headed)
-    summary.write(folder / KNOWN, folder / "model.safetensors")
-    if not is_marked:
-        save_file({k: v.clone() for k, v in load_file(folder / KNOWN).items() if k != "is_summary"}, folder / KNOWN)
-    again = Summary.of_model(folder)
-    assert torch.equal(again.means, summary.means.half().float()) and again.farthest == summary.farthest
+    folder, region = shutil.copytree(headed, tmp_path / "model"), abstainer_of(headed).region
+    write_published(folder, folder / KNOWN, folder / "model.safetensors")
+    if not is_marked:  # As the release pushed it
+        tensors = {name: each.clone() for name, each in load_file(folder / KNOWN).items() if name != "is_summary"}
+        save_file(tensors | {"vectors": tensors["vectors"].half()}, folder / KNOWN)
+    again = abstainer_of(folder).region
+    assert np.array_equal(again.means, region.means) and again.radius == region.radius
 
 
 def test_a_gitignore_of_the_users_is_added_to(hub, base, tmp_path):

@@ -5,7 +5,6 @@ import json
 import shutil
 import socket
 
-import numpy as np
 import peft
 import pytest
 import torch
@@ -17,7 +16,6 @@ from safetensors.torch import load, load_file, save_file
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification
-from vitkit.inference.class_means import ClassMeans, answered_classes
 from vitkit.inference.training_set import TrainingSet
 from vitkit.support.ownership import RECEIPT, receipt_for
 
@@ -204,17 +202,6 @@ def test_a_multi_label_model_abstains_after_a_push(cli, base, tmp_path):
     images = [picture(colour, 5000) for colour in (*COLOURS.values(), (0, 0, 0))]
     answers = Classifier("me/x").predict(images, abstain=True)
     assert [each["status"] == "unknown" for each in answers] == [False] * 3 + [True]
-
-
-@pytest.mark.parametrize("rare", [[0], [0, 1], [0] * 8], ids=["one photo", "two photos", "copies of one"])
-def test_a_rare_class_gives_no_photo_away(rare):
-    model = tiny_model(0)
-    model.classifier.weight.data = torch.eye(3, 32)
-    photos = F.normalize(torch.eye(3, 32)[:, None] + 0.1 * torch.randn(3, 10, 32), dim=2)  # (classes, photos, width)
-    vectors = torch.cat([photos[0], photos[1], photos[2, rare]])
-    means = ClassMeans.of(vectors, answered_classes(vectors, model), np.arange(len(vectors))).means
-    assert len(means) == 2 and (means @ F.normalize(photos[2, rare].mean(0), dim=0)).max() < 0.6
-    assert ClassMeans.of(photos[2, rare], [2] * len(rare), np.arange(len(rare))) is None
 
 
 def test_a_push_replaces_the_last_releases_without_its_record_of_each_photo(cli, hub, model):

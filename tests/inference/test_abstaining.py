@@ -10,8 +10,8 @@ from helpers import COLOURS, marked, picture, python, scene, tiny_model
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification
-from vitkit.inference.sorting import folder_names
 from vitkit.heads.abstainer import least_confidence
+from vitkit.inference.sorting import folder_names
 
 
 def test_strangers_are_unknown_and_its_own_kind_is_not(headed):

@@ -14,13 +14,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import pipeline
+from vitkit.features.reader import FeatureReader
 
 import vitkit
 from vitkit import Classifier, ViTConfig, ViTForImageClassification
 from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
 from vitkit.features import reader
-from vitkit.features.reader import FeatureReader
 from vitkit.features.variant import _FirstBlocks
 from vitkit.formats.graph import Graph
 from vitkit.formats.onnx_format import open_session

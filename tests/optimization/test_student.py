@@ -11,13 +11,13 @@ import pytest
 import torch
 from helpers import COLOURS, make_photos, picture, tiny_model
 from PIL import Image
+from vitkit.features.ridge import Problem, solve, unit_gain
 
 import vitkit
 from vitkit import Classifier
 from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
 from vitkit.features import backbones
-from vitkit.features.ridge import Problem, solve, unit_gain
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import candidates, original, reshaping, search, student

@@ -1,7 +1,7 @@
 import shutil
 from pathlib import Path
 
-import torch
+import numpy as np
 from helpers import COLOURS, make_photos, picture, save_towers
 
 import vitkit
@@ -51,10 +51,10 @@ def test_a_round_after_only_a_label_or_two(new_photos, base):
 
 
 def test_the_order_reaches_a_rare_kind_before_it_repeats_a_common_one(monkeypatch):
-    kinds = torch.tensor([0] * 60 + [1] * 30 + [2] * 5 + [3] * 5)
-    features = torch.eye(16)[kinds] + 0.02 * torch.randn(100, 16, generator=torch.Generator().manual_seed(0))
+    kinds = np.array([0] * 60 + [1] * 30 + [2] * 5 + [3] * 5)
+    features = np.eye(16)[kinds] + 0.02 * np.random.default_rng(0).standard_normal((100, 16))
     monkeypatch.setattr(ranking, "MOST_RANKED", 10)
-    order = most_useful_first(features, 0, torch.ones(100))
+    order = most_useful_first(features, 0, np.ones(100))
     assert sorted(order) == list(range(100)) and sorted(kinds[order[:4]].tolist()) == [0, 1, 2, 3]
-    assert 0 not in kinds[2:][most_useful_first(features, 2, torch.ones(98))[:3]]
-    assert kinds[most_useful_first(features, 0, torch.where(kinds == 3, 1.0, 0.01))[0]] == 3
+    assert 0 not in kinds[2:][most_useful_first(features, 2, np.ones(98))[:3]]
+    assert kinds[most_useful_first(features, 0, np.where(kinds == 3, 1.0, 0.01))[0]] == 3

@@ -3,12 +3,12 @@ import shutil
 from helpers import AWKWARD_NAMES, COLOURS, picture, scene
 
 import vitkit
-from vitkit.features.reader import FeatureReader
+from vitkit.features.encoder import Encoder
 
 
 def test_it_finds_wrong_labels_with_the_features_that_train_left(cli, hurried, base, tmp_path, monkeypatch):
     trained = cli("train", hurried, "--model", base, "--output", tmp_path / "model")
-    monkeypatch.setattr(FeatureReader, "encode", None)
+    monkeypatch.setattr(Encoder, "_engine", None)
     found = cli("review", hurried, "--model", base)
     assert sorted((each["label"], each["suggested"]) for each in found["label_issues"]) == [
         (AWKWARD_NAMES[1], AWKWARD_NAMES[0]),

@@ -22,11 +22,12 @@ from PIL import Image
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
-from vitkit.features import cache, probing
-from vitkit.features.reader import FeatureReader
+from vitkit.features import probing
+from vitkit.features.encoder import Encoder
 from vitkit.formats.onnx_format import to_engine_graph
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.optimization.int8 import to_int8
+from vitkit.support.store import shards_in
 from vitkit.training.names import as_words
 
 
@@ -38,9 +39,14 @@ def summarising(base, tmp_path_factory):
 @pytest.fixture
 def encoded(monkeypatch, tmp_path):
     """The number of images in each call for features that the cache lacks."""
-    counts, encode = [], FeatureReader.encode
+    counts, run = [], Encoder.run
+
+    def counted(encoder, images, view):
+        counts.append(len(images))
+        yield from run(encoder, images, view)
+
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(FeatureReader, "encode", lambda *args: counts.append(len(args[1])) or encode(*args))
+    monkeypatch.setattr(Encoder, "run", counted)
     return counts
 
 
@@ -129,11 +135,12 @@ def test_only_new_images_are_encoded(cli, photos, base, tmp_path, encoded):
 
 def test_a_damaged_cache_is_rebuilt_with_a_warning(cli, photos, base, tmp_path, encoded):
     cli("train", photos, "--model", base, "--output", tmp_path / "first")
-    (cut, _), (flipped, _), *_ = cache.stored_files()
-    cut.write_bytes(b"cut")
-    flipped.write_bytes(flipped.read_bytes()[:-1] + b"\x7f")
+    (shard,) = (each for each in shards_in(tmp_path / "cache") if each.parent.name.startswith("features"))
+    content = bytearray(shard.read_bytes())
+    content[100] ^= 1
+    shard.write_bytes(content)
     cli("train", photos, "--model", base, "--output", tmp_path / "second")
-    assert cli.err.count("is damaged") == 1 and encoded == [42, 1, 1]
+    assert cli.err.count("is damaged") == 1 and encoded == [42, 42]
     assert_same_weights(weights(tmp_path / "second"), weights(tmp_path / "first"), 1e-3)
 
 

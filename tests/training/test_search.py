@@ -13,9 +13,9 @@ from helpers import COLOURS, assert_same_weights, marked, save_towers, tiny_mode
 import vitkit
 from vitkit import VitkitImageProcessor
 from vitkit.features import backbones
-from vitkit.features.ridge import Ridge
-from vitkit.features.selection import FEW_MISTAKES
 from vitkit.features.variant import Variant
+from vitkit.heads.ridge import Ridge
+from vitkit.heads.selection import FEW_MISTAKES
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.support.costs import BlockCosts
 from vitkit.training.time_limit import ranking, search

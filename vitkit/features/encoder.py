@@ -56,10 +56,11 @@ class Encoder:
         encoded = iter(tqdm(self.run(images.select(missing), view), title, len(missing), unit="img", delay=1))
         for indices in batched(range(len(images)), RECORDS_A_SHARD):
             stored, new = store.read(digests[index] for index in indices), {}
-            for index in indices:
-                if digests[index] not in stored:  # If it was not missing, it is damaged or has just been removed.
-                    row = next(encoded if index in missing else self.run(images.select([index]), view))
-                    new[digests[index]] = np.array((row.pooled.numpy(), row.summaries.numpy()), self.record).tobytes()
+            absent = [index for index in indices if digests[index] not in stored]
+            damaged = self.run(images.select(set(absent) - missing), view)  # or just removed by another run
+            for index in absent:
+                row = next(encoded if index in missing else damaged)
+                new[digests[index]] = np.array((row.pooled.numpy(), row.summaries.numpy()), self.record).tobytes()
             store.write(new)
             records = np.frombuffer(bytearray().join((stored | new)[digests[index]] for index in indices), self.record)
             yield Features(records["pooled"], records["summaries"])

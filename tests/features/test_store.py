@@ -1,9 +1,8 @@
 import shutil
 
-import numpy as np
 import pytest
 
-from vitkit.features.cache import FeatureCache
+from vitkit.support.store import Store, shards_in
 
 KEY, DIGEST = "ab" * 12, "cd" * 8
 THEIRS = (
@@ -43,11 +42,11 @@ def test_only_our_entries_are_counted_evicted_and_cleared(cli, shared, train, mo
     theirs = files_in(shared)
     empty = cli("cache")
     assert empty["images"] == empty["bytes"] == empty["archive_bytes"] == 0
-    FeatureCache(KEY).put(1, np.ones(5000))
+    Store("features", KEY).write({1: bytes(19_000)})
     assert cli("cache")["images"] == 1
     monkeypatch.setenv("VITKIT_CACHE_GIB", str(20_000 / 2**30))
     train()
-    assert not FeatureCache(KEY).holds(1) and theirs.items() < files_in(shared).items()
+    assert 1 not in Store("features", KEY) and theirs.items() < files_in(shared).items()
     used = cli("cache")
     assert 15_000 < used["bytes"] <= 20_000 and used["archive_bytes"] > 0
     cli("cache", "--clear")
@@ -60,3 +59,20 @@ def test_a_size_of_0_leaves_the_cache_alone(shared, train, monkeypatch):
     monkeypatch.setenv("VITKIT_CACHE_GIB", "0")
     assert train()["accuracy"] == 1
     assert files_in(shared) == before  # Reading a vector would have renewed its time.
+
+
+def test_records_share_a_file_and_a_cut_one_is_passed_over(shared):
+    Store("features", KEY).write(records := {digest: bytes([digest]) * 100 for digest in range(50)})
+    (shard,) = shards_in(shared)
+    assert Store("features", KEY).read(range(60)) == records and not Store("features", "other").read(range(60))
+    shard.write_bytes(shard.read_bytes()[:3000])
+    assert not Store("features", KEY).read(range(60))
+
+
+def test_a_run_that_does_not_fit_says_so_and_keeps_its_first_records(shared, monkeypatch, caplog):
+    monkeypatch.setenv("VITKIT_CACHE_GIB", str(25_000 / 2**30))
+    for _ in range(2):
+        store = Store("features", KEY)
+        for digest in range(5):
+            store.write({} if store.read([digest]) else {digest: bytes(10_000)})
+    assert Store("features", KEY).read(range(5)).keys() == {0, 1} and caplog.text.count("VITKIT_CACHE_GIB") == 2
