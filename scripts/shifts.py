@@ -3,9 +3,9 @@
     python scripts/shifts.py SETS --results shifts.json [--timm scenes]
 
 SETS is as for transfer.py, and the models learn from its few-image draws. Five more each lack every fifth class.
-The peers are vitkit's own calibrated softmax, the distance to the nearest training image in its features, and the softmax
-of timm's ResNet-18 after a minute's training. Each gets the threshold at which it
-calls as many of the test photos sure as vitkit does.
+The peers are vitkit's own calibrated softmax, the distance to the nearest training image in its features, and the
+softmax of timm's ResNet-18 after a minute's training. Each gets the threshold at which it calls as many of the test
+photos sure as vitkit does.
 """
 
 import argparse

@@ -47,7 +47,7 @@ class Abstainer:
         if drift and self.out_of_distribution:
             drift.add(self.out_of_distribution, logits, distances)
         if_known = np.where(self.is_sure(logits, distances), SURE, UNSURE)
-        return np.where(distances > self.region.radius, UNKNOWN, if_known).tolist()
+        return np.where(self.region.holds(pooled), if_known, UNKNOWN).tolist()
 
     def is_sure(self, logits: np.ndarray, distances: np.ndarray | None) -> np.ndarray:
         is_sure = self.task.confidence(logits) >= self.least_confidence

@@ -25,6 +25,9 @@ class KnownRegion:
         """To the nearest mean."""
         return 1 - (unit_length(pooled) @ self.means.T).max(1)
 
+    def holds(self, pooled: np.ndarray) -> np.ndarray:
+        return self.distances(pooled) <= self.radius
+
     def widened_to(self, distances: np.ndarray) -> "KnownRegion":
         """So that it also holds photos like some that lie at these distances."""
         return KnownRegion(self.means, max(self.radius, radius_for(distances)))

@@ -133,6 +133,16 @@ def _abstainer_in(tensors: dict[str, np.ndarray], notes: dict[str, Any], source:
 # Releases before run format 4 kept each photo's vector at home, and published class means under the same name.
 
 
+@dataclass(frozen=True)
+class _RegionAroundPhotos(KnownRegion):
+    """It answers as it did. Like any region, it is saved and published as its means and radius alone."""
+
+    photos: KnownRegion
+
+    def holds(self, pooled: np.ndarray) -> np.ndarray:
+        return self.photos.holds(pooled)
+
+
 def _has_a_row_a_photo(tensors: dict[str, np.ndarray]) -> bool:
     if len(tensors["digests"]):
         return True
@@ -149,7 +159,8 @@ def _migrated_region(
     if (found := ClassMeans.fit(vectors, classes, groups=np.arange(len(vectors)))) is None:
         return None
     region = found.region()
-    return KnownRegion(region.means if means is None else means, max(region.radius, radius))
+    means = region.means if means is None else means
+    return _RegionAroundPhotos(means, max(region.radius, radius), KnownRegion(vectors, radius))
 
 
 @torch.no_grad()
