@@ -18,16 +18,16 @@ class Backbone:
     role: Role | None = None
     family: str | None = None
     # What it gains on the default under a change of scene, which cross-validation cannot see; in log loss an image.
-    sturdiness: float = 0.0
+    robustness: float = 0.0
     least_minutes: float = 0  # of the time limit
     least_gib: float = 0  # of free memory
 
 
 BACKBONES = [
     Backbone("google/siglip2-base-patch16-224", Role.DEFAULT, "SigLIP 2"),
-    Backbone("facebook/dinov2-small", Role.SMALL, "DINOv2", sturdiness=-0.08),
-    Backbone("google/siglip2-large-patch16-256", Role.LARGE, "SigLIP 2", sturdiness=0.02, least_minutes=5, least_gib=8),
-    Backbone("facebook/dinov2-base", Role.LARGE, "DINOv2", sturdiness=-0.08),
+    Backbone("facebook/dinov2-small", Role.SMALL, "DINOv2", robustness=-0.08),
+    Backbone("google/siglip2-large-patch16-256", Role.LARGE, "SigLIP 2", robustness=0.02, least_minutes=5, least_gib=8),
+    Backbone("facebook/dinov2-base", Role.LARGE, "DINOv2", robustness=-0.08),
 ]
 SMALL_ADVANTAGE = "88 MB in place of 372, and about three times as fast"  # the first small one, beside the default
 

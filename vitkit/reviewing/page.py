@@ -15,10 +15,9 @@ from ..heads.label_noise import DOUBTFUL
 from ..pages.rendering import render, thumbnail
 from ..support.machine import map_ahead
 from .earlier import add_earlier_work
-from .findings import Findings
+from .findings import Findings, confused_classes
 from .keys import Row, add_keys, scope_of
 from .labelling import NewPhotos, labelled_digests
-from .labels import confused_classes
 from .paths import MANIFEST, Paths
 from .ranking import MOST_RANKED
 

@@ -11,7 +11,7 @@ from ...heads.selection import OutOfFold
 from ..settings import Settings
 
 # In log loss an image. A second view and the class names each win points under a change of scene; tuning loses some.
-_VIEW_STURDINESS, _NAMES_STURDINESS, _TUNING_STURDINESS = 0.01, 0.01, -0.02
+_VIEW_ROBUSTNESS, _NAMES_ROBUSTNESS, _TUNING_ROBUSTNESS = 0.01, 0.01, -0.02
 _PRICE_OF_SLOWNESS = 0.07  # A model that takes k times as long must have k to this power less log loss.
 _TUNING_ON_FOLDS = 0.9  # It is scored with a quarter fewer images than it ends up with.
 
@@ -25,11 +25,11 @@ class Handicap:
     def of(cls, settings: Settings, slowness: float) -> "Handicap":
         """`slowness` is its time to answer, over that of the search's first model."""
         factor = slowness**_PRICE_OF_SLOWNESS
-        allowance = backbone_named(str(settings.model)).sturdiness + _VIEW_STURDINESS * (len(settings.effort.views) - 1)
+        allowance = backbone_named(str(settings.model)).robustness + _VIEW_ROBUSTNESS * (len(settings.effort.views) - 1)
         if settings.effort.names:
-            allowance += _NAMES_STURDINESS
+            allowance += _NAMES_ROBUSTNESS
         if settings.method == "blocks":
-            return cls(factor * _TUNING_ON_FOLDS, allowance + _TUNING_STURDINESS)
+            return cls(factor * _TUNING_ON_FOLDS, allowance + _TUNING_ROBUSTNESS)
         return cls(factor, allowance)
 
     def applied(self, candidate: OutOfFold) -> OutOfFold:
