@@ -81,7 +81,7 @@ def test_it_ends_in_time_and_its_record_repeats_the_winner(clock, base, tmp_path
 
 def test_a_new_row_is_tried_and_the_first_is_the_default(clock, base, tmp_path):
     added = shutil.copytree(base, tmp_path / "added")
-    backbones.BACKBONES.append(backbones.Backbone(str(added), backbones.Role.SMALL, sturdiness=0.5))
+    backbones.BACKBONES.append(backbones.Backbone(str(added), backbones.Role.SMALL, robustness=0.5))
     assert vitkit.train(marked(60), tmp_path / "m", time_limit=1.5).metrics["model"] == str(added)
     assert vitkit.train(marked(60), tmp_path / "plain").metrics["model"] == str(base)
 
@@ -128,9 +128,9 @@ def test_nothing_less_sturdy_is_tried_where_there_are_few_mistakes(clock, photos
     assert "close" in json.loads((result.output / "run.json").read_text())["settings"]["effort"]["views"]
 
 
-@pytest.mark.parametrize(("sturdiness", "wins"), [(0.0, False), (0.5, True)])
+@pytest.mark.parametrize(("robustness", "wins"), [(0.0, False), (0.5, True)])
 def test_a_slower_model_must_earn_its_time_and_is_named_as_slower(
-    clock, base, tmp_path, caplog, monkeypatch, sturdiness, wins
+    clock, base, tmp_path, caplog, monkeypatch, robustness, wins
 ):
     monkeypatch.setattr(search, "_MORE_PIXELS", 1)
     slow = tiny_model(0, intermediate_size=640)  # The same function, with idle units.
@@ -138,7 +138,7 @@ def test_a_slower_model_must_earn_its_time_and_is_named_as_slower(
         own = slow.get_parameter(name).data.zero_()
         own[tuple(map(slice, tensor.shape))] = tensor
     slow.save_pretrained(tmp_path / "large")
-    backbones.BACKBONES[2] = replace(backbones.BACKBONES[2], sturdiness=sturdiness)
+    backbones.BACKBONES[2] = replace(backbones.BACKBONES[2], robustness=robustness)
     with caplog.at_level(logging.INFO, "vitkit"):
         result = vitkit.train(marked(20), tmp_path / "m", time_limit=12)
     assert result.metrics["model"] == str(tmp_path / "large" if wins else base)
