@@ -104,8 +104,8 @@ def test_other_labels_for_a_summary_head(summarising):
 
 
 def test_many_images_are_projected_as_they_come(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(probing, "MOST_WHOLE_ROWS", 50)
-    monkeypatch.setattr(probing, "_BASIS_IMAGES", 48)
+    monkeypatch.setattr(probing, "MOST_WHOLE_ROWS", 100)
+    monkeypatch.setattr(probing, "_BASIS_IMAGES", 96)
     result = vitkit.train(marked(200), tmp_path, model=base)
     assert vitkit.evaluate(result.output, marked(200, 1)).accuracy > result.metrics["plain_head_accuracy"] + 0.05
 
