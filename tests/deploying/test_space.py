@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import SpaceCard
 
 from vitkit.deploying import web_runtime
-from vitkit.support.ownership import RECEIPT, receipt_for
+from vitkit.support.ownership import RECEIPT
 
 SPACE = "spaces/me/x"
 NEW_SPACE = {
@@ -12,18 +12,6 @@ NEW_SPACE = {
     "index.html": b"<h1>Welcome to your static Space!</h1>",
     "style.css": b"h1 {}",
 }
-GRADIO_CARD = b"""---
-title: x
-sdk: gradio
-sdk_version: 6.20.0
-python_version: '3.11'
-app_file: app.py
-models:
-- me/x
----
-
-Try the image classifier `me/x`. Its card, with its licence, is in model/README.md.
-"""
 
 
 @pytest.fixture
@@ -44,25 +32,23 @@ def test_a_space_is_the_site(cli, push, hub, headed, tmp_path):
     assert b"hf.co" in space["index.html"] and "hf.co" not in (site / "index.html").read_text()
 
 
-def test_it_takes_the_place_of_our_gradio_space(push, hub, headed):
+def test_no_record_of_a_photo_outlives_our_gradio_space(push, hub, headed):
     push()
-    static, app = hub.repos[SPACE], b"# Written by `vitkit push --space`.\nimport os\n"
+    static = hub.repos[SPACE]
     space = hub.repos[SPACE] = {f"model/{file.name}": file.read_bytes() for file in headed.iterdir()}
-    space[f"model/{RECEIPT}"] = receipt_for(headed.iterdir())
-    space |= {"README.md": GRADIO_CARD, "requirements.txt": b"torch", "vitkit/vit.py": b"old", "notes.txt": b"mine"}
-    space["app.py"] = app + b"print('edited')"
-    assert "holds app.py, which" in push(fails=True)
-    space["app.py"] = app
-    push()
+    space["app.py"] = b"# Written by `vitkit push --space`.\nimport os\n"
+    space |= {"README.md": b"old", "requirements.txt": b"torch", "vitkit/vit.py": b"old", "notes.txt": b"mine"}
+    assert "--overwrite" in push(fails=True)
+    push("--overwrite")
     assert space == static | {"notes.txt": b"mine"}
 
 
 @pytest.mark.parametrize("name", ["app.py", "index.html"])
 def test_another_app_needs_overwrite(push, hub, name):
-    hub.repos[SPACE] = NEW_SPACE | {name: b"mine"}
+    hub.repos[SPACE] = NEW_SPACE | {name: b"mine", "model/model.safetensors": b"mine"}
     assert "holds another app" in push(fails=True) and not hub.commits
     push("--overwrite")
-    assert b"startPage" in hub.repos[SPACE]["index.html"]
+    assert b"startPage" in hub.repos[SPACE]["index.html"] and "model/model.safetensors" in hub.repos[SPACE]
 
 
 def test_a_protected_space_is_open_to_everyone(push, hub):

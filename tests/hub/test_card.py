@@ -10,11 +10,14 @@ from helpers import marked
 from huggingface_hub import ModelCard
 
 import vitkit
-from vitkit.hub import earlier_cards, lineage
+from vitkit.hub import card_text, earlier_cards, lineage
 from vitkit.hub.card import for_repository
 from vitkit.hub.card_text import use_section
+from vitkit.hub.scores import StoredScores
+from vitkit.support.ownership import SCORES_FILE
 
 RELEASE = Path(__file__).with_name("release_card.md").read_text()
+HOME = Path(__file__).parents[1] / "format_2/model"  # of the same release
 
 
 def folder_with_card(folder, metadata):
@@ -32,11 +35,11 @@ def test_a_card_names_nothing_local(base, photos, headed, tmp_path, monkeypatch)
     vitkit.train("secret/secret-photos", "hush", model="secret/secret-base", teacher="secret/secret-teacher")
     card = Path("hush/README.md").read_text()
     assert "secret" not in card and "never uploads it as it is" in card
-    pushed = for_repository(card, "me/leaves")
+    pushed = for_repository(card, "me/leaves", Path("hush"))
     assert "hush" not in pushed and "\n# leaves\n" in pushed and 'repo = "me/leaves"' in pushed
     metadata = ModelCard(pushed).data
     assert (metadata.base_model, metadata.license, metadata.model_name) == ("maker/gated", "mit", "leaves")
-    assert for_repository(pushed, "me/leaves") == pushed
+    assert for_repository(pushed, "me/leaves", Path("hush")) == pushed
 
 
 @pytest.mark.parametrize(
@@ -57,11 +60,21 @@ def test_only_hub_models_are_bases(tmp_path, stated, kept):
         assert lineage.lineage_of(str(tmp_path / source), tmp_path).base_models == kept
 
 
+@pytest.mark.parametrize("saved", ["\ufeff---\r\nbase_model: a/b\r\n---\r\n# Title\r\n", "---\nbase_model: a/b\n---"])
+def test_metadata_is_read_as_editors_save_it(tmp_path, saved):
+    (tmp_path / "README.md").write_bytes(saved.encode())
+    assert card_text.card_metadata(tmp_path) == {"base_model": "a/b"}
+    for content, says in (saved.encode("utf-16"), "is not in UTF-8"), (b"---\n[\n---\n", "is not valid YAML"):
+        (tmp_path / "README.md").write_bytes(content)
+        with pytest.raises(ValueError, match=f"README.md {says}"):
+            card_text.card_metadata(tmp_path)
+
+
 def test_an_outage_costs_neither_the_run_nor_word_of_the_licence(base, photos, tmp_path, monkeypatch, caplog):
     def unavailable(source, name):
         raise OSError(f"the Hub answered 503 for {name} of {source}")
 
-    monkeypatch.setattr(lineage, "find_file", unavailable)
+    monkeypatch.setattr(card_text, "find_file", unavailable)
     assert lineage.lineage_of("maker/vit", tmp_path).base_models == ["maker/vit"]
     assert "503" in caplog.text and "licence is missing" in caplog.text
     card = (vitkit.train(photos, tmp_path, model=base).output / "README.md").read_text()
@@ -69,7 +82,7 @@ def test_an_outage_costs_neither_the_run_nor_word_of_the_licence(base, photos, t
 
 
 def test_the_releases_card_is_pushed_without_local_names_or_its_example():
-    pushed = for_repository(RELEASE, "me/leaves")
+    pushed = for_repository(RELEASE, "me/leaves", HOME)
     assert "coffee" not in pushed and "starting from facebook/dinov2-small." in pushed
     assert (
         use_section("vitkit", "me/leaves").partition("```\n\n")[2] in pushed and "never uploads it as it is" in pushed
@@ -79,16 +92,16 @@ def test_the_releases_card_is_pushed_without_local_names_or_its_example():
     local = RELEASE.replace("base_model: facebook/dinov2-small", "base_model: /home/ann/secret")
     local = local.replace("facebook/dinov2-small", r"secret\_v1.2 b").replace("| seed", "| teacher | secret |\n| seed")
     local = local.replace("name: coffee-few.csv", "name: a_secret (2)").replace("coffee-few.csv", r"a\_secret \(2\)")
-    assert "secret" not in for_repository(local, "me/leaves")
+    assert "secret" not in for_repository(local, "me/leaves", HOME)
     optimized = '# secret, optimised\n\n`vitkit optimize` chose **int8**\n\n```python\nrepo = "hush"\n```\n'
-    assert not re.search("secret|hush", for_repository(optimized, "me/leaves"))
+    assert not re.search("secret|hush", for_repository(optimized, "me/leaves", HOME))
 
 
 def test_the_releases_example_is_replaced_unless_it_was_edited(monkeypatch):
-    monkeypatch.setattr(earlier_cards, "use_section", lambda *_: "```python\nclassify()\n```\n\nA better example.\n")
-    pushed = for_repository(RELEASE, "me/leaves")
+    monkeypatch.setattr(earlier_cards, "use_section_of", lambda *_: "```python\nclassify()\n```\n\nA better example.\n")
+    pushed = for_repository(RELEASE, "me/leaves", HOME)
     assert "```\n\nA better example.\n\n## Results" in pushed and not re.search("Trainer|To fine-tune", pushed)
-    assert "A better" not in for_repository(RELEASE.replace("epochs=1", "epochs=9"), "me/leaves")
+    assert "A better" not in for_repository(RELEASE.replace("epochs=1", "epochs=9"), "me/leaves", HOME)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +116,7 @@ def test_the_releases_example_is_replaced_unless_it_was_edited(monkeypatch):
     ],
 )
 def test_what_a_person_typed_stays(written, typed):
-    pushed = for_repository(RELEASE.replace(written, typed), "me/leaves")
+    pushed = for_repository(RELEASE.replace(written, typed), "me/leaves", HOME)
     assert typed in pushed and "coffee" not in pushed.replace(typed, "")
 
 
@@ -112,11 +125,12 @@ def summarising(tmp_path_factory, base):
     return vitkit.train(marked(80), tmp_path_factory.mktemp("models") / "marks", model=base)
 
 
-@pytest.mark.parametrize(("library", "has_record"), [("transformers", True), ("timm", False)])
-def test_a_lost_head_needs_a_flag_and_leaves_only_its_own_score(summarising, cli, tmp_path, library, has_record):
+@pytest.mark.parametrize(
+    ("library", "lacking"), [("transformers", SCORES_FILE), ("timm", "run.json")], ids=["of 0.3", "pushed"]
+)
+def test_a_lost_head_needs_a_flag_and_leaves_only_its_own_score(summarising, cli, tmp_path, library, lacking):
     source, out = shutil.copytree(summarising.output, tmp_path / "model"), tmp_path / "out"
-    if not has_record:  # as on the Hub
-        (source / "run.json").unlink()
+    (source / lacking).unlink()
     whole, plain = (summarising.metrics[key] for key in ("accuracy", "plain_head_accuracy"))
     refusal = cli("export", source, "--format", library, "--output", out, fails=True)
     assert all(part in refusal for part in (f"{whole:.1%}", f"{plain:.1%}", "--plain-head", "standalone"))
@@ -126,13 +140,15 @@ def test_a_lost_head_needs_a_flag_and_leaves_only_its_own_score(summarising, cli
     assert re.findall(r"\d+\.\d%", card.text) == [f"{plain:.1%}"] and "| marked | 40 | 40 |\n" in card.text
     assert [each.metric_value for each in card.data.eval_results] == [pytest.approx(plain, abs=1e-3)]
     assert not list(out.glob("*.png")) and "abstain" not in card.text
+    assert StoredScores.of_model(out).accuracy == pytest.approx(plain, abs=1e-3)
 
 
 def test_a_slight_loss_needs_no_flag_and_an_unknown_one_does(summarising, cli, tmp_path):
     source = shutil.copytree(summarising.output, tmp_path / "model")
-    (source / "run.json").write_text(json.dumps({"results": {"accuracy": 0.9, "plain_head_accuracy": 0.89}}))
+    StoredScores(accuracy=0.9, plain_head_accuracy=0.89).save(source)
     cli("export", source, "--format", "transformers", "--output", tmp_path / "slight")
-    (source / "run.json").unlink()
+    for name in "run.json", SCORES_FILE:
+        (source / name).unlink()
     command = "export", source, "--format", "transformers", "--output", tmp_path / "out", "--overwrite"
     for text in RELEASE, RELEASE.partition("# coffee")[0] + "My model gets 76.0% right.\n":
         (source / "README.md").write_text(text)

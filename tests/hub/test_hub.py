@@ -29,6 +29,7 @@ def test_a_stranger_loads_fine_tunes_resumes_and_pushes_again(cli, forked, train
         "learning_curves.png",
         "confusion_matrix.png",
         "training_set.safetensors",
+        "vitkit_scores.json",
     }
     assert hub.private == {"me/first"}
 

@@ -9,33 +9,30 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from ..formats.destination import model_paths, require_apart
-from ..formats.exporting import naming_what_is_lacking
+from ..formats.exporting import export_draft, naming_what_is_lacking
 from ..formats.onnx_format import open_session, require_onnx
 from ..formats.opening import open_model
 from ..framing import PROCESSOR_FILE, Framing
-from ..hub.exported_card import copy_card
+from ..hub.exported_card import write_exported_card
 from ..network import Network
 from ..pages.rendering import render
 from ..pages.trying import describe
 from ..support.answers import STATUSES
-from ..support.outputs import output_folder, write_json
+from ..support.outputs import write_json
 from ..support.ownership import CARD, GRAPH_FOLDER
 from . import web_runtime
 from .small_graph import small_graph
 from .status_graph import STATUS_GRAPH, write_status_graph
 
 PAGE, GRAPH = "index.html", f"{GRAPH_FOLDER}/model.onnx"
-_FILES = PAGE, GRAPH_FOLDER, "config.json", PROCESSOR_FILE, *web_runtime.FILES
+_FILES = PAGE, CARD, GRAPH_FOLDER, STATUS_GRAPH, "config.json", PROCESSOR_FILE, *web_runtime.FILES
 _TOLERANCE = 0.25  # of the largest logit, or of 4 if that is more; rounding costs far less, even on pictures so strange
 
 
 def export_site(source: str | Path, output: Path, overwrite: bool = False) -> float:
     """Return the largest difference between the site's logits and ours."""
-    require_apart(output, model_paths(source))
-    claim = output_folder(output, overwrite, [*_FILES, STATUS_GRAPH, CARD], inputs=[source])
-    with claim as folder, folder.replacing() as draft:
-        copy_card(source, draft, "web", output.resolve().name)
+    with export_draft(source, "web", output, overwrite, _FILES) as draft:
+        write_exported_card(source, draft, "web", output.resolve().name)
         return write_site(source, draft, output.resolve().name)
 
 

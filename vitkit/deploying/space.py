@@ -1,5 +1,6 @@
 """The site of a model as a static Hub Space. It carries its own copy of the weights, and needs no token."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from ..hub.publishing import Upload, plan_upload
 from ..hub.remote import Remote, Visibility
 from ..hub.staging import with_receipt
 from ..support.ownership import CARD, LICENCE, RECEIPT
-from . import gradio_space
 from .site import PAGE, write_site
 
 # The Hub sends a browser on to these for a large file.
 _FILE_HOSTS = "https://huggingface.co", "https://*.huggingface.co", "https://*.hf.co"
 _NEW_CARD, _NEW_PAGE = b"spaces-config-reference", b"Welcome to your static Space!"  # in what a new Space starts with
+_GRADIO_SIGN = b"# Written by `vitkit push --space`."
+_GRADIO_FILES = re.compile(r"app\.py|requirements\.txt|(model|vitkit)/.*")
 
 
 @contextmanager
@@ -43,15 +45,13 @@ def space_upload(site: Path, model: Remote, overwrite: bool) -> Upload:
     files = with_receipt(files, space.scratch)
     if RECEIPT in space.files:
         ours = space.written(files)
-    elif gradio_space.is_ours(space):
-        ours = gradio_space.written_without_receipt(space)
     else:
         ours = _starting_files(space)
         if not overwrite and space.files.keys() - ours - {CARD, ".gitattributes"}:
             raise FileExistsError(
                 f"the Space {model.repo} holds another app; push under another name, or pass --overwrite"
             )
-    return plan_upload(space, files, ours, overwrite, replaced=gradio_space.parts(space))
+    return plan_upload(space, files, ours, overwrite, replaced=_gradio_app(space))
 
 
 def _starting_files(space: Remote) -> set[str]:
@@ -59,6 +59,12 @@ def _starting_files(space: Remote) -> set[str]:
     if PAGE in space.files and _NEW_PAGE in space.read(PAGE):
         names |= space.files.keys() & {PAGE, "style.css"}
     return names
+
+
+def _gradio_app(space: Remote) -> set[str]:
+    """What 0.2 pushed. Left behind, its copy of the model would go on publishing a record of each training photo."""
+    is_ours = "app.py" in space.files and space.read("app.py").startswith(_GRADIO_SIGN)
+    return set(filter(_GRADIO_FILES.fullmatch, space.files)) if is_ours else set()
 
 
 def _card(model: Remote) -> str:

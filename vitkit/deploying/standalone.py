@@ -4,12 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
-from ..formats.destination import model_paths, require_apart
-from ..formats.exporting import naming_what_is_lacking, write_graph
+from ..formats.exporting import export_draft, write_graph
 from ..formats.onnx_format import open_session
 from ..formats.opening import int8_graph, open_model, optimized_precision
-from ..hub.exported_card import copy_card
-from ..support.outputs import output_folder
+from ..hub.exported_card import write_exported_card
 from ..support.ownership import CARD, INT8_GRAPH
 from .status_graph import STATUS_GRAPH, write_status_graph
 
@@ -29,18 +27,16 @@ _FILES = INT8_GRAPH, STATUS_GRAPH, CARD, *_SOURCES, "requirements.txt"
 
 def export_standalone(source: str | Path, output: Path, overwrite: bool = False) -> float:
     """Return the largest difference between its logits and ours."""
-    require_apart(output, model_paths(source))
-    with output_folder(output, overwrite, _FILES, inputs=[source]) as folder, folder.replacing() as draft:
+    with export_draft(source, "standalone", output, overwrite, _FILES) as draft:
         model = open_model(source, as_transformers=True)
         write_code(draft)
-        copy_card(source, draft, "standalone", output.resolve().name)
+        write_exported_card(source, draft, "standalone", output.resolve().name)
         if optimized_precision(source) == "int8":
             open_session(int8_graph(source))  # Refuses a damaged one.
             shutil.copyfile(int8_graph(source), draft / INT8_GRAPH)
             difference = 0.0  # It is the very graph that `predict` runs.
         else:
-            with naming_what_is_lacking("standalone", source):
-                difference = write_graph(model, draft / INT8_GRAPH, with_pooled=True)
+            difference = write_graph(model, draft / INT8_GRAPH, with_pooled=True)
         write_status_graph(source, model, draft)
         return difference
 

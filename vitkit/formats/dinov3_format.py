@@ -32,7 +32,7 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     return transformers.CONFIG_MAPPING["dinov3_vit"]().to_dict() | config
 
 
-def read_config(config: dict[str, Any]) -> dict[str, Any]:
+def convert_config(config: dict[str, Any]) -> dict[str, Any]:
     full = _with_defaults(config)
     settings = {name: full[name] for name in _SHARED_SETTINGS}
     return settings | {
@@ -42,7 +42,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_weights(theirs: State, config: dict[str, Any]) -> State:
+def convert_weights(theirs: State, config: dict[str, Any]) -> State:
     """What DINOv3 lacks, learnt positions and some biases, is zero."""
     full = _with_defaults(config)
     theirs.pop("embeddings.mask_token", None)

@@ -1,7 +1,7 @@
 """Leave vitkit. An export gets its name only after the target library has reproduced our logits from it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..hub.exported_card import HeadScores, copy_card, exported_card
+from ..hub.exported_card import exported_card, write_exported_card
+from ..hub.scores import StoredScores, copy_scores
 from ..modeling import ViTForImageClassification
 from ..support.outputs import count_with_folder, output_file, output_folder
 from . import onnx_format, timm_format, transformers_format
@@ -29,11 +30,23 @@ def export_model(
 
     `plain_head` accepts whatever accuracy is lost where the target has no summary head.
     """
+    if target == "onnx":
+        return _export_graph(source, output, overwrite)
+    return _export_folder(source, target, output, overwrite, plain_head)
+
+
+@contextmanager
+def export_draft(
+    source: str | Path, target: str, output: Path, overwrite: bool, names: Iterable[str]
+) -> Iterator[Path]:
+    """Claim the output folder, and yield the draft that takes its place. `names` are the files to be written."""
     require_apart(output, model_paths(source))
-    with naming_what_is_lacking(target, source):
-        if target == "onnx":
-            return _export_graph(source, output, overwrite)
-        return _export_folder(source, target, output, overwrite, plain_head)
+    with (
+        naming_what_is_lacking(target, source),
+        output_folder(output, overwrite, names) as folder,
+        folder.replacing() as draft,
+    ):
+        yield draft
 
 
 @contextmanager
@@ -46,7 +59,8 @@ def naming_what_is_lacking(target: str, source: str | Path) -> Iterator[None]:
 
 
 def _export_graph(source: str | Path, output: Path, overwrite: bool) -> float:
-    with output_file(output, overwrite) as draft:
+    require_apart(output, model_paths(source))
+    with naming_what_is_lacking("onnx", source), output_file(output, overwrite) as draft:
         card = exported_card(source, "onnx", output.name)
         difference = write_graph(open_model(source, as_transformers=True), draft, card)
     if output.resolve().parent == Path(source).resolve():
@@ -66,41 +80,49 @@ def write_graph(
 
 @torch.no_grad()
 def _export_folder(source: str | Path, target: str, output: Path, overwrite: bool, plain_head: bool) -> float:
-    with output_folder(output, overwrite, ["config.json", "model.safetensors"], inputs=[source]) as folder:
+    with export_draft(source, target, output, overwrite, ["config.json", "model.safetensors"]) as draft:
         model = open_model(source, as_transformers=True)
-        if model.config.has_later_encoder:
-            raise NotImplementedError("registers, rotary positions, a gated MLP or a norm before the blocks")
-        if model.image_processor.bit_depth != 16:
-            raise NotImplementedError(f"the reading of {model.image_processor.bit_depth}-bit images (bit_depth)")
-        if model.config.summary_head and not model.config.keeps_plain_head:
-            raise NotImplementedError("a summary head with no plain head beside it")
-        lost_head = HeadScores.of_model(source) if model.config.summary_head else None
+        _require_expressible(model)
+        loses_head = model.config.summary_head
         model.drop_summary_head()
-        if model.config.merges_tokens:
-            raise NotImplementedError("token merging (token_merging)")
-        if model.config.head_hidden_size is not None:
-            raise NotImplementedError("an MLP head (head_hidden_size)")
         if target == "timm" and model.image_processor.pads:
             timm_format.make_black_the_mean(model)
         sample = _Sample.of(model)
-        with folder.replacing() as draft:
-            exported = _WRITERS[target].write(model, draft).eval()
-            if lost_head is not None:  # Only now, so that the flag is not asked for where it would not help.
-                _weigh_plain_head(lost_head, source, target, plain_head)
-            answer = exported(sample.pixels)
-            needs_timm = target == "transformers" and transformers_format.needs_timm(model.config)
-            if needs_timm:
-                logger.info("transformers runs this model through timm, so `pip install timm` wherever it is loaded")
-            copy_card(source, draft, target, output.resolve().name, lost_head, needs_timm)
-            return sample.difference(getattr(answer, "logits", answer), target)
+        exported = _WRITERS[target].write(model, draft).eval()
+        if loses_head:  # Only now, so that the flag is not asked for where it would not help.
+            _weigh_plain_head(source, target, plain_head)
+        else:
+            copy_scores(source, draft)
+        answer = exported(sample.pixels)
+        needs_timm = target == "transformers" and transformers_format.needs_timm(model.config)
+        if needs_timm:
+            logger.info("transformers runs this model through timm, so `pip install timm` wherever it is loaded")
+        write_exported_card(source, draft, target, output.resolve().name, loses_head, needs_timm)
+        return sample.difference(getattr(answer, "logits", answer), target)
 
 
-def _weigh_plain_head(scores: HeadScores, source: str | Path, target: str, is_accepted: bool) -> None:
-    if scores.whole is None or scores.plain is None:
+def _require_expressible(model: ViTForImageClassification) -> None:
+    """What neither timm nor transformers has."""
+    config, bit_depth = model.config, model.image_processor.bit_depth
+    if config.has_later_encoder:
+        raise NotImplementedError("registers, rotary positions, a gated MLP or a norm before the blocks")
+    if bit_depth != 16:
+        raise NotImplementedError(f"the reading of {bit_depth}-bit images (bit_depth)")
+    if config.summary_head and not config.keeps_plain_head:
+        raise NotImplementedError("a summary head with no plain head beside it")
+    if config.merges_tokens:
+        raise NotImplementedError("token merging (token_merging)")
+    if config.head_hidden_size is not None:
+        raise NotImplementedError("an MLP head (head_hidden_size)")
+
+
+def _weigh_plain_head(source: str | Path, target: str, is_accepted: bool) -> None:
+    scores = StoredScores.of_model(source)
+    if scores is None or scores.plain_head_accuracy is None:
         cost, is_slight = "has no score of its own, and may be far less accurate", False
     else:
-        cost = f"scored {scores.plain:.1%} where the model scored {scores.whole:.1%}"
-        is_slight = round(100 * (scores.whole - scores.plain), 2) <= _CLEAR_LOSS
+        cost = f"scored {scores.plain_head_accuracy:.1%} where the model scored {scores.accuracy:.1%}"
+        is_slight = round(100 * (scores.accuracy - scores.plain_head_accuracy), 2) <= _CLEAR_LOSS
     said = f"{target} cannot hold the summary head of {source}, and the plain head {cost}"
     if not (is_slight or is_accepted):
         raise ValueError(f"{said}; use --format onnx or standalone, which keep it, or accept that with --plain-head")

@@ -11,7 +11,7 @@ from .downloading import image_tower_file
 
 def convert_config(config: dict[str, Any], source: str | Path) -> dict[str, Any]:
     try:
-        return {"model_type": "vitkit", **_format(config).read_config(config)}
+        return {"model_type": "vitkit", **_format(config).convert_config(config)}
     except NotImplementedError as feature:
         raise UnsupportedModel(
             f"{source} uses {feature}, which vitkit cannot represent; choose a ViT, DeiT, DINO, SigLIP or CLIP"
@@ -29,7 +29,7 @@ def read_needed_weights(source: str | Path, allow_pickle: bool, variant: str | N
 def convert_weights(state: State, config: dict[str, Any], source: str | Path) -> State:
     """This may empty `state`, so that tensors are freed as they are fused."""
     try:
-        return _format(config).read_weights(state, config)
+        return _format(config).convert_weights(state, config)
     except KeyError as key:
         raise ValueError(f"{source} is missing the tensor {key}; restore or download it again") from None
 
@@ -37,8 +37,8 @@ def convert_weights(state: State, config: dict[str, Any], source: str | Path) ->
 def convert_preprocessing(settings: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """Our processor's settings, or none if the checkpoint states none. It works for convnets too."""
     if "pretrained_cfg" in config:
-        return timm_format.read_preprocessing(config)
-    return transformers_format.read_preprocessing(settings, config) if settings else {}
+        return timm_format.convert_preprocessing(config)
+    return transformers_format.convert_preprocessing(settings, config) if settings else {}
 
 
 class UnsupportedModel(ValueError):

@@ -27,7 +27,7 @@ _NAMES = [
 TEXT_SIDE = "text_model.", "text_projection.", "visual_projection.", "logit_scale", "logit_bias"
 
 
-def read_config(config: dict[str, Any]) -> dict[str, Any]:
+def convert_config(config: dict[str, Any]) -> dict[str, Any]:
     family = config["model_type"].partition("_")[0]
     if "Classification" in str(config.get("architectures")):
         raise NotImplementedError(f"the head of {config['architectures'][0]}")
@@ -43,7 +43,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_weights(theirs: State, config: dict[str, Any]) -> State:
+def convert_weights(theirs: State, config: dict[str, Any]) -> State:
     unused = [key for key in theirs if key.startswith(TEXT_SIDE) or key.endswith("position_ids")]
     for key in unused:
         del theirs[key]

@@ -103,7 +103,7 @@ def _arguments(config: dict[str, Any]) -> dict[str, Any]:
     return args
 
 
-def read_config(config: dict[str, Any]) -> dict[str, Any]:
+def convert_config(config: dict[str, Any]) -> dict[str, Any]:
     args = _arguments(config)
     names = config.get("label_names") or config.get("id2label") or ()
     count = args.get("num_classes", len(names) or config.get("pretrained_cfg", {}).get("num_classes", 1000))
@@ -141,7 +141,7 @@ def read_labels(config: dict[str, Any], count: int) -> dict[int, str]:
     return dict(enumerate(names or (f"LABEL_{i}" for i in range(count))))
 
 
-def read_weights(state: State, config: dict[str, Any]) -> State:
+def convert_weights(state: State, config: dict[str, Any]) -> State:
     args = _arguments(config)
     state = rename({key.removeprefix("timm_model."): value for key, value in state.items()}, _names(args["fc_norm"]))
     tokens = [state.pop(name) for name, on in (("cls_token", "class_token"), ("dist_token", "distilled")) if args[on]]
@@ -154,7 +154,7 @@ def read_weights(state: State, config: dict[str, Any]) -> State:
     return state
 
 
-def read_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
+def convert_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     stated = config["pretrained_cfg"]
     height, width = pair((config.get("model_args") or {}).get("img_size") or stated["input_size"][1:])
     full = [math.floor(side / stated.get("crop_pct", 0.875)) for side in (height, width)]

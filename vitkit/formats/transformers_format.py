@@ -37,7 +37,7 @@ _IN_MEMORY = {f"attention.{name}_proj": f"attention.{name}" for name in "qkv"} |
 _UNUSED = "embeddings.mask_token", "pooler.dense."
 
 
-def read_config(config: dict[str, Any]) -> dict[str, Any]:
+def convert_config(config: dict[str, Any]) -> dict[str, Any]:
     kind = config.get("model_type")
     if kind not in ("vit", "deit", "dinov2", "dinov2_with_registers"):
         raise NotImplementedError(f"the model type {kind!r}")
@@ -68,7 +68,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_weights(theirs: State, config: dict[str, Any]) -> State:
+def convert_weights(theirs: State, config: dict[str, Any]) -> State:
     state = {re.sub(r"^(vit|deit|dinov2|dinov2_with_registers)\.", "", key): theirs.pop(key) for key in list(theirs)}
     parts = _ATTENTION | _VIT | _DINO | _IN_MEMORY
     names = [
@@ -88,7 +88,7 @@ def read_weights(theirs: State, config: dict[str, Any]) -> State:
     return fuse(state)
 
 
-def read_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def convert_preprocessing(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """Old files leave out whatever was their processor class's default, so those defaults are spelled out here."""
     kind = str(stated.get("image_processor_type") or stated.get("feature_extractor_type") or config.get("model_type"))
     kind = re.split("image|feature", kind.lower())[0]

@@ -1,22 +1,19 @@
 """Whether the models that a model was made from, its base and its teacher, are open to everyone."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import yaml
-from huggingface_hub import HfApi, metadata_load
+from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from ..repository import ADAPTER_CONFIG, expanded, read_json, status_of
-from ..support.ownership import CARD, CHECKPOINT, RUN_FILE
+from ..support.ownership import CHECKPOINT, RUN_FILE
 from ..support.presets import PRESETS
-from .lineage import cached_repository, model_names
+from .card_text import card_metadata
+from .lineage import HUB_ID, cached_repository, model_names
 from .remote import Visibility
 
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _DOWNLOAD_NOTES = ".cache/huggingface"  # `hf download --local-dir` leaves these, and they do not name the repository.
 
 
@@ -27,7 +24,7 @@ class Restriction:
 
     @property
     def is_of_hub_model(self) -> bool:
-        return bool(_HUB_ID.fullmatch(self.source))
+        return bool(HUB_ID.fullmatch(self.source))
 
     def __str__(self) -> str:
         state = f"is {self.visibility}" if self.visibility else "cannot be looked up on the Hub, and may be private"
@@ -60,7 +57,7 @@ def _restrictions(source: str, seen: set[str]) -> Iterator[Restriction]:
 
 def _restrictions_on_hub(repo: str, seen: set[str]) -> list[Restriction] | None:
     """None if the Hub shows us no such model. A public model's own base counts only if it can be looked up."""
-    if not _HUB_ID.fullmatch(repo):
+    if not HUB_ID.fullmatch(repo):
         return None
     try:
         info = HfApi().model_info(repo)
@@ -87,11 +84,3 @@ def _origins(folder: Path) -> Iterator[str]:
     if (folder / RUN_FILE).is_file():
         settings = read_json(folder / RUN_FILE).get("settings", {})
         yield from model_names([settings.get("model"), settings.get("teacher")])
-
-
-def card_metadata(folder: Path) -> dict[str, Any]:
-    try:
-        return (metadata_load(folder / CARD) if (folder / CARD).is_file() else None) or {}
-    except (ValueError, yaml.YAMLError) as error:
-        said = str(error).partition("\n")[0]
-        raise ValueError(f"cannot read the base model from the header of {folder / CARD} ({said}); mend it") from error

@@ -9,14 +9,14 @@ from huggingface_hub import EvalResult, ModelCardData
 from ..architecture import Task
 from ..data.splits import LabelledData, Split
 from ..modeling import ViTForImageClassification
-from ..repository import read_config
 from ..support.ownership import CARD, CURVES_CHART
 from ..support.presets import PRESETS
 from ..support.score_notes import score_notes
 from ..support.text import printable
-from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, literal, render, use_section
+from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, fill_in, literal, use_section, use_section_of
 from .earlier_cards import bring_up_to_date
 from .lineage import is_on_hub, lineage_of
+from .scores import StoredScores
 
 _METRICS = {"accuracy": "Accuracy", "f1": "Macro F1", "top5_accuracy": "Top-5 accuracy"}
 
@@ -32,6 +32,7 @@ class Training:
 
 
 def write_card(folder: Path, name: str, model: ViTForImageClassification, training: Training) -> None:
+    """And its scores, for programs to read."""
     data, settings, results = training.data, training.record["settings"], training.results
     lineage = lineage_of(settings["model"], folder)
     has_top5 = "top5_accuracy" in results and model.config.num_labels > 5
@@ -45,7 +46,7 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         eval_results=_eval_results(training, has_top5) if training.scored_on else None,
         **lineage.metadata(),
     )
-    card = render(
+    card = fill_in(
         "card.md.jinja",
         metadata=metadata.to_yaml(line_break="\n"),
         name=name,
@@ -70,6 +71,8 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         **vars(training),
     )
     (folder / CARD).write_text(card, "utf-8")
+    if scores := StoredScores.of_results(results):
+        scores.save(folder)
 
 
 def write_optimized_card(folder: Path, name: str, source: str, result: dict[str, Any], student: str | None) -> None:
@@ -81,14 +84,13 @@ def write_optimized_card(folder: Path, name: str, source: str, result: dict[str,
         tags=["vitkit"],
         **lineage.metadata(),
     )
-    use = use_section("vitkit", name, read_config(source).get("problem_type") == Task.MULTI_LABEL.value)
-    values = {"name": name, "source": _public_name(source), "result": result, "use": use}
+    values = {"name": name, "source": _public_name(source), "result": result, "use": use_section_of(source, name)}
     backbone = student and _public_name(student)
-    card = render("optimized.md.jinja", metadata=metadata.to_yaml(line_break="\n"), student=backbone, **values)
+    card = fill_in("optimized.md.jinja", metadata=metadata.to_yaml(line_break="\n"), student=backbone, **values)
     (folder / CARD).write_text(card, "utf-8")
 
 
-def for_repository(card: str, repo: str, folder: Path = Path()) -> str:
+def for_repository(card: str, repo: str, folder: Path) -> str:
     """The card in `folder` as it goes on the Hub: under the repository's name, and with no local one."""
     edited = Card.parse(card)
     bring_up_to_date(edited, folder)

@@ -3,11 +3,15 @@
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import yaml
 
+from ..architecture import Task
+from ..repository import find_file, read_config
+from ..support.ownership import CARD
 from ..support.text import markdown, printable
 
 LOCAL_MODEL, LOCAL_DATA = "a local model", "Local images"  # in place of their names
@@ -16,11 +20,24 @@ TRAINING_SET_NOTE = (
     "trained, that file holds a feature vector and a hash of training images, but no pixels. `vitkit push` never "
     "uploads it as it is: what it sends to the Hub holds only summaries of whole classes."
 )
-_HEADER = re.compile(r"\ufeff?\s*---[ \t]*\n(.*?\n)---[ \t]*\n", re.DOTALL)
+_HEADER = re.compile(r"\ufeff?\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 _LOCATION = re.compile(r'^repo = ("(?:[^"\\\n]|\\["\\bfnrt]|\\u[0-9a-f]{4}|\\x60)*")$', re.MULTILINE)
 
 
-def render(template: str, **values: Any) -> str:
+def read_card(source: str | Path) -> str | None:
+    """That of a folder or Hub id, if it has one."""
+    file = find_file(source, CARD)
+    try:
+        return file.read_text("utf-8") if file else None
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not in UTF-8; save it again in that encoding") from None
+
+
+def card_metadata(source: str | Path) -> dict[str, Any]:
+    return _metadata(read_card(source) or "", Path(source, CARD))
+
+
+def fill_in(template: str, **values: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("vitkit.hub", "."), trim_blocks=True, keep_trailing_newline=True
     )
@@ -30,7 +47,12 @@ def render(template: str, **values: Any) -> str:
 
 def use_section(library: str, name: str, multi_label: bool = False) -> str:
     repo = literal(f"local-dir:{name}" if library == "timm" else name)
-    return render("use.md.jinja", library=library, repo=repo, multi_label=multi_label)
+    return fill_in("use.md.jinja", library=library, repo=repo, multi_label=multi_label)
+
+
+def use_section_of(source: str | Path, name: str) -> str:
+    """For a saved vitkit model, under another name."""
+    return use_section("vitkit", name, read_config(source).get("problem_type") == Task.MULTI_LABEL.value)
 
 
 def literal(text: str) -> str:
@@ -91,14 +113,14 @@ class Card:
                 model["name"] = printable(name)
 
 
-def _metadata(header: str) -> dict[str, Any]:
+def _metadata(header: str, file: str | Path = f"the model's {CARD}") -> dict[str, Any]:
     found = _HEADER.match(header)
     try:
         metadata = (yaml.safe_load(found[1]) if found else None) or {}
     except yaml.YAMLError:
         metadata = None
     if not isinstance(metadata, dict):
-        raise ValueError("the metadata at the top of the model's README.md is not valid YAML; mend it")
+        raise ValueError(f"the metadata at the top of {file} is not valid YAML; mend it")
     return metadata
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..support.ownership import is_our_card
 from ..support.text import markdown
-from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, use_section
+from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, use_section_of
 from .lineage import hub_bases, one_or_many
 
 # The last part of a path, escaped for Markdown. A Hub id has a slash, and so is never one.
@@ -28,10 +28,10 @@ _TRAINING_SET_NOTE = (
 
 
 def bring_up_to_date(card: Card, home: Path) -> None:
-    """`home` is the folder that the card lies in."""
+    """`home` is the model that the card belongs to."""
     _drop_local_models(card, home)
     _drop_local_data(card)
-    _replace_example(card)
+    _replace_example(card, home)
     card.text = card.text.replace(_TRAINING_SET_NOTE, TRAINING_SET_NOTE)
 
 
@@ -67,10 +67,9 @@ def _drop_local_data(card: Card) -> None:
             dataset["name"] = LOCAL_DATA
 
 
-def _replace_example(card: Card) -> None:
+def _replace_example(card: Card, home: Path) -> None:
     for block in re.findall(r"(?ms)^```python\n.*?^```\n", card.text):
         code = re.sub(r"(?m)^repo = .*\n", "", block)
         if hashlib.sha256(code.encode()).hexdigest() == _EXAMPLE_DIGEST and card.location:
-            use = use_section("vitkit", card.location, " images any of " in card.text)
-            _, _, fine_tuning = use.partition("```\n\n")  # after the first example
+            _, _, fine_tuning = use_section_of(home, card.location).partition("```\n\n")  # after the first example
             card.text = card.text.replace(_EXAMPLE_INTRODUCTION, "").replace(block, fine_tuning)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-from huggingface_hub import hf_hub_url, metadata_load
+from huggingface_hub import hf_hub_url
 
-from ..repository import expanded, find_file
+from ..repository import expanded
 from ..support.ownership import CARD, CHECKPOINT, LICENCE
 from ..support.presets import PRESETS
+from .card_text import card_metadata
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 logger = logging.getLogger("vitkit")
 
 
@@ -48,7 +48,7 @@ def cached_repository(folder: Path) -> str | None:
 
 def is_on_hub(source: str) -> bool:
     """A folder of that name comes first, as it does when a model is loaded."""
-    return bool(_HUB_ID.fullmatch(source)) and not Path(source).exists()
+    return bool(HUB_ID.fullmatch(source)) and not Path(source).exists()
 
 
 def lineage_of(source: str, folder: Path) -> Lineage:
@@ -80,7 +80,7 @@ def hub_bases(stated: dict[str, Any], home: Path, seen: frozenset[Path] = frozen
     bases = []
     for name in model_names(stated.get("base_model")):
         folder = _local_folder(name, home)
-        if folder is None and _HUB_ID.fullmatch(name):
+        if folder is None and HUB_ID.fullmatch(name):
             bases.append(name)
         elif folder is not None and folder not in seen:
             bases += _hub_ancestors(folder, _stated_if_readable(folder), seen | {folder})
@@ -100,16 +100,16 @@ def _local_folder(name: str, home: Path) -> Path | None:
 
 
 def _stated(source: str) -> dict[str, Any]:
-    card = find_file(source, CARD)
-    if card is None and Path(source).is_dir() and CHECKPOINT.fullmatch(Path(source).name):
-        card = find_file(Path(source).parent, CARD)
-    return (metadata_load(card) if card else None) or {}
+    """A checkpoint has the card of its run."""
+    folder = Path(source)
+    is_checkpoint = folder.is_dir() and CHECKPOINT.fullmatch(folder.name) and not (folder / CARD).is_file()
+    return card_metadata(folder.parent if is_checkpoint else source)
 
 
 def _stated_if_readable(folder: Path) -> dict[str, Any]:
     try:
         return _stated(str(folder))
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError) as error:
         logger.warning(f"could not read the card of {folder} ({error}); add its base_model to the model's README.md")
         return {}
 

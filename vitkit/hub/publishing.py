@@ -1,7 +1,6 @@
 """Share a model folder on the Hugging Face Hub."""
 
 import logging
-import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,14 +10,25 @@ from typing import Any
 
 from ..modeling import ViTModel
 from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, RETIRED, expanded
-from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, MODEL_FILES, TRAINING_SET, WEIGHTS
+from ..support.ownership import (
+    CARD,
+    CONFUSION_CHART,
+    CURVES_CHART,
+    LICENCE,
+    MODEL_FILES,
+    SCORES_FILE,
+    TRAINING_SET,
+    WEIGHTS,
+)
 from ..support.text import first_few
-from .bases import Restriction, card_metadata, restrictions
-from .remote import Remote, Visibility, explained
+from .bases import Restriction, restrictions
+from .card_text import card_metadata
+from .refresh import require_folder
+from .remote import Remote, Visibility, naming_push_faults
 from .staging import WriteSummary, require_portable, stage, with_receipt
 
-# Left in a repository, these would be taken for a part of the new model.
-_MODEL_PARTS = re.compile("|".join([WEIGHTS.pattern, *map(re.escape, (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINING_SET))]))
+# Left in a repository, these and any weights would be taken for a part of the new model.
+_MODEL_PARTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINING_SET, SCORES_FILE
 _AUDIENCES = {
     Visibility.PRIVATE: "only you, or your organisation, can see it",
     Visibility.GATED: "anyone can see it, and those who are granted access can download it",
@@ -56,11 +66,6 @@ class Upload:
         return lines
 
 
-def require_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder; give the one that `vitkit train` wrote")
-
-
 @contextmanager
 def prepared(
     folder: Path, repo: str, private: bool | None, write_summary: WriteSummary, overwrite: bool = False
@@ -86,7 +91,8 @@ def prepared(
 def prepare_for_training(repo: str, private: bool | None, sources: list[str], output: Path) -> None:
     """Create the repository, and refuse whatever the push of a model made from `sources` would."""
     names = [*MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART]
-    licence_link = card_metadata(Path(expanded(sources[0]))).get("license_link")
+    base = Path(expanded(sources[0]))
+    licence_link = card_metadata(base).get("license_link") if base.is_dir() else None
     if (output / LICENCE).exists() or (licence_link and "://" not in str(licence_link)):
         names.append(LICENCE)
     with tempfile.TemporaryDirectory() as scratch:
@@ -108,7 +114,7 @@ def plan_upload(
 
 
 def _displaced(remote: Remote, names: Collection[str]) -> set[str]:
-    parts = set(filter(_MODEL_PARTS.fullmatch, remote.files))
+    parts = {name for name in remote.files if name in _MODEL_PARTS or WEIGHTS.fullmatch(name)}
     retired = remote.files.keys() & RETIRED
     return parts | set(filter(remote.is_our_code, retired)) | remote.files.keys() & names
 
@@ -124,7 +130,7 @@ def _refuse(remote: Remote, clashes: set[str]) -> None:
 
 def _open(repo: str, private: bool | None, sources: list[str], scratch: Path) -> Remote:
     """As visible as the user asked, or else as the model's sources allow. An existing one is never changed."""
-    with explained(repo):
+    with naming_push_faults(repo):
         limits = restrictions(sources) if private is None else []
     remote = Remote.create(repo, True if limits else private, scratch)
     is_private = remote.visibility is Visibility.PRIVATE

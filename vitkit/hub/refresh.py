@@ -12,8 +12,7 @@ from ..support.ownership import CHECKPOINT, owned_in_folder
 
 def refresh(folder: Path) -> list[Path]:
     """Refresh a model and the checkpoints in its folder, and return them all."""
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder; give the one that holds the model's config.json")
+    require_folder(folder)
     if not is_vitkit_model(folder):
         raise ValueError(f"{folder} was not saved by vitkit, so it has no code to refresh; give a vitkit model")
     checkpoints = [each for each in sorted(folder.iterdir()) if CHECKPOINT.fullmatch(each.name)]
@@ -24,6 +23,11 @@ def refresh(folder: Path) -> list[Path]:
         with output_folder(model, overwrite=True) as output, output.replacing(keep=owned_in_folder(model)) as draft:
             write_fresh_files(model, draft)
     return models
+
+
+def require_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder; give the one that holds the model's config.json")
 
 
 def is_vitkit_model(folder: Path) -> bool:

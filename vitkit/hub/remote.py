@@ -52,7 +52,7 @@ class Remote:
         if get_token() is None:
             raise PermissionError(f"cannot push to {repo} without a Hub token; run `hf auth login` or set HF_TOKEN")
         api, sdk = HfApi(), "static" if kind == "space" else None
-        with explained(repo, kind):
+        with naming_push_faults(repo, kind):
             repo = api.create_repo(repo, private=private, exist_ok=True, repo_type=kind, space_sdk=sdk).repo_id
             api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")], repo_type=kind)  # Uploads nothing.
             wanted: Any = ["sha", "private", "visibility" if kind == "space" else "gated"]
@@ -76,14 +76,14 @@ class Remote:
     def is_our_code(self, name: str) -> bool:
         return not self.files[name].lfs and is_our_code(self._download(name))
 
-    def written(self, new: dict[str, Path], folder: str = "") -> set[str]:
-        """The files that are the same as `new` ones, or still as a push left them, by the receipt in `folder`."""
+    def written(self, new: dict[str, Path]) -> set[str]:
+        """The files that are the same as `new` ones, or by its receipt still as a push left them."""
         ours = {name for name in self.files.keys() & new.keys() if self._holds(name, new[name])}
-        if folder + RECEIPT not in self.files:
+        if RECEIPT not in self.files:
             return ours
-        receipt = {folder + name: sha for name, sha in read_receipt(self._download(folder + RECEIPT)).items()}
+        receipt = read_receipt(self._download(RECEIPT))
         ours |= {name for name in (receipt.keys() & self.files.keys()) - ours if self._digest(name) == receipt[name]}
-        return ours | {folder + RECEIPT}
+        return ours | {RECEIPT}
 
     def commit(self, files: dict[str, Path], deletions: set[str]) -> None:
         """The Hub refuses it if someone has changed the repository since we looked."""
@@ -91,7 +91,7 @@ class Remote:
             *(CommitOperationAdd(name, files[name]) for name in sorted(files)),
             *(CommitOperationDelete(name) for name in sorted(deletions)),
         ]
-        with explained(self.repo, self.kind):
+        with naming_push_faults(self.repo, self.kind):
             HfApi().create_commit(
                 self.repo, operations, repo_type=self.kind, parent_commit=self.head, commit_message="Upload model"
             )
@@ -112,7 +112,7 @@ class Remote:
         return large.sha256 if large else digest(self._download(name))
 
     def _download(self, name: str) -> Path:
-        with explained(self.repo, self.kind):
+        with naming_push_faults(self.repo, self.kind):
             return Path(HfApi().hf_hub_download(self.repo, name, repo_type=self.kind, cache_dir=self.scratch / "cache"))
 
 
@@ -121,7 +121,7 @@ def _title(repo: str, kind: str) -> str:
 
 
 @contextmanager
-def explained(repo: str, kind: str = "model") -> Iterator[None]:
+def naming_push_faults(repo: str, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except HFValidationError:

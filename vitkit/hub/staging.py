@@ -25,7 +25,9 @@ from ..support.ownership import (
     receipt_for_names,
 )
 from .card import for_repository
+from .card_text import read_card
 from .refresh import is_vitkit_model, write_fresh_files
+from .scores import copy_scores
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LOADED_FROM = "_name_or_path", "name_or_path"
@@ -39,8 +41,8 @@ def stage(folder: Path, repo: str, scratch: Path, write_summary: WriteSummary) -
     if (folder / "config.json").exists() and is_vitkit_model(folder):
         write_fresh_files(folder, scratch)
     _write_settings(folder, repo, scratch)
-    if (folder / CARD).exists():
-        (scratch / CARD).write_text(for_repository((folder / CARD).read_text("utf-8"), repo, folder), "utf-8")
+    if (card := read_card(folder)) is not None:
+        (scratch / CARD).write_text(for_repository(card, repo, folder), "utf-8")
     for name in CONFUSION_CHART, CURVES_CHART:
         if (folder / name).exists():
             with Image.open(folder / name) as chart:
@@ -49,6 +51,7 @@ def stage(folder: Path, repo: str, scratch: Path, write_summary: WriteSummary) -
     files |= {name: _without_notes(folder / name, scratch / name) for name in _weight_names(folder)}
     if _WHOLE in files:
         write_summary(folder, scratch / TRAINING_SET, files[_WHOLE])
+    copy_scores(folder, scratch)
     return files | {file.name: file for file in scratch.iterdir()}
 
 

@@ -17,6 +17,7 @@ LICENCE = "LICENSE"
 CONFUSION_CHART, CURVES_CHART = "confusion_matrix.png", "learning_curves.png"
 SEARCH_RECORD, INT8_GRAPH = "optimized.json", "model.onnx"
 GRAPH_FOLDER = "onnx"  # where transformers.js looks; it is owned, and replaced, as a whole
+SCORES_FILE = "vitkit_scores.json"
 RUN_FILE = "run.json"
 NEXT_RUN_FILE = "next-run.json"  # a run's record, while the folder still holds the model of an earlier one
 JOB_RECORD = ".vitkit-job.json"  # marks the folder of a large job
@@ -87,7 +88,7 @@ def is_our_card(content: bytes) -> bool:
 
 def _recognised(folder: Path, names: set[str]) -> set[str]:
     """By content, since `save_pretrained` leaves no receipt, and nor did the first release."""
-    owned = {RECEIPT}
+    owned = {RECEIPT, SCORES_FILE}
     if _json(folder / "config.json").get("model_type") == "vitkit":
         owned |= {"config.json", PROCESSOR_FILE, TRAINING_SET, *filter(WEIGHTS.fullmatch, names)}
         owned |= {name for name in names if is_our_code(folder / name)}

@@ -1,0 +1,98 @@
+"""How well a model scored, stored beside its card. run.json has this too, but holds paths, and so stays at home."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..repository import ADAPTER_CONFIG, find_file, read_json, read_tensors
+from ..support.outputs import write_json
+from ..support.ownership import RUN_FILE, SCORES_FILE, TRAINING_SET, digest
+from ..support.score_notes import score_notes
+from .card_text import Card, card_metadata
+
+_SCORED_ON = {
+    "cross-validation": "{:,} training photos, each scored by a fit that had not seen it",
+    "held out": "{:,} photos held out from its training data",
+    "validation": "{:,} validation photos",
+}
+
+
+@dataclass(frozen=True)
+class StoredScores:
+    """They are published, so they hold nothing that the card does not say."""
+
+    accuracy: float
+    accuracy_interval: list[float] | None = None
+    plain_head_accuracy: float | None = None  # on the same images, if the model has a summary head
+    scored_on: str = "the photos that it was scored on"
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_results(cls, results: dict[str, Any]) -> "StoredScores | None":
+        """Of a run, if it scored any images."""
+        if not results.keys() >= {"accuracy", "count"}:
+            return None
+        return cls(
+            results["accuracy"],
+            results.get("accuracy_interval"),
+            results.get("plain_head_accuracy"),
+            _SCORED_ON[results.get("scored_by", "validation")].format(results["count"]),
+            tuple(score_notes(results)),
+        )
+
+    @classmethod
+    def of_model(cls, source: str | Path) -> "StoredScores | None":
+        """Before 0.4 a folder had them only in run.json, and a pushed model only in its card's metadata."""
+        if file := find_file(source, SCORES_FILE):
+            return cls._read(file)
+        record = find_file(source, RUN_FILE)
+        results = read_json(record).get("results") if record else None
+        return cls.of_results(results) if results else cls._of_metadata(source)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / SCORES_FILE, asdict(self))
+
+    @classmethod
+    def _read(cls, file: Path) -> "StoredScores":
+        stored = read_json(file)
+        try:
+            interval, plain = stored["accuracy_interval"], stored["plain_head_accuracy"]
+            return cls(
+                float(stored["accuracy"]),
+                None if interval is None else [float(end) for end in interval],
+                None if plain is None else float(plain),
+                str(stored["scored_on"]),
+                tuple(map(str, stored["notes"])),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{file} is damaged ({error!r}); restore or delete it") from None
+
+    @classmethod
+    def _of_metadata(cls, source: str | Path) -> "StoredScores | None":
+        """The first result is the run's own. A card that a person has rewritten may state none."""
+        try:
+            card = Card(card_metadata(source), "")
+            stated = {metric["type"]: metric["value"] for metric in card.results[0]["metrics"]}
+            scores = cls(float(stated["accuracy"]), notes=("Its card says how that was measured.",))
+            return scores if "vitkit" in card.metadata["tags"] and 0 <= scores.accuracy <= 1 else None
+        except (LookupError, TypeError, ValueError):
+            return None
+
+
+def copy_scores(source: str | Path, folder: Path) -> None:
+    """For a copy of the model that gives the same answers."""
+    scores = StoredScores.of_model(source)
+    if scores and not was_trained_further(source):
+        scores.save(folder)
+
+
+def was_trained_further(source: str | Path) -> bool:
+    """Then the thresholds and scores beside the weights are those of earlier ones."""
+    thresholds = find_file(source, TRAINING_SET)
+    if thresholds is None:
+        return False
+    weights = find_file(source, "model.safetensors")
+    if weights is None or find_file(source, ADAPTER_CONFIG):
+        return True
+    return json.loads(read_tensors(thresholds)["notes"].numpy().tobytes())["weights"] != digest(weights)
