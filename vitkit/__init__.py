@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"  # pyproject.toml reads it here, and CHANGELOG.md has a section for it.
 
 if TYPE_CHECKING:
     from .api import (

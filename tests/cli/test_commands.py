@@ -1,16 +1,51 @@
 import json
+import re
 
 import pytest
 from helpers import python
 
 import vitkit
 from vitkit.cli import main
+from vitkit.cli.parser import build_parser
+from vitkit.features.backbones import default_backbone, small_backbone
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["tokens"]])
 def test_starts_without_torch(arguments):
     done = python("-X", "importtime", "-m", "vitkit", *arguments)
     assert done.stdout and " torch\n" not in done.stderr and " numpy\n" not in done.stderr
+
+
+def test_the_version_is_that_of_the_changelogs_top_section(pytestconfig):
+    versions = re.findall(r"(?m)^## (\S+)", (pytestconfig.rootpath / "CHANGELOG.md").read_text())
+    numbers = [tuple(map(int, version.split("."))) for version in versions]
+    assert versions[0] == vitkit.__version__ and numbers == sorted(set(numbers), reverse=True)
+
+
+def test_trains_help_starts_with_an_example_and_five_flags(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    start = capsys.readouterr().out.partition("\nwhat to train")[0]
+    assert build_parser().parse_args(re.search(r"(?m)^  vitkit (.*)", start)[1].split()).output == "my-model"
+    assert re.findall(r"(?m)^  (-\S+)", start) == ["--output", "--model", "--time-limit", "--epochs", "--push-to-hub"]
+    assert default_backbone() in start and small_backbone() in start and "the whole network" in " ".join(start.split())
+
+
+@pytest.mark.parametrize(
+    "flags", ["--unlabelled a --unlabelled=b", "--seed 0 --seed 1", "--image-size 8 --image-size 9"]
+)
+def test_a_flag_with_a_value_is_given_once(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "photos", "--output", "x", *flags.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"{flags.split()[0]} is given twice" in line
+
+
+def test_switches_and_lists_may_be_repeated():
+    flags = "--overwrite --overwrite --report-to wandb --report-to mlflow"
+    args = build_parser().parse_args(["train", "photos", "--output", "x", *flags.split()])
+    assert args.overwrite and args.report_to == ["wandb", "mlflow"]
 
 
 def test_tokens(cli):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ..data.options import ReadOptions
+from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
 from ..support.common_options import Device, ImageSize, Overwrite, Private, Seed, SkipUnreadable, TargetAccuracy
 from ..support.options import Option, checked, choice, declared, flag_of, number, path, switch, text, whole
 from ..support.text import clean_label, first_few
@@ -34,6 +35,16 @@ _CLASSES = Option(
     _class_names,
     {"metavar": "NAMES"},
 )
+_MODEL = path(
+    f"the folder or Hub id to start from (default: {default_backbone()}). {small_backbone()} is {SMALL_ADVANTAGE}, "
+    "and is the default with --teacher. A preset, such as deit-small, trains from scratch",
+    "MODEL",
+)
+_EPOCHS = replace(
+    declared(Recipe)["epochs"],
+    help="fine-tune for N passes over the images. Unless --method is given, this trains the whole network in place of "
+    "only a head, which takes far longer",
+)
 _PAD = switch("keep proportions, between black bars (default: if they may matter)", action=BooleanOptionalAction)
 _LOGGERS = Option(
     "tensorboard, wandb, mlflow, ...",
@@ -50,10 +61,7 @@ class Choices:
     heading = "what to train (chosen for the data and hardware by default)"
 
     classes: Annotated[Sequence[str] | None, _CLASSES] = None
-    model: Annotated[
-        str | Path | None,
-        path("a model's folder or Hub id, or a preset to train from scratch, such as deit-small", "M"),
-    ] = None
+    model: Annotated[str | Path | None, _MODEL] = None
     method: Annotated[str, choice(("auto", *METHODS), "which weights learn")] = "auto"
     teacher: Annotated[str | Path | None, path("any image classifier to learn from: a folder or Hub id", "T")] = None
     unlabelled: Annotated[str | Path | None, path("more images, for the teacher to label", "DIR")] = None
@@ -110,7 +118,7 @@ class RecipeChanges:
 
     heading = "how to train"
 
-    epochs: Annotated[int | None, declared(Recipe)["epochs"]] = None
+    epochs: Annotated[int | None, _EPOCHS] = None
     batch_size: Annotated[int | None, declared(Recipe)["batch_size"]] = None
     learning_rate: Annotated[float | None, declared(Recipe)["learning_rate"]] = None
     distillation: Annotated[str | None, declared(Recipe)["distillation"]] = None
@@ -131,7 +139,7 @@ class Options:
     ] = None
     resume: Annotated[bool, switch("continue from the last whole checkpoint")] = False
     overwrite: Overwrite = False
-    push_to_hub: Annotated[str | None, text("your-name/model-name", "REPO")] = None
+    push_to_hub: Annotated[str | None, text("also share it on the Hub, as your-name/model-name", "REPO")] = None
     private: Private = None  # None is public, unless the base model is private or gated.
     report_to: Annotated[Sequence[str], _LOGGERS] = ()
     device: Device = None
