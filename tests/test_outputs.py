@@ -177,9 +177,11 @@ def test_the_old_models_files_go_with_it(cli, photos, trained, tmp_path, receipt
     assert not (out / "optimized.json").exists() and not (out / "next-run.json").exists()
 
 
-def test_an_export_into_the_models_folder_goes_with_the_model(cli, photos, trained, tmp_path):
+def test_an_export_into_the_models_folder_goes_with_the_model(cli, photos, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitkit.formats.exporting.write_graph", lambda _, file, card: file.write_text("slow to make"))
     out = shutil.copytree(trained, tmp_path / "out")
     cli("export", out, "--format", "onnx", "--output", out / "model.onnx")
+    assert (out / "model.onnx").exists()
     cli("train", photos, "--model", out, "--output", out, "--overwrite")
     assert not (out / "model.onnx").exists()
 
