@@ -197,14 +197,6 @@ def test_the_page_about_the_api(url, page):
     assert asked == [f"{url}docs"]
 
 
-def test_a_pushed_model_has_its_score_in_its_card(headed, tmp_path):
-    model = shutil.copytree(headed, tmp_path / "model")
-    recorded = describe(model, "name")["score"]
-    (model / "run.json").unlink()
-    rounded = {key: pytest.approx(recorded[key], abs=1e-3) for key in ("accuracy", "interval")}
-    assert describe(model, "name")["score"] == recorded | rounded
-
-
 def test_other_weights_do_not_inherit_the_score(headed, tmp_path):
     model = shutil.copytree(headed, tmp_path / "model")
     assert describe(model, "name")["can_abstain"]

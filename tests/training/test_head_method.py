@@ -129,7 +129,7 @@ def test_only_new_images_are_encoded(cli, photos, base, tmp_path, encoded):
     cli(*command)
     cli(*command, "--image-size", 24)
     tiny_model(0.2).save_pretrained(tmp_path / "other")
-    cli(*command, "--model", tmp_path / "other")
+    cli("train", folder, "--model", tmp_path / "other", "--output", tmp_path / "m", "--overwrite")
     assert encoded == [42, 1, 43, 43] and cli("cache")["images"] == 129 and cli("cache", "--clear")["images"] == 0
 
 

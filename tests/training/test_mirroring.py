@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 import vitkit
 from vitkit.architecture import Task
 from vitkit.data.splits import Split
+from vitkit.heads.tasks import task_of
 from vitkit.training import mirroring
 from vitkit.training.recipe import RECIPES
 
@@ -74,7 +75,8 @@ def test_what_counts_as_shown(labels, per_kind, signal, harmless):
     mirrored = whole * torch.tensor([-1 if signal == "twins" else 1, 1, 1])
     targets = split.targets("abc", split.task)
     assert (split.task is Task.MULTI_LABEL) == (len(labels) == 4)
-    assert mirroring.is_harmless(split, targets, list("abc"), split.task, lambda _: (whole, mirrored)) == harmless
+    views = whole.numpy(), mirrored.numpy()
+    assert mirroring.is_harmless(split, targets, list("abc"), task_of(split.task), lambda _: views) == harmless
 
 
 def test_a_suggested_command_keeps_the_users_flags(cli, photos, base, tmp_path):

@@ -1,7 +1,6 @@
 """`vitkit calibrate`: fit a finished model's temperature, and its thresholds for abstaining. No answer changes."""
 
 import logging
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,23 +22,14 @@ from ..heads.abstainer import Abstainer
 from ..heads.calibration import fit_temperature
 from ..heads.class_means import FEWEST_IN_A_MEAN, MOST_IN_ALL_MEANS, ClassMeans
 from ..heads.tasks import Task, task_of
+from ..hub.exported_card import copy_card
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_config
 from ..support.outputs import output_folder
-from ..support.ownership import (
-    CARD,
-    CONFUSION_CHART,
-    CURVES_CHART,
-    INT8_GRAPH,
-    LICENCE,
-    MODEL_FILES,
-    SEARCH_RECORD,
-    TRAINING_SET,
-    owned_in_folder,
-)
+from ..support.ownership import INT8_GRAPH, MODEL_FILES, TRAINING_SET, owned_in_folder
 from ..support.text import first_few
 from .methods.tuning import divide_logits
 
@@ -73,7 +63,7 @@ class Calibration:
                 _save_divided(self.model, results["temperature"], draft)
                 known.save(draft)
                 if not in_place:
-                    _copy_card(self.model, draft)
+                    copy_card(self.model, draft)
             keep_records_at_home(output)
         return results | {"output": str(output)}
 
@@ -181,10 +171,3 @@ def _divided_graph(file: Path, temperature: float) -> bytes:
     graph.initializer.append(onnx.numpy_helper.from_array(np.array(temperature, np.float32), divisor))
     graph.node.append(onnx.helper.make_node("Div", [raw, divisor], ["logits"]))
     return bytes(model.SerializeToString())
-
-
-def _copy_card(source: str, folder: Path) -> None:
-    """With what it links to."""
-    names = CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, SEARCH_RECORD
-    for file in filter(None, (find_file(source, name) for name in names)):
-        shutil.copyfile(file, folder / file.name)
