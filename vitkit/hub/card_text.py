@@ -16,10 +16,10 @@ from ..support.text import markdown, printable
 
 LOCAL_MODEL, LOCAL_DATA = "a local model", "Local images"  # in place of their names
 TRAINING_SET_NOTE = (
-    "  `vitkit predict --abstain` flags such pictures, by training_set.safetensors. In the folder where the model was "
-    "trained, that file holds a feature vector and a hash of training images, but no pixels. `vitkit push` never "
-    "uploads it as it is: what it sends to the Hub holds only summaries of whole classes."
+    "  `vitkit predict --abstain` flags such pictures, by the statistics of whole classes in training_set.safetensors. "
+    "A push sends nothing else of that file."
 )
+ANY_TRAINING_SET_NOTE = re.compile(r"(?m)^  `vitkit predict --abstain` flags such pictures.*\n")  # of any release
 _HEADER = re.compile(r"\ufeff?\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 _LOCATION = re.compile(r'^repo = ("(?:[^"\\\n]|\\["\\bfnrt]|\\u[0-9a-f]{4}|\\x60)*")$', re.MULTILINE)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..support.ownership import is_our_card
 from ..support.text import markdown
-from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, use_section_of
+from .card_text import ANY_TRAINING_SET_NOTE, LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, use_section_of
 from .lineage import hub_bases, one_or_many
 
 # The last part of a path, escaped for Markdown. A Hub id has a slash, and so is never one.
@@ -21,10 +21,6 @@ _EXAMPLE_INTRODUCTION = (
 )
 # SHA-256 of the example's block, without its `repo` line
 _EXAMPLE_DIGEST = "52ac38e4166f8892bd80729ed6ce1dee70200dbed0a8a9dd9ca25496e79a246b"
-_TRAINING_SET_NOTE = (
-    "  `vitkit predict --abstain` flags such pictures. For that, training_set.safetensors holds a feature vector and a "
-    "hash of training images, but no pixels."
-)
 
 
 def bring_up_to_date(card: Card, home: Path) -> None:
@@ -32,7 +28,7 @@ def bring_up_to_date(card: Card, home: Path) -> None:
     _drop_local_models(card, home)
     _drop_local_data(card)
     _replace_example(card, home)
-    card.text = card.text.replace(_TRAINING_SET_NOTE, TRAINING_SET_NOTE)
+    card.text = ANY_TRAINING_SET_NOTE.sub(f"{TRAINING_SET_NOTE}\n", card.text)
 
 
 def _drop_local_models(card: Card, home: Path) -> None:

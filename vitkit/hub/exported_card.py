@@ -8,7 +8,7 @@ from pathlib import Path
 from ..repository import find_file
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, SEARCH_RECORD, is_our_card
 from ..support.text import markdown
-from .card_text import TRAINING_SET_NOTE, Card, read_card, use_section
+from .card_text import ANY_TRAINING_SET_NOTE, Card, read_card, use_section
 from .earlier_cards import bring_up_to_date
 from .scores import StoredScores, copy_scores
 
@@ -46,7 +46,7 @@ def exported_card(
     bring_up_to_date(card, Path(source))
     card.rename(name)
     card.metadata["library_name"] = _LIBRARIES.get(library, library)
-    card.text = card.text.replace(f"{TRAINING_SET_NOTE}\n", "")  # No export has that file.
+    card.text = ANY_TRAINING_SET_NOTE.sub("", card.text)  # No export has that file.
     use = f"{use_section(library, name)}\n"
     if needs_timm:
         use += "transformers runs it through timm, so first `pip install timm`.\n\n"
