@@ -16,7 +16,8 @@ from common import hardware, set_names
 from PIL import Image, ImageEnhance
 
 from vitkit.data.audit import audit, require_readable
-from vitkit.data.duplicates.finding import members, near_duplicates
+from vitkit.data.duplicates.finding import near_duplicates
+from vitkit.data.duplicates.links import members
 from vitkit.data.sources import load_data
 
 COPIES = 40
@@ -61,7 +62,7 @@ def measure(folder, change):
         checked = audit(data, with_sketches=True)
         require_readable(data, checked, skip=False)
         start = time.perf_counter()
-        groups = near_duplicates(data.splits["train"], checked.sketches)
+        groups = near_duplicates(data.splits["train"], checked.sketches).copies
         seconds = time.perf_counter() - start
     found = sum(groups[list(sources)] == groups[len(pairs) :])
     others = members(groups[: len(pairs)])

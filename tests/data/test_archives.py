@@ -15,8 +15,8 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def zip_of(path, classes, encoding, system=0):
-    """As Windows (system 0) and macOS (3) write it: the names' bytes, and no word on their encoding."""
+def zip_of(path, classes, encoding):
+    """As Windows and macOS write it: the names' bytes, and no word on their encoding."""
 
     class Unstated(zipfile.ZipInfo):
         def _encodeFilenameFlags(self):
@@ -24,9 +24,7 @@ def zip_of(path, classes, encoding, system=0):
 
     with zipfile.ZipFile(path, "w") as archive:
         for name in classes:
-            info = Unstated(f"{name}/1.png")
-            info.create_system = system
-            archive.writestr(info, b"x")
+            archive.writestr(Unstated(f"{name}/1.png"), b"x")
     return path
 
 
@@ -34,24 +32,18 @@ def names_in(archive, encoding=None):
     return {entry.name for entry in unpacked(archive, encoding).iterdir()}
 
 
-@pytest.mark.parametrize(
-    ("encoding", "classes"),
-    [
-        *[("cp437", each) for each in ("café,tea", "pêche", "Äpfel,Größe", "niño,árbol", "tarte à la crème", "45°")],
-        *[("cp850", each) for each in ("maçã,pão", "blåbær,rød", "Água")],
-        *[("utf-8", each) for each in ("café,tea", "猫,犬", "кот,да", "żółw")],
-    ],
-)
-@pytest.mark.parametrize("system", [0, 3])
-def test_western_and_utf8_names_need_no_flag(tmp_path, encoding, classes, system):
-    assert names_in(zip_of(tmp_path / "a.zip", classes.split(","), encoding, system)) == set(classes.split(","))
+@pytest.mark.parametrize("classes", ["café,tea", "猫,犬", "кот,да", "żółw"])
+def test_utf8_names_need_no_flag(tmp_path, classes):
+    assert names_in(zip_of(tmp_path / "a.zip", classes.split(","), "utf-8")) == set(classes.split(","))
 
 
 @pytest.mark.parametrize(
     ("encoding", "classes"),
     [
+        *[("cp437", each) for each in ("café,tea", "Äpfel,Größe", "45°")],
+        *[("cp850", each) for each in ("maçã,pão", "Água")],
         *[("cp932", each) for each in ("猫,犬", "馬,羊", "良品,不良品", "ねこ", "表")],
-        *[("gbk", each) for each in ("猫,狗", "猫,牛", "苹果")],
+        *[("gbk", each) for each in ("猫,狗", "苹果")],
         *[("cp866", each) for each in ("кошка,собака", "да", "photo да")],
         *[("cp852", each) for each in ("kočka", "biały", "jabłko,koń")],
         ("cp857", "balık"),  # noqa: RUF001
@@ -61,17 +53,21 @@ def test_western_and_utf8_names_need_no_flag(tmp_path, encoding, classes, system
 )
 def test_other_names_wait_for_their_encoding(tmp_path, encoding, classes):
     archive = zip_of(tmp_path / "a.zip", classes.split(","), encoding)
-    with pytest.raises(ValueError, match=r"a\.zip does not state the encoding .* pass --encoding"):
+    with pytest.raises(ValueError, match=r"a\.zip has names that are not in utf-8; pass --encoding"):
         unpacked(archive)
     assert names_in(archive, encoding) == set(classes.split(","))
 
 
-@pytest.mark.parametrize(
-    ("of_names", "of_table", "name"),
-    [("utf-8", "cp1252", "café"), ("cp850", "cp1252", "café"), ("cp850", "utf-8", "café"), ("cp866", "cp1251", "кот")],
-)
-def test_the_encoding_of_a_table_does_not_garble_the_names(tmp_path, of_names, of_table, name):
-    assert names_in(zip_of(tmp_path / "a.zip", [name], of_names), of_table) == {name}
+def test_the_flag_wins_over_names_that_happen_to_be_utf8(tmp_path):
+    assert names_in(zip_of(tmp_path / "a.zip", ["猫", "牛"], "gbk"), "gbk") == {"猫", "牛"}
+
+
+def test_the_encoding_of_a_table_does_not_touch_names_that_state_their_own(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("café/1.png", b"x")
+        archive.writestr("tea/1.png", b"x")
+    assert unpacked(tmp_path / "a.zip", "utf-16") == unpacked(tmp_path / "a.zip")
+    assert names_in(tmp_path / "a.zip", "cp1252") == {"café", "tea"}
 
 
 def test_a_corrected_encoding_is_used_and_an_unknown_one_refused(tmp_path):

@@ -10,7 +10,7 @@ from helpers import scene
 from PIL import Image, ImageDraw, ImageEnhance
 
 from vitkit.data.duplicates import proposals
-from vitkit.data.duplicates.finding import members
+from vitkit.data.duplicates.links import members
 from vitkit.data.duplicates.sketches import TURNS, Sketch
 from vitkit.data.preparation import prepare
 from vitkit.data.sources import load_data

@@ -145,7 +145,7 @@ def test_a_long_manifest_is_read_in_pieces(suffix, tmp_path, monkeypatch):
     found = listed(manifest)
     assert [(each.id, each.row) for each in found] == [(str(i), i) for i in range(40)]
     assert [each.image for each in found] == [None if i == 30 else f"{tmp_path}/images/{i}.png" for i in range(40)]
-    assert "there is no file 30.png" in found[30].error
+    assert f"line {62 if suffix == 'csv' else 31}: there is no file 30.png" in found[30].error
 
 
 def test_a_large_folder_is_sorted_on_the_disk(tmp_path, monkeypatch):
@@ -205,6 +205,8 @@ def test_what_describes_a_photo_gives_it_no_second_answer(tmp_path):
     (album / "labels.csv").write_text("file,label\na.jpg,cat\n../c.png,dog\n")
     for data in sorted(album.iterdir()), album / "*", [album, album / "labels.csv"]:
         assert [each.image for each in listed(data)] == [*photos, f"{album}/../c.png"]
+    for names in sorted(album.iterdir()), sorted(album.iterdir(), reverse=True):
+        assert sorted(each.image for each in listed(iter(names))) == [f"{album}/../c.png", *photos]
 
 
 def test_empty_shards_are_passed_over(files, tmp_path):
@@ -212,7 +214,9 @@ def test_empty_shards_are_passed_over(files, tmp_path):
     tarfile.open(archive / "1.tar", "w").close()
     assert [each.id for each in listed(archive)] == ids
     dataset = datasets.Dataset(table(files))
-    assert len(listed(datasets.DatasetDict(train=dataset, test=dataset.select([])))) == 12
+    splits = datasets.DatasetDict(train=dataset, test=dataset.select([]))
+    splits.save_to_disk(tmp_path / "saved")
+    assert len(listed(splits)) == len(listed(tmp_path / "saved")) == 12
 
 
 def test_patterns(tmp_path):

@@ -12,8 +12,8 @@ from PIL import ExifTags, Image
 from scipy.stats import binomtest
 
 import vitkit
+from vitkit.data.group_keys import names_group
 from vitkit.data.preparation import prepare
-from vitkit.data.signs import names_occasion
 from vitkit.data.sources import load_data
 
 START = datetime(2024, 5, 1, 9)
@@ -47,8 +47,8 @@ def width(scores):
 
 def test_the_columns_that_name_an_occasion():
     names = "patient_id", "PatientID", "subject", "Video", "lesion id", "wafer_id", "StudyInstanceUID", "session-no"
-    assert all(map(names_occasion, names))
-    assert not any(map(names_occasion, ["patient_age", "class_id", "image_id", "id", "valid", "lesion_type", "notes"]))
+    assert all(map(names_group, names))
+    assert not any(map(names_group, ["patient_age", "class_id", "image_id", "id", "valid", "lesion_type", "notes"]))
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
@@ -98,7 +98,7 @@ def test_tuning_scores_every_class_of_a_few_large_occasions(base, tmp_path, monk
 def test_only_the_class_that_one_patient_holds_is_split_up(tmp_path):
     table = patients(tmp_path, range(6))
     table.loc[:1, "label"], table.loc[22:, "Patient ID"] = "rare", [None, "unknown"]
-    found = prepare(load_data(table)).occasions("train")
+    found = prepare(load_data(table)).grouping("train")
     assert sorted(np.unique(found.images.groups, return_counts=True)[1]) == [1, 1, 1, 1, 2, 2, 4, 4, 4, 4]
     assert found.only_one == {"Patient ID": ["rare"]}
 

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
+from os.path import realpath
 from pathlib import Path
 
 from ..support.ownership import digest
@@ -20,7 +21,7 @@ def reconcile(data: LabelledData) -> None:
     if len(data.sources) < 2:
         return
     are_reviews = bool(data.checked or data.dropped)
-    identity = cache(_content) if are_reviews else cache(_place)  # Each reviewer may have copies of the photos.
+    identity = cache(_content) if are_reviews else cache(realpath)  # Each reviewer may have copies of the photos.
     dropped = _dropped(data, identity)
     disputed: list[str] = []
     for name, split in data.splits.items():
@@ -42,22 +43,18 @@ def reconcile(data: LabelledData) -> None:
         )
 
 
-def _place(file: str) -> str:
-    return os.path.realpath(file)
-
-
 def _content(file: str) -> str:
     return digest(Path(file)) if os.access(file, os.R_OK) else file
 
 
 def _dropped(data: LabelledData, identity: _Identity) -> set[str]:
     """Whoever drops one of two copies, and keeps the other, has not dropped the photo."""
-    places, photos = set(map(_place, data.dropped)), set[str]()
+    places, photos = set(map(realpath, data.dropped)), set[str]()
     for source in filter(lambda source: source.dropped, data.sources):
         kept = {identity(file) for split in source.splits.values() for file in split.file_names() if file}
         photos |= set(map(identity, source.dropped)) - kept
     files = (file for split in data.splits.values() for file in split.file_names() if file and places)
-    return {file for file in files if identity(file) in photos or _place(file) in places}
+    return {file for file in files if identity(file) in photos or realpath(file) in places}
 
 
 def _rows_by_photo(data: LabelledData, split: Split, out: set[int], identity: _Identity) -> list[dict[int, list[int]]]:

@@ -22,15 +22,19 @@ from filelock import FileLock
 
 from ..support.machine import cache_folder, cache_limit
 from ..support.ownership import digest
-from .archive_names import names_encoding
 
 _ZIP_SUFFIXES = ".zip", ".tm"  # The second is a project of Teachable Machine.
 ARCHIVE_SUFFIXES = *_ZIP_SUFFIXES, ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
-MOST_BYTES, MOST_FILES = 20 * 2**30, 1_000_000
+_MOST_BYTES, _MOST_FILES = 20 * 2**30, 1_000_000
 _ALWAYS_ALLOWED_BYTES, _MOST_GROWTH = 2**28, 100  # Pictures hardly compress.
 _MOST_PADDING = 2**24
 _MARK, _LOCK, _DRAFT = ".vitkit-archive", ".lock", ".draft"
 _CONTENT = re.compile(rf"[0-9a-f]{{16}}-[\w-]+|{re.escape(_DRAFT)}")
+_STATES_UTF8 = 0x800  # among a zip member's flags
+_ENCODING_CURE = (
+    "pass --encoding with cp850 (Western), cp852 (Central European), cp866 (Cyrillic), cp932 (Japanese), "
+    "gbk (Chinese) or whichever it is"
+)
 _FAULTS = (
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -53,7 +57,7 @@ def archives_folder() -> Path:
 def unpacked(archive: Path, encoding: str | None = None) -> Path:
     """The folder with the archive's content. It replaces that of an earlier file at the same path.
 
-    `encoding` is that of the names inside, where the archive does not state it.
+    The names inside are in UTF-8, or else in `encoding` where the archive states none.
     """
     if not hasattr(tarfile, "data_filter"):
         raise ImportError(f"unpacking {archive} needs Python 3.11.4 or newer; unpack it yourself, and give the folder")
@@ -70,7 +74,7 @@ def unpacked(archive: Path, encoding: str | None = None) -> Path:
                 _empty(home)
                 _unpack_whole(archive, encoding, folder)
     except UnicodeError:
-        raise ValueError(f"{archive} has names that are not in {encoding or 'utf-8'}; pass --encoding") from None
+        raise ValueError(f"{archive} has names that are not in {encoding}; {_ENCODING_CURE}") from None
     except _FAULTS as error:
         raise ValueError(f"cannot unpack {archive} ({error}); download it again, or unpack it yourself") from None
     return folder
@@ -120,10 +124,15 @@ def _is_zip(archive: Path) -> bool:
 
 
 def _encoding(archive: Path, given: str | None) -> str:
+    """It is part of the folder's name, by which a job knows its inputs, so it counts only if some name needs it."""
+    if given and _is_zip(archive):
+        with zipfile.ZipFile(archive) as zipped:
+            if all(info.filename.isascii() or info.flag_bits & _STATES_UTF8 for info in zipped.infolist()):
+                return "utf-8"
     try:
-        return codecs.lookup(names_encoding(archive, given) if _is_zip(archive) else given or "utf-8").name
+        return codecs.lookup(given or "utf-8").name
     except LookupError:
-        raise ValueError(f"there is no encoding {given!r}; pass --encoding with one such as cp850 or gbk") from None
+        raise ValueError(f"there is no encoding {given!r}; {_ENCODING_CURE}") from None
 
 
 def _unpack_whole(archive: Path, encoding: str, folder: Path) -> None:
@@ -149,15 +158,15 @@ def _unpack(archive: Path, encoding: str, folder: Path) -> None:
 
 def _check(archive: Path, encoding: str, free: int) -> None:
     """Before anything is written. Neither library reads more of a member than its stated size."""
-    limit, total = min(MOST_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * archive.stat().st_size)), 0
+    limit, total = min(_MOST_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * archive.stat().st_size)), 0
     for count, (entry, _) in enumerate(_members(archive, encoding), 1):
         total += entry.size
         if not entry.isfile():
             fault = f"holds {entry.name!r}, which is a link or a device"
         elif total > limit:
             fault = f"unpacks to more than its limit of {limit / 2**20:,.0f} MiB"
-        elif count > MOST_FILES:
-            fault = f"holds more than the limit of {MOST_FILES:,} files"
+        elif count > _MOST_FILES:
+            fault = f"holds more than the limit of {_MOST_FILES:,} files"
         elif total > free:
             fault = f"needs more room than {cache_folder()} has"
         else:
@@ -180,19 +189,13 @@ def _zip_members(archive: Path, encoding: str) -> Iterator[_Member]:
 
 
 def _tar_members(archive: Path, encoding: str) -> Iterator[_Member]:
-    with tarfile.open(archive, encoding="utf-8", errors="surrogateescape") as tar:
+    with tarfile.open(archive, encoding=encoding, errors="strict") as tar:
         while entry := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
             if not entry.isdir():
-                entry.name = _tar_name(entry.name, encoding).replace("\\", "/")
+                entry.name = entry.name.replace("\\", "/")
                 yield entry, tar.extractfile(entry) if entry.isfile() else None
         _require_proper_end(tar)
-
-
-def _tar_name(name: str, encoding: str) -> str:
-    """Nearly every tar is in UTF-8, so `encoding` is only for a name that is not."""
-    raw = name.encode(errors="surrogateescape")
-    return name if raw.decode(errors="replace") == name else raw.decode(encoding)
 
 
 def _require_proper_end(tar: tarfile.TarFile) -> None:

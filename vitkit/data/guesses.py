@@ -17,8 +17,7 @@ from ..support.ownership import digest
 from ..support.text import clean_label, first_few
 from .splits import LabelledData, Labels
 
-CHECKED = "checked"
-CURE = f"move those that are right into a folder '{CHECKED}' inside their class's, or pass --labels-checked if all are"
+_CURE = "move those that are right into a folder 'checked' inside their class's, or pass --labels-checked if all are"
 _RECORD = ".vitkit-sorted-"
 logger = logging.getLogger("vitkit")
 
@@ -41,8 +40,8 @@ def leave_out_guesses(data: LabelledData, source: str) -> None:
     for name, guessed in data.unchecked.items():
         count = f"{len(guessed)} {name} images of {source}"
         if not len(data.splits[name]) and (name == "train" or len(data.splits) == 1):
-            raise ValueError(f"all {count} were labelled by --sort-into, and nobody has checked them; {CURE}")
-        logger.warning(f"{count} were labelled by --sort-into and not checked, so they are left out; {CURE}")
+            raise ValueError(f"all {count} were labelled by --sort-into, and nobody has checked them; {_CURE}")
+        logger.warning(f"{count} were labelled by --sort-into and not checked, so they are left out; {_CURE}")
     data.splits = {name: split for name, split in data.splits.items() if len(split)}
 
 
@@ -51,7 +50,7 @@ def require_checked_classes(data: LabelledData) -> None:
     guessed = data.unchecked["train"].counts() if "train" in data.unchecked else {}
     known = {name.casefold() for name in (*data.splits["train"].counts(), *(data.named_classes or ()))}
     if lost := [name for name in guessed if name.casefold() not in known]:
-        raise ValueError(f"every image of {first_few(lost)} was labelled by --sort-into, and not checked; {CURE}")
+        raise ValueError(f"every image of {first_few(lost)} was labelled by --sort-into, and not checked; {_CURE}")
 
 
 def _guess_finder() -> Callable[[str, Labels], bool]:
@@ -66,7 +65,7 @@ def _guess_finder() -> Callable[[str, Labels], bool]:
         for parent in path, *path.parents:
             if clean_label(parent.name) in labels and recorded_in(parent):
                 return recorded_in(parent)
-            if parent.name.casefold() == CHECKED:
+            if parent.name.casefold() == "checked":
                 break
         return frozenset()
 

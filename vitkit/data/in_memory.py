@@ -2,17 +2,17 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from .files import has_image_suffix
 from .options import ReadOptions
 from .splits import LabelledData, Split
-from .tables.cells import read_labels
-from .tables.grids import Table
-from .tables.manifests import add_table
+from .tables.addresses import FileFinder
+from .tables.cells import labels_of_cells
+from .tables.columns import ColumnError, find_columns, find_image_column
+from .tables.table import PIECE, Rows
 
 DATASETS = "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"
 
@@ -24,19 +24,7 @@ def is_source(item: Any) -> bool:
     return is_instance(item, "datasets", *DATASETS) or is_instance(item, "pandas", "DataFrame")
 
 
-def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
-    def where(row: int) -> str:
-        return f"row {row + 1} of {name}"
-
-    if is_instance(source, "datasets", *DATASETS):
-        from .tables import hub_datasets as tables
-
-        return tables.read_dataset(source, name, options, Path())
-    data = LabelledData()
-    if is_instance(source, "pandas", "DataFrame"):
-        if len(source):
-            add_table(data, Table(columns_of(source), list(range(len(source)))), name, Path(), where, options)
-        return data
+def read_pairs(source: Any, name: str, options: ReadOptions) -> LabelledData:
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise TypeError(f"{name} is not data; give a path, a DataFrame, a Dataset or a list of (image, label) pairs")
     images, cells, _ = images_and_cells(source if hasattr(source, "__len__") else list(source))
@@ -44,8 +32,10 @@ def read_object(source: Any, name: str, options: ReadOptions) -> LabelledData:
     if classes:
         cells = [classes[cell] if isinstance(cell, int) else cell for cell in cells]
     options = replace(options, label_separator=options.label_separator or "none")
-    data.add("train", images.with_labels(read_labels(cells, "label", options, where)))
-    data.columns[name] = {"label": ["label"]}
+    data = LabelledData(columns={name: {"label": ["label"]}})
+    data.add(
+        "train", images.with_labels(labels_of_cells(cells, "label", options, lambda row: f"row {row + 1} of {name}"))
+    )
     return data
 
 
@@ -55,9 +45,7 @@ def images_and_cells(rows: Any) -> tuple[Split, list[Any], list[str] | None]:
     `rows` are a `datasets` dataset, or a sequence of (image, label) pairs, of dicts, or of images.
     """
     if is_instance(rows, "datasets", "Dataset", "IterableDataset"):
-        from .tables import hub_datasets as tables
-
-        return tables.images_and_cells(rows)
+        return _of_dataset(rows)
     if isinstance(rows, list | tuple):
         pairs = [image_and_label(row) for row in rows]
         images: Any = [image for image, _ in pairs]
@@ -68,15 +56,38 @@ def images_and_cells(rows: Any) -> tuple[Split, list[Any], list[str] | None]:
     return Split.unlabelled(images), cells, None
 
 
+def _of_dataset(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
+    from .tables.hub_datasets import DatasetTable
+
+    table, options = DatasetTable(name="the dataset", dataset=dataset), ReadOptions(split_column="none")
+    label = None
+    try:
+        image = find_image_column(table, options)
+        label, *_ = find_columns(table, options).labels
+    except ColumnError as error:
+        if error.role == "image" or error.candidates:
+            raise ValueError(f"{error.fault}; rename the right one to {error.role!r}") from None
+    rows, images = table.whole(image, [label] if label else [])
+    if images is None:
+        images = Split.unlabelled(FileFinder(table, image, options, {}).find_all(rows, ["train"] * len(rows)))
+    if label is None:
+        return images, [None] * len(images), None
+    return images, table.named(label, rows.cells[label]), table.class_names(label)
+
+
 def is_instance(source: Any, library: str, *kinds: str) -> bool:
     """Without importing the library, which is slow, and done already if `source` comes from it."""
     module = sys.modules.get(library)
     return module is not None and isinstance(source, tuple(getattr(module, kind) for kind in kinds))
 
 
-def columns_of(frame: Any) -> dict[str, list[Any]]:
-    filled = frame.astype(object).where(frame.notna(), None)
-    return {str(name): [_plain(cell) for cell in column] for name, column in filled.items()}
+def frame_pieces(frame: Any, is_whole: bool) -> Iterator[Rows]:
+    size = max(len(frame), 1) if is_whole else PIECE
+    for first in range(0, len(frame), size):
+        piece = frame.iloc[first : first + size]
+        filled = piece.astype(object).where(piece.notna(), None)
+        cells = {str(name): [_plain(cell) for cell in column] for name, column in filled.items()}
+        yield Rows.counted(cells, first, len(piece))
 
 
 def _plain(cell: Any) -> Any:

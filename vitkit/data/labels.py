@@ -80,10 +80,9 @@ def join_repeated_files(data: LabelledData, multi_label: bool) -> None:
 
 def _rows_by_file(split: Split) -> dict[str, list[int]]:
     rows = defaultdict(list)
-    for index, (part, row) in enumerate(split.places.tolist()):
-        images = split.parts[part]
-        if isinstance(images, list) and isinstance(images[row], str) and split.labels[index] is not None:
-            rows[images[row]].append(index)
+    for index, file in enumerate(split.file_names()):
+        if file and split.labels[index] is not None:
+            rows[file].append(index)
     return rows
 
 

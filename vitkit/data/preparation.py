@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from .audit import Audit, audit, require_readable
-from .duplicates.finding import MOST_IMAGES, grouped, near_duplicates
-from .occasions import Occasions, by_occasion
-from .signs import time_signs
+from .duplicates.finding import MOST_IMAGES, near_duplicates
+from .group_keys import time_keys
+from .grouping import Grouping, group_images
 from .splits import SPLITS, LabelledData, Split
 
 logger = logging.getLogger("vitkit")
@@ -19,22 +19,22 @@ logger = logging.getLogger("vitkit")
 class Prepared:
     splits: dict[str, Split]  # with only their readable images, and the digests of those
     audit: Audit
-    copies: dict[str, np.ndarray]  # for each split that was compared: near-duplicates share a number, across splits too
+    unchecked: dict[str, int]  # for each split, the images that were left out since a model guessed their labels
+    # For each split that was compared, the numbers of `NearDuplicates`. They hold across splits.
+    copies: dict[str, np.ndarray] = field(default_factory=dict)
+    families: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def occasions(self, *names: str, only: np.ndarray | None = None) -> Occasions:
-        """These splits as one, or `only` some of those images.
-
-        Its groups join the user's own, identical files, near-duplicates and the images of one occasion.
-        """
+    def grouping(self, *names: str, only: np.ndarray | None = None) -> Grouping:
+        """Of these splits as one, or of `only` some of those images."""
         first, *others = (self.splits[name] for name in names)
         images = sum(others, first)
-        copies = np.concatenate([self.copies[name] for name in names]) if self.copies else None
+        families = np.concatenate([self.families[name] for name in names]) if self.families else None
         if only is not None:
-            images, copies = images.select(only), None if copies is None else copies[only]
-        return by_occasion(grouped(images, copies))
+            images, families = images.select(only), None if families is None else families[only]
+        return group_images(images, families)
 
     def grouped(self, *names: str) -> Split:
-        return self.occasions(*names).images
+        return self.grouping(*names).images
 
 
 def prepare(
@@ -56,14 +56,18 @@ def prepare(
         _forgive_unreadable(data, found, needed)
     require_readable(data, found, skip_unreadable)
     if data.group_column is None:
-        _add_time_signs(data, found.times)
+        _add_time_keys(data, found.times)
     names = [name for name in names if name in data.splits]
+    prepared = Prepared(dict(data.splits), found, {name: len(split) for name, split in data.unchecked.items()})
     if not names:
-        return Prepared(dict(data.splits), found, {})
+        return prepared
     first, *others = splits = [data.splits[name] for name in names]
-    numbers = near_duplicates(sum(others, first), found.sketches)
     starts = np.cumsum([len(split) for split in splits])[:-1]
-    return Prepared(dict(data.splits), found, dict(zip(names, np.split(numbers, starts), strict=True)))
+    copies, families = (
+        dict(zip(names, np.split(numbers, starts), strict=True))
+        for numbers in near_duplicates(sum(others, first), found.sketches)
+    )
+    return replace(prepared, copies=copies, families=families)
 
 
 def _forgive_unreadable(data: LabelledData, found: Audit, needed: Collection[str]) -> None:
@@ -74,12 +78,12 @@ def _forgive_unreadable(data: LabelledData, found: Audit, needed: Collection[str
             del data.splits[name], found.digests[name]
 
 
-def _add_time_signs(data: LabelledData, times: dict[int, int]) -> None:
+def _add_time_keys(data: LabelledData, times: dict[int, int]) -> None:
     """Of all the splits at once, since a sitting may span them."""
     splits = {name: split for name, split in data.splits.items() if name in SPLITS}
     digests = np.concatenate([np.asarray(split.digests) for split in splits.values()])
-    signs, start = time_signs(np.array([times.get(digest, 0) for digest in digests.tolist()])), 0
+    keys, start = time_keys(np.array([times.get(digest, 0) for digest in digests.tolist()])), 0
     for name, split in splits.items():
-        own = {sign: numbers[start : start + len(split)] for sign, numbers in signs.items()}
-        data.splits[name] = replace(split, signs=split.signs | own)
+        own = {key: numbers[start : start + len(split)] for key, numbers in keys.items()}
+        data.splits[name] = replace(split, group_keys=split.group_keys | own)
         start += len(split)

@@ -1,31 +1,34 @@
-"""Tell what kind of thing DATA is, and read it."""
+"""DATA as the commands that need labels read it: all at once, as references by split."""
 
 import logging
 import os
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from ..image_reading import as_list
+from ..support.options import at_home
 from ..support.text import clean_label, first_few
 from . import labels
 from .agreement import reconcile
-from .archives import ARCHIVE_SUFFIXES, unpacked
-from .files import has_image_suffix, is_named_as_picture, is_picture, matches, walk_images
+from .files import is_named_as_picture, is_picture, walk_images
+from .group_keys import add_subfolder_keys
 from .guesses import leave_out_guesses
-from .in_memory import is_source, read_object
+from .in_memory import is_source, read_pairs
 from .layouts import LAYOUTS, file_names
 from .layouts.folders import leave_out
-from .layouts.listed import needs_manifest
+from .layouts.listed import unwrapped
 from .layouts.survey import Survey
+from .opening import NO_SUCH_DATA, Folder, Tables, matches_or_self, open_source, require_image_folder
 from .options import ReadOptions
-from .signs import add_subfolder_signs
 from .splits import LabelledData, Split, split_mentioned, split_named
-from .tables.manifests import MANIFEST_SUFFIXES, read_manifest
+from .tables.columns import FOUND_GROUPS
+from .tables.labelled import read_tables
 
 IN_MEMORY = "an in-memory"
-PARQUET_SUFFIXES = ".parquet", ".pq"
 logger = logging.getLogger("vitkit")
 
 
@@ -62,7 +65,7 @@ def load_data(
         raise ValueError(f"there is no layout {options.layout!r}; pass --layout with one of: {', '.join(LAYOUTS)}")
     data = _read(as_list(source), options, classes)
     if options.group_column is None:
-        add_subfolder_signs(data)
+        add_subfolder_keys(data)
     if not options.labels_checked:
         leave_out_guesses(data, name)
     data.group_column = options.group_column
@@ -79,14 +82,9 @@ def load_data(
         raise ValueError(f"--group-column needs a table, and {name} has none; list the images in a manifest")
     if options.image_folder and not data.claims:
         raise ValueError(f"--image-folder needs a table of files, and {name} has none; give the manifest as the data")
-    for line in describe_reading(data):
+    for line in _describe_reading(data):
         logger.info(line)
     return data
-
-
-def require_image_folder(options: ReadOptions) -> None:
-    if options.image_folder and not Path(options.image_folder).expanduser().is_dir():
-        raise FileNotFoundError(f"--image-folder {options.image_folder} is not a folder; give the one with the images")
 
 
 def _question_guesses(data: LabelledData, classes: Collection[str], shows_guesses: bool) -> None:
@@ -115,12 +113,13 @@ def _settle_rows(data: LabelledData, multi_label: bool) -> None:
         labels.clear_empty_rows(data)
 
 
-def describe_reading(data: LabelledData) -> list[str]:
+def _describe_reading(data: LabelledData) -> list[str]:
     """The layout, and the columns that were used. Tables that are read alike get one line."""
-    uses = {
-        "; ".join(f"{role} from {first_few(map(repr, names))}" for role, names in roles.items()): source
-        for source, roles in reversed(data.columns.items())
-    }
+
+    def use(role: str, names: list[str]) -> str:
+        return f"{'groups' if role == FOUND_GROUPS else role} from {first_few(map(repr, names))}"
+
+    uses = {"; ".join(starmap(use, roles.items())): source for source, roles in reversed(data.columns.items())}
     lines = [f"{source}: {use}" for use, source in uses.items()]
     return [f"layout: {data.layout}", *lines] if data.layout else lines
 
@@ -176,32 +175,34 @@ def _read(given: Any, options: ReadOptions, classes: Collection[str]) -> Labelle
         return _read_photos(given, options, classes)
     if is_several(given):
         return _read_several(given, options, classes)
-    source = describe(given)
-    if not isinstance(given, str | os.PathLike):
-        return read_object(given, source, options)
+    name = describe(given)
+    if isinstance(given, str | os.PathLike):
+        _refuse_out_of_reach(name)
+        given = name = at_home(name) or name
+        if (found := matches_or_self(name)) != [name]:
+            return _read(found if len(found) > 1 else found[0], options, classes)
+    elif not is_source(given):
+        return read_pairs(given, name, options)
+    match open_source(given, name, options, for_labels=True):
+        case Folder(path, archive):
+            data = _read_folder(Survey.of(Path(path)), options, classes)
+            data.archives |= {Path(path): archive} if archive else {}
+            return data
+        case Tables(layout, tables):
+            return replace(read_tables(tables, options), layout=layout, hub_id=name if layout == "hub" else None)
+    if not Path(name).is_file():
+        raise FileNotFoundError(NO_SUCH_DATA.format(name))
+    what = "a single image" if is_picture(name) else "of a kind that vitkit does not read"
+    raise ValueError(f"{name} is {what}; give a folder of class folders, a .zip or .tar, or a manifest as CSV or .xlsx")
+
+
+def _refuse_out_of_reach(source: str) -> None:
     if source.startswith(IN_MEMORY):
         raise ValueError(f"that run's data was {source}, which is not saved; give the data again")
     if re.match(r"[a-z][a-z0-9]+://|www\.", source):
         hub = re.search(r"(?:huggingface\.co/|hf\.co/|hf://)datasets/([\w.-]+/[\w.-]+)", source)
         cure = f"give the dataset's id, {hub[1]}" if hub else "download it, and give the archive or the folder"
         raise ValueError(f"{source} is a URL, and vitkit fetches none; {cure}")
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return _read_folder(Survey.of(path), options, classes)
-    if path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES):
-        content = unpacked(path, options.encoding)
-        data = _read_folder(Survey.of(content), options, classes)
-        data.archives[content] = path
-        return data
-    if path.is_file() and has_image_suffix(path.name):
-        raise ValueError(f"{path} is a single image; give a folder of class folders, or a manifest")
-    if path.is_file() and path.suffix.lower() not in PARQUET_SUFFIXES:
-        data = LabelledData(layout="manifests")
-        read_manifest(path, options, data)
-        return data
-    if not source.endswith(PARQUET_SUFFIXES) and (found := matches(str(path))):
-        return _read(found if len(found) > 1 else found[0], options, classes)
-    return _read_dataset(source, path, options)
 
 
 def _are_photos(given: Any) -> bool:
@@ -244,34 +245,3 @@ def _leave_out_unlisted(data: LabelledData, survey: Survey) -> None:
     listed = set(map(os.path.normpath, [*data.files(), *data.ignored]))
     if unlisted := [image for image in survey.images if os.path.normpath(image) not in listed]:
         leave_out(data, unlisted, "some images are in no manifest")
-
-
-def unwrapped(survey: Survey, classes: Collection[str]) -> Survey:
-    """Inside any folders that only wrap the data, as archive/pets/ does."""
-    if len(survey.subfolders) != 1 or survey.loose or needs_manifest(survey):
-        return survey
-    ((name, inner),) = survey.subfolders.items()
-    if split_named(name) or clean_label(name) in classes or not (inner.only_folders or needs_manifest(inner)):
-        return survey
-    return unwrapped(inner, classes)
-
-
-def parquet_matches(pattern: str) -> list[Path]:
-    return list(map(Path, matches(pattern))) if pattern.endswith(PARQUET_SUFFIXES) else []
-
-
-def is_hub_id(source: str) -> bool:
-    is_file_name = source.endswith((*MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES, ".parquet"))
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", source)) and not is_file_name
-
-
-def _read_dataset(source: str, path: Path, options: ReadOptions) -> LabelledData:
-    """Parquet files, or a dataset on the Hub."""
-    files = [path] if path.is_file() else parquet_matches(str(path))
-    if not files and not is_hub_id(source):
-        raise FileNotFoundError(f"{source} does not exist; give a folder, a manifest, Parquet files or a Hub id")
-    from .tables import hub_datasets as tables  # Slow to import, and not needed for files.
-
-    data = tables.read_parquet(files, None, options) if files else tables.read_hub(source, options)
-    data.layout = "parquet" if files else "hub"
-    return data

@@ -45,6 +45,11 @@ def split_mentioned(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def split_in_path(path: Path) -> str | None:
+    """That of the innermost name that mentions one."""
+    return next(filter(None, map(split_mentioned, reversed(path.parts))), None)
+
+
 def subject_of(name: str) -> str:
     """What a name says besides a split: "pets" for pets_train_aug, and "tube" for "test tube"."""
     words = (word for word in words_of(name) if word not in _SPLIT_WORDS and word not in _FILLERS)
@@ -65,8 +70,8 @@ def has_label(targets: Any) -> np.ndarray:
     return (targets if targets.ndim == 1 else dense(targets[:, [0]])[:, 0]) >= 0
 
 
-class Sign(NamedTuple):
-    """Something that tells on which occasion each image was taken."""
+class GroupKey(NamedTuple):
+    """Something that tells which images are of one patient, video or sitting."""
 
     name: str  # a column's, "subfolder" or "EXIF time"
     scale: int = 0  # the subfolder's depth, or the gap in time
@@ -81,12 +86,17 @@ class Split:
     labels: Sequence[Labels | None]  # None marks an unlabelled image
     digests: np.ndarray | None = None  # of each image's content, once it has been checked
     groups: np.ndarray | None = None  # images of one group stay on one side of any split that we make
-    signs: dict[Sign, np.ndarray] = field(default_factory=dict)  # Images of one occasion share a number other than 0.
+    group_keys: dict[GroupKey, np.ndarray] = field(default_factory=dict)  # A group shares a number other than 0.
 
     @classmethod
     def of(cls, images: Any, labels: Sequence[Labels | None]) -> "Split":
-        places = np.stack([np.zeros(len(labels), int), np.arange(len(labels))], axis=1)
-        return cls([images], places, labels)
+        return cls.of_streams([images], [len(labels)]).with_labels(labels)
+
+    @classmethod
+    def of_streams(cls, parts: list[Any], counts: Sequence[int]) -> "Split":
+        """With no labels yet."""
+        places = [np.stack([np.full(count, part), np.arange(count)], axis=1) for part, count in enumerate(counts)]
+        return cls(parts, np.concatenate(places), [None] * sum(counts))
 
     @classmethod
     def unlabelled(cls, images: Any) -> "Split":
@@ -103,17 +113,18 @@ class Split:
             None if ours is None or theirs is None else np.concatenate([ours, theirs])
             for ours, theirs in ((self.digests, other.digests), (self.groups, other.groups))
         )
-        signs = {sign: np.concatenate([self.numbers(sign), other.numbers(sign)]) for sign in self.signs | other.signs}
-        return Split(self.parts + other.parts, places, [*self.labels, *other.labels], digests, groups, signs)
+        keys = self.group_keys | other.group_keys
+        keys = {key: np.concatenate([self.numbers(key), other.numbers(key)]) for key in keys}
+        return Split(self.parts + other.parts, places, [*self.labels, *other.labels], digests, groups, keys)
 
-    def numbers(self, sign: Sign) -> np.ndarray:
-        return self.signs.get(sign, np.zeros(len(self), np.uint64))
+    def numbers(self, key: GroupKey) -> np.ndarray:
+        return self.group_keys.get(key, np.zeros(len(self), np.uint64))
 
     def select(self, indices: Iterable[int]) -> "Split":
         chosen = sorted(indices)
         digests, groups = (None if each is None else each[chosen] for each in (self.digests, self.groups))
-        signs = {sign: numbers[chosen] for sign, numbers in self.signs.items()}
-        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups, signs)
+        keys = {key: numbers[chosen] for key, numbers in self.group_keys.items()}
+        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups, keys)
 
     def with_labels(self, labels: Sequence[Labels | None]) -> "Split":
         return Split(self.parts, self.places, labels)
@@ -235,7 +246,7 @@ class Split:
         source = self.parts[part]
         if isinstance(source, list) and isinstance(source[row], str):
             return str(source[row])
-        return f"row {row + 1} of {getattr(source, 'name', 'the dataset')}"
+        return f"row {getattr(source, 'first_row', 0) + row + 1} of {getattr(source, 'name', 'the dataset')}"
 
 
 class Claim(NamedTuple):
@@ -258,7 +269,7 @@ class LabelledData:
     claims: dict[str, Claim] = field(default_factory=dict)  # by file
     guessed_names: dict[str, list[str]] = field(default_factory=dict)  # a guess at an encoding -> labels read by it
     has_annotators: bool = False  # A table says who gave each label.
-    group_column: str | None = None  # as the user gave it; then no other sign of the occasion counts
+    group_column: str | None = None  # as the user gave it; then no other group key counts
     unchecked: dict[str, Split] = field(default_factory=dict)  # by split: left out, since a model guessed their labels
     checked: set[str] = field(default_factory=set)  # the files whose labels a person kept or gave in a review
     dropped: list[str] = field(default_factory=list)  # and those that they left out

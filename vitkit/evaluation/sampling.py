@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..data.preparation import prepare
+from ..data.scorable import Scorable, scorable, splits_to_compare
 from ..data.splits import LabelledData, Split
-from ..data.unseen import Unseen, splits_to_compare, unseen, with_train_split
 from ..inference.classifier import Classifier
 from ..inference.learnt import learnt_digests
 from ..support.text import first_few
@@ -19,7 +19,7 @@ logger = logging.getLogger("vitkit")
 
 @dataclass(frozen=True)
 class Sample:
-    images: Split  # readable, and grouped by occasion
+    images: Split  # readable, and grouped
     basis: dict[str, Any]  # how they were chosen
     skipped: dict[str, str]  # file -> why
     train: Split | None = None  # the readable images of the data's train split, if those were compared with
@@ -30,18 +30,17 @@ def fair_sample(data: LabelledData, name: str, models: Sequence[Classifier], ski
     """Those that are new to all the models. Where none is new to a lone model, all of them."""
     prepared = prepare(replace(data, splits=splits_to_compare(data, name)), skip_unreadable, needed=[name])
     known = [learnt_digests(each.source, each.training_set, prepared.audit.sketches) for each in models]
-    learnt = np.concatenate([with_train_split(prepared, name, digests) for digests in known])
-    split, found = prepared.splits[name], unseen(prepared, name, learnt)
+    split, found = prepared.splits[name], scorable(prepared, name, known)
     hashes = [each.training_set.digests for each in models if each.training_set and each.training_set.knows_images]
     trained_on = int(np.isin(np.asarray(split.digests), np.concatenate(hashes)).sum()) if hashes else None
     copies_scored = 0
-    if not len(found.kept) and len(models) > 1:
+    if not found and len(models) > 1:
         raise ValueError(
             f"each of these {len(split)} images, or a copy of it, was used to train one of the two models; "
             "compare them on images that neither has seen"
         )
-    if not len(found.kept):
-        found, copies_scored = Unseen(np.arange(len(split))), len(split)
+    if not found:
+        found, copies_scored = Scorable.all_of(prepared, name), len(split)
         copies = "" if trained_on == len(split) else ", or on copies of them"
         logger.warning(
             f"the model was trained on {len(split)} of these {len(split)} images{copies}, "
@@ -52,9 +51,7 @@ def fair_sample(data: LabelledData, name: str, models: Sequence[Classifier], ski
         logger.warning(
             f"{found.copies} of these {len(split)} images are training images{whose} or copies, and are not scored"
         )
-    occasions = prepared.occasions(name, only=found.kept)
-    if lost := sorted(split.counts().keys() - occasions.images.counts().keys()):
+    if lost := sorted(split.counts().keys() - found.images.counts().keys()):
         logger.warning(f"that leaves no image of {first_few(lost)}, so the score says nothing of that")
-    basis = occasions.record() | found.record(len(data.unchecked.get(name, ())))
-    basis |= {"trained_on": trained_on, "copies_scored": copies_scored}
-    return Sample(occasions.images, basis, prepared.audit.unreadable, prepared.splits.get("train"), known[0])
+    basis = found.record() | {"trained_on": trained_on, "copies_scored": copies_scored}
+    return Sample(found.images, basis, prepared.audit.unreadable, prepared.splits.get("train"), known[0])

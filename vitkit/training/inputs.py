@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from ..data.audit import Audit, fingerprint
-from ..data.duplicates.finding import members
 from ..data.duplicates.fingerprints import fingerprints_of
+from ..data.duplicates.links import members
 from ..data.duplicates.sketches import Sketch
 from ..data.guesses import require_checked_classes
 from ..data.holdout import held_out_indices
 from ..data.preparation import Prepared, prepare
+from ..data.scorable import MOST_COMPARED, Scorable, scorable
 from ..data.sources import describe, load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
-from ..data.unseen import MOST_COMPARED, Unseen, are_enough, unseen
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from ..support.global_state import logging_off
@@ -28,7 +28,7 @@ logger = logging.getLogger("vitkit")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class TrainingData:
     data: LabelledData  # without any test split
     unlabelled: Split | None
     facts: dict[str, Any]  # counts and hashes that identify the data
@@ -55,9 +55,9 @@ class Inputs:
         return len(train) - len(held_out_indices(train, train.groups, seed))
 
 
-def read_inputs(source: Any, settings: Settings) -> Inputs:
+def read_inputs(source: Any, settings: Settings) -> TrainingData:
     if source is None:
-        return Inputs(LabelledData(named_classes=settings.classes), None, {}, {})
+        return TrainingData(LabelledData(named_classes=settings.classes), None, {}, {})
     reading = settings.reading
     if not settings.finds_occasions:
         reading = replace(reading, group_column=reading.group_column or "none")
@@ -92,7 +92,9 @@ def read_inputs(source: Any, settings: Settings) -> Inputs:
     alike = _count_near_duplicates(prepared)
     basis = _choose_what_to_score(data, prepared, settings.finds_occasions)
     aspects = found.aspects_of(data.splits["train"])
-    inputs = Inputs(data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects)
+    inputs = TrainingData(
+        data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects
+    )
     sketches = _sketches_of(data.splits["train"], found)
     inputs = replace(inputs, fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]))
     if not settings.teacher:
@@ -116,38 +118,33 @@ def has_facts(source: Any, settings: Settings, facts: dict[str, Any]) -> bool:
 
 def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out: bool) -> dict[str, Any]:
     """Group the images of `data`, and keep of its validation split what can judge the model. Returns the record."""
-    train, unchecked = (
-        prepared.occasions("train"),
-        sum(len(data.unchecked.get(name, ())) for name in ("train", "validation")),
-    )
+    unchecked = sum(prepared.unchecked.get(name, 0) for name in ("train", "validation"))
+    train = replace(Scorable.all_of(prepared, "train"), unchecked=unchecked)
     data.splits["train"] = train.images
     if "validation" not in data.splits:
-        return train.record() | Unseen(np.arange(len(train.images))).record(unchecked)
-    validation, found = data.splits["validation"], unseen(prepared, "validation")
+        return train.record()
+    count, found = len(data.splits["validation"]), replace(scorable(prepared, "validation"), unchecked=unchecked)
     if not may_leave_out:
-        if found.copies or found.same_occasion or found.shared:
+        if len(found) < count or found.shared:
             logger.warning(
                 "the validation split overlaps the training images, so the score of this older run is too high"
             )
         return {}
-    is_mixed_in = not found.is_apart and any(sign in train.signs for sign in found.shared)
-    if is_mixed_in or not are_enough(validation, found.kept):
-        same_occasion = len(validation) - found.copies if is_mixed_in else found.same_occasion
-        logger.warning(
-            f"of the {len(validation)} validation images, {found.copies} are copies of training images and "
-            f"{same_occasion} share an occasion with some, so the training images are scored in their place"
-        )
+    is_mixed_in = not found.is_apart and any(key in train.grouping.keys for key in found.shared)
+    same_group = count - found.copies if is_mixed_in else found.same_group
+    overlap = (
+        f"of the {count} validation images, {found.copies} are copies of training images and "
+        f"{same_group} share a group with some"
+    )
+    if is_mixed_in or not found.are_enough:
+        logger.warning(f"{overlap}, so the training images are scored in their place")
         del data.splits["validation"]
-        set_aside = Unseen(np.empty(0, int), found.copies, same_occasion)
-        return train.record() | set_aside.record(unchecked) | {"validation_set_aside": True}
-    if len(found.kept) < len(validation):
-        logger.warning(
-            f"of the {len(validation)} validation images, {found.copies} are copies of training images and "
-            f"{found.same_occasion} share an occasion with some, so only the other {len(found.kept)} are scored"
-        )
-    scored = prepared.occasions("validation", only=found.kept)
-    data.splits["validation"] = scored.images
-    return scored.record() | found.record(unchecked)
+        left_out = replace(found, same_group=same_group).left_out
+        return train.record() | {"left_out": left_out, "validation_set_aside": True}
+    if len(found) < count:
+        logger.warning(f"{overlap}, so only the other {len(found)} are scored")
+    data.splits["validation"] = found.images
+    return found.record()
 
 
 def _count_near_duplicates(prepared: Prepared) -> int:

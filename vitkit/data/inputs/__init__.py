@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...image_reading import ImageError, image_name
@@ -45,6 +46,16 @@ class Shard(NamedTuple):
     split: str | None  # that the rows must state, to be read
     stamp: str | None = None
     first_row: int = 0  # in the split of a dataset, which may have several files
+
+
+def as_archived(entry: Input | Shard, content: Path, archive: Path) -> Input | Shard:
+    """What was unpacked into `content` is named as if the archive were a folder."""
+
+    def shown(name: Any) -> Any:
+        return name.replace(str(content), str(archive), 1) if isinstance(name, str) else name
+
+    entry = entry._replace(name=shown(entry.name), stamp=content.name)  # That holds the archive's digest.
+    return entry._replace(id=shown(entry.id), source=shown(entry.source)) if isinstance(entry, Input) else entry
 
 
 def with_results(

@@ -1,32 +1,33 @@
-"""Tell what kind of thing each source is. pyarrow and `datasets` are imported only when one needs them."""
+"""Each source's images: files, the rows of tables, and all that folders and archives hold."""
 
 import logging
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ...image_reading import as_list, each_image, is_array
 from ...support.options import at_home
-from ...support.outputs import UNFINISHED
-from ...support.ownership import JOB_RECORD
+from .. import opening
 from ..archives import ARCHIVE_SUFFIXES, unpacked
-from ..files import has_photo_beside, is_named_as_picture, is_picture, matches, walk_images
+from ..disk_index import DiskIndex
+from ..files import has_photo_beside, is_named_as_picture, is_picture
 from ..in_memory import image_and_label, is_source
 from ..layouts import exports, folders, listed, stored
-from ..layouts.survey import Survey
+from ..opening import PARQUET_SUFFIXES, Folder, Tables
 from ..options import InputOptions
-from ..sources import PARQUET_SUFFIXES, is_hub_id, parquet_matches, require_image_folder, unwrapped
-from ..splits import split_mentioned, split_named
-from ..tables.manifests import MANIFEST_SUFFIXES
-from . import Input, Shard
-from .rows import is_wanted, manifest_inputs, object_inputs
+from ..sources import describe
+from ..splits import split_in_path, split_mentioned
+from ..tables.manifests import MANIFEST_SUFFIXES, TABLE_SUFFIXES
+from ..tables.table import Table
+from ..tables.workbooks import WORKBOOK_SUFFIXES
+from . import Input, Shard, as_archived
+from .rows import find_roles, is_wanted, listed_inputs
+from .walk import OtherFiles, Walk
 
-_MOST_SAMPLED = 10_000
-_STORED_ENDINGS = *PARQUET_SUFFIXES, "state.json", "dataset_dict.json"
-_DATA_ENDINGS = *_STORED_ENDINGS, *ARCHIVE_SUFFIXES, *listed.TABLE_SUFFIXES
+_NEVER_NOTES = *PARQUET_SUFFIXES, *ARCHIVE_SUFFIXES, *TABLE_SUFFIXES, *WORKBOOK_SUFFIXES
 logger = logging.getLogger("vitkit")
 Entries = Iterator[Input | Shard]
 
@@ -35,9 +36,9 @@ class Inputs:
     """Iterating gives each image. Sources that are no image are errors in their place, unless it `is_strict`."""
 
     def __init__(self, data: Any, options: InputOptions, is_strict: bool = False) -> None:
-        require_image_folder(options.reading)
+        opening.require_image_folder(options.reading)
         self.sources, self.options, self.is_strict = _each_source(data), options, is_strict
-        self._passed_over = _FirstFew()
+        self._passed_over = OtherFiles()
 
     def __iter__(self) -> Iterator[Input]:
         for entry in self.entries():
@@ -59,8 +60,8 @@ class Inputs:
     def paths(self) -> list[str]:
         """The sources that are files or folders, or were meant to be. Those of an iterator are not known yet."""
         given = self.sources if isinstance(self.sources, list) else []
-        names = [each for each in given if isinstance(each, str) and not _is_on_hub(each)]
-        return [path for name in names for path in [*map(str, _shards_matching(name))] or [name]]
+        names = [each for each in given if isinstance(each, str) and not opening.names_hub_dataset(each)]
+        return [path for name in names for path in [*map(str, opening.parquet_matches(name))] or [name]]
 
     def files(self) -> Iterator[str]:
         """Every file that may be read, so that no output replaces one."""
@@ -80,202 +81,139 @@ class Inputs:
             raise ValueError("the data holds no images; give some")
 
     def report_passed_over(self) -> None:
-        if files := self._passed_over:
-            more = f" and {files.count - len(files)} more" if files.count > len(files) else ""
-            logger.info(f"passed over what is not an image: {', '.join(files)}{more}")
+        if self._passed_over:
+            logger.info(f"passed over what is not an image: {self._passed_over.first_few()}")
+
+    @property
+    def _is_one_source(self) -> bool:
+        return isinstance(self.sources, list) and len(self.sources) == 1
 
     def _entries(self) -> Entries:
-        for number, source in enumerate(self.sources, 1):
-            if isinstance(source, str) and self._is_sidecar(source):
-                self._passed_over[source] = "about the photo beside it"
-            elif isinstance(source, str):
-                yield from self._named(source)
-            elif is_source(source):
-                yield from object_inputs(source, self.options)
-            else:
-                is_pair = isinstance(source, tuple) or (isinstance(source, Mapping) and "image" in source)
-                image = image_and_label(source)[0] if is_pair else source
-                name = image if isinstance(image, str) else f"image {number}"
-                yield Input(name, name, image)
+        entries = chain.from_iterable(self._of(source, number) for number, source in enumerate(self.sources, 1))
+        return entries if self._is_one_source or self.options.chooses_rows else _each_photo_once(entries, self.paths)
 
-    def _is_sidecar(self, source: str) -> bool:
-        """As album/* gives them. One may name its photo, as a manifest would."""
-        is_data = self.sources == [source] or source.lower().endswith((*_DATA_ENDINGS, ".xlsx"))
-        if is_data or is_named_as_picture(source) or not os.path.isfile(source):  # noqa: PTH113
-            return False
-        return has_photo_beside(source) and not is_picture(source)
-
-    def _not_given(self, entries: Entries) -> Entries:
-        """Of a table that comes with its own photos, as after photos/*, so that none is answered twice."""
-        if self.options.chooses_rows or len(self._given) < 2:
-            yield from entries
-            return
-        for entry in entries:
-            file = _absolute(entry.image) if isinstance(entry, Input) and isinstance(entry.image, str) else None
-            if file is None or self._given.isdisjoint([file, *file.parents]):
-                yield entry
-
-    @cached_property
-    def _given(self) -> set[Path]:
-        return set(map(_absolute, self.paths))
-
-    def _named(self, source: str) -> Entries:
-        path, name = Path(source), source.lower()
-        is_file = os.path.isfile(source)  # noqa: PTH113  (never raises)
-        if os.path.isdir(source):  # noqa: PTH112
-            yield from self._folder(source, source)
-        elif is_file and name.endswith(ARCHIVE_SUFFIXES):
-            yield from self._archive(path)
-        elif is_file and name.endswith(PARQUET_SUFFIXES):
-            yield from self._not_given(self._parquet([path], path.parent))
-        elif is_file and name.endswith(MANIFEST_SUFFIXES):
-            yield from self._not_given(self._manifest(source))
-        elif shards := _shards_matching(source):
-            yield from self._parquet(shards, Path(os.path.commonpath([each.parent for each in shards])))
-        elif _is_on_hub(source):
-            from .hub_datasets import hub_entries
-
-            yield from hub_entries(source, self.options)
-        elif self.is_strict and not is_file:
-            raise FileNotFoundError(f"{source} does not exist; give a folder, a manifest, Parquet files or a Hub id")
+    def _of(self, source: Any, number: int) -> Entries:
+        if isinstance(source, str) and not self._is_one_source and _is_sidecar(source):
+            self._passed_over[source] = "about the photo beside it"
+        elif isinstance(source, str) or is_source(source):
+            yield from self._opened(source)
         else:
-            yield Input.of_file(source)
+            is_pair = isinstance(source, tuple) or (isinstance(source, Mapping) and "image" in source)
+            image = image_and_label(source)[0] if is_pair else source
+            name = image if isinstance(image, str) else f"image {number}"
+            yield Input(name, name, image)
 
-    def _manifest(self, source: str) -> Entries:
-        """Among other files, as after photos/*, it may be mere notes, which must not stop the rest."""
+    def _opened(self, source: Any) -> Entries:
+        match opening.open_source(source, describe(source), self.options.reading, for_labels=False):
+            case Folder(path, None):
+                yield from self._folder(path, path, split_mentioned(Path(path).name))
+            case Folder(path, Path() as archive):
+                yield from self._archive(Path(path), archive, split_mentioned(archive.name))
+            case Tables(layout, tables):
+                entries = (each for table in tables for each in self._table(table, _split_by_name(table, source)))
+                yield from self._unless_notes(entries, source) if layout == "manifests" else entries
+            case _ if self.is_strict and not os.path.isfile(source):  # noqa: PTH113  (never raises)
+                raise FileNotFoundError(opening.NO_SUCH_DATA.format(source))
+            case _:
+                yield Input.of_file(source)
+
+    def _unless_notes(self, entries: Entries, source: str) -> Entries:
+        """Among other files, as after photos/*, a text file may be mere notes, which must not stop the rest."""
         try:
-            yield from manifest_inputs(Path(source), split_mentioned(Path(source).name), self.options)
+            yield from entries
         except (ValueError, FileNotFoundError) as error:
-            if self.is_strict or self.sources == [source]:
+            if source.lower().endswith(MANIFEST_SUFFIXES) and (self.is_strict or self._is_one_source):
                 raise
             yield Input(source, source, None, error=f"not an image, nor a list of images ({error})")
 
-    def _parquet(self, files: list[Path], root: Path) -> Entries:
-        from .shards import shard_entries
-
-        for file in files:
-            splits = map(split_mentioned, reversed(file.relative_to(root).parts))
-            split = next(filter(None, splits), split_mentioned(root.name))
-            yield from shard_entries(str(file), str(file), split, self.options)
-
-    def _archive(self, archive: Path) -> Entries:
-        """What is in it is named as if the archive were a folder."""
-        folder = unpacked(archive, self.options.encoding)
-        if not any(folder.iterdir()) and self.sources != [str(archive)]:  # an empty shard
+    def _table(self, table: Table, split: str | None) -> Entries:
+        """`split` is for a table that states none."""
+        if table.is_empty:
             return
-
-        def shown(name: Any) -> Any:
-            return name.replace(str(folder), str(archive), 1) if isinstance(name, str) else name
-
-        for entry in self._folder(str(folder), str(archive)):
-            entry = entry._replace(name=shown(entry.name), stamp=folder.name)  # That holds the archive's digest.
-            if isinstance(entry, Input):
-                entry = entry._replace(id=shown(entry.id), source=shown(entry.source))
-            yield entry
-
-    def _folder(self, folder: str, name: str) -> Entries:
-        """Its image files, and those that it keeps in larger files. Its manifest counts if an option speaks of it."""
-        options, images = self.options, walk_images(folder, self._passed_over)
-        first = list(islice(images, 1))
-        if first and not options.chooses_rows:
-            yield from map(Input.of_file, chain(first, images))
-            may_hold_more = self._passed_over.may_hold_images  # A large folder is spared a second walk.
-            if may_hold_more and (entries := self._stored(_sampled(Path(folder)))):
-                self._passed_over.forget(folder)
-                yield from entries
+        roles = find_roles(table, self.options)
+        if not (roles.split or is_wanted(table.split or split, self.options.split)):
             return
-        whole = _sampled(Path(folder))
-        survey = unwrapped(whole, ())
-        if entries := self._stored(whole):
-            yield from map(Input.of_file, _of_split(chain(first, images), survey, Path(name).name, options))
-            self._passed_over.forget(folder)
-            yield from entries
-        elif manifests := listed.manifests_of(survey):
-            self._passed_over.forget(folder)
-            for manifest in manifests:
-                yield from manifest_inputs(manifest, listed.split_of(manifest, survey), options)
-        elif options.names_table:
-            raise ValueError(f"{name} has no table, so it has no columns; give the manifest as the data")
-        elif first:
-            yield from map(Input.of_file, _of_split(chain(first, images), survey, Path(name).name, options))
-        elif self.is_strict:
-            raise ValueError(f"found no images in {name}; check the path")
+        if table.stores(roles.image):
+            from .shards import stored_entries
+
+            yield from stored_entries(table, roles, self.options)
         else:
-            yield Input.of_file(folder)  # The reader then reports it, in its place among the others.
+            yield from listed_inputs(table, roles, self.options)
 
-    def _stored(self, survey: Survey) -> Entries | None:
-        """Of a folder that keeps images in larger files. Beside image files, Parquet may only describe those."""
-        if root := stored.saved_root(survey):
-            from .hub_datasets import saved_entries
+    def _archive(self, content: Path, archive: Path, split: str | None) -> Entries:
+        is_empty_shard = not any(content.iterdir()) and self.sources != [str(archive)]
+        for entry in () if is_empty_shard else self._folder(str(content), str(archive), split):
+            yield as_archived(entry, content, archive)
 
-            return saved_entries(root, self.options)
-        if files := _without_answers(stored.parquet_files(survey)):
-            from .shards import with_images
-
-            if files := with_images(files) if survey.images else files:
-                return self._parquet(files, survey.root)
-        if not survey.images and (archives := exports.packed_images(survey)):
-            return self._archives(archives, survey.root)
-        return None
-
-    def _archives(self, archives: list[Path], root: Path) -> Entries:
-        whole = Inputs([], InputOptions(encoding=self.options.encoding), self.is_strict)
+    def _folder(self, folder: str, name: str, split: str | None) -> Entries:
+        """Its image files, then those in its tables and archives. Beside images, a manifest counts only on request."""
+        options, walk = self.options, Walk(folder)
+        if options.chooses_rows:
+            deque(walk, maxlen=0)
+        else:
+            yield from map(Input.of_file, walk)
+        survey = walk.survey
+        tables = stored.with_images(survey, options.reading)
+        archives = [] if tables or survey.images else exports.packed_images(survey)
+        if not (tables or archives):
+            if (options.chooses_rows or not survey.images) and listed.needs_manifest(walk.inner_survey):
+                yield from self._listed(walk)
+                return
+            if options.names_table:
+                raise ValueError(f"{name} has no table, so it has no columns; give the manifest as the data")
+            if not survey.images and self.is_strict:
+                raise ValueError(f"found no images in {name}; check the path")
+            if not survey.images:
+                yield Input.of_file(folder)  # The reader then reports it, in its place among the others.
+            self._passed_over.add(walk.others)
+        if options.chooses_rows:
+            yield from walk.of_split(split, options.split)
+        for table in tables:
+            yield from self._table(table, split)
         for archive in archives:
-            split = split_mentioned(str(archive.relative_to(root)))
-            if split is None:
-                yield from self._archive(archive)
-            elif is_wanted(split, self.options.split):
-                yield from whole._archive(archive)
+            own = split_in_path(archive.relative_to(survey.root))
+            if own is None or is_wanted(own, options.split):
+                yield from self._archive(unpacked(archive, options.encoding), archive, own)
+
+    def _listed(self, walk: Walk) -> Entries:
+        """A split that no manifest speaks of is in its folder."""
+        survey, wanted = walk.inner_survey, self.options.split
+        manifests = listed.manifests_of(survey)
+        is_listed = any(is_wanted(listed.split_of(manifest, survey), wanted) for manifest in manifests)
+        for table in listed.tables_of(manifests, survey, self.options.reading, for_labels=False):
+            for entry in self._table(table, None):
+                is_listed = True
+                yield entry
+        if not is_listed and folders.has_split_folders(survey):
+            yield from walk.of_split(None, wanted)
 
 
-class _FirstFew(dict[str, str]):
-    """Of the files that a walk passes over. There may be one beside every image."""
-
-    count, may_hold_images = 0, False
-
-    def __setitem__(self, file: str, why: str) -> None:
-        if UNFINISHED in file:  # The output may lie in the folder.
-            return
-        self.count += 1
-        self.may_hold_images |= file.endswith(_STORED_ENDINGS)
-        if len(self) < 3:
-            super().__setitem__(file, why)
-
-    def forget(self, folder: str) -> None:
-        """They have turned out to be the data."""
-        if all(file.startswith(folder) for file in self):
-            self.clear()
-            self.count = 0
+def _split_by_name(table: Table, source: str) -> str | None:
+    """That which its file's name mentions, or else its folders, up to the one that holds the source."""
+    if table.file is None:
+        return None
+    start = Path(os.path.commonpath([table.file.parent, Path(source).parent]))
+    return split_in_path(table.file.relative_to(start.parent))
 
 
-class _DataFiles(dict[str, str]):
-    def __setitem__(self, file: str, why: str) -> None:
-        name = file.lower()
-        may_be_manifest = name.endswith(MANIFEST_SUFFIXES) and len(self) < _MOST_SAMPLED
-        if (may_be_manifest or name.endswith(_DATA_ENDINGS)) and UNFINISHED not in name:
-            super().__setitem__(file, why)
+def _is_sidecar(source: str) -> bool:
+    """As album/* gives them. One may name its photo, as a manifest would."""
+    if source.lower().endswith(_NEVER_NOTES) or is_named_as_picture(source) or not os.path.isfile(source):  # noqa: PTH113
+        return False
+    return has_photo_beside(source) and not is_picture(source)
 
 
-def _sampled(root: Path) -> Survey:
-    """Enough of a folder to tell its layout: an image from each subfolder, and the files that may be data."""
-    others, images = _DataFiles(), dict[str, str]()
-    for image in walk_images(str(root), others):
-        if len(images) < _MOST_SAMPLED:
-            images.setdefault(image.rpartition(os.sep)[0], image)
-    return Survey(root, list(images.values()), others)
-
-
-def _of_split(images: Iterable[str], survey: Survey, name: str, options: InputOptions) -> Iterable[str]:
-    if options.split is None:
-        return images
-    if folders.has_split_folders(survey):
-        depth, split_in = 0, split_mentioned
-    elif folders.has_splits_in_classes(survey):
-        depth, split_in = 1, split_named
-    else:
-        return images if is_wanted(split_mentioned(name), options.split) else ()
-    named = ((image, Path(image).relative_to(survey.root).parts[depth]) for image in images)
-    return (image for image, folder in named if is_wanted(split_in(folder) or folder, options.split))
+def _each_photo_once(entries: Entries, paths: list[str]) -> Entries:
+    """A table may come with its photos, as after photos/*. Its row gives way, unless an iterator gave it first."""
+    given, first_was_row = set(map(_absolute, paths)), DiskIndex()
+    for entry in entries:
+        if isinstance(entry, Input) and isinstance(entry.image, str):
+            file, is_row = _absolute(entry.image), entry.source is not None
+            if is_row and not given.isdisjoint([file, *file.parents]):
+                continue
+            if first_was_row.setdefault(str(file), is_row) != is_row:
+                continue
+        yield entry
 
 
 def _each_source(data: Any) -> Iterable[Any]:
@@ -287,30 +225,9 @@ def _each_source(data: Any) -> Iterable[Any]:
         data = map(data.__getitem__, range(len(data)))  # as torchvision's datasets are
     # The reader reports a blank name, in its place among the others.
     sources = ((at_home(each) or "") if isinstance(each, str | os.PathLike) else each for each in each_image(data))
-    expanded = chain.from_iterable(map(_expanded, sources))
-    return list(expanded) if isinstance(data, str | list | tuple) else expanded
-
-
-def _expanded(source: Any) -> list[Any]:
-    """A pattern of Parquet files stays whole, since the folders in it tell the splits."""
-    may_be_pattern = isinstance(source, str) and not source.endswith(PARQUET_SUFFIXES)
-    return (matches(source) if may_be_pattern else []) or [source]
+    matched = chain.from_iterable(map(opening.matches_or_self, sources))
+    return list(matched) if isinstance(data, str | list | tuple) else matched
 
 
 def _absolute(path: str) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100  (tidies "..", and asks no disk)
-
-
-def _shards_matching(pattern: str) -> list[Path]:
-    return _without_answers(parquet_matches(pattern))
-
-
-def _without_answers(files: list[Path]) -> list[Path]:
-    """A job's output may lie among its inputs."""
-    return [file for file in files if not file.with_name(JOB_RECORD).exists()]
-
-
-def _is_on_hub(source: str) -> bool:
-    """A mistyped path is not looked up there."""
-    owner, slash, _ = source.partition("/")
-    return bool(slash) and is_hub_id(source) and not (is_named_as_picture(source) or os.path.lexists(owner))

@@ -10,7 +10,7 @@ from ..tables.columns import DETECTION_CURE
 from .folders import is_plumbing
 from .survey import Survey
 
-_SIGNS = {  # suffix: the format, and what the start or the end of such a file holds
+_FORMATS = {  # suffix: the format, and what the start or the end of such a file holds
     ".xml": ("Pascal VOC", re.compile(rb"<bndbox>")),
     ".json": ("COCO", re.compile(rb'"(bbox|iscrowd|supercategory)"')),
     ".txt": ("YOLO", re.compile(rb"\A\d+( +[01]\.\d+){4}")),
@@ -34,11 +34,11 @@ def _has_classes(survey: Survey) -> bool:
 
 
 def _find(survey: Survey) -> tuple[str, Path] | None:
-    for suffix, (kind, sign) in _SIGNS.items():
+    for suffix, (kind, pattern) in _FORMATS.items():
         for file in islice((file for file in survey.other_files if file.suffix == suffix), _FILES_TO_TRY):
             with file.open("rb") as content:
                 start = content.read(_BYTES_TO_TRY)
                 content.seek(max(0, file.stat().st_size - _BYTES_TO_TRY))
-                if sign.search(start + content.read()):
+                if pattern.search(start + content.read()):
                     return kind, file
     return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...support.text import clean_label
 from ..archives import unpacked
 from ..options import ReadOptions
-from ..splits import LabelledData, Split, split_mentioned, split_named
+from ..splits import LabelledData, Split, split_in_path, split_named
 from .survey import Survey
 
 _SAMPLE = re.compile(r"(.+)-!-\d+")
@@ -47,9 +47,8 @@ def read_webdataset(survey: Survey, options: ReadOptions) -> LabelledData:
         _add_shard(data, survey, survey.root, "train")
         return data
     for shard in _archives(survey, *_SHARDS):
-        splits = map(split_mentioned, reversed(shard.relative_to(survey.root).parts))
         data.tables.append(shard)
-        _add_shard(data, _inside(shard, options), shard, next(filter(None, splits), "train"))
+        _add_shard(data, _inside(shard, options), shard, split_in_path(shard.relative_to(survey.root)) or "train")
     return data
 
 

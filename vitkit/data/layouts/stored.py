@@ -1,9 +1,12 @@
-"""Folders that `datasets` opens. It is slow to import, so only reading one does that."""
+"""Folders that keep their images in tables: Parquet files, and what `save_to_disk` writes."""
 
 from pathlib import Path
 
+from ..opening import parquet_tables, without_answers
 from ..options import ReadOptions
 from ..splits import LabelledData
+from ..tables.labelled import read_tables
+from ..tables.table import Table
 from .survey import Survey
 
 
@@ -12,9 +15,9 @@ def is_saved_dataset(survey: Survey) -> bool:
 
 
 def read_saved_dataset(survey: Survey, options: ReadOptions) -> LabelledData:
-    from ..tables import hub_datasets as tables
+    from ..tables.hub_datasets import saved_tables  # Slow to import.
 
-    return tables.read_saved(saved_root(survey) or survey.root, options)
+    return read_tables(saved_tables(saved_root(survey) or survey.root), options)
 
 
 def saved_root(survey: Survey) -> Path | None:
@@ -36,10 +39,21 @@ def is_parquet(survey: Survey) -> bool:
 
 
 def read_parquet(survey: Survey, options: ReadOptions) -> LabelledData:
-    from ..tables import hub_datasets as tables
+    return read_tables(parquet_tables(parquet_files(survey), survey.root, options), options)
 
-    return tables.read_parquet(parquet_files(survey), survey.root, options)
+
+def with_images(survey: Survey, options: ReadOptions) -> list[Table]:
+    """The files that `predict` reads as tables. Beside image files, Parquet may only describe those."""
+    if root := saved_root(survey):
+        from ..tables.hub_datasets import saved_tables  # Slow to import.
+
+        return [file for table in saved_tables(root) for file in table.files()]
+    files = list(parquet_tables(parquet_files(survey), survey.root, options))
+    if not survey.images:
+        return [*files]
+    holding = [file.holds_images() for file in files]  # A damaged one beside them is kept, so that reading it says so.
+    return [file for file, holds in zip(files, holding, strict=True) if holds is not False] if any(holding) else []
 
 
 def parquet_files(survey: Survey) -> list[Path]:
-    return [file for file in survey.other_files if file.suffix == ".parquet"]
+    return without_answers(file for file in survey.other_files if file.suffix == ".parquet")

@@ -3,23 +3,26 @@
 import logging
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from ...support.text import clean_label, first_few
+from ..archives import ARCHIVE_SUFFIXES, unpacked
+from ..disk_index import DiskIndex
 from ..files import has_image_suffix, walk_images
 from ..options import ReadOptions
 from ..splits import Claim, split_mentioned, split_named
 from .columns import IMAGE_FOLDERS, is_named
+from .table import Rows, Table
 
-_MOST_NAMESAKES = 10
+_MOST_NAMESAKES, _ADDRESSES_TO_TRY = 10, 100
 _URL = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
 _SERVED_FILE = re.compile(r"/\?d=([^&]+)")  # Label Studio's address for a file in local storage,
 _UPLOAD = re.compile(r"(?:^|/)upload/(?:\d+/)?[0-9a-f]{8}-([^/]+)$")  # and for one that was uploaded
+_IN_ARCHIVE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, ARCHIVE_SUFFIXES))}))/(.+)", re.IGNORECASE)
 logger = logging.getLogger("vitkit")
 
 
@@ -27,153 +30,174 @@ def holds_paths(cells: Sequence[Any]) -> bool:
     return 2 * sum(isinstance(cell, str) and has_image_suffix(_path_in(cell.strip())) for cell in cells) > len(cells)
 
 
-def finder_for(folder: Path, options: ReadOptions, claims: dict[str, Claim]) -> "FileFinder":
-    """For a table that lies in `folder`."""
-    if options.image_folder:
-        return FileFinder(Path(options.image_folder).expanduser(), claims, is_sole_place=True)
-    return FileFinder(folder, claims)
-
-
-def require_one_claim(place: str, file: str, claim: Claim, earlier: Claim) -> None:
-    if earlier.address != claim.address and (earlier.is_partial or claim.is_partial):
-        raise ValueError(
-            f"{place}: {claim.address} and {earlier.address} would both be {file}; "
-            "keep the images in the folders that their addresses name, or correct the paths"
-        )
-
-
 class FileFinder:
-    """Finds a listed file as written, or else the only one whose path ends as the address does.
+    """Finds the files of one table, a piece at a time. Two addresses must not take one file, so `claims` is shared."""
 
-    Case, the form of accents and a missing extension do not matter. `claims` is shared by the tables of a dataset.
-    """
+    def __init__(self, table: Table, column: str, options: ReadOptions, claims: dict[str, Claim] | DiskIndex) -> None:
+        self._table, self._column, self._options, self._claims = table, column, options, claims
+        start = Path(options.image_folder).expanduser() if options.image_folder else table.folder
+        self.folder, self._is_settled = _ImageFolder(start, options), False
 
-    def __init__(self, folder: Path, claims: dict[str, Claim], is_sole_place: bool = False) -> None:
-        self.folder, self.claims, self.is_sole_place = folder, claims, is_sole_place
+    def find(self, rows: Rows, splits: Sequence[str]) -> list[list[str]]:
+        """For each row, the files that it may mean. Where train/ and test/ both hold a name, its split tells which."""
+        addresses = self._addresses(rows)
+        if not (self._is_settled or self._options.image_folder):
+            self.folder = self._start_of_review(addresses) if rows.review else self._next_door(addresses, splits)
+        self._is_settled = True
+        found = list(map(self.folder.match, addresses, splits))
+        for index, (files, claim) in enumerate(found):
+            earlier = Claim(*self._claims.setdefault(files[0], claim)) if len(files) == 1 else claim
+            if earlier.address != claim.address and (earlier.is_partial or claim.is_partial):
+                raise ValueError(
+                    f"{self._table.place(rows, index)}: {claim.address} and {earlier.address} would both be "
+                    f"{files[0]}; keep the images in the folders that their addresses name, or correct the paths"
+                )
+        return [files for files, _ in found]
 
-    def find_all(self, cells: Sequence[Any], where: Callable[[int], str], splits: Sequence[str]) -> list[str]:
-        """Where train/ and test/ both hold a name, the row's split tells which is meant."""
-        addresses = ["" if cell is None else str(cell).strip() for cell in cells]
-        found = self._matches(addresses, splits)
-        if not self.is_sole_place and not any(paths for paths, _ in found) and not self._index:
-            found = (self._next_door(addresses, splits) or self)._matches(addresses, splits)
-        faults = [row for row, (paths, _) in enumerate(found) if len(paths) != 1]
-        if faults:
-            raise self._fault(where(faults[0]), [addresses[row] for row in faults], found[faults[0]][0])
-        for row, ((file,), claim) in enumerate(found):
-            require_one_claim(where(row), file, claim, self.claims.setdefault(file, claim))
-        return [paths[0] for paths, _ in found]
+    def find_all(self, rows: Rows, splits: Sequence[str]) -> list[str]:
+        """Each row's file, or an error."""
+        found = self.find(rows, splits)
+        if faults := [index for index, files in enumerate(found) if len(files) != 1]:
+            raise self.fault(rows.select(faults), found[faults[0]])
+        return [file for (file,) in found]
 
-    def find_present(self, addresses: list[str]) -> list[str]:
-        """Those that are there, of files that need not be."""
-        return [paths[0] for paths, _ in self._matches(addresses, ["train"] * len(addresses)) if len(paths) == 1]
-
-    def _fault(self, place: str, addresses: list[str], candidates: list[str]) -> Exception:
-        address, *others = addresses
+    def fault(self, rows: Rows, candidates: list[str]) -> Exception:
+        """For rows with no file of their own. The `candidates` are those of the first."""
+        place, (address, *others), folder = self._table.place(rows, 0), self._addresses(rows), self.folder.path
         if candidates:
-            return ValueError(
-                f"{place}: {address} could be {first_few(candidates)}; give its whole path, or pass --image-folder"
-            )
+            either = " or ".join(candidates[:2])
+            return ValueError(f"{place}: {address} could be {either}; give its whole path, or pass --image-folder")
         if _URL.match(address):
             return ValueError(
-                f"{place} names a URL, {address}, and vitkit fetches none; download the images into {self.folder}, "
+                f"{place} names a URL, {address}, and vitkit fetches none; download the images into {folder}, "
                 "or pass --image-folder with the folder that holds them"
             )
         also = f" (nor {first_few(others)})" if others else ""
         return FileNotFoundError(
-            f"{place}: there is no file {address or '(blank)'}{also} under {self.folder}; "
+            f"{place}: there is no file {address or '(blank)'}{also} under {folder}; "
             "correct the path or remove the row, or pass --image-folder if the images have moved"
         )
 
-    def _next_door(self, addresses: list[str], splits: Sequence[str]) -> "FileFinder | None":
-        """As for annotations/labels.csv beside images/. One folder must hold them all."""
-        finders = (FileFinder(folder, self.claims) for folder in self._neighbours(addresses[0]))
-        complete = [each for each in finders if all(len(paths) == 1 for paths, _ in each._matches(addresses, splits))]
+    def _addresses(self, rows: Rows) -> list[str]:
+        return ["" if cell is None else str(cell).strip() for cell in rows.cells[self._column]]
+
+    def _next_door(self, addresses: list[str], splits: Sequence[str]) -> "_ImageFolder":
+        """As for annotations/labels.csv beside images/, if the table's own folder has no images and one has all."""
+        own = self.folder
+        parent = own.path / ".." if own.path.name in ("", "..") else own.path.parent
+        if any(map(own.as_written, addresses)) or any(own.images()) or not os.access(parent, os.R_OK):
+            return own
+        named = _path_in(addresses[0]).split("/")[:-1][:1]
+        paths = [path for path in sorted(parent.iterdir()) if is_named(path.name, IMAGE_FOLDERS) or path.name in named]
+        folders = (_ImageFolder(path, self._options) for path in paths if path.is_dir())
+        complete = [each for each in folders if all(len(files) == 1 for files, _ in map(each.match, addresses, splits))]
         if len(complete) != 1:
-            return None
-        logger.info(f"the images are in {complete[0].folder}; if those are the wrong ones, pass --image-folder")
+            return own
+        logger.info(f"the images are in {complete[0].path}; if those are the wrong ones, pass --image-folder")
         return complete[0]
 
-    def _matches(self, addresses: list[str], splits: Sequence[str]) -> list[tuple[list[str], Claim]]:
-        return [self._match(address, split) for address, split in zip(addresses, splits, strict=True)]
+    def _start_of_review(self, addresses: list[str]) -> "_ImageFolder":
+        """A browser saves the manifest where it likes, so its paths may also start from the current folder."""
+        telling = [each for each in addresses if not each.startswith("../")] or addresses  # Siblings share "..".
+        tried, name = telling[:: 1 + len(telling) // _ADDRESSES_TO_TRY], self._table.name
+        starts = self.folder, _ImageFolder(Path(), self._options)
+        start = max(starts, key=lambda folder: sum(bool(folder.as_written(address)) for address in tried))
+        if not start.present(tried):
+            raise FileNotFoundError(
+                f"{name} is not where its paths, such as {addresses[0]}, start from; move it to the folder that the "
+                "review page names, or pass --image-folder with that folder"
+            )
+        if start is not self.folder:
+            logger.info(f"the images of {name} are under the current folder; if not these, pass --image-folder")
+        return start
 
-    def _neighbours(self, address: str) -> Iterator[Path]:
-        """The folders beside this one that are named as folders of images are, or as one in the address is."""
-        parent = self.folder / ".." if self.folder.name in ("", "..") else self.folder.parent
-        named = _path_in(address).split("/")[:-1]
-        if os.access(parent, os.R_OK):
-            for entry in sorted(parent.iterdir()):
-                if (is_named(entry.name, IMAGE_FOLDERS) or entry.name in named[:1]) and entry.is_dir():
-                    yield entry
 
-    def _match(self, address: str, split: str) -> tuple[list[str], Claim]:
+class _ImageFolder:
+    """Has a listed file as written, or else as the only one whose path ends as the address does.
+
+    Case, the form of accents and a missing extension do not matter.
+    """
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.path, self._options = path, options
+        self.unpacked: dict[Path, Path] = {}  # each archive that an address leads into -> the folder with its content
+
+    def match(self, address: str, split: str) -> tuple[list[str], Claim]:
         path = _path_in(address)
-        paths = self._as_written(address) or self._index.get(_key(path), [])
-        claim = Claim(path, is_partial=not paths)
-        paths = paths or self._ending_alike(path) or self._before_upload(path)
-        if 1 < len(paths) <= _MOST_NAMESAKES:
-            paths = [each for each in paths if split_mentioned("/".join(self._folders_of(each))) == split] or paths
-        return paths, claim
+        files = self.as_written(address) or self._ending_with(_key(path))
+        claim = Claim(path, is_partial=not files)
+        files = files or self._ending_alike(path) or self._before_upload(path)
+        if 1 < len(files) <= _MOST_NAMESAKES:
+            files = [each for each in files if split_mentioned("/".join(self._folders_of(each))) == split] or files
+        return files, claim
 
-    def _as_written(self, address: str) -> list[str]:
-        for spelling in address, address.replace("\\", "/"):
-            path = self.folder / spelling
-            is_elsewhere = self.is_sole_place and not path.is_relative_to(self.folder)
-            if not is_elsewhere and os.path.isfile(path):  # noqa: PTH113  (never raises, whatever the cell holds)
+    def present(self, addresses: list[str]) -> list[str]:
+        """Those that are there, of files that need not be."""
+        found = (self.match(address, "train")[0] for address in addresses)
+        return [files[0] for files in found if len(files) == 1]
+
+    def images(self) -> Iterator[str]:
+        return walk_images(str(self.path), {})
+
+    def as_written(self, address: str) -> list[str]:
+        for path in self._readings(address):
+            if os.path.isfile(path):  # noqa: PTH113  (never raises, whatever the cell holds)
                 return [str(path)]
         return []
+
+    def _readings(self, address: str) -> Iterator[Path]:
+        """With either slash, and into an archive, as photos.zip/cat/1.jpg leads. --image-folder holds them all."""
+        for spelling in address, address.replace("\\", "/"):
+            if not self._options.image_folder or (self.path / spelling).is_relative_to(self.path):
+                yield self.path / spelling
+        inside = _IN_ARCHIVE.fullmatch(address)
+        if inside and os.path.isfile(archive := self.path / inside[1]):  # noqa: PTH113
+            if archive not in self.unpacked:
+                self.unpacked[archive] = unpacked(archive, self._options.encoding).absolute()
+            yield self.unpacked[archive] / inside[2]
+
+    def _ending_with(self, tail: str) -> list[str]:
+        return self._by_tail.values(tail, _MOST_NAMESAKES + 1)
 
     def _ending_alike(self, path: str) -> list[str]:
         """The files that share the longest tail with the path, unless their folders say that they are others."""
         folders = _key(path).split("/")
         tail = folders.pop()
         stated_split = _innermost_split(folders)
-        if tail not in self._index:
-            return []
-        while folders and f"{folders[-1]}/{tail}" in self._index:
+        while folders and self._ending_with(f"{folders[-1]}/{tail}"):
             tail = f"{folders.pop()}/{tail}"
         if "/" not in tail and folders and folders[-1] in self._folder_names and not _UPLOAD.search(path):
             return []  # cat/ is here and lacks 1.jpg, so dog/1.jpg is another photo.
-        files = self._index[tail]
+        files = self._ending_with(tail)
         if stated_split is None or len(files) > _MOST_NAMESAKES:
             return files
         return [file for file in files if _innermost_split(self._folders_of(file)) in (None, stated_split)]
 
     def _before_upload(self, path: str) -> list[str]:
         upload = _UPLOAD.search(path)
-        return self._uploaded_names.get(_key(upload[1]), []) if upload else []
+        return self._by_uploaded_name.values(_key(upload[1]), _MOST_NAMESAKES + 1) if upload else []
 
     def _folders_of(self, file: str) -> Sequence[str]:
-        return Path(file).parent.relative_to(self.folder).parts
-
-    @cached_property
-    def _files(self) -> Iterable[str]:
-        return list(walk_images(str(self.folder), {}))
+        return Path(file).parent.relative_to(self.path).parts
 
     @cached_property
     def _folder_names(self) -> set[str]:
-        return {_key(name) for file in self._files for name in self._folders_of(file)[-1:]}
+        return {_key(name) for file in self.images() for name in self._folders_of(file)[-1:]}
 
     @cached_property
-    def _index(self) -> Mapping[str, list[str]]:
-        return self._indexed((key, file) for file in self._files for key in self._keys_of(file))
+    def _by_tail(self) -> DiskIndex:
+        return DiskIndex((tail, file) for file in self.images() for tail in self._tails_of(file))
 
-    def _keys_of(self, file: str) -> set[str]:
-        path = Path(file).relative_to(self.folder)
+    def _tails_of(self, file: str) -> set[str]:
+        path = Path(file).relative_to(self.path)
         tails = [Path(*path.parts[i:]) for i in range(len(path.parts))]
         return {_key(tail.as_posix()) for tail in tails + [tail.with_suffix("") for tail in tails]}
 
     @cached_property
-    def _uploaded_names(self) -> Mapping[str, list[str]]:
+    def _by_uploaded_name(self) -> DiskIndex:
         """An upload's name has underscores for spaces, and loses other marks."""
-        names = ((_key(Path(file).name).replace(" ", "_"), file) for file in self._files)
-        return self._indexed((re.sub(r"[^-\w.]", "", name), file) for name, file in names)
-
-    def _indexed(self, pairs: Iterable[tuple[str, str]]) -> Mapping[str, list[str]]:
-        index = defaultdict(list)
-        for key, file in pairs:
-            index[key].append(file)
-        return index
+        names = ((_key(Path(file).name).replace(" ", "_"), file) for file in self.images())
+        return DiskIndex((re.sub(r"[^-\w.]", "", name), file) for name, file in names)
 
 
 def _path_in(address: str) -> str:

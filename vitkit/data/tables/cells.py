@@ -4,17 +4,18 @@ import ast
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...support.text import clean_label
+from ..group_keys import number_of
 from ..options import ReadOptions
-from ..signs import number_of
-from ..splits import Labels, Sign, Split, split_named
+from ..splits import GroupKey, Labels, Split, split_named
 from .columns import Columns, as_flag, is_blank, is_named
+from .table import Cells
 
 Where = Callable[[int], str]  # a row's place, for a message
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|CALC!|ERROR!)")
@@ -24,16 +25,18 @@ logger = logging.getLogger("vitkit")
 
 
 def labels_in(
-    cells: Mapping[str, Sequence[Any]], columns: Columns, options: ReadOptions, where: Where, may_lack: bool = False
+    cells: Cells, columns: Columns, options: ReadOptions, where: Where, may_lack: bool = False
 ) -> Sequence[Labels | None]:
     if columns.are_one_hot:
         return _read_one_hot({name: cells[name] for name in columns.labels}, where)
-    return read_labels(cells[columns.labels[0]], columns.labels[0], options, where, may_lack)
+    return labels_of_cells(cells[columns.labels[0]], columns.labels[0], options, where, may_lack)
 
 
-def _read_one_hot(columns: Mapping[str, Sequence[Any]], where: Where) -> list[Labels]:
+def _read_one_hot(columns: Cells, where: Where) -> list[Labels]:
     labels: list[Labels] = [()] * len(next(iter(columns.values())))
     for column, cells in columns.items():
+        if "\n" in clean_label(column):
+            raise ValueError(f"{where(0)} is under a class that runs over several lines, {column!r}; write it on one")
         flags = [as_flag(cell) for cell in cells]
         blank_means_no = False not in flags
         for row, (cell, flag) in enumerate(zip(cells, flags, strict=True)):
@@ -57,7 +60,7 @@ def _read_vectors(cells: Sequence[Any]) -> list[Labels] | None:
     return labels or None
 
 
-def read_labels(
+def labels_of_cells(
     cells: Sequence[Any], column: str, options: ReadOptions, where: Where, may_lack: bool = False
 ) -> Sequence[Labels | None]:
     """Each cell's labels as text. A cell is a name, a list of names, or names joined by a separator.
@@ -81,6 +84,8 @@ def read_labels(
                 raise ValueError(f"{where(row)} has no label in the column {column!r}; fill it in or remove the row")
             if _SPREADSHEET_ERROR.fullmatch(str(cell).strip()):
                 raise ValueError(f"{where(row)} has a spreadsheet's error, {cell}, for its label; correct the formula")
+            if any("\n" in name or "\r" in name for name in names or ()):
+                raise ValueError(f"{where(row)} has a label that runs over several lines; close its quotes")
             known[key] = names
         labels.append(known[key])
     return labels
@@ -97,12 +102,12 @@ def read_splits(cells: Sequence[Any], column: str, where: Where) -> list[str]:
     return [str(known[str(cell)]) for cell in cells]
 
 
-def with_occasions(rows: Split, cells: Mapping[str, Sequence[Any]], columns: Columns, where: Where) -> Split:
+def with_group_keys(rows: Split, cells: Cells, columns: Columns, where: Where) -> Split:
     if columns.group:
         groups = _read_groups(cells[columns.group], columns.group, where)
-        return replace(rows, groups=groups, signs={Sign(columns.group): groups})
-    signs = {Sign(name): np.array(list(map(_occasion_in, cells[name])), np.uint64) for name in columns.occasions}
-    return replace(rows, signs=signs)
+        return replace(rows, groups=groups, group_keys={GroupKey(columns.group): groups})
+    keys = {GroupKey(name): np.array(list(map(_group_in, cells[name])), np.uint64) for name in columns.group_keys}
+    return replace(rows, group_keys=keys)
 
 
 def _read_groups(cells: Sequence[Any], column: str, where: Where) -> np.ndarray:
@@ -115,7 +120,7 @@ def _read_groups(cells: Sequence[Any], column: str, where: Where) -> np.ndarray:
     return np.array(numbers, np.uint64)
 
 
-def _occasion_in(cell: Any) -> int:
+def _group_in(cell: Any) -> int:
     """0 if the cell names none. A time stands for its day."""
     names = names_in(cell)
     if not names or _SPREADSHEET_ERROR.fullmatch(names[0]) or _NOT_KNOWN.fullmatch(names[0]):

@@ -1,17 +1,15 @@
-"""Find the columns of a table that hold the images, labels, splits and groups. Manifests and datasets share this."""
+"""Find the columns of a table that hold the images, labels, splits and groups."""
 
-import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ...support.text import first_few
+from ..group_keys import is_never_a_label, names_group
 from ..options import ReadOptions
-from ..signs import is_never_a_label, names_occasion
 from ..spellings import as_number
 from ..splits import split_named
-
-logger = logging.getLogger("vitkit")
+from .table import Cells, Table
 
 # Usual names, as patterns over a column's lower-case letters. The second of each pair counts only without the first.
 IMAGE_NAMES = (
@@ -38,7 +36,7 @@ _COORDINATES = r"c?[xy](\d|min|max|center|pos)?|(image|img|box)?(width|height|w|
 _BOX_CORNERS = r"bbox\w*|[xy](min|max)"
 _FLAG = re.compile(r"(?:(1)|0)(?:\.0*)?(?:e[+-]0+)?|(true)|false", re.IGNORECASE)
 DETECTION_CURE = "vitkit gives a whole image its labels, so cut the objects out into one folder per class"
-Cells = Mapping[str, Sequence[Any]]  # by column; the first rows will do
+FOUND_GROUPS = "occasion"  # the role of `Columns.group_keys` in the JSON of `inspect`
 
 
 def is_named(column: str, pattern: str) -> bool:
@@ -62,7 +60,11 @@ class Columns(NamedTuple):
     labels: list[str]
     split: str | None
     group: str | None  # that the user named
-    occasions: list[str]  # without one, those that look like it
+    group_keys: list[str]  # without one, those that look like it
+
+    @property
+    def others(self) -> list[str]:
+        return [*self.labels, *self.group_keys, *filter(None, [self.split, self.group])]
 
     @property
     def are_one_hot(self) -> bool:
@@ -71,8 +73,8 @@ class Columns(NamedTuple):
     def by_role(self) -> dict[str, list[str]]:
         optional = {"split": self.split, "group": self.group}
         given = {role: [name] for role, name in optional.items() if name is not None}
-        if self.occasions:
-            given["occasion"] = self.occasions
+        if self.group_keys:
+            given[FOUND_GROUPS] = self.group_keys
         return {"image": [self.image], "label": self.labels} | given
 
 
@@ -82,30 +84,23 @@ def as_flag(cell: Any) -> bool | None:
     return None if match is None else any(match.groups())
 
 
-def find_columns(source: str, cells: Cells, holding_images: list[str], options: ReadOptions) -> Columns:
-    """`holding_images` are the columns whose cells look like images."""
-    columns = list(cells)
-    image = find_image_column(source, columns, holding_images, options)
-    group = None if options.named_group is None else _only(source, "group", options.named_group, [], columns)
-    rest = [column for column in columns if column not in (image, group, options.label_column, options.split_column)]
-    split = None
-    headless = [
-        name
-        for name in rest
-        if name.isdecimal() and len(rest) > 1 and cells[name] and all(split_named(str(cell)) for cell in cells[name])
-    ]
-    likely = _usually_named(rest, _SPLIT_NAMES) or headless
-    likely = [name for name in likely if not _holds_flags(cells[name])]  # A class may be called "set".
-    if options.split_column != "none" and (likely or options.split_column is not None):
-        split = _only(source, "split", options.split_column, likely, columns)
-    rest = [column for column in rest if column != split and column not in holding_images]
-    labels = _label_columns(source, cells, rest, options.label_column)
-    occasions = [name for name in rest if name not in labels and names_occasion(name) and not options.group_column]
-    return Columns(image, labels, split, group, occasions)
+def find_columns(table: Table, options: ReadOptions) -> Columns:
+    source, cells, told = table.name, table.head.cells, list(table.head.label_columns)
+    if table.marks_objects and not options.label_column:
+        raise ValueError(f"{source} is a detection set; {DETECTION_CURE}")
+    label = options.label_column or (_only(source, "label", None, told, told) if told else None)
+    image = find_image_column(table, options)
+    group = None if options.named_group is None else _only(source, "group", options.named_group, [], table.columns)
+    split = find_split_column(table, options.split_column, taken=(image, group, label))
+    taken = image, group, label, split, options.split_column, *table.image_columns()
+    rest = [column for column in table.columns if column not in taken]
+    labels = _label_columns(source, cells, rest, label)
+    keys = [name for name in rest if name not in labels and names_group(name) and not options.group_column]
+    return Columns(image, labels, split, group, keys)
 
 
-def names_annotators(cells: Cells, columns: Columns) -> bool:
-    return any(is_named(name, _ANNOTATORS) for name in cells if name not in columns.labels)
+def names_annotators(names: list[str], columns: Columns) -> bool:
+    return any(is_named(name, _ANNOTATORS) for name in names if name not in columns.labels)
 
 
 def _label_columns(source: str, cells: Cells, free: list[str], given: str | None) -> list[str]:
@@ -183,27 +178,34 @@ def _holds_flags(cells: Sequence[Any]) -> bool:
     return 2 * len(others) < len(filled) and not counts_higher
 
 
-def find_image_column(source: str, columns: list[str], holding_images: list[str], options: ReadOptions) -> str:
+def find_image_column(table: Table, options: ReadOptions) -> str:
     free = [
-        column for column in columns if column not in (options.label_column, options.split_column, options.named_group)
+        name for name in table.columns if name not in (options.label_column, options.split_column, options.named_group)
     ]
-    candidates = _usually_named(holding_images or free, IMAGE_NAMES) or holding_images
-    return _only(source, "image", options.image_column, candidates, columns)
+    holding = table.image_columns()
+    candidates = _usually_named(holding or free, IMAGE_NAMES) or holding
+    return _only(table.name, "image", options.image_column, candidates, table.columns)
 
 
-def find_id_column(source: str, columns: list[str], given: str | None) -> str | None:
-    return _if_any(source, "id", given, _usually_named(columns, _ID_NAMES), columns)
+def find_id_column(table: Table, given: str | None) -> str | None:
+    """Any of several will do, since `source` and `row` tell the rows apart."""
+    return _if_any(table, "id", given, _usually_named(table.columns, _ID_NAMES)[:1])
 
 
-def find_split_column(source: str, columns: list[str], given: str | None) -> str | None:
-    """By its name alone."""
-    return _if_any(source, "split", given, _usually_named(columns, _SPLIT_NAMES), columns)
+def find_split_column(table: Table, given: str | None, taken: Collection[str | None]) -> str | None:
+    """By its name, or with no header by its cells."""
+    cells = {name: column for name, column in table.head.cells.items() if name not in taken}
+    numbered = [name for name in cells if name.isdecimal() and len(cells) > 1 and cells[name]]
+    headless = [name for name in numbered if all(split_named(str(cell)) for cell in cells[name])]
+    likely = _usually_named(list(cells), _SPLIT_NAMES) or headless
+    likely = [name for name in likely if not _holds_flags(cells[name])]  # A class may be called "set".
+    return _if_any(table, "split", given, likely)
 
 
-def _if_any(source: str, role: str, given: str | None, candidates: list[str], columns: list[str]) -> str | None:
+def _if_any(table: Table, role: str, given: str | None, candidates: list[str]) -> str | None:
     if given == "none" or (given is None and not candidates):
         return None
-    return _only(source, role, given, candidates, columns)
+    return _only(table.name, role, given, candidates, table.columns)
 
 
 def _usually_named(columns: list[str], patterns: Sequence[str]) -> list[str]:

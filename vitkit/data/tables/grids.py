@@ -1,7 +1,6 @@
-"""From the rows of a text file or a sheet to a table: find the header, under any titles and notes."""
+"""From the lines of a text file or a sheet to rows: find the header, under any titles and notes."""
 
 import os
-from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -10,46 +9,39 @@ from ..files import has_image_suffix
 from ..options import ReadOptions
 from ..spellings import EXCEL_RETURN
 from .columns import IMAGE_NAMES, is_named
+from .table import Rows
 
-MOST_BYTES, MOST_CELLS = 2**28, 50_000_000
-Row = tuple[int, list[str]]  # its number in the file, and its cells
-
-
-@dataclass
-class Table:
-    columns: dict[str, list[Any]]
-    lines: list[int]  # where each row is in the file
-    unit: str = "line"  # what `lines` counts
-    label_column: str | None = None  # if the format tells
-    may_lack_labels: bool = False  # as a labelling tool's export does, for the images that nobody has labelled
-    guessed_encoding: str | None = None
+MOST_MANIFEST_BYTES, _MOST_CELLS = 2**28, 50_000_000
+GridRow = tuple[int, list[str]]  # its number in the file, and its cells
 
 
 def require_small(path: Path, size: int) -> None:
-    if size > MOST_BYTES:
-        raise ValueError(f"{path} is past the limit of {MOST_BYTES // 2**20} MiB for a manifest; save it as Parquet")
+    if size > MOST_MANIFEST_BYTES:
+        raise ValueError(
+            f"{path} is past the limit of {MOST_MANIFEST_BYTES // 2**20} MiB for a manifest; save it as Parquet"
+        )
 
 
 def require_few_cells(path: Path, rows: int, columns: int) -> None:
-    if rows * columns > MOST_CELLS:
-        raise ValueError(f"{path} is past the limit of {MOST_CELLS:,} cells; keep only the columns that matter")
+    if rows * columns > _MOST_CELLS:
+        raise ValueError(f"{path} is past the limit of {_MOST_CELLS:,} cells; keep only the columns that matter")
 
 
 def names_images(cell: str, image_column: str | None) -> bool:
     return cell.casefold() == image_column.casefold() if image_column else is_named(cell, "|".join(IMAGE_NAMES))
 
 
-def table_of_records(path: Path, records: list[dict[str, Any]], lines: list[int]) -> Table:
+def table_of_records(path: Path, records: list[dict[str, Any]], lines: list[int]) -> Rows:
     names = dict.fromkeys(key for record in records for key in record)
     require_few_cells(path, len(records), len(names))
-    return Table({name: [record.get(name) for record in records] for name in names}, lines)
+    return Rows({name: [record.get(name) for record in records] for name in names}, lines)
 
 
 def without_excel_returns(text: str, options: ReadOptions) -> str:
     return text if options.exact_labels else text.replace(EXCEL_RETURN, "")
 
 
-def table_of(path: Path, rows: list[Row], image_column: str | None) -> Table:
+def table_of(path: Path, rows: list[GridRow], image_column: str | None) -> Rows:
     def is_file(cell: str) -> bool:
         return has_image_suffix(cell) or (0 < len(cell) < 80 and os.path.isfile(path.parent / cell))  # noqa: PTH113
 
@@ -57,7 +49,7 @@ def table_of(path: Path, rows: list[Row], image_column: str | None) -> Table:
         return names_images(cell, image_column)
 
     if not rows:
-        return Table({}, [])
+        return Rows({}, [])
     # Titles and notes may stand above the header; the first row that names a file is data.
     first = next((i for i, (_, cells) in enumerate(rows[:100]) if any(map(is_file, cells))), None)
     above = [i for i, (_, cells) in enumerate(rows[: 100 if first is None else first]) if sum(map(bool, cells)) > 1]
@@ -81,6 +73,6 @@ def table_of(path: Path, rows: list[Row], image_column: str | None) -> Table:
     first_place = {name: i for i, name in reversed(list(enumerate(header)))}
     names = [name if first_place[name] == i else f"{name} ({i + 1})" for i, name in enumerate(header[:width])]
     columns = {name: [cells[i] if i < len(cells) else "" for _, cells in rows] for i, name in enumerate(names)}
-    return Table(
+    return Rows(
         {name: cells for name, cells in columns.items() if any(cells) or name[:1].strip()}, [n for n, _ in rows]
     )

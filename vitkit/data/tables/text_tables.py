@@ -18,46 +18,52 @@ from ..options import ReadOptions
 from . import tools
 from .columns import DETECTION_CURE
 from .grids import (
-    MOST_BYTES,
-    Row,
-    Table,
+    MOST_MANIFEST_BYTES,
+    GridRow,
     names_images,
     require_small,
     table_of,
     table_of_records,
     without_excel_returns,
 )
+from .table import Rows
 
 _SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.+)", re.IGNORECASE)
 MOST_LINE_LENGTH = 2**20
 _PIECE_LENGTH = 2**18
 
 
-def read_table(path: Path, options: ReadOptions) -> Table:
+def is_text(path: Path) -> bool:
+    with path.open("rb") as file:
+        return chardet.detect(file.read(4096))["encoding"] is not None
+
+
+def read_whole(path: Path, options: ReadOptions) -> Rows:
     require_small(path, path.stat().st_size)
     if path.suffix.lower() == ".xml":
         return tools.read_cvat(path)
     return _table_in(path, *_decode(path, options.encoding), options)
 
 
-def read_in_pieces(path: Path, options: ReadOptions) -> Iterator[Table]:
+def read_in_pieces(path: Path, options: ReadOptions) -> Iterator[Rows]:
     """A table of any length, some thousand rows at a time. One that is not a row to a line comes whole."""
     encoding = options.encoding or "utf-8"
     is_long = path.suffix.lower() not in (".json", ".xml") and path.stat().st_size > _PIECE_LENGTH
     if not (is_long and _is_in(path, encoding)):
-        yield read_table(path, options)
+        yield read_whole(path, options)
         return
-    header = None
+    header, skipped = None, 0
     with path.open(encoding=encoding) as file:
         for lines in _pieces(file, is_json=path.suffix.lower() in (".jsonl", ".ndjson")):
             try:
                 table = _table_in(path, "".join([*(header or ()), *lines]).lstrip("\ufeff"), None, options)
             except ValueError:
-                read_table(path, options)  # This names the line by its number in the whole file.
+                read_whole(path, options)  # This names the line by its number in the whole file.
                 raise
+            yield replace(table, lines=[line + skipped - len(header or ()) for line in table.lines])
             if header is None and table.lines:
                 header = lines[: table.lines[0] - 1]
-            yield table
+            skipped += len(lines)
 
 
 def _is_in(path: Path, encoding: str) -> bool:
@@ -82,32 +88,31 @@ def _pieces(file: Iterable[str], is_json: bool) -> Iterator[list[str]]:
     yield lines
 
 
-def _table_in(path: Path, text: str, guess: str | None, options: ReadOptions) -> Table:
+def _table_in(path: Path, text: str, guess: str | None, options: ReadOptions) -> Rows:
     text = without_excel_returns(text, options)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return replace(_read_json(path, text, options), guessed_encoding=guess)
+        return replace(_read_json(path, text), guessed_encoding=guess)
     rows = _read_delimited(path, text, options.image_column)
     table, synsets = tools.vertex_rows(path, rows), path.with_name("synsets.txt")
     if table is None and synsets.is_file() and not options.exact_labels:
         require_small(synsets, synsets.stat().st_size)
         names, its_guess = _decode(synsets, options.encoding)
         table, guess = tools.numbered_list(path, rows, names.rstrip().splitlines()), guess or its_guess
-    table = table or tools.label_studio_table(path, table_of(path, rows, options.image_column))
+    if table is None:
+        table = tools.label_studio_table(path, table_of(path, rows, options.image_column))
     return replace(table, guessed_encoding=guess)
 
 
 def _decode(path: Path, encoding: str | None) -> tuple[str, str | None]:
     """The text, and its encoding if that is a guess. Unicode proves itself, but a few words cannot tell the others."""
     raw = path.read_bytes()
-    if encoding is None and raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08")):
-        raise ValueError(
-            f"{path} is a spreadsheet or an archive of a kind that vitkit does not read; "
-            "unpack it, or save it as CSV or .xlsx"
-        )
     era = chardet.EncodingEra.MODERN_WEB
-    used = encoding or chardet.detect(raw, encoding_era=era, prefer_superset=True, max_bytes=MOST_BYTES)["encoding"]
+    used = (
+        encoding
+        or chardet.detect(raw, encoding_era=era, prefer_superset=True, max_bytes=MOST_MANIFEST_BYTES)["encoding"]
+    )
     if used is None:
-        raise ValueError(f"{path} is not text in any known encoding; save it as UTF-8, or pass --encoding")
+        raise ValueError(f"{path} is not text in any known encoding; save it as UTF-8 or .xlsx, or pass --encoding")
     try:
         text = raw.decode(used).lstrip("\ufeff")
     except (UnicodeDecodeError, LookupError) as error:
@@ -115,10 +120,10 @@ def _decode(path: Path, encoding: str | None) -> tuple[str, str | None]:
     return text, None if encoding or used.lower().startswith("utf") or text.isascii() else used
 
 
-def _read_json(path: Path, text: str, options: ReadOptions) -> Table:
+def _read_json(path: Path, text: str) -> Rows:
     records, lines = _json_records(path, text)
-    exported = tools.read_json_export(path, records, options) if records else None
-    return exported or tools.label_studio_table(path, table_of_records(path, records, lines))
+    exported = tools.read_json_export(path, records) if records else None
+    return tools.label_studio_table(path, table_of_records(path, records, lines)) if exported is None else exported
 
 
 def _json_records(path: Path, text: str) -> tuple[list[dict[str, Any]], list[int]]:
@@ -144,7 +149,7 @@ def _json_records(path: Path, text: str) -> tuple[list[dict[str, Any]], list[int
     return records, lines
 
 
-def _read_delimited(path: Path, text: str, image_column: str | None) -> list[Row]:
+def _read_delimited(path: Path, text: str, image_column: str | None) -> list[GridRow]:
     lines = io.StringIO(text + "\n", newline=None).readlines()
     for number, line in enumerate(lines, 1):
         if len(line) > MOST_LINE_LENGTH:
@@ -152,7 +157,7 @@ def _read_delimited(path: Path, text: str, image_column: str | None) -> list[Row
                 f"{path} line {number} is past the limit of {MOST_LINE_LENGTH:,} characters; give each image a line"
             )
 
-    def rows_by(delimiter: str, checks_quotes: bool = False) -> Iterator[Row]:
+    def rows_by(delimiter: str, checks_quotes: bool = False) -> Iterator[GridRow]:
         return _spaced_rows(lines) if delimiter == " " else _rows(path, lines, delimiter, checks_quotes)
 
     def evidence(delimiter: str) -> tuple[bool, bool, int, int]:
@@ -165,7 +170,7 @@ def _read_delimited(path: Path, text: str, image_column: str | None) -> list[Row
     return list(rows_by(max("\t,;| ", key=evidence), checks_quotes=True))
 
 
-def _spaced_rows(lines: list[str]) -> Iterator[Row]:
+def _spaced_rows(lines: list[str]) -> Iterator[GridRow]:
     """A path ends at its extension, and with no header the label is the rest. So both may hold spaces."""
     has_header = False
     for number, line in enumerate(lines, 1):
@@ -179,7 +184,7 @@ def _spaced_rows(lines: list[str]) -> Iterator[Row]:
             yield number, line.split()
 
 
-def _rows(path: Path, lines: list[str], delimiter: str, checks_quotes: bool) -> Iterator[Row]:
+def _rows(path: Path, lines: list[str], delimiter: str, checks_quotes: bool) -> Iterator[GridRow]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:

@@ -7,24 +7,24 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from ..options import ReadOptions
 from ..splits import split_named
-from .columns import DETECTION_CURE, ColumnError
-from .grids import Row, Table, table_of_records
+from .columns import DETECTION_CURE
+from .grids import GridRow, table_of_records
+from .table import Rows
 
-Record = dict[str, Any]
+_Object = dict[str, Any]
 _LABEL_STUDIO_LOG = "annotation_id", "created_at", "updated_at", "lead_time", "agreement"
 _VERTEX_USE = "aiplatform.googleapis.com/ml_use"
 
 
-def read_json_export(path: Path, records: list[Record], options: ReadOptions) -> Table | None:
+def read_json_export(path: Path, records: list[_Object]) -> Rows | None:
     try:
-        return _label_studio(path, records, options) or _fiftyone(path, records) or _vertex_lines(path, records)
+        return _label_studio(path, records) or _fiftyone(path, records) or _vertex_lines(path, records)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is a labelling tool's export, but not whole ({error!r}); export it again") from None
 
 
-def _label_studio(path: Path, tasks: list[Record], options: ReadOptions) -> Table | None:
+def _label_studio(path: Path, tasks: list[_Object]) -> Rows | None:
     """The full JSON export. Each question is a column, and each annotation a row."""
     if not (isinstance(tasks[0].get("data"), dict) and "annotations" in tasks[0]):
         return None
@@ -41,22 +41,20 @@ def _label_studio(path: Path, tasks: list[Record], options: ReadOptions) -> Tabl
             numbers.append(number)
     if not questions:
         raise ValueError(f"{path} holds no annotation with choices; label the images with a Choices tag")
-    if len(questions) > 1 and not options.label_column:
-        raise ColumnError(str(path), "label", list(questions), list(questions), None)
     unanswered = dict.fromkeys(["annotator", *questions])
     table = table_of_records(path, [given | unanswered | answers for given, answers in records], numbers)
-    return Table(table.columns, numbers, "task", next(iter(questions)), may_lack_labels=True)
+    return Rows(table.cells, numbers, "task", label_columns=list(questions), may_lack_labels=True)
 
 
-def label_studio_table(path: Path, table: Table) -> Table:
+def label_studio_table(path: Path, table: Rows) -> Rows:
     """Its CSV and JSON-MIN exports, where one choice is bare and several are an object. Any other table is kept."""
-    columns = {name: [_choices_in(cell) for cell in cells] for name, cells in table.columns.items()}
+    columns = {name: [_choices_in(cell) for cell in cells] for name, cells in table.cells.items()}
     if not columns.keys() >= {"annotation_id", "annotator"}:
-        return Table(columns, table.lines, table.unit)
+        return Rows(columns, table.lines, table.unit)
     if any("original_width" in str(cell) for cells in columns.values() for cell in cells):
         raise _marks_objects(path)
     kept = {name: cells for name, cells in columns.items() if name not in _LABEL_STUDIO_LOG}
-    return Table(kept, table.lines, table.unit, may_lack_labels=True)
+    return Rows(kept, table.lines, table.unit, may_lack_labels=True)
 
 
 def _choices_in(cell: Any) -> Any:
@@ -68,7 +66,7 @@ def _choices_in(cell: Any) -> Any:
     return cell["choices"] if isinstance(cell, dict) and "choices" in cell else cell
 
 
-def _fiftyone(path: Path, records: list[Record]) -> Table | None:
+def _fiftyone(path: Path, records: list[_Object]) -> Rows | None:
     """labels.json maps each file's stem to a class, a class's number, an object that holds one, or a list of those."""
     if len(records) > 1 or not isinstance(records[0].get("labels"), dict) or records[0].keys() - {"classes", "labels"}:
         return None
@@ -86,7 +84,7 @@ def _fiftyone(path: Path, records: list[Record]) -> Table | None:
     return _table([(stem, named(target), None) for stem, target in records[0]["labels"].items()], "entry")
 
 
-def _vertex_lines(path: Path, records: list[Record]) -> Table | None:
+def _vertex_lines(path: Path, records: list[_Object]) -> Rows | None:
     if "imageGcsUri" not in records[0]:
         return None
     rows = []
@@ -99,7 +97,7 @@ def _vertex_lines(path: Path, records: list[Record]) -> Table | None:
     return _table(rows, "entry")
 
 
-def vertex_rows(path: Path, rows: list[Row]) -> Table | None:
+def vertex_rows(path: Path, rows: list[GridRow]) -> Rows | None:
     """Its CSV has no header. A row is [use,] gs://address, and any number of labels."""
     found = []
     for _, cells in rows:
@@ -113,7 +111,7 @@ def vertex_rows(path: Path, rows: list[Row]) -> Table | None:
     return None if has_split_last else _table(found, "line", [line for line, _ in rows])
 
 
-def numbered_list(path: Path, rows: list[Row], classes: list[str]) -> Table | None:
+def numbered_list(path: Path, rows: list[GridRow], classes: list[str]) -> Rows | None:
     """An ImageNet-style list, as CVAT writes it: each file with its classes' places in synsets.txt."""
     if not all(cell.isdecimal() for _, cells in rows for cell in cells[1:]):
         return None
@@ -124,7 +122,7 @@ def numbered_list(path: Path, rows: list[Row], classes: list[str]) -> Table | No
     return _table(found, "line", [line for line, _ in rows])
 
 
-def read_cvat(path: Path) -> Table:
+def read_cvat(path: Path) -> Rows:
     """CVAT for images 1.1, where an image's labels are its tags."""
     try:
         images = ElementTree.parse(path).findall("image")
@@ -139,13 +137,13 @@ def read_cvat(path: Path) -> Table:
     return _table(rows, "image")
 
 
-def _table(rows: Sequence[tuple[Any, Any, str | None]], unit: str, lines: list[int] | None = None) -> Table:
+def _table(rows: Sequence[tuple[Any, Any, str | None]], unit: str, lines: list[int] | None = None) -> Rows:
     """Rows of an image, its labels or None, and the tool's name for its split."""
     columns = {"image": [row[0] for row in rows], "label": [row[1] for row in rows]}
     splits = [split_named(row[2] or "") for row in rows]
     if any(splits):
         columns["split"] = [split or "train" for split in splits]
-    return Table(columns, lines or list(range(1, len(rows) + 1)), unit, may_lack_labels=True)
+    return Rows(columns, lines or list(range(1, len(rows) + 1)), unit, may_lack_labels=True)
 
 
 def _class_at(number: str, classes: list[str], where: str) -> str:

@@ -9,17 +9,16 @@ from typing import Any
 
 from ..files import has_image_suffix
 from ..options import ReadOptions
-from .grids import Row, Table, names_images, require_few_cells, require_small, table_of, without_excel_returns
+from .grids import GridRow, names_images, require_few_cells, require_small, table_of, without_excel_returns
+from .table import Rows
+
+WORKBOOK_SUFFIXES = ".xlsx", ".xlsm"
 
 
-def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() in (".xlsx", ".xlsm")
-
-
-def read_workbook(path: Path, options: ReadOptions) -> dict[str, Table]:
+def read_workbook(path: Path, options: ReadOptions) -> dict[str, Rows]:
     """The visible sheets that list images; failing that, the first."""
 
-    def lists_images(rows: list[Row]) -> bool:
+    def lists_images(rows: list[GridRow]) -> bool:
         cells = (cell for _, row in rows[:100] for cell in row)
         return any(has_image_suffix(cell) or names_images(cell, options.image_column) for cell in cells)
 
@@ -33,7 +32,7 @@ def read_workbook(path: Path, options: ReadOptions) -> dict[str, Table]:
     return {name: replace(table_of(path, sheets[name], options.image_column), unit="row") for name in names}
 
 
-def _read_sheets(path: Path, options: ReadOptions) -> dict[str, list[Row]]:
+def _read_sheets(path: Path, options: ReadOptions) -> dict[str, list[GridRow]]:
     import openpyxl  # Slow to import.
 
     with zipfile.ZipFile(path) as archive:
@@ -44,7 +43,7 @@ def _read_sheets(path: Path, options: ReadOptions) -> dict[str, list[Row]]:
         return {sheet.title: _rows(path, sheet, options) for sheet in visible}
 
 
-def _rows(path: Path, sheet: Any, options: ReadOptions) -> list[Row]:
+def _rows(path: Path, sheet: Any, options: ReadOptions) -> list[GridRow]:
     """A sheet's own iterator makes up every blank cell before a formatted one, and hides the merged ranges."""
     from openpyxl.worksheet._reader import WorkSheetParser
 

@@ -1,6 +1,6 @@
-"""Signs of the occasion on which a photo was taken: a table's columns, its subfolders, and its EXIF time.
+"""What tells that photos are of one patient, video or sitting: a table's columns, subfolders, and EXIF time.
 
-A sign gives each image a number. Images of one occasion share it, and 0 says nothing.
+Such a group key gives each image a number. The images of one group share it, and 0 says nothing.
 """
 
 import hashlib
@@ -20,9 +20,9 @@ from PIL import ExifTags, Image
 
 from ..image_reading import DECODER_ERRORS, open_image
 from ..support.text import clean_label
-from .splits import LabelledData, Labels, Sign, split_mentioned, words_of
+from .splits import GroupKey, LabelledData, Labels, split_mentioned, words_of
 
-_OCCASIONS = (
+_GROUP_NOUNS = (
     r"patient|pat|subject|subj|participant|person|individual|donor|case|study|series|exam|visit|encounter|scan|lesion"
     r"|slide|specimen|video|vid|clip|movie|recording|sequence|seq|burst|track|session|sitting|shoot|occasion|group"
     r"|site|hospital|clinic|location|station|deployment|camera|cam|scanner|farm|field|plot|flight|trip|dive|plant|tree"
@@ -30,10 +30,10 @@ _OCCASIONS = (
 )
 _TIMES = r"(capture|acquisition|study|photo|image|visit)?(date|day|datetime|timestamp)(taken|original)?|taken(at|on)?"
 _IDS = r"(instance)?(u|uu|gu)?id|identifier|no|nr|num|number|code|key|ref|idx|index"
-_OCCASION_COLUMN = re.compile(
-    rf"(id|source|src|orig|original|anon|capture)?({_OCCASIONS})s?({_IDS}|name|file|filename|path)?|pid|{_TIMES}"
+_GROUP_COLUMN = re.compile(
+    rf"(id|source|src|orig|original|anon|capture)?({_GROUP_NOUNS})s?({_IDS}|name|file|filename|path)?|pid|{_TIMES}"
 )
-_NUMBERED_COLUMN = re.compile(rf"({_OCCASIONS})({_IDS})|patient|participant")
+_NUMBERED_COLUMN = re.compile(rf"({_GROUP_NOUNS})({_IDS})|patient|participant")
 _OTHER_IDS = re.compile(
     r"label|class|categor|species|breed|taxon|target|type|grade|diagnos|disease|tag|split|fold|licen"
     r"|image|img|photo|file|row|annotat|rater|review|worker|user|task|project"
@@ -43,7 +43,7 @@ _DATED_FOLDER = re.compile(
     rf"(?<![^\W_])((19|20)\d\d(\d\d|\d\d\d\d)?(?![^\W_])|\d+[-_.]\d+[-_.]\d+|({_MONTHS})[a-z]*[\W_]*\d)"
 )
 _NAMED_FOLDER = re.compile(
-    rf"({_OCCASIONS}|day|week|run|take)([\W_]*\d.*|[\W_]+[a-z])|(patient|subject|participant|session|video|site)[\W_].+"
+    rf"({_GROUP_NOUNS}|day|week|run|take)([\W_]*\d.*|[\W_]+[a-z])|(patient|subject|participant|session|video|site)[\W_].+"
 )
 _PICTURE_SIZE = re.compile(r"\d+ ?(x\d*|px)")
 _GAPS = 10, 120, 1800, 6 * 3600  # seconds without a photo, which end a burst, a scene, a sitting and a day
@@ -54,12 +54,12 @@ def number_of(name: object) -> int:
     return int.from_bytes(hashlib.sha256(ascii(name).casefold().encode()).digest()[:8])
 
 
-def names_occasion(column: str) -> bool:
+def names_group(column: str) -> bool:
     """As `Patient ID`, `video` and `wafer_id` do, but not `patient_age` or `class_id`."""
     words = words_of(column)
     letters = "".join(words)
     is_id = len(words) > 1 and re.fullmatch("(u|uu)?id", words[-1]) and not _OTHER_IDS.search(letters)
-    return bool(is_id or _OCCASION_COLUMN.fullmatch(letters))
+    return bool(is_id or _GROUP_COLUMN.fullmatch(letters))
 
 
 def is_never_a_label(column: str) -> bool:
@@ -67,8 +67,8 @@ def is_never_a_label(column: str) -> bool:
     return bool(_NUMBERED_COLUMN.fullmatch("".join(words_of(column))))
 
 
-def add_subfolder_signs(data: LabelledData) -> None:
-    """A sign for each depth, as in cat/2024/05/01. A folder of one name in two classes is one occasion."""
+def add_subfolder_keys(data: LabelledData) -> None:
+    """A key for each depth, as in cat/2024/05/01. A folder of one name in two classes is one group."""
     folders = {name: list(map(_folder_of, split.file_names())) for name, split in data.splits.items()}
     paths = {folder: Path(folder).absolute() for folder in set().union(*folders.values()) if folder is not None}
     levels = zip(*(path.parts for path in paths.values()), strict=False)
@@ -76,20 +76,20 @@ def add_subfolder_signs(data: LabelledData) -> None:
 
     @cache
     def numbers(folder: str | None, labels: Labels | None) -> list[int]:
-        return [] if folder is None else list(map(number_of, _occasion_folders(paths[folder], shared, labels or ())))
+        return [] if folder is None else list(map(number_of, _group_folders(paths[folder], shared, labels or ())))
 
     for name, split in data.splits.items():
         rows = list(map(numbers, folders[name], split.labels))
         columns = enumerate(zip_longest(*rows, fillvalue=0))
-        signs = {Sign("subfolder", depth): np.array(column, np.uint64) for depth, column in columns}
-        data.splits[name] = replace(split, signs=split.signs | signs)
+        keys = {GroupKey("subfolder", depth): np.array(column, np.uint64) for depth, column in columns}
+        data.splits[name] = replace(split, group_keys=split.group_keys | keys)
 
 
 def _folder_of(file: str | None) -> str | None:
     return None if file is None else os.path.dirname(file)  # noqa: PTH120  (pathlib is ten times slower)
 
 
-def _occasion_folders(folder: Path, shared: int, labels: Labels) -> Iterator[tuple[str, ...]]:
+def _group_folders(folder: Path, shared: int, labels: Labels) -> Iterator[tuple[str, ...]]:
     """Dates, and names such as video_3; inside a class's folder, also p07 or 12. Kinds such as dog/poodle are none.
 
     Every image lies under the first `shared` parts of the path.
@@ -131,10 +131,10 @@ def _exif_time(image: Image.Image) -> int:
     return int((moment - datetime.min).total_seconds())
 
 
-def time_signs(times: np.ndarray) -> dict[Sign, np.ndarray]:
+def time_keys(times: np.ndarray) -> dict[GroupKey, np.ndarray]:
     """From each image's `time_taken`."""
     moments, moment_of = np.unique(times, return_inverse=True)
     if not moments.any():
         return {}
     pauses = np.diff(moments, prepend=0)
-    return {Sign("EXIF time", gap): np.cumsum(pauses > gap, dtype=np.uint64)[moment_of] for gap in _GAPS}
+    return {GroupKey("EXIF time", gap): np.cumsum(pauses > gap, dtype=np.uint64)[moment_of] for gap in _GAPS}
