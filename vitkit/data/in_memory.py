@@ -11,7 +11,7 @@ from .options import ReadOptions
 from .splits import LabelledData, Split
 from .tables.addresses import FileFinder
 from .tables.cells import labels_of_cells
-from .tables.columns import ColumnError, find_columns, find_image_column
+from .tables.columns import ColumnError, find_image_column, find_label_column
 from .tables.table import PIECE, Rows
 
 DATASETS = "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"
@@ -59,11 +59,11 @@ def images_and_cells(rows: Any) -> tuple[Split, list[Any], list[str] | None]:
 def _of_dataset(dataset: Any) -> tuple[Split, list[Any], list[str] | None]:
     from .tables.hub_datasets import DatasetTable
 
-    table, options = DatasetTable(name="the dataset", dataset=dataset), ReadOptions(split_column="none")
+    table, options = DatasetTable(name="the dataset", dataset=dataset), ReadOptions()
     label = None
     try:
         image = find_image_column(table, options)
-        label, *_ = find_columns(table, options).labels
+        label = find_label_column(table, image)
     except ColumnError as error:
         if error.role == "image" or error.candidates:
             raise ValueError(f"{error.fault}; rename the right one to {error.role!r}") from None

@@ -109,18 +109,21 @@ class Inputs:
                 yield from self._folder(path, path, split_mentioned(Path(path).name))
             case Folder(path, Path() as archive):
                 yield from self._archive(Path(path), archive, split_mentioned(archive.name))
-            case Tables(layout, tables):
-                entries = (each for table in tables for each in self._table(table, _split_by_name(table, source)))
-                yield from self._unless_notes(entries, source) if layout == "manifests" else entries
+            case Tables("manifests", tables):
+                yield from self._manifest(tables, source)
+            case Tables(_, tables):
+                for table in tables:
+                    yield from self._table(table, _split_by_name(table.file, source) if table.file else None)
             case _ if self.is_strict and not os.path.isfile(source):  # noqa: PTH113  (never raises)
                 raise FileNotFoundError(opening.NO_SUCH_DATA.format(source))
             case _:
                 yield Input.of_file(source)
 
-    def _unless_notes(self, entries: Entries, source: str) -> Entries:
+    def _manifest(self, tables: Iterable[Table], source: str) -> Entries:
         """Among other files, as after photos/*, a text file may be mere notes, which must not stop the rest."""
         try:
-            yield from entries
+            for table in tables:
+                yield from self._table(table, split_mentioned(Path(source).name))
         except (ValueError, FileNotFoundError) as error:
             if source.lower().endswith(MANIFEST_SUFFIXES) and (self.is_strict or self._is_one_source):
                 raise
@@ -188,12 +191,10 @@ class Inputs:
             yield from walk.of_split(None, wanted)
 
 
-def _split_by_name(table: Table, source: str) -> str | None:
-    """That which its file's name mentions, or else its folders, up to the one that holds the source."""
-    if table.file is None:
-        return None
-    start = Path(os.path.commonpath([table.file.parent, Path(source).parent]))
-    return split_in_path(table.file.relative_to(start.parent))
+def _split_by_name(file: Path, source: str) -> str | None:
+    """That which a Parquet file's name mentions, or else its folders, up to the one that holds the source."""
+    start = Path(os.path.commonpath([file.parent, Path(source).parent]))
+    return split_in_path(file.relative_to(start.parent))
 
 
 def _is_sidecar(source: str) -> bool:

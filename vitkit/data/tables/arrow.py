@@ -99,14 +99,23 @@ class ArrowFile(TypedTable):
     stamp: str | None = None  # changes with the content, where the file's time does not tell
 
     @cached_property
-    def schema(self) -> pa.Schema:
+    def _outline(self) -> tuple[pa.Schema, list[int]]:
+        """With the length of each row group or batch."""
         with self._opened() as file:
-            return pa.ipc.open_stream(file).schema if self.is_arrow else pq.ParquetFile(file).schema_arrow
+            if self.is_arrow:
+                stream = pa.ipc.open_stream(file)
+                return stream.schema, list(map(len, stream))
+            parquet = pq.ParquetFile(file)
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            return parquet.schema_arrow, [group.num_rows for group in groups]
 
-    @cached_property
+    @property
+    def schema(self) -> pa.Schema:
+        return self._outline[0]
+
+    @property
     def count(self) -> int:
-        with self._opened() as file:
-            return sum(map(len, pa.ipc.open_stream(file))) if self.is_arrow else pq.read_metadata(file).num_rows
+        return sum(self._outline[1])
 
     @property
     def is_empty(self) -> bool:
@@ -151,9 +160,7 @@ class ArrowFile(TypedTable):
             from .hub_datasets import copied_images
 
             return self._read(others), copied_images(Path(self.path), image, self.name)
-        with self._opened() as file:
-            metadata = pq.read_metadata(file)
-        counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        _, counts = self._outline
         groups = [_RowGroup(self, image, self.name, first) for first in accumulate(counts[:-1], initial=0)]
         return self._read(others), Split.of_streams(groups, counts)
 

@@ -187,6 +187,12 @@ def find_image_column(table: Table, options: ReadOptions) -> str:
     return _only(table.name, "image", options.image_column, candidates, table.columns)
 
 
+def find_label_column(table: Table, image: str) -> str:
+    """By its name alone."""
+    free = [name for name in table.columns if name not in (image, *table.image_columns())]
+    return _label_columns(table.name, {name: [] for name in table.columns}, free, None)[0]
+
+
 def find_id_column(table: Table, given: str | None) -> str | None:
     """Any of several will do, since `source` and `row` tell the rows apart."""
     return _if_any(table, "id", given, _usually_named(table.columns, _ID_NAMES)[:1])
@@ -194,11 +200,15 @@ def find_id_column(table: Table, given: str | None) -> str | None:
 
 def find_split_column(table: Table, given: str | None, taken: Collection[str | None]) -> str | None:
     """By its name, or with no header by its cells."""
-    cells = {name: column for name, column in table.head.cells.items() if name not in taken}
-    numbered = [name for name in cells if name.isdecimal() and len(cells) > 1 and cells[name]]
-    headless = [name for name in numbered if all(split_named(str(cell)) for cell in cells[name])]
-    likely = _usually_named(list(cells), _SPLIT_NAMES) or headless
-    likely = [name for name in likely if not _holds_flags(cells[name])]  # A class may be called "set".
+    free = [name for name in table.columns if name not in taken]
+
+    def names_splits(name: str) -> bool:
+        cells = table.head.cells[name]
+        return bool(cells) and all(split_named(str(cell)) for cell in cells)
+
+    headless = [name for name in free if name.isdecimal() and len(free) > 1 and names_splits(name)]
+    likely = _usually_named(free, _SPLIT_NAMES) or headless
+    likely = [name for name in likely if not _holds_flags(table.head.cells[name])]  # A class may be called "set".
     return _if_any(table, "split", given, likely)
 
 
