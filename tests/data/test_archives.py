@@ -85,6 +85,14 @@ def test_a_tar_with_names_that_are_not_utf8_waits_for_their_encoding(tmp_path):
     assert names_in(tmp_path / "a.tar", "latin-1") == {"café"}
 
 
+def test_a_tar_may_hold_the_binary_attributes_of_macos(tmp_path):
+    entry = tarfile.TarInfo("café/1.png")
+    entry.pax_headers = {"SCHILY.xattr.com.apple.provenance": b"\1\2\xff".decode(errors="surrogateescape")}
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.addfile(entry, io.BytesIO())
+    assert names_in(tmp_path / "a.tar") == {"café"}
+
+
 DAMAGES = {
     "a bad header": lambda data, at: data[:at] + b"?" + data[at + 1 :],
     "a header of zeros": lambda data, at: data[:at] + bytes(1024) + data[at + 1024 :],

@@ -57,7 +57,7 @@ def archives_folder() -> Path:
 def unpacked(archive: Path, encoding: str | None = None) -> Path:
     """The folder with the archive's content. It replaces that of an earlier file at the same path.
 
-    The names inside are in UTF-8, or else in `encoding` where the archive states none.
+    `encoding` is that of the names inside, where the archive does not state it. By default it is UTF-8.
     """
     if not hasattr(tarfile, "data_filter"):
         raise ImportError(f"unpacking {archive} needs Python 3.11.4 or newer; unpack it yourself, and give the folder")
@@ -189,10 +189,11 @@ def _zip_members(archive: Path, encoding: str) -> Iterator[_Member]:
 
 
 def _tar_members(archive: Path, encoding: str) -> Iterator[_Member]:
-    with tarfile.open(archive, encoding=encoding, errors="strict") as tar:
+    with tarfile.open(archive, encoding=encoding, errors="surrogateescape") as tar:
         while entry := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
             if not entry.isdir():
+                entry.name.encode()  # It must have decoded. Other fields, such as macOS's attributes, need not.
                 entry.name = entry.name.replace("\\", "/")
                 yield entry, tar.extractfile(entry) if entry.isfile() else None
         _require_proper_end(tar)

@@ -32,10 +32,9 @@ def read_pairs(source: Any, name: str, options: ReadOptions) -> LabelledData:
     if classes:
         cells = [classes[cell] if isinstance(cell, int) else cell for cell in cells]
     options = replace(options, label_separator=options.label_separator or "none")
+    labels = labels_of_cells(cells, "label", options, lambda row: f"row {row + 1} of {name}")
     data = LabelledData(columns={name: {"label": ["label"]}})
-    data.add(
-        "train", images.with_labels(labels_of_cells(cells, "label", options, lambda row: f"row {row + 1} of {name}"))
-    )
+    data.add("train", images.with_labels(labels))
     return data
 
 

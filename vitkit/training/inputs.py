@@ -91,16 +91,23 @@ def read_inputs(source: Any, settings: Settings) -> TrainingData:
     logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
     alike = _count_near_duplicates(prepared)
     basis = _choose_what_to_score(data, prepared, settings.finds_occasions)
-    aspects = found.aspects_of(data.splits["train"])
-    inputs = TrainingData(
-        data, unlabelled, facts, found.unreadable, test is not None, alike, found.bit_depth, basis, aspects
+    sketches, teacher_has_learnt = _sketches_of(data.splits["train"], found), None
+    if settings.teacher:
+        teacher, seen = str(settings.teacher), sketches | _sketches_of(data.splits.get("validation"), found)
+        teacher_has_learnt = learnt_digests(teacher, TrainingSet.if_any(teacher), seen)
+    return TrainingData(
+        data,
+        unlabelled,
+        facts,
+        skipped=found.unreadable,
+        has_test_split=test is not None,
+        near_duplicates=alike,
+        bit_depth=found.bit_depth,
+        basis=basis,
+        aspects=found.aspects_of(data.splits["train"]),
+        fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]),
+        teacher_has_learnt=teacher_has_learnt,
     )
-    sketches = _sketches_of(data.splits["train"], found)
-    inputs = replace(inputs, fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]))
-    if not settings.teacher:
-        return inputs
-    teacher, sketches = str(settings.teacher), sketches | _sketches_of(data.splits.get("validation"), found)
-    return replace(inputs, teacher_has_learnt=learnt_digests(teacher, TrainingSet.if_any(teacher), sketches))
 
 
 def _sketches_of(split: Split | None, found: Audit) -> dict[int, Sketch]:

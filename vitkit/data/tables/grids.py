@@ -11,15 +11,13 @@ from ..spellings import EXCEL_RETURN
 from .columns import IMAGE_NAMES, is_named
 from .table import Rows
 
-MOST_MANIFEST_BYTES, _MOST_CELLS = 2**28, 50_000_000
+_MOST_BYTES, _MOST_CELLS = 2**28, 50_000_000
 GridRow = tuple[int, list[str]]  # its number in the file, and its cells
 
 
 def require_small(path: Path, size: int) -> None:
-    if size > MOST_MANIFEST_BYTES:
-        raise ValueError(
-            f"{path} is past the limit of {MOST_MANIFEST_BYTES // 2**20} MiB for a manifest; save it as Parquet"
-        )
+    if size > _MOST_BYTES:
+        raise ValueError(f"{path} is past the limit of {_MOST_BYTES // 2**20} MiB for a manifest; save it as Parquet")
 
 
 def require_few_cells(path: Path, rows: int, columns: int) -> None:

@@ -17,19 +17,11 @@ from ..files import IMAGE_SUFFIXES, has_image_suffix
 from ..options import ReadOptions
 from . import tools
 from .columns import DETECTION_CURE
-from .grids import (
-    MOST_MANIFEST_BYTES,
-    GridRow,
-    names_images,
-    require_small,
-    table_of,
-    table_of_records,
-    without_excel_returns,
-)
+from .grids import GridRow, names_images, require_small, table_of, table_of_records, without_excel_returns
 from .table import Rows
 
 _SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.+)", re.IGNORECASE)
-MOST_LINE_LENGTH = 2**20
+_MOST_LINE_LENGTH = 2**20
 _PIECE_LENGTH = 2**18
 
 
@@ -107,10 +99,7 @@ def _decode(path: Path, encoding: str | None) -> tuple[str, str | None]:
     """The text, and its encoding if that is a guess. Unicode proves itself, but a few words cannot tell the others."""
     raw = path.read_bytes()
     era = chardet.EncodingEra.MODERN_WEB
-    used = (
-        encoding
-        or chardet.detect(raw, encoding_era=era, prefer_superset=True, max_bytes=MOST_MANIFEST_BYTES)["encoding"]
-    )
+    used = encoding or chardet.detect(raw, encoding_era=era, prefer_superset=True, max_bytes=len(raw) + 1)["encoding"]
     if used is None:
         raise ValueError(f"{path} is not text in any known encoding; save it as UTF-8 or .xlsx, or pass --encoding")
     try:
@@ -152,9 +141,9 @@ def _json_records(path: Path, text: str) -> tuple[list[dict[str, Any]], list[int
 def _read_delimited(path: Path, text: str, image_column: str | None) -> list[GridRow]:
     lines = io.StringIO(text + "\n", newline=None).readlines()
     for number, line in enumerate(lines, 1):
-        if len(line) > MOST_LINE_LENGTH:
+        if len(line) > _MOST_LINE_LENGTH:
             raise ValueError(
-                f"{path} line {number} is past the limit of {MOST_LINE_LENGTH:,} characters; give each image a line"
+                f"{path} line {number} is past the limit of {_MOST_LINE_LENGTH:,} characters; give each image a line"
             )
 
     def rows_by(delimiter: str, checks_quotes: bool = False) -> Iterator[GridRow]:

@@ -1,4 +1,4 @@
-"""A score is for new occasions, new photos and labels that someone has checked."""
+"""A score is for new groups, new photos and labels that someone has checked."""
 
 import json
 import shutil
@@ -19,10 +19,10 @@ from vitkit.data.sources import load_data
 START = datetime(2024, 5, 1, 9)
 
 
-def shot(occasion, number):
-    """The photos of one occasion look alike. They are too small to be taken for near-duplicates."""
-    look = np.kron(np.random.default_rng(occasion).integers(40, 200, (2, 2, 3)), np.ones((8, 8, 1)))
-    return Image.fromarray((look + np.random.default_rng([occasion, number]).integers(0, 9, look.shape)).astype("u1"))
+def shot(group, number):
+    """The photos of one group look alike. They are too small to be taken for near-duplicates."""
+    look = np.kron(np.random.default_rng(group).integers(40, 200, (2, 2, 3)), np.ones((8, 8, 1)))
+    return Image.fromarray((look + np.random.default_rng([group, number]).integers(0, 9, look.shape)).astype("u1"))
 
 
 def save(image, file, taken=None):
@@ -45,7 +45,7 @@ def width(scores):
     return high - low
 
 
-def test_the_columns_that_name_an_occasion():
+def test_the_columns_that_name_a_group():
     names = "patient_id", "PatientID", "subject", "Video", "lesion id", "wafer_id", "StudyInstanceUID", "session-no"
     assert all(map(names_group, names))
     assert not any(map(names_group, ["patient_age", "class_id", "image_id", "id", "valid", "lesion_type", "notes"]))
@@ -61,15 +61,15 @@ def test_a_patient_column_groups_by_default(cli, base, tmp_path, kind):
     assert "Grouped by Patient ID" in said and "Grouped by Patient ID" in (tmp_path / "model/README.md").read_text()
 
 
-@pytest.mark.parametrize("sign", ["subfolder", "EXIF time"])
-def test_dated_folders_and_times_group_by_default(base, tmp_path, sign):
+@pytest.mark.parametrize("key", ["subfolder", "EXIF time"])
+def test_dated_folders_and_times_group_by_default(base, tmp_path, key):
     for day in range(24):
         for number in range(4):
             taken = START + timedelta(days=day, minutes=5 * number)
-            folder, time = (f"{taken:%Y-%m-%d}", None) if sign == "subfolder" else ("", taken)
+            folder, time = (f"{taken:%Y-%m-%d}", None) if key == "subfolder" else ("", taken)
             save(shot(day, number), tmp_path / "photos" / "ab"[day % 2] / folder / f"{day}-{number}.jpg", time)
     result = vitkit.train(tmp_path / "photos", tmp_path / "model", model=base)
-    assert result.accuracy < 0.75 and result.metrics["grouped_by"] == [sign] and not result.metrics["one_occasion"]
+    assert result.accuracy < 0.75 and result.metrics["grouped_by"] == [key] and not result.metrics["one_occasion"]
     assert vitkit.train(tmp_path / "photos", tmp_path / "off", model=base, group_column="none").accuracy > 0.9
 
 
@@ -81,11 +81,11 @@ def test_a_class_shot_in_one_sitting_is_scored_by_its_bursts(cli, base, tmp_path
     result = vitkit.train(tmp_path / "photos", tmp_path / "model", model=base)
     assert result.accuracy == 1 and result.metrics["one_occasion"] == {"EXIF time": list(COLOURS)}
     assert result.metrics["accuracy_interval"] == pytest.approx(binomtest(12, 12).proportion_ci(method="wilson"))
-    assert "holds only for that occasion" in repr(result)
+    assert "the score holds only for that" in repr(result)
 
 
 @pytest.mark.parametrize("method", ["blocks", "full"])
-def test_tuning_scores_every_class_of_a_few_large_occasions(base, tmp_path, monkeypatch, method):
+def test_tuning_scores_every_class_of_a_few_large_groups(base, tmp_path, monkeypatch, method):
     monkeypatch.setattr("vitkit.training.methods.blocks._ENOUGH_SCORED", 8)
     for number in range(36):
         name = list(COLOURS)[number % 3]
@@ -106,7 +106,7 @@ def test_only_the_class_that_one_patient_holds_is_split_up(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "groups"), [(["poodle", "beagle"], 8), (["40X", "100X"], 8), (["video_1", "video_2"], 2), ("12", 4)]
 )
-def test_which_subfolders_are_occasions(tmp_path, folders, groups):
+def test_which_subfolders_are_groups(tmp_path, folders, groups):
     for number in range(8):
         save(shot(0, number), tmp_path / "ab"[number % 2] / folders[number // 4] / f"{number}.png")
     assert len(set(prepare(load_data(tmp_path)).grouped("train").groups)) == groups
@@ -166,7 +166,7 @@ def test_copies_of_training_photos_are_not_scored(cli, base, tmp_path):
     assert [(each["accuracy"], each["count"], each["left_out"]["copies"]) for each in results] == [(truth, 12, 7)] * 3
 
 
-def test_an_older_run_is_repeated_without_the_signs(cli, base, tmp_path):
+def test_an_older_run_is_repeated_without_group_keys(cli, base, tmp_path):
     patients(tmp_path).to_csv(tmp_path / "list.csv", index=False)
     old = cli("train", tmp_path / "list.csv", "--model", base, "--group-column", "none", "--output", tmp_path / "old")
     record = json.loads((tmp_path / "old/run.json").read_text())
