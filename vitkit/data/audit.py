@@ -17,7 +17,7 @@ from ..support.machine import batched, map_ahead
 from ..support.text import first_few
 from .duplicates.sketches import SIDE, Sketch
 from .files import natural_order
-from .signs import time_taken
+from .group_keys import time_taken
 from .splits import LabelledData, Split
 
 logger = logging.getLogger("vitkit")

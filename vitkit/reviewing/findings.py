@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.duplicates.finding import members
+from ..data.duplicates.links import members
 from ..data.preparation import prepare
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split

@@ -38,7 +38,9 @@ def write_page(
     add_keys(unlabelled, np.asarray(new.images.digests).tolist() if unlabelled else [])
     for row, file in zip(labelled, chain(*(split.file_names() for split in splits.values())), strict=True):
         row["checked"] = file in data.checked
-    if group_column is None and findings.images.signs:  # The corrected manifest has none of the original's columns.
+    if (
+        group_column is None and findings.images.group_keys
+    ):  # The corrected manifest has none of the original's columns.
         group_column = "group"
         for row, group in zip(labelled, np.asarray(findings.images.groups).tolist(), strict=False):
             row["group"] = f"g{group:x}"

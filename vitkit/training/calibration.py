@@ -11,9 +11,9 @@ from ..architecture import PRECISION_KEY
 from ..architecture import Task as ProblemType
 from ..data.options import ReadOptions
 from ..data.preparation import Prepared, prepare
+from ..data.scorable import scorable
 from ..data.sources import describe, load_data, pick_split
 from ..data.splits import LabelledData, Split
-from ..data.unseen import unseen
 from ..evaluation.metrics import Scorecard
 from ..features.probing import class_means_of
 from ..formats.onnx_format import require_onnx
@@ -115,11 +115,10 @@ class Calibration:
             [pick_split(data, self.split, source)] if self.split else [name for name in usual if name in data.splits]
         )
         for name in names:
-            found = unseen(prepared, name, learnt)
-            if len(found.kept) >= FEWEST_TO_CALIBRATE:
-                logger.info(f"calibrating on {len(found.kept)} of the {len(data.splits[name])} {name} images")
-                judges = prepared.occasions(name, only=found.kept)
-                return name, judges.images, judges.record() | found.record(len(data.unchecked.get(name, ())))
+            found = scorable(prepared, name, [learnt])
+            if len(found) >= FEWEST_TO_CALIBRATE:
+                logger.info(f"calibrating on {len(found)} of the {len(data.splits[name])} {name} images")
+                return name, found.images, found.record()
         raise ValueError(
             f"{source} has fewer than {FEWEST_TO_CALIBRATE} images that {self.model} was not trained on; give more"
         )

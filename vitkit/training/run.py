@@ -19,7 +19,7 @@ from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
 from .building import build_model
-from .inputs import Inputs, read_inputs
+from .inputs import TrainingData, read_inputs
 from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
@@ -114,7 +114,7 @@ def _earlier_run(output: Path, options: Options) -> Record | None:
 
 
 def _job_maker(
-    first: Settings, inputs: Inputs, output: Path, options: Options, device: torch.device
+    first: Settings, inputs: TrainingData, output: Path, options: Options, device: torch.device
 ) -> Callable[[Settings], Job]:
     """All the jobs of a search share one teacher."""
     teacher = Teacher.load(first.teacher, options.allow_pickle) if first.teacher else None
@@ -135,7 +135,7 @@ def _first_job(
     settings: Settings,
     asked: Settings,
     changes: dict[str, Any],
-    inputs: Inputs,
+    inputs: TrainingData,
     options: Options,
     device: torch.device,
 ) -> tuple[Job, Search | None]:
@@ -154,7 +154,7 @@ def _first_job(
 
 
 def _carry_out(
-    job: Job, search: Search | None, inputs: Inputs, record: Record, processes: PartialState, is_new: bool
+    job: Job, search: Search | None, inputs: TrainingData, record: Record, processes: PartialState, is_new: bool
 ) -> dict[str, Any]:
     method = get_method(job.settings.method)
     processes.wait_for_everyone()  # All have seen the folder as it was.

@@ -14,13 +14,15 @@ from ..inference.training_set import HeadSettings, TrainingSet
 from ..repository import keep_records_at_home
 from ..support.outputs import OutputFolder, write_json
 from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
-from .inputs import Inputs
+from .inputs import TrainingData
 from .methods import get_method
 from .methods.base import Fitted, Job, Predictions
 from .records import Record
 
 
-def save_run(job: Job, fitted: Fitted, inputs: Inputs, record: Record, tried: list[dict[str, Any]]) -> dict[str, Any]:
+def save_run(
+    job: Job, fitted: Fitted, inputs: TrainingData, record: Record, tried: list[dict[str, Any]]
+) -> dict[str, Any]:
     """Replace what the output held, and return the results. `tried` are the trials of a search."""
     data, settings, scored = job.data, job.settings, fitted.scored
     results: dict[str, Any] = {}
