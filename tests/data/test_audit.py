@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vitkit.data.audit import audit, digest_of
+from vitkit.data.audit import audit
+from vitkit.data.examining import digest_of
 from vitkit.data.holdout import hold_out
 from vitkit.data.splits import LabelledData, Split
 

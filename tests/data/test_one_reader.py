@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from helpers import put
 
-from vitkit.data.audit import digest_of
+from vitkit.data.examining import digest_of
 from vitkit.data.inputs.sources import Inputs
 from vitkit.data.layouts import LAYOUTS
 from vitkit.data.options import InputOptions, ReadOptions

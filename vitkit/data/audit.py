@@ -6,18 +6,17 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..image_reading import OWN_DEPTH, ImageError, image_name, read_image
+from ..image_reading import ImageError
 from ..support.machine import batched, map_ahead
+from ..support.store import trim_store
 from ..support.text import first_few
-from .duplicates.sketches import SIDE, Sketch
+from .duplicates.sketches import Sketch
+from .examining import Examiner, FramedPixels
 from .files import natural_order
-from .group_keys import time_taken
 from .splits import LabelledData, Split
 
 logger = logging.getLogger("vitkit")
@@ -39,15 +38,15 @@ class Audit:
         return np.array([self.aspects[digest] for digest in np.asarray(split.digests).tolist()])
 
 
-def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
-    found = Audit()
+def audit(data: LabelledData, with_sketches: bool = False, framed: FramedPixels | None = None) -> Audit:
+    found, examiner = Audit(), Examiner(with_sketches, framed)
     depths: dict[str, dict[int, int]] = {name: {} for name in data.splits}  # of each 16-bit image, by its index
     total = sum(map(len, data.splits.values()))
     with tqdm(desc="checking images", total=total, unit="img", leave=False, delay=2) as progress:
         for name, split in data.splits.items():
             digests = found.digests[name] = np.zeros(len(split), np.uint64)
-            chunks = map_ahead(lambda images: [_examine(image, with_sketches) for image in images], batched(split, 32))
-            for index, (digest, depth, fault, sketch, time, aspect) in enumerate(chain.from_iterable(chunks)):
+            chunks = map_ahead(examiner.examine, batched(split, 32))
+            for index, (digest, depth, time, aspect, sketch, fault) in enumerate(chain.from_iterable(chunks)):
                 digests[index], found.aspects[digest] = digest, aspect
                 if fault:
                     found.unreadable[split.describe(index)] = fault
@@ -58,6 +57,7 @@ def audit(data: LabelledData, with_sketches: bool = False) -> Audit:
                 if depth is not None:
                     depths[name][index] = depth
                 progress.update()
+    trim_store()
     _find_copies(data, found)
     _find_bit_depth(data, depths, found)
 
@@ -104,44 +104,9 @@ def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
             raise ImageError(f"no image of the {name} split is readable; repair them")
 
 
-def fingerprint(split: Split) -> str:
+def content_hash(split: Split) -> str:
     """Changes when an image's content, label or place in the order does, but not when the folder moves."""
     return hashlib.sha256(np.asarray(split.digests).tobytes() + ascii(list(split.labels)).encode()).hexdigest()[:16]
-
-
-class _Examined(NamedTuple):
-    digest: int
-    depth: int | None = None
-    fault: str | None = None
-    sketch: Sketch | None = None
-    time: int = 0
-    aspect: float = 1.0
-
-
-def _examine(image: Any, with_sketch: bool) -> _Examined:
-    try:
-        picture = read_image(image, min_side=2 * SIDE if with_sketch else 1, bit_depth=None)
-    except ImageError as error:
-        return _Examined(0, fault=str(error).removeprefix(f"{image_name(image)}: "))
-    sketch = Sketch.of(picture) if with_sketch else None
-    aspect = picture.width / picture.height
-    return _Examined(digest_of(image), picture.info.get(OWN_DEPTH), None, sketch, time_taken(image), aspect)
-
-
-def digest_of(image: Any) -> int:
-    """Of a file's bytes, or of the pixels of an image that is in memory. It is never 0."""
-    content = image.get("bytes") or image["path"] if isinstance(image, dict) else image
-    if isinstance(content, str):
-        with Path(content).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-    elif isinstance(content, bytes):
-        digest = hashlib.sha256(content)
-    else:
-        picture = read_image(content, bit_depth=None)
-        digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes())
-        if picture.info.get(OWN_DEPTH, 16) < 16:  # A copy four times as bright gives the same picture.
-            digest.update(bytes([picture.info[OWN_DEPTH]]))
-    return int.from_bytes(digest.digest()[:8]) | 1
 
 
 def _find_bit_depth(data: LabelledData, depths: dict[str, dict[int, int]], found: Audit) -> None:

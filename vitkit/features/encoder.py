@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ..data.examining import FramedPixels
 from ..data.splits import Split
 from ..heads.features import Features
 from ..image_processing import VitkitImageProcessor
@@ -34,9 +35,10 @@ class Encoder:
         device: torch.device,
         exact: bool = False,
         tokens_before: int | None = None,
+        framed: FramedPixels | None = None,
     ) -> None:
         """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
-        self.backbone, self.device, self._tokens_before = backbone, device, tokens_before
+        self.backbone, self.device, self._tokens_before, self._framed = backbone, device, tokens_before, framed
         config = backbone.config
         summary_shape = config.num_hidden_layers, config.summary_count, config.hidden_size
         self.record = np.dtype(
@@ -74,8 +76,12 @@ class Encoder:
 
     def run(self, images: Split, view: str) -> Iterator[EngineOutputs]:
         """Past the store."""
-        start = time.monotonic()
-        for row in rows_for(images, self._engine, self._processor(view), mirrored=view == "mirrored"):
+        start, processor = time.monotonic(), self._processor(view)
+        if self._framed and self._framed.by_digest and self._framed.framing.settings() == processor.settings():
+            images = Split.of(
+                map(self._framed.by_digest.pop, np.asarray(images.digests).tolist(), images), images.labels
+            )
+        for row in rows_for(images, self._engine, processor, mirrored=view == "mirrored"):
             self.encoded += 1
             self.encoding_seconds += time.monotonic() - start
             yield row

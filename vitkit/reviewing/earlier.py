@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..data.audit import digest_of
+from ..data.examining import digest_of
 from ..data.splits import LabelledData
 from ..data.tables.reviews import DROPPED, UNCHECKED
 from .keys import Row, add_keys, photo_id, without_copy_number

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..data.audit import audit, digest_of, require_readable
+from ..data.audit import audit, require_readable
+from ..data.examining import digest_of
 from ..data.splits import LabelledData, Labels, Split
 from ..features.encoder import Encoder
 from ..features.probing import HeadData, encode_for_head

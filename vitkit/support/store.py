@@ -29,13 +29,15 @@ logger = logging.getLogger("vitkit")
 class Store:
     """One kind of record. `identity` is all that decides a record's bytes, besides the image."""
 
-    def __init__(self, kind: str, identity: Any) -> None:
+    def __init__(self, kind: str, identity: Any, warns: bool = True) -> None:
+        """A run has several stores in one folder, and it is enough that one of them `warns`."""
+        self._warn = logger.warning if warns else logger.debug
         key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
         self._folder = store_folder() / f"{kind}-{key}"
         self._room = cache_limit()  # To write more than this would only push out the run's own records.
         self._may_write, self._was_damaged = self._room > 0, False
-        shards = sorted(shards_in(self._folder).items(), key=lambda each: each[1].st_mtime_ns) if self._room else []
-        self._shard_of = {digest: shard for shard, _ in shards for digest in _digests_in(shard)}
+        shards = shards_in(self._folder) if self._room else {}
+        self._shard_of = {digest: shard for shard in shards for digest in _digests_in(shard)}
 
     def __contains__(self, digest: int) -> bool:
         return digest in self._shard_of
@@ -69,9 +71,9 @@ class Store:
                 fitting[digest] = record
         if fitting:
             self._write_shard(fitting)
-        if self._room < 0:
+        if self._room < 0 and self._may_write:
             self._may_write = False
-            logger.warning(
+            self._warn(
                 f"these images do not all fit in the cache of {cache_limit() / 2**30:.3g} GiB, so the next run will "
                 f"encode the rest again; to keep them, raise {CACHE_LIMIT_VARIABLE}"
             )
@@ -83,12 +85,12 @@ class Store:
                 for digest, record in records.items():
                     archive.writestr(ZipInfo(f"{digest:016x}"), record)
         except OSError as error:
-            logger.warning(f"cannot write the feature cache ({error}); going on without it. `vitkit cache` says more")
+            self._warn(f"cannot write the feature cache ({error}); going on without it. `vitkit cache` says more")
             self._may_write = False
 
     def _discard(self, shard: Path) -> None:
         if not self._was_damaged:
-            logger.warning(f"the feature cache in {store_folder()} is damaged; encoding those images again")
+            self._warn(f"the feature cache in {store_folder()} is damaged; encoding those images again")
         self._was_damaged = True
         with suppress(OSError):
             shard.unlink()

@@ -2,8 +2,10 @@
 
 import logging
 import statistics
+from contextlib import suppress
 from typing import Any
 
+from ..data.examining import FramedPixels
 from ..data.splits import LabelledData, Split
 from ..formats.opening import open_model, read_architecture
 from ..formats.registration import ViTConfig, ViTForImageClassification
@@ -11,6 +13,7 @@ from ..image_processing import VitkitImageProcessor
 from ..image_reading import read_image
 from ..support.presets import PRESETS
 from ..support.text import first_few
+from ..weights import Checkpoint
 from .methods import get_method
 from .settings import Settings
 
@@ -41,6 +44,18 @@ def build_model(
     bit_depth = settings.bit_depth or _bit_depth(found_depth, processor.bit_depth)
     model.image_processor = model.image_processor.changed(bit_depth=bit_depth)
     return model
+
+
+def room_for_pixels(settings: Settings, model: str) -> FramedPixels | None:
+    """In the framing that `build_model` will choose, unless the images call for another."""
+    if settings.method not in ("auto", "head") or settings.image_size or model in PRESETS or settings.data is None:
+        return None
+    with suppress(OSError, ValueError):  # `build_model` says what is wrong with it.
+        if processor := Checkpoint.find(model).processor():
+            return FramedPixels(
+                processor.whole(bool(settings.pad)) if settings.pad or processor.do_center_crop else processor
+            )
+    return None
 
 
 def _bit_depth(found: int | None, known: int) -> int:

@@ -1,16 +1,18 @@
 """A run's images, read and checked before any of them is trained on."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..data.audit import Audit, fingerprint
+from ..data.audit import Audit, content_hash
 from ..data.duplicates.fingerprints import fingerprints_of
 from ..data.duplicates.links import members
 from ..data.duplicates.sketches import Sketch
+from ..data.examining import FramedPixels
 from ..data.guesses import require_checked_classes
 from ..data.holdout import held_out_indices
 from ..data.preparation import Prepared, prepare
@@ -40,6 +42,7 @@ class TrainingData:
     aspects: np.ndarray = field(default_factory=lambda: np.ones(1))  # of the training images: width over height
     fingerprints: np.ndarray | None = None  # of the training images, or of a sample
     teacher_has_learnt: np.ndarray | None = None  # digests, if it can tell
+    framed: FramedPixels | None = None
 
     @property
     def needs_padding(self) -> bool:
@@ -55,7 +58,9 @@ class TrainingData:
         return len(train) - len(held_out_indices(train, train.groups, seed))
 
 
-def read_inputs(source: Any, settings: Settings) -> TrainingData:
+def read_inputs(
+    source: Any, settings: Settings, room_for_pixels: Callable[[], FramedPixels | None] = lambda: None
+) -> TrainingData:
     if source is None:
         return TrainingData(LabelledData(named_classes=settings.classes), None, {}, {})
     reading = settings.reading
@@ -70,14 +75,15 @@ def read_inputs(source: Any, settings: Settings) -> TrainingData:
     if settings.unlabelled:
         data.splits["unlabelled"] = load_unlabelled(settings.unlabelled)
     compared = ("train", "validation") if settings.groups_near_duplicates else ()
-    prepared = prepare(data, settings.skip_unreadable, compared)
+    framed = room_for_pixels()  # It may ask the Hub, so only once the data has been found.
+    prepared = prepare(data, settings.skip_unreadable, compared, framed=framed)
     found = prepared.audit
     for warning in found.warnings:
         logger.warning(warning)
     facts: dict[str, Any] = {}
     for name, split in data.splits.items():
         facts[f"{name}_images"] = len(split)
-        facts[f"{name}_fingerprint"] = fingerprint(split)
+        facts[f"{name}_fingerprint"] = content_hash(split)
     unlabelled = data.splits.pop("unlabelled", None)
 
     classes = settings.classes or list(data.splits["train"].counts())
@@ -107,6 +113,7 @@ def read_inputs(source: Any, settings: Settings) -> TrainingData:
         aspects=found.aspects_of(data.splits["train"]),
         fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]),
         teacher_has_learnt=teacher_has_learnt,
+        framed=framed,
     )
 
 

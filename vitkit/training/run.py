@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..inference.training_set import write_published
 from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
-from .building import build_model
+from .building import build_model, room_for_pixels
 from .inputs import TrainingData, read_inputs
 from .loop.checkpoints import list_checkpoints
 from .methods import get_method
@@ -59,7 +60,7 @@ def train(
             settings = resumed(settings, earlier)
         if processes.is_main_process:
             _prepare_push(settings, output, options, is_finished=bool(earlier and "results" in earlier))
-        inputs = read_inputs(source, settings)
+        inputs = read_inputs(source, settings, partial(room_for_pixels, settings, starting_model(settings)))
         if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
             settings = settings.with_effort(most_images=None)
         settings = with_framing(settings, inputs.needs_padding)
@@ -125,7 +126,9 @@ def _job_maker(
         set_seed(settings.seed)
         model = build_model(settings, inputs.data, options.allow_pickle, inputs.bit_depth)
         names = names_for(settings, inputs.data.classes, options.allow_pickle)
-        return Job(model, inputs.data, settings, teacher, names, inputs.unlabelled, output, options, device)
+        return Job(
+            model, inputs.data, settings, teacher, names, inputs.unlabelled, output, options, device, inputs.framed
+        )
 
     return job_for
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ...image_reading import read_image
 from ...support.machine import batched, map_ahead
+from ...support.store import Store
 from ..splits import Split
 from .alignment import aligned, difference, faint_likeness, likeness, roughly_aligned
 from .links import Link, linked
@@ -32,6 +34,7 @@ class Matcher:
         self._greys = [sketch.grey[None] for sketch in sketches]
         self._colours = [sketch.colours for sketch in sketches]
         self._tried: set[Pair] = set()
+        self._store = Store("close-ups", SIDE, warns=False)
 
     def links(self) -> list[Link]:
         return self._with_whole_scenes(self._nearest())
@@ -120,12 +123,7 @@ class Matcher:
 
     def _alike_up_close(self, pairs: list[Pair]) -> Iterator[Pair]:
         """Parts from one production line can agree in a sketch. At twice its size they no longer do."""
-        needed = sorted({index for pair in pairs for index in (pair.first, pair.second)})
-        decoded = map_ahead(
-            lambda image: grey_middle(read_image(image, min_side=4 * SIDE, bit_depth=None), 2 * SIDE)[None],
-            self._images.select(needed),
-        )
-        greys = dict(zip(needed, decoded, strict=True))
+        greys = self._close_ups(sorted({index for pair in pairs for index in (pair.first, pair.second)}))
         for part in batched(pairs, 32):
             first, second = _stacked(part, greys)
             warp, _ = roughly_aligned(first, second)
@@ -133,6 +131,18 @@ class Matcher:
                 warp = aligned(first, second, warp, side)
             scores = likeness(first, second, warp)
             yield from (pair for pair, score in zip(part, scores, strict=True) if score >= _ALIKE)
+
+    def _close_ups(self, indices: list[int]) -> dict[int, np.ndarray]:
+        def decode(image: Any) -> bytes:
+            return grey_middle(read_image(image, min_side=4 * SIDE, bit_depth=None), 2 * SIDE).tobytes()
+
+        digests = dict(zip(indices, np.asarray(self._images.digests)[indices].tolist(), strict=True))
+        greys = self._store.read(digests.values())
+        missing = [index for index in indices if digests[index] not in greys]
+        new = dict(zip(map(digests.__getitem__, missing), map_ahead(decode, self._images.select(missing)), strict=True))
+        self._store.write(new)
+        greys |= new
+        return {index: np.frombuffer(greys[digests[index]], np.uint8).reshape(1, 2 * SIDE, -1) for index in indices}
 
     def _side(self, pair: Pair) -> int:
         return min(self._sketches[pair.first].side, self._sketches[pair.second].side)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...data.examining import FramedPixels
 from ...data.splits import LabelledData, Split
+from ...features.encoder import Encoder
 from ...features.probing import Answers
 from ...heads.class_means import KnownRegion
 from ...heads.tasks import Task, task_of
@@ -30,6 +32,10 @@ class Job:
     output: Path  # for checkpoints
     options: Options
     device: torch.device
+    framed: FramedPixels | None = None
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.model.eval(), self.device, framed=self.framed)
 
     @property
     def recipe(self) -> Recipe:

@@ -19,7 +19,7 @@ class Head(Method):
     takes_class_names = True
 
     def fit(self, job: Job) -> Fitted:
-        probe = fit_probe(job, Encoder(job.model.eval(), job.device))
+        probe = fit_probe(job, job.encoder())
         return self.finish(job, probe, probe.head.candidates)
 
     def finish(self, job: Job, probe: Probe, candidates: Sequence[OutOfFold]) -> Fitted:

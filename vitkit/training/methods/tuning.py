@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split
-from ...features.encoder import Encoder
 from ...features.probing import Answers, HeadData, class_means_of, fit_starting_head
 from ...heads.calibration import fit_temperature
 from ...heads.features import unit_length
@@ -53,7 +52,7 @@ def start_from_fitted_head(job: Job, train: Split) -> None:
     if model.was_given_new_head and model.config.head_hidden_size is None:
         images = train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
         data = HeadData(images, job.data.classes, job.task, balance=job.recipe.balance_classes)
-        fit_starting_head(Encoder(model.eval(), job.device), data)
+        fit_starting_head(job.encoder(), data)
 
 
 @dataclass(frozen=True)

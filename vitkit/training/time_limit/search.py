@@ -13,7 +13,6 @@ import numpy as np
 from ...data.splits import Split
 from ...evaluation.metrics import with_interval
 from ...features.backbones import Role, backbone_named, backbones_for
-from ...features.encoder import Encoder
 from ...features.probing import Probe
 from ...features.variant import Variant
 from ...formats.downloading import download_weights
@@ -72,7 +71,7 @@ class Search:
         return self._trials[0]
 
     def run(self) -> tuple[Job, Fitted]:
-        encoder = Encoder(self.first.model.eval(), self.first.device)
+        encoder = self.first.encoder()
         self.clock.time_encoding(self._variant(self.first.settings), encoder.seconds_per_image(self._train))
         pseudo_labelled(self.first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
@@ -206,7 +205,7 @@ class Search:
     def _try_frozen(self, settings: Settings) -> None:
         start = time.monotonic()
         job, variant = self._job(settings), self._variant(settings)
-        encoder = Encoder(job.model.eval(), job.device)
+        encoder = job.encoder()
         probe = fit_probe(job, encoder)
         if encoder.encoded >= 32:  # A longer timing than the first, and of this model.
             self.clock.time_encoding(variant, encoder.encoding_seconds / encoder.encoded)
@@ -231,7 +230,7 @@ class Search:
 
     def _on_fewer_images(self, settings: Settings) -> Settings:
         data, images = self.first.data, len(self._train)
-        if not Encoder(self.first.model, self.first.device).missing(self._train):
+        if not self.first.encoder().missing(self._train):
             return settings
         per_image = self.clock.per_image(self._variant(settings))
         affordable = int(0.8 * self.clock.left / per_image) - self._validation_images
