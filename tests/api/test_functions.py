@@ -19,7 +19,7 @@ from sklearn.metrics import confusion_matrix
 
 import vitkit
 from vitkit.api import running
-from vitkit.inference.habits import Drift
+from vitkit.heads.out_of_distribution import Drift
 
 
 def test_predict_gives_the_commands_records(cli, headed, photos):

@@ -21,11 +21,11 @@ def changes_of(mended, broke, count):
 def test_lone_images_give_mcnemars_test_and_agresti_and_mins_interval(mended, broke):
     found = paired_difference(changes_of(mended, broke, 200), None)
     p_value = binomtest(mended, mended + broke).pvalue
-    assert found["p_value"] == pytest.approx(p_value)
-    assert found["verdict"] == ("unclear" if p_value >= 0.05 else "better" if mended > broke else "worse")
+    assert found.p_value == pytest.approx(p_value)
+    assert found.verdict == ("unclear" if p_value >= 0.05 else "better" if mended > broke else "worse")
     b, c, n = mended + 0.5, broke + 0.5, 202
     half = 1.959964 * ((b + c) - (b - c) ** 2 / n) ** 0.5 / n
-    assert found["difference_interval"] == pytest.approx([(b - c) / n - half, (b - c) / n + half])
+    assert found.difference_interval == pytest.approx([(b - c) / n - half, (b - c) / n + half])
 
 
 def test_groups_flip_as_a_whole():
@@ -37,10 +37,10 @@ def test_groups_flip_as_a_whole():
 def test_copies_add_no_certainty():
     changes = changes_of(8, 3, 100)
     once, copied = paired_difference(changes, None), paired_difference(changes.repeat(5), np.arange(100).repeat(5))
-    assert copied["p_value"] == pytest.approx(once["p_value"])
-    assert copied["difference_interval"] == pytest.approx(once["difference_interval"])
+    assert copied.p_value == pytest.approx(once.p_value)
+    assert copied.difference_interval == pytest.approx(once.difference_interval)
     one_video = paired_difference(changes_of(20, 0, 400), np.arange(400).clip(min=19))
-    assert one_video["verdict"] == "unclear"
+    assert one_video.verdict == "unclear"
 
 
 def test_the_interval_agrees_with_the_verdict_and_covers_the_truth():
@@ -50,8 +50,8 @@ def test_the_interval_agrees_with_the_verdict_and_covers_the_truth():
         found = paired_difference(
             rng.choice([1, -1, 0], 60, p=[0.2, 0.1, 0.7]).repeat(sizes), np.arange(60).repeat(sizes)
         )
-        low, high = found["difference_interval"]
-        assert {"better": low >= 0, "worse": high <= 0, "unclear": low <= 0 <= high}[found["verdict"]]
+        low, high = found.difference_interval
+        assert {"better": low >= 0, "worse": high <= 0, "unclear": low <= 0 <= high}[found.verdict]
         covered.append(low <= 0.1 <= high)
     assert np.mean(covered) > 0.92
 

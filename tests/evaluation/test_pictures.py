@@ -14,6 +14,7 @@ from vitkit.evaluation import charts
 from vitkit.evaluation.explanation import heat_map, overlay
 from vitkit.evaluation.metrics import Scorecard
 from vitkit.formats.opening import open_model
+from vitkit.heads.tasks import SINGLE_LABEL
 
 SIGLIP = {"pooling": "attention", "use_cls_token": False}
 
@@ -82,8 +83,8 @@ def test_hiding_the_hottest_patches_hurts_more_than_hiding_random_ones(merges):
 
 
 def test_confusion_matrix_of_1000_classes_shows_the_worst():
-    truth, scorecard = torch.arange(1000).repeat(3), Scorecard([f"class {i}" for i in range(1000)])
-    scorecard.add(torch.eye(1000)[truth.where(truth != 777, 12)], truth)
+    truth, scorecard = np.tile(np.arange(1000), 3), Scorecard([f"class {i}" for i in range(1000)], SINGLE_LABEL)
+    scorecard.add(np.eye(1000)[np.where(truth == 777, 12, truth)], np.eye(1000)[truth])
     labels = [label.get_text() for label in charts.confusion(scorecard).axes[0].get_yticklabels()]
     assert len(labels) == charts.MOST_CLASSES and labels[:2] == ["class 777", "class 12"]
 
@@ -92,8 +93,8 @@ def test_confusion_matrix_of_1000_classes_shows_the_worst():
 def test_a_chart_draws_a_name_in_any_installed_script(name):
     if charts._fonts_for([name])[1] and not os.environ.get("CI"):
         pytest.skip("needs the Noto fonts")
-    scorecard = Scorecard([name, "dog", "bird"])
-    scorecard.add(torch.eye(3), torch.arange(3))
+    scorecard = Scorecard([name, "dog", "bird"], SINGLE_LABEL)
+    scorecard.add(np.eye(3), np.eye(3))
     figure = charts.confusion(scorecard)
     with warnings.catch_warnings(action="error"):  # matplotlib warns of each glyph that it lacks.
         figure.savefig(io.BytesIO())

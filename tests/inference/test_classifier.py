@@ -12,13 +12,11 @@ import torch
 import transformers as hf
 from helpers import TINY, make_photos, pairs, picture, tiny_model
 from PIL import Image
-from sklearn import metrics
 
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
-from vitkit.evaluation.metrics import Scorecard, f1_interval, wilson_interval
 from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
-from vitkit.inference.streaming import stream_outputs
+from vitkit.inference.streaming import stream_batches
 
 
 def test_predictions_are_the_models_in_order(trained):
@@ -65,26 +63,6 @@ def test_evaluate_matches_labels_by_name(cli, trained, photos, tmp_path):
     assert "'pink', which the model lacks" in cli(
         "evaluate", trained, make_photos(tmp_path / "other", 1, ["pink"]), fails=True
     )
-
-
-def test_metrics_match_scikit_learn_and_scipy():
-    torch.manual_seed(0)
-    truth = torch.randint(7, (300,))
-    logits, scorecard = torch.randn(300, 7) + 2 * torch.eye(7)[truth], Scorecard("abcdefg")
-    for batch in zip(logits.split(64), truth.split(64), strict=True):
-        scorecard.add(*batch)
-    summary, said = scorecard.summary(), logits.argmax(1)
-    assert summary["accuracy"] == pytest.approx(metrics.accuracy_score(truth, said))
-    assert summary["top5_accuracy"] == pytest.approx(metrics.top_k_accuracy_score(truth, logits, k=5))
-    assert summary["f1"] == pytest.approx(metrics.f1_score(truth, said, average="macro"))
-    assert summary["per_class"]["c"]["recall"] == pytest.approx((said[truth == 2] == 2).float().mean().item())
-    from scipy import stats
-
-    assert wilson_interval(40, 50) == pytest.approx(
-        tuple(stats.binomtest(40, 50).proportion_ci(method="wilson")), abs=1e-5
-    )
-    interval = f1_interval(summary["f1"], scorecard, None)
-    assert interval == pytest.approx(summary["accuracy_interval"], abs=0.02)  # The classes are even.
 
 
 def test_embed_writes_the_pooled_output(cli, trained, photos, tmp_path):
@@ -149,13 +127,9 @@ def test_device_decoding_takes_only_files_that_it_reads_like_the_reader(tmp_path
     assert [file.name for file in files if decoder.plain_jpeg(file)] == ["plain.jpg"]
     assert decoder([files[2].read_bytes()]) is not None
     engine = TorchEngine(model, torch.device("cpu"))
-    for (_, ours), (_, usual) in zip(
-        *(stream_outputs(engine, processor, files, on) for on in (True, False)), strict=True
-    ):
-        if isinstance(usual, Exception):
-            assert str(ours) == str(usual)
-        else:
-            assert torch.allclose(ours.logits, usual.logits, atol=0.01)
+    (ours,), (usual,) = (stream_batches(engine, processor, files, on) for on in (True, False))
+    assert str(ours.errors) == str(usual.errors) and list(ours.errors) == [1]
+    assert torch.allclose(ours.outputs.logits, usual.outputs.logits, atol=0.01)
 
 
 @pytest.mark.parametrize(("block", "changes"), [(1, {"pooling": "cls_mean"}), (0, {"norm_before_blocks": True})])

@@ -14,8 +14,8 @@ import pytest
 from helpers import free_port, python
 
 import vitkit
-from vitkit.jobs import cluster, parts, ray_session, worker
-from vitkit.jobs.tasks import model_identity
+from vitkit.jobs import cluster, parts, ray_session
+from vitkit.jobs.resuming import model_identity
 
 # Starts a cluster, and runs the command against its address in another process.
 JOINING = """
@@ -40,9 +40,8 @@ def test_a_local_cluster_keeps_to_loopback_and_outlives_a_worker(cli, headed, ph
     """The job is begun in one process, continued on Ray, and finished in one process again."""
     images = [file.read_bytes() for file in sorted(photos.rglob("*.png"))] * 20 + [b"no picture"]
     pq.write_table(pa.table({"id": range(len(images)), "image": images}), data := tmp_path / "all.parquet")
-    monkeypatch.setattr(worker, "_CHUNK_ROWS", 20)
     monkeypatch.setattr(parts, "_FEWEST_ROWS", 20)
-    vitkit.predict(headed, data, output=(out := tmp_path / "out"))
+    vitkit.predict(headed, data, output=(out := tmp_path / "out"), batch_size=20)
     expected, (first, *later) = rows(out), parts.part_files(out)
     for part in later:
         part.unlink()

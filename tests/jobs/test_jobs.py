@@ -16,15 +16,16 @@ from helpers import picture
 import vitkit
 from vitkit.data.inputs.shards import ShardReader, shard_entries
 from vitkit.data.options import InputOptions
-from vitkit.jobs import parts, worker
+from vitkit.inference.engines import pytorch
+from vitkit.jobs import parts
 from vitkit.jobs.folder import claimed
 
 # Dies, with no chance to tidy up, just before the Nth rename.
 KILLED = """
 import os, signal, sys
 from vitkit.cli import main
-from vitkit.jobs import parts, worker
-worker._CHUNK_ROWS, parts._FEWEST_ROWS, parts.SAVE_SECONDS = 5, 10, 0
+from vitkit.jobs import parts
+parts._FEWEST_ROWS, parts.SAVE_SECONDS = 10, 0
 left, replace = int(sys.argv[1]), os.replace
 
 def dying(*paths):
@@ -34,13 +35,13 @@ def dying(*paths):
     replace(*paths)
 
 os.replace = dying
-main(sys.argv[2:])
+main([*sys.argv[2:], "--batch-size", "5"])
 """
 
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(worker, "_CHUNK_ROWS", 5)
+    monkeypatch.setattr(pytorch, "usual_batch_size", lambda tokens, device: 5)
     monkeypatch.setattr(parts, "_FEWEST_ROWS", 10)
 
 
@@ -176,7 +177,7 @@ def test_a_slow_job_saves_often_into_few_files(tmp_path, monkeypatch):
     for second in range(60):
         monkeypatch.setattr(parts.time, "monotonic", lambda second=second: second)
         rows = pa.table({"id": range(4 * second, 4 * second + 4), "error": pa.nulls(4, pa.string())})
-        writer.add(worker.Chunk(4 * second, 4 * second + 4, rows, no_drift))
+        writer.add(parts.Chunk([(4 * second, 4 * second + 4)], rows, no_drift))
         assert len(ids(tmp_path)) > 4 * (second - 5)
     assert len(list(tmp_path.iterdir())) == 1
 

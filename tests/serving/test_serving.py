@@ -87,8 +87,8 @@ def test_the_hubs_client(desk, url):
         assert_same([{"predictions": answer, "status": answer[0].status}], [expected])
     assert [each.label for each in client.image_classification(file, top_k=1)] == [answer[0].label]
 
-    ((_, outputs),) = classifier.outputs([file])
-    logits = outputs.logits.sort(descending=True).values
+    (batch,) = classifier.batches([file])
+    logits = batch.outputs.logits[0].sort(descending=True).values
     for name, scores in {"none": logits, "sigmoid": logits.sigmoid(), "softmax": logits.softmax(0)}.items():
         answer = client.image_classification(file, function_to_apply=name, top_k=2)
         assert [each.score for each in answer] == pytest.approx(scores[:2].tolist(), abs=1e-4)

@@ -1,45 +1,49 @@
 """What the commands return. Each shows as a table, in a terminal and in a notebook."""
 
 import html
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from ..evaluation.verdict import comparison_notes
+from ..support.answers import Answer, answer_text
 from ..support.score_notes import score_notes
+from ..support.serialising import to_dict
 from ..support.text import first_few, html_table, printable
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from ..evaluation.comparison import Comparison
     from ..evaluation.scoring import LabelledAnswer, Scored
+    from ..jobs.run import JobCounts
 
+T = TypeVar("T")
 _MOST_ROWS = 30
 
 
+@dataclass(repr=False)
 class Result:
-    """`metrics` is what the command prints with --json, and `output` is the folder or file that it wrote, if any.
+    """`metrics` is what the command prints with --json."""
 
-    A subclass's annotations name the keys of `metrics` that are also attributes, and that its table shows.
-    """
+    output: Path | None = field(default=None, kw_only=True)  # the folder or file that it wrote
 
-    def __init__(self, metrics: dict[str, Any], output: str | Path | None = None) -> None:
-        self.metrics = metrics
-        self.output = None if output is None else Path(output)
-        vars(self).update({name: metrics.get(name) for name in inspect.get_annotations(type(self))})
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        return to_dict(self)
 
     @property
     def accuracy(self) -> float | None:
         """None if there were no images to score."""
         return self.metrics.get("accuracy")
 
+    def _shown(self) -> dict[str, Any]:
+        """The rows of its table."""
+        return {each.name.replace("_", " "): getattr(self, each.name) for each in fields(self) if each.repr}
+
     def _rows(self) -> list[tuple[str, str]]:
-        rows = _scores(self.metrics) if "accuracy_interval" in self.metrics else {}
-        rows |= {name.replace("_", " "): getattr(self, name) for name in inspect.get_annotations(type(self))}
-        rows["output"] = self.output
-        return [(name, _shown(value)) for name, value in rows.items() if value is not None]
+        return [(name, _short(value)) for name, value in self._shown().items() if value is not None]
 
     def __repr__(self) -> str:
         rows = [(printable(name), printable(value)) for name, value in self._rows()]
@@ -50,7 +54,9 @@ class Result:
         return html_table(self._rows())
 
 
-def _scores(metrics: dict[str, Any]) -> dict[str, Any]:
+def _score_rows(metrics: dict[str, Any]) -> dict[str, Any]:
+    if "accuracy_interval" not in metrics:
+        return {}
     low, high = metrics["accuracy_interval"]
     rows = {"accuracy": f"{metrics['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"}
     if "largest_class_share" in metrics:  # An older run.json lacks it.
@@ -60,10 +66,10 @@ def _scores(metrics: dict[str, Any]) -> dict[str, Any]:
     return rows | {"images scored": metrics["count"], "notes": " ".join(score_notes(metrics)) or None}
 
 
-def _shown(value: Any) -> str:
+def _short(value: Any) -> str:
     """A long list is cut short, and a list of records is counted."""
     if isinstance(value, dict):
-        return first_few(f"{name}: {_shown(each)}" for name, each in value.items()) or "none"
+        return first_few(f"{name}: {_short(each)}" for name, each in value.items()) or "none"
     if isinstance(value, list):
         return str(len(value)) if any(isinstance(each, dict | list) for each in value) else first_few(value) or "none"
     if isinstance(value, float):
@@ -71,51 +77,54 @@ def _shown(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-class Training(Result):
-    scored_by: str | None
-    model: str
-    method: str
-    classes: list[str]
-    url: str | None  # if it was pushed
-
-
-class Demo(Result):
-    example: str  # an image to try the model on
-
-
+@dataclass(repr=False)
 class Evaluation(Result):
+    scored: "Scored"
     split: str
-    drift: bool  # whether the images, taken together, are unlike the training images
-    skipped: list[str]
+    data: str
+    comparison: "Comparison | None"
 
-    def __init__(self, metrics: dict[str, Any], output: Path | None, scored: "Scored") -> None:
-        super().__init__(metrics, output)
-        self._scored = scored
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        metrics = self.scored.record() | {"split": self.split, "data": self.data, "skipped": self.skipped}
+        return metrics | {"against": self.comparison.record()} if self.comparison else metrics
+
+    @property
+    def drift(self) -> bool:
+        """Whether the images, taken together, are unlike the training images."""
+        return self.scored.drift.is_found
+
+    @property
+    def skipped(self) -> list[str]:
+        return list(self.scored.sample.skipped)
 
     @property
     def against(self) -> dict[str, Any] | None:
         """The comparison with an older model, if one was given: its `verdict`, what was `mended`, what `broke`."""
         return self.metrics.get("against")
 
-    @cached_property
+    @property
     def answers(self) -> list["LabelledAnswer"]:
         """The file, label, predicted label and score of each image. `pandas.DataFrame` takes them."""
-        return self._scored.answers()
+        return self.scored.answers
 
     @property
     def classes(self) -> list[str]:
         """The rows and columns of the confusion matrix. With several labels an image, the last is "(no label)"."""
-        return self._scored.confusion_classes
+        card = self.scored.scorecard
+        return [*card.classes, "(no label)"] if card.task.is_multi_label else card.classes
 
     @cached_property
     def confusion_matrix(self) -> "np.ndarray":
         """Counts, with a row for each true class and a column for each predicted one."""
-        return self._scored.confusion_matrix()
+        from ..evaluation.confusion import Confusion
 
-    def _rows(self) -> list[tuple[str, str]]:
-        if self.against is None:
-            return super()._rows()
-        return [*super()._rows(), ("against", " ".join([f"{self.against['model']}.", *comparison_notes(self.against)]))]
+        return Confusion(self.scored.scorecard).matrix(range(len(self.classes)))
+
+    def _shown(self) -> dict[str, Any]:
+        against = self.comparison and " ".join([f"{self.comparison.model}.", *self.comparison.notes()])
+        rows = {"split": self.split, "drift": self.drift, "skipped": self.skipped, "output": self.output}
+        return _score_rows(self.metrics) | rows | {"against": against}
 
     def _repr_html_(self) -> str:
         if len(self.classes) > _MOST_ROWS:
@@ -124,29 +133,10 @@ class Evaluation(Result):
         return super()._repr_html_() + html_table([["true \\ predicted", *self.classes], *rows])
 
 
-class Calibration(Result):
-    temperature: float
-    calibration_error_before: float
-    calibration_error: float
-    split: str
-
-
-class Review(Result):
-    """Each list has its worst entry first. `review["outliers"]` is short for `review.metrics["outliers"]`."""
-
-    conflicts: list[list[dict[str, Any]]]
-    label_issues: list[dict[str, Any]]
-    near_duplicates: list[list[str]]
-    outliers: list[dict[str, Any]]
-    confused_classes: list[dict[str, Any]]
-    unlabelled: list[dict[str, Any]] | None  # the most useful first
-
-    def __getitem__(self, name: str) -> Any:
-        return self.metrics[name]
-
-
+@dataclass(repr=False)
 class Inspection(Result):
     layout: str
+    columns: dict[str, dict[str, list[str]]] = field(repr=False)  # table -> role -> the columns used
     classes: list[str]
     images: dict[str, int]  # by split
     splits: dict[str, dict[str, int]]  # the images of each class, by split
@@ -159,36 +149,31 @@ class Inspection(Result):
     warnings: list[str]
 
 
-class Prediction(TypedDict):
-    label: str
-    score: float
-    applies: NotRequired[bool]  # from a multi-label model
-
-
-class Answer(TypedDict):
-    """A line of `vitkit predict --json`. It has either predictions, the best first, or an error."""
-
-    path: str  # "image 3" for the third, if that is in memory
-    id: NotRequired[str | int | None]  # These three are for an image from a table.
-    source: NotRequired[str]
-    row: NotRequired[int]
-    predictions: NotRequired[list[Prediction]]
-    status: NotRequired[str]
-    sorted_to: NotRequired[list[str]]
-    error: NotRequired[str]
-
-
+@dataclass(repr=False)
 class Answers(Result):
     """One answer for each image, in order."""
 
-    count: int
-    unreadable: dict[str, str]  # path -> why
+    _answers: Iterable[Answer]
     drift: bool  # whether the images, taken together, are unlike the training images
+    job: "JobCounts | None" = None  # A job's answers stay on the disk until they are asked for.
 
-    def __init__(self, answers: list[Answer], drift: bool, output: str | Path | None) -> None:
-        unreadable = {each["path"]: each["error"] for each in answers if "error" in each}
-        super().__init__({"count": len(answers), "unreadable": unreadable, "drift": drift}, output)
-        self.answers = answers
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        counts = to_dict(self.job) if self.job else {"count": self.count, "unreadable": self.unreadable}
+        return counts | {"drift": self.drift}
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        return list(self._answers)
+
+    @property
+    def count(self) -> int:
+        return self.job.count if self.job else len(self.answers)
+
+    @cached_property
+    def unreadable(self) -> dict[str, str]:
+        """Path -> why."""
+        return {each["path"]: each["error"] for each in self if "error" in each}
 
     @property
     def labels(self) -> list[str | None]:
@@ -196,75 +181,51 @@ class Answers(Result):
         return [each["predictions"][0]["label"] if "predictions" in each else None for each in self]
 
     def __len__(self) -> int:
-        return len(self.answers)
+        return self.count
 
     def __iter__(self) -> Iterator[Answer]:
-        return iter(self.answers)
+        return iter(self._answers)
 
     def __getitem__(self, index: int) -> Answer:
         return self.answers[index]
 
     def _rows(self) -> list[tuple[str, str]]:
+        if self.job:
+            return [(name, _short(value)) for name, value in self.metrics.items()]
         rows = [(each["path"], answer_text(each)) for each in self.answers[:_MOST_ROWS]]
         return [*rows, ("...", f"{len(self):,} in all")] if len(self) > _MOST_ROWS else rows
 
 
-class StoredAnswers(Answers):
-    """Those of a job. They stay in its Parquet files until they are asked for, and a loop holds only a few."""
-
-    def __init__(self, metrics: dict[str, Any], output: str | Path) -> None:
-        self.metrics, self.output = metrics, Path(output)
-        self.count, self.drift = metrics["count"], metrics["drift"]
-        self._folder = self.output.absolute()
-
-    @cached_property
-    def answers(self) -> list[Answer]:  # type: ignore[override]
-        return list(self)
+@dataclass(repr=False)
+class Embeddings(Result):
+    count: int  # Of a job, this includes the rows that hold an error.
+    width: int
+    _failures: Iterable[Answer]
+    job: "JobCounts | None" = None
 
     @cached_property
-    def unreadable(self) -> dict[str, str]:  # type: ignore[override]
-        return {each["path"]: each["error"] for each in self if "error" in each}
+    def metrics(self) -> dict[str, Any]:
+        counts = to_dict(self.job) if self.job else {"count": self.count, "unreadable": self.unreadable}
+        return counts | {"width": self.width, "output": str(self.output)}
 
-    def __len__(self) -> int:
-        return self.count
+    @cached_property
+    def unreadable(self) -> list[str]:
+        """The files that have no vector."""
+        return [each["path"] for each in self._failures if "error" in each]
 
-    def __iter__(self) -> Iterator[Any]:
-        from ..jobs.parts import read_rows
-
-        for row in read_rows(self._folder, ["id", "source", "row", "predictions", "status", "error"]):
-            yield {"path": str(row["id"])} | {name: cell for name, cell in row.items() if cell is not None}
-
-    def _rows(self) -> list[tuple[str, str]]:
-        return [(name, _shown(value)) for name, value in self.metrics.items()]
+    def _shown(self) -> dict[str, Any]:
+        return self.metrics
 
 
-def answer_text(answer: Answer) -> str:
-    if "error" in answer:
-        return f"error: {answer['error']}"
-    said = _listed([each for each in answer["predictions"] if each.get("applies", True)]) or "no label"
-    if others := _listed([each for each in answer["predictions"] if not each.get("applies", True)]):
-        said += f" | not: {others}"
-    return f"{said} ({answer['status']})" if "status" in answer else said
-
-
-def _listed(predictions: list[Prediction]) -> str:
-    return "; ".join(f"{each['label']} {each['score']:.3f}" for each in predictions)
-
-
+@dataclass(repr=False)
 class Explanation(Result):
     label: str
     score: float
     method: str
-
-    @property
-    def heat(self) -> list[list[float]]:
-        """Each patch's relevance, row by row."""
-        return self.metrics["heat"]
-
-    @property
-    def similar(self) -> list[dict[str, Any]]:
-        """With `train_data`, the file, label and similarity of the training photos that are most like this one."""
-        return self.metrics.get("similar", [])
+    heat: list[list[float]] = field(repr=False)  # each patch's relevance, row by row
+    # With `train_data`: the file, label and similarity of the training photos that are most like this one
+    similar: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    similar_are_learnt: bool | None = field(default=None, repr=False)
 
     def _repr_html_(self) -> str:
         from ..pages.rendering import thumbnail
@@ -272,30 +233,7 @@ class Explanation(Result):
         return f'<img src="{thumbnail(self.output, 448)}" alt="{html.escape(self.label)}">{super()._repr_html_()}'
 
 
-class Embeddings(Result):
-    count: int
-    width: int
-    unreadable: list[str]  # the files that have no vector
-
-
-class StoredEmbeddings(Embeddings):
-    """Those of a job. `count` includes the rows that hold an error."""
-
-    def __init__(self, metrics: dict[str, Any], output: str | Path) -> None:
-        self.metrics, self.output = metrics, Path(output)
-        self.count, self.width = metrics["count"], metrics["width"]
-        self._folder = self.output.absolute()
-
-    @cached_property
-    def unreadable(self) -> list[str]:  # type: ignore[override]
-        from ..jobs.parts import read_rows
-
-        return [str(row["id"]) for row in read_rows(self._folder, ["id", "error"]) if row["error"]]
-
-    def _rows(self) -> list[tuple[str, str]]:
-        return [(name, _shown(value)) for name, value in self.metrics.items()]
-
-
+@dataclass(repr=False)
 class Cache(Result):
     folder: str
     images: int
@@ -304,6 +242,7 @@ class Cache(Result):
     archive_bytes: int
 
 
+@dataclass(repr=False)
 class Costs(Result):
     grid_h: int
     grid_w: int
@@ -313,35 +252,93 @@ class Costs(Result):
     total_params: int
     macs: int
     flops: int
-    context_tokens: int | None  # with several frames
+    context_tokens: int | None = None  # with several frames
 
 
-class Optimization(Result):
-    chosen: str
-    improved: bool
-    speedup: float
-    drop: float  # in points of accuracy
-    most_drop: float | None  # to expect on new images
-    judged_on: str
-    candidates: list[dict[str, Any]]
-
-
+@dataclass(repr=False)
 class Export(Result):
     format: str
     max_logit_difference: float
 
 
-class Push(Result):
-    url: str
-    visibility: str
-    files: list[str]
-    deleted: list[str]
-    space_url: str | None
+@dataclass(repr=False)
+class Refresh(Result):
+    refreshed: list[str]
+
+
+class Key(Generic[T]):
+    """An attribute of a `Recorded` result. It is None if the record lacks it."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, result: Result, _: type) -> T:
+        return cast(T, result.metrics.get(self._name))
+
+
+class Recorded(Result):
+    """A view of a record whose keys vary with the run, such as the results in a run.json of any release."""
+
+    def __init__(self, metrics: dict[str, Any], output: str | Path | None = None) -> None:
+        super().__init__(output=None if output is None else Path(output))
+        self.metrics = metrics
+
+    def _shown(self) -> dict[str, Any]:
+        keys = [name for name, each in vars(type(self)).items() if isinstance(each, Key)]
+        rows = {name.replace("_", " "): self.metrics.get(name) for name in keys}
+        return _score_rows(self.metrics) | rows | {"output": self.output}
+
+
+class Training(Recorded):
+    scored_by = Key[str | None]()
+    model = Key[str]()
+    method = Key[str]()
+    classes = Key[list[str]]()
+    url = Key[str | None]()  # if it was pushed
+
+
+class Demo(Recorded):
+    example = Key[str]()  # an image to try the model on
+
+
+class Calibration(Recorded):
+    temperature = Key[float]()
+    calibration_error_before = Key[float]()
+    calibration_error = Key[float]()
+    split = Key[str]()
+
+
+class Review(Recorded):
+    """Each list has its worst entry first. `review["outliers"]` is short for `review.metrics["outliers"]`."""
+
+    conflicts = Key[list[list[dict[str, Any]]]]()
+    label_issues = Key[list[dict[str, Any]]]()
+    near_duplicates = Key[list[list[str]]]()
+    outliers = Key[list[dict[str, Any]]]()
+    confused_classes = Key[list[dict[str, Any]]]()
+    unlabelled = Key[list[dict[str, Any]] | None]()  # the most useful first
+
+    def __getitem__(self, name: str) -> Any:
+        return self.metrics[name]
+
+
+class Optimization(Recorded):
+    chosen = Key[str]()
+    improved = Key[bool]()
+    speedup = Key[float]()
+    drop = Key[float]()  # in points of accuracy
+    most_drop = Key[float | None]()  # to expect on new images
+    judged_on = Key[str]()
+    candidates = Key[list[dict[str, Any]]]()
+
+
+class Push(Recorded):
+    url = Key[str]()
+    visibility = Key[str]()
+    files = Key[list[str]]()
+    deleted = Key[list[str]]()
+    space_url = Key[str | None]()
 
     def __init__(self, metrics: dict[str, Any], lines: Sequence[str]) -> None:
         super().__init__(metrics)
         self.lines = lines  # what was sent, and who can see it, in words
-
-
-class Refresh(Result):
-    refreshed: list[str]

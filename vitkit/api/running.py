@@ -2,24 +2,27 @@
 
 import logging
 from argparse import BooleanOptionalAction
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ..data.options import InputOptions, ReadOptions
 from ..serving.process import Server
+from ..support.answers import USUAL_TOP_K, Answer
 from ..support.common_options import Device, Model, Overwrite
 from ..support.options import Option, choice, part, path, switch, text, whole
 from . import results
 from .arguments import Arguments, command
-from .shared import JobOptions, Speed, TrainData
+from .shared import JobOptions, Speed, TrainData, optional_path
 
 if TYPE_CHECKING:
-    from ..data.inputs import Input
+    from ..data.inputs.sources import Inputs
     from ..heads.out_of_distribution import Drift
-    from ..jobs.tasks import Task
+    from ..inference.runners import Predictor, Runner
+    from ..jobs.run import JobCounts
 
 logger = logging.getLogger("vitkit")
 _DATA = "image files, folders, archives, manifests, Parquet files or Hub datasets; labels are not needed"
@@ -38,13 +41,18 @@ class Predict(JobOptions, InputOptions, Speed, Arguments):
     model: Model
     images: Images
     _: KW_ONLY
-    top_k: Annotated[int, whole("labels to give for each image, or more if more apply", metavar="K")] = 5
+    top_k: Annotated[int, whole("labels to give for each image, or more if more apply", metavar="K")] = USUAL_TOP_K
     csv: Annotated[str | Path | None, path("also write a table", "FILE")] = None
     abstain: Annotated[bool | None, _ABSTAIN] = None
     sort_into: Annotated[str | Path | None, path("copy each file into a folder for its class", "DIR")] = None
     link: Annotated[bool, switch("with --sort-into, make links in place of copies")] = False
     output: Annotated[str | Path | None, path("write the answers there as Parquet files, and print none", "DIR")] = None
     overwrite: Overwrite = False
+
+    def runner(self) -> "Predictor":
+        from ..inference.runners import Predictor
+
+        return Predictor(str(self.model), part(self.given, Speed), self.top_k, self.abstain)
 
 
 @command(Predict)
@@ -60,10 +68,10 @@ def predict(args: Predict) -> results.Answers:
     from ..heads.out_of_distribution import Drift
 
     if args.output:
-        return results.StoredAnswers(_predict_job(args), args.output)
+        return _predict_job(args, Path(args.output))
     drift = Drift()
     records = list(each_answer(args, drift))
-    answers = results.Answers(records, drift.is_found, args.csv or args.sort_into)
+    answers = results.Answers(records, drift.is_found, output=optional_path(args.csv or args.sort_into))
     for name, error in answers.unreadable.items():
         if len(answers.unreadable) == len(answers):
             raise ValueError(f"no image could be read; {name}: {error}")
@@ -71,72 +79,26 @@ def predict(args: Predict) -> results.Answers:
     return answers
 
 
-def _predict_job(args: Predict) -> dict[str, Any]:
-    from ..jobs.tasks import Predicting
-
-    if args.csv or args.sort_into or args.link:
-        raise ValueError("--output writes Parquet files only; drop it, or drop --csv, --sort-into and --link")
-    metrics = _run_job(Predicting(str(args.model), part(args.given, Speed), args.top_k, args.abstain), args)
-    if metrics["drift"]:
-        logger.warning(DRIFT_ADVICE)
-    return metrics
-
-
-def _run_job(task: "Task", args: "Predict | Embed") -> dict[str, Any]:
-    from ..data.inputs.sources import Inputs
-    from ..jobs.run import run_job
-
-    inputs = Inputs(args.images, args, is_strict=True)
-    metrics = run_job(task, inputs, Path(str(args.output)), args.resume, args.overwrite, args.cluster)
-    inputs.report_passed_over()
-    if metrics["unreadable"]:
-        logger.warning(f"{metrics['unreadable']:,} of {metrics['count']:,} images could not be read")
-    return metrics
-
-
-def _refuse_job_options(args: JobOptions) -> None:
-    if args.resume or args.cluster:
-        raise ValueError(f"{'--resume' if args.resume else '--cluster'} goes with --output DIR; add that, or drop it")
-
-
-def each_answer(args: Predict, drift: "Drift") -> Iterator[Any]:
+def each_answer(args: Predict, drift: "Drift") -> Iterator[Answer]:
     """The records of `predict` as they come, in bounded memory."""
-    from .. import architecture
-    from ..data.inputs import with_results
-    from ..data.inputs.sources import Inputs
-    from ..inference.classifier import Classifier
+    from ..inference.answer_files import answer_file, csv_writer
     from ..inference.sorting import Sorter
-    from ..support.answers import as_record
-    from .prediction_table import prediction_table
 
-    _refuse_job_options(args)
     if args.link and not args.sort_into:
         raise ValueError("--link goes with --sort-into DIR; add that, or drop it")
-    inputs = Inputs(args.images, args)
-    if args.csv or args.sort_into:  # Their outputs are checked against the inputs before the first answer.
-        inputs.sources = list(inputs.sources)
-    csv = prediction_table(Path(args.csv), args.overwrite, str(args.model), inputs) if args.csv else nullcontext()
-    with csv as table:
-        images, has_ids = inputs.with_ids()
-        files = _files_to_sort(images, Path(args.sort_into), args.link) if args.sort_into else []
-        classifier = Classifier(args.model, **part(args.given, Speed))
-        abstains = classifier.abstainer is not None if args.abstain is None else args.abstain
-        sorter = Sorter(Path(args.sort_into), classifier, inputs.paths, args.link) if args.sort_into else None
-        if sorter:
-            waiting = set(sorter.not_yet_sorted(each.image or each.name for each in files))
-            images = (each for each in files if (each.image or each.name) in waiting)
-        if table:
-            table.begin(abstains, has_ids, classifier.task is architecture.Task.MULTI_LABEL)
-        answers = with_results(images, lambda images: classifier.stream(images, args.top_k, abstains, drift))
-        for each, answer in answers:
-            record = as_record(each.name, answer)
-            if each.source:
-                record |= {"id": each.id, "source": each.source, "row": each.row}
-            if sorter and "error" not in record:
-                record["sorted_to"] = sorter.place(record | {"path": each.image})
-            if table:
-                table.add(record)
-            yield record
+    runner, inputs = args.runner(), _inputs(args, has_output=bool(args.csv or args.sort_into))
+    images, has_ids = inputs.with_ids()
+    table = args.csv and answer_file(csv_writer, Path(args.csv), args.overwrite, runner, inputs, has_ids)
+    with table or nullcontext() as write:
+        sorter = Sorter(Path(args.sort_into), runner, inputs.paths, args.link) if args.sort_into else None
+        for batch in runner.run(sorter.not_yet_sorted(images) if sorter else images, drift):
+            if write:
+                write(batch)
+            for answered in batch:
+                record = answered.record()
+                if sorter and "error" not in record:
+                    record["sorted_to"] = sorter.place(Path(answered.input.image), record)
+                yield record
     if drift.is_found:
         logger.warning(DRIFT_ADVICE)
     if sorter:
@@ -144,19 +106,34 @@ def each_answer(args: Predict, drift: "Drift") -> Iterator[Any]:
     inputs.report_passed_over()
 
 
-def _files_to_sort(images: Iterable["Input"], folder: Path, link: bool) -> list["Input"]:
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"{folder} is a file; give --sort-into a folder")
-    files = []
-    for each in images:
-        if not (each.error or isinstance(each.image, str)):
-            raise ValueError(
-                "--sort-into copies files, and some of these images are in memory or in a table; save them, or drop it"
-            )
-        if link and each.image not in (None, each.name):
-            raise ValueError(f"{each.name} is in an archive, where no link can lead; drop --link")
-        files.append(each)
-    return files
+def _inputs(args: "Predict | Embed", has_output: bool) -> "Inputs":
+    """Outside a job."""
+    from ..data.inputs.sources import Inputs
+
+    if args.resume or args.cluster:
+        raise ValueError(f"{'--resume' if args.resume else '--cluster'} goes with --output DIR; add that, or drop it")
+    inputs = Inputs(args.images, args)
+    if has_output:  # It is checked against them before the first answer.
+        inputs.sources = list(inputs.sources)
+    return inputs
+
+
+def _predict_job(args: Predict, output: Path) -> results.Answers:
+    from ..jobs.parts import StoredAnswers
+
+    if args.csv or args.sort_into or args.link:
+        raise ValueError("--output writes Parquet files only; drop it, or drop --csv, --sort-into and --link")
+    counts, drift = _run_job(args.runner(), args, output)
+    if drift.is_found:
+        logger.warning(DRIFT_ADVICE)
+    return results.Answers(StoredAnswers(output.absolute()), drift.is_found, counts, output=output)
+
+
+def _run_job(runner: "Runner", args: "Predict | Embed", output: Path) -> tuple["JobCounts", "Drift"]:
+    from ..data.inputs.sources import Inputs
+    from ..jobs.run import run_job
+
+    return run_job(runner, Inputs(args.images, args, is_strict=True), output, args.resume, args.overwrite, args.cluster)
 
 
 @dataclass(frozen=True)
@@ -196,18 +173,35 @@ class Explain(ReadOptions, Arguments):
 @command(Explain)
 def explain(args: Explain) -> results.Explanation:
     """Draw where a model looked."""
-    from ..architecture import Task
     from ..data.sources import load_data
-    from ..evaluation.explanation import write_explanation
-    from ..formats.opening import read_architecture
+    from ..evaluation.explanation import explained, find_label, with_similar
+    from ..evaluation.similar import given_photos
+    from ..formats.opening import open_model
+    from ..heads.predictions import task_if_any
+    from ..inference.training_set import TrainingSet
+    from ..support.machine import pick_device
+    from ..support.outputs import output_file
+    from ..support.ownership import model_files
 
-    train_data = None
+    source, file, output = str(args.model), str(args.image), Path(args.output)
+    if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+        raise ValueError(f"--output {output} must end in .png, .jpg or .webp")
+    if args.label is not None and args.method == "rollout":
+        raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
+    model, data = open_model(source, as_transformers=True).to(pick_device(args.device)), None
+    labels, task = model.config.labels, task_if_any(model.config.task)
     if args.train_data is not None:
-        config = read_architecture(args.model)
-        train_data = load_data(args.train_data, args, config.labels, multi_label=config.task is Task.MULTI_LABEL)
-    options = args.method, args.label, args.overwrite, args.device, train_data
-    metrics = write_explanation(str(args.model), str(args.image), Path(args.output), *options)
-    return results.Explanation(metrics, args.output)
+        data = load_data(args.train_data, args, labels, multi_label=task is not None and task.is_multi_label)
+    with output_file(output, args.overwrite, chain([file], model_files(source), data.files() if data else ())) as draft:
+        found = explained(model, file, args.method, None if args.label is None else find_label(args.label, labels))
+        result = results.Explanation(found.label, found.score, args.method, found.heat.tolist(), output=output)
+        picture = found.picture
+        if data:
+            photos = given_photos(data, source, TrainingSet.if_any(source))
+            picture, result.similar = with_similar(found, model, file, photos)
+            result.similar_are_learnt = photos.are_learnt
+        picture.save(draft)
+    return result
 
 
 @dataclass(frozen=True)
@@ -230,21 +224,29 @@ def embed(args: Embed) -> results.Embeddings:
 
     `images` are as for `predict`.
     """
-    from ..data.inputs.sources import Inputs
-    from ..inference.embedding import write_embeddings
+    from tqdm.auto import tqdm
 
-    model, speed = str(args.model), part(args.given, Speed)
+    from ..inference.answer_files import answer_file, embeddings_writer
+    from ..inference.runners import Embedder
+    from ..jobs.parts import StoredAnswers
+
+    runner, output = Embedder(str(args.model), part(args.given, Speed)), Path(args.output)
     if args.is_job:
-        from ..formats.opening import read_architecture
-        from ..jobs.tasks import Embedding
-
-        metrics = _run_job(Embedding(model, speed), args)
-        del metrics["drift"]
-        return results.StoredEmbeddings(metrics | {"width": read_architecture(model).hidden_size}, args.output)
-    _refuse_job_options(args)
-    inputs = Inputs(args.images, args)
-    inputs.sources = list(inputs.sources)  # The output is checked against them first.
-    return results.Embeddings(write_embeddings(model, inputs, Path(args.output), args.overwrite, **speed), args.output)
+        counts, _ = _run_job(runner, args, output)
+        return results.Embeddings(counts.count, runner.width, StoredAnswers(output.absolute()), counts, output=output)
+    inputs = _inputs(args, has_output=True)
+    images, has_ids = inputs.with_ids()
+    count, failures = 0, list[Answer]()
+    with answer_file(embeddings_writer, output, args.overwrite, runner, inputs, has_ids) as write:
+        for batch in runner.run(tqdm(images, "encoding", unit="img", leave=False, delay=2)):
+            write(batch)
+            for answered in batch:
+                if answered.error is None:
+                    count += 1
+                else:
+                    logger.warning(f"{answered.input.name}: {answered.error}")
+                    failures.append(answered.record())
+    return results.Embeddings(count, runner.width, failures, output=output)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,6 +264,6 @@ def cache(args: Cache) -> results.Cache:
     if args.clear:
         store.clear_store()
         archives.clear()
-    size = sum(status.st_size for status in store.shards_in(store.store_folder()).values())
-    encoded = {"folder": str(store.store_folder()), "images": store.count_records("features"), "bytes": size}
-    return results.Cache(encoded | {"limit_bytes": cache_limit(), "archive_bytes": archives.stored_bytes()})
+    folder = store.store_folder()
+    size = sum(status.st_size for status in store.shards_in(folder).values())
+    return results.Cache(str(folder), store.count_records("features"), size, cache_limit(), archives.stored_bytes())

@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ from .. import api
 from ..api import running
 from ..api.arguments import Arguments
 from ..api.learning import Review, Train
-from ..api.results import answer_text
 from ..data.options import ReadOptions
+from ..support.answers import SOME_UNREADABLE, answer_text
 from ..support.machine import CACHE_LIMIT_VARIABLE, import_torch_quickly, keep_threads_to_cores
 from ..support.options import declared, flag_of
 from ..training.methods import get_method
 from . import tables
 
-Output = Iterator[tuple[dict[str, Any], list[str]]]
+Output = Iterator[tuple[Mapping[str, Any], list[str]]]
 
 
 def hide_loading_bars() -> None:
@@ -91,8 +91,8 @@ def evaluate(args: Arguments) -> Output:
     lines += tables.abstention(scores)
     if result.drift:
         lines.append("These photos are unlike the training photos. To do better on such photos, train on both.")
-    if result.against:
-        lines += ["", *tables.comparison(result.against)]
+    if result.comparison:
+        lines += ["", *tables.comparison(result.comparison)]
     if result.output:
         lines.append(f"Wrote {result.output}. It holds thumbnails of the photos, so share it as you would them.")
     yield scores, lines
@@ -115,7 +115,6 @@ def predict(args: running.Predict) -> Output:
     import_torch_quickly()
     from ..formats.opening import read_plain
     from ..heads.out_of_distribution import Drift
-    from ..support.answers import SOME_UNREADABLE
 
     if not read_plain(args.model):  # Otherwise transformers is never imported.
         hide_loading_bars()
@@ -178,18 +177,18 @@ def serve(args: running.Serve) -> Output:
 
 
 def inspect(args: Arguments) -> Output:
-    found = api.inspect(**args.given).metrics
-    yield found, tables.inspection(found)
+    result = api.inspect(**args.given)
+    yield result.metrics, tables.inspection(result)
 
 
 def tokens(args: Arguments) -> Output:
-    costs = api.tokens(**args.given).metrics
-    yield costs, tables.costs(costs)
+    result = api.tokens(**args.given)
+    yield result.metrics, tables.costs(result)
 
 
 def explain(args: Arguments) -> Output:
     result = api.explain(**args.given)
-    similar = tables.similar(result.similar, result.metrics.get("similar_are_learnt", False))
+    similar = tables.similar(result.similar, bool(result.similar_are_learnt))
     yield result.metrics, [f"{result.label} {result.score:.3f}", *similar, f"Wrote {result.output}"]
 
 

@@ -1,11 +1,14 @@
 """Results as lines for a terminal."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..evaluation.verdict import comparison_notes
+from ..api.results import Costs, Inspection
 from ..support.score_notes import score_notes
 from ..support.text import first_few, printable
+
+if TYPE_CHECKING:
+    from ..evaluation.comparison import Comparison
 
 _MOST_ROWS = 30
 _WHY_NO_PROMISE = {
@@ -52,21 +55,21 @@ def abstention(scores: dict[str, Any]) -> list[str]:
     return [f"{sure['answered']:.0%} of the answers are sure: {accuracy(sure)}"]
 
 
-def comparison(against: dict[str, Any]) -> list[str]:
+def comparison(against: "Comparison") -> list[str]:
     lists = {
         "mended": [
             f"{each['file']}: {_labels(each['label'])}, was taken for {_labels(each['old_predicted'])}"
-            for each in against["mended"]
+            for each in against.changed(1)
         ],
         "broke": [
             f"{each['file']}: {_labels(each['label'])}, is now taken for {_labels(each['predicted'])}"
-            for each in against["broke"]
+            for each in against.changed(-1)
         ],
     }
-    return [f"Against {against['model']}:", *_listed(lists, _MOST_ROWS), *comparison_notes(against)]
+    return [f"Against {against.model}:", *_listed(lists, _MOST_ROWS), *against.notes()]
 
 
-def similar(photos: list[dict[str, Any]], are_learnt: bool) -> list[str]:
+def similar(photos: Sequence[dict[str, Any]], are_learnt: bool) -> list[str]:
     lines = [
         f"  {number}. {_labels(each['label'])} (similarity {each['similarity']:.2f}): {each['file']}"
         for number, each in enumerate(photos, 1)
@@ -94,17 +97,14 @@ def training(results: dict[str, Any], output: object) -> list[str]:
 
 
 def review(found: dict[str, Any]) -> list[str]:
-    def names(label: str | list[str]) -> str:
-        return label if isinstance(label, str) else " + ".join(label) or "(none)"
-
     lists = {
         "conflicts, with copies of one photo under different labels": [
-            first_few((f"{each['path']} is {names(each['label'])}" for each in group), 3)
+            first_few((f"{each['path']} is {_labels(each['label'])}" for each in group), 3)
             for group in found["conflicts"]
         ],
         "labels that the images disagree with": [
-            f"{each['score']:.0%} likely wrong: {each['path']} is labelled {names(each['label'])}, "
-            f"and looks like {names(each['suggested'])}"
+            f"{each['score']:.0%} likely wrong: {each['path']} is labelled {_labels(each['label'])}, "
+            f"and looks like {_labels(each['suggested'])}"
             for each in found["label_issues"]
         ],
         "groups of near-duplicates": [first_few(group, 3) for group in found["near_duplicates"]],
@@ -119,7 +119,7 @@ def review(found: dict[str, Any]) -> list[str]:
     if "unlabelled" not in found:
         return lines
     new = [
-        each["path"] if each["suggested"] is None else f"{each['path']} looks like {names(each['suggested'])}"
+        each["path"] if each["suggested"] is None else f"{each['path']} looks like {_labels(each['suggested'])}"
         for each in found["unlabelled"]
     ]
     return [*lines, *_listed({"photos to label, the most useful first": new}, 10)]
@@ -151,34 +151,32 @@ def per_class(scores: dict[str, Any]) -> list[str]:
     return table([[title, "precision", "recall", "F1", "images"], *rows])
 
 
-def inspection(found: dict[str, Any]) -> list[str]:
-    splits = found["splits"]
-    rows = [[name, *(counts.get(name, 0) for counts in splits.values())] for name in found["classes"]]
-    lines = table([["class", *splits], *rows, ["(images)", *found["images"].values()]])
-    kind = "multi-label" if found["multi_label"] else "one label an image"
-    lines += ["", f"{len(rows)} classes, {kind}; imbalance (largest class over smallest) {found['imbalance']:.1f}"]
-    lines += [f"layout: {found['layout']}"]
+def inspection(found: Inspection) -> list[str]:
+    rows = [[name, *(counts.get(name, 0) for counts in found.splits.values())] for name in found.classes]
+    lines = table([["class", *found.splits], *rows, ["(images)", *found.images.values()]])
+    kind = "multi-label" if found.multi_label else "one label an image"
+    lines += ["", f"{len(rows)} classes, {kind}; imbalance (largest class over smallest) {found.imbalance:.1f}"]
     lists = {
-        "unreadable": [f"{name}: {why}" for name, why in found["unreadable"].items()],
-        "ignored": [f"{name}: {why}" for name, why in found["ignored"].items()],
-        "identical across splits": [" = ".join(group) for group in found["duplicates_across_splits"]],
-        "identical under two labels": [" = ".join(group) for group in found["duplicates_across_labels"]],
+        "unreadable": [f"{name}: {why}" for name, why in found.unreadable.items()],
+        "ignored": [f"{name}: {why}" for name, why in found.ignored.items()],
+        "identical across splits": [" = ".join(group) for group in found.duplicates_across_splits],
+        "identical under two labels": [" = ".join(group) for group in found.duplicates_across_labels],
     }
-    return [*lines, *_listed(lists, _MOST_ROWS)]
+    return [*lines, f"layout: {found.layout}", *_listed(lists, _MOST_ROWS)]
 
 
-def costs(figures: dict[str, int]) -> list[str]:
-    titles = {
-        "num_patches": "patches",
-        "seq_len": "sequence length",
-        "proj_params": "projection parameters",
-        "total_params": "total parameters",
-        "macs": "multiply-adds",
-        "flops": "FLOPs",
-        "context_tokens": "patch tokens of all frames",
+def costs(found: Costs) -> list[str]:
+    figures = {
+        "patches": found.num_patches,
+        "sequence length": found.seq_len,
+        "projection parameters": found.proj_params,
+        "total parameters": found.total_params,
+        "multiply-adds": found.macs,
+        "FLOPs": found.flops,
+        "patch tokens of all frames": found.context_tokens,
     }
-    rows = [[title, f"{figures[key]:,}"] for key, title in titles.items() if key in figures]
-    return table([["grid", f"{figures['grid_h']} x {figures['grid_w']}"], *rows])
+    rows = [[title, f"{figure:,}"] for title, figure in figures.items() if figure is not None]
+    return table([["grid", f"{found.grid_h} x {found.grid_w}"], *rows])
 
 
 def optimization(result: dict[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from ..support.text import first_few, printable
-from .confusion import classes_to_show, confusions
+from .confusion import Confusion
 from .metrics import Scorecard
 
 MOST_CLASSES = 30
@@ -72,14 +72,14 @@ def learning_curves(history: list[dict[str, float]]) -> Figure:
 
 def confusion(scorecard: Scorecard) -> Figure:
     """For a model's card. Past MOST_CLASSES, it has the classes that are most often confused."""
-    counts, names = confusions(scorecard), [*scorecard.classes, "(extra)"]
-    shown, title = classes_to_show(counts, MOST_CLASSES), "Confusion matrix"
-    if len({i for pair in counts for i in pair}) > len(shown):
+    confused, names = Confusion(scorecard), [*scorecard.classes, "(extra)"]
+    shown, title = confused.to_show(MOST_CLASSES), "Confusion matrix"
+    if len(shown) < len(confused.occurring):
         title = f"Confusion matrix: the {MOST_CLASSES} most confused of {len(scorecard.classes)} classes"
     totals = Counter[int]()
-    for (true, _), count in counts.items():
+    for (true, _), count in confused.counts.items():
         totals[true] += count
-    matrix = np.array([[counts[i, j] for j in shown] for i in shown])
+    matrix = confused.matrix(shown)
     shares = matrix / np.array([[max(totals[i], 1)] for i in shown])
 
     side = 3.5 + 0.24 * len(shown)

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,26 +11,27 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from ..architecture import Task
-from ..data.splits import LabelledData
-from ..formats.opening import open_model
+from ..heads.predictions import task_if_any, to_scores
+from ..heads.tasks import task_of
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
-from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
 from ..network import AttentionPool
-from ..support.answers import to_scores
-from ..support.machine import pick_device
-from ..support.outputs import output_file
-from ..support.ownership import model_files
 from ..support.text import clean_label, first_few
 from ..vit import patch_grid
 from .charts import photo_row
-from .similar import Photos, find_similar, given_photos
+from .similar import Photos, find_similar
 
 COLOURS = colormaps["inferno"]
 _SIDES = 448, 1024  # of the picture's longer side
 _LEAST_ROW_WIDTH = 640
+
+
+class Explained(NamedTuple):
+    picture: Image.Image  # the image under its heat map
+    heat: Tensor
+    label: str
+    score: float
 
 
 def heat_map(
@@ -123,55 +122,26 @@ def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.
 
 
 def explained(
-    model: ViTForImageClassification, file: Any, image: Image.Image, method: str = "gradient", target: int | None = None
-) -> tuple[Image.Image, Tensor, Tensor]:
-    """The file's `image` under its heat map; the map; and the logits."""
-    processor = model.image_processor
+    model: ViTForImageClassification, file: Any, method: str = "gradient", target: int | None = None
+) -> Explained:
+    image, processor = read_image(file, min_side=_SIDES[1], bit_depth=None), model.image_processor
     heat, logits = heat_map(model, processor(file, return_tensors="pt").pixel_values[0], method, target)
     size, box = processor.geometry(*image.size)
     seen = tuple(edge / side for edge, side in zip(box, size * 2, strict=True))
-    return overlay(image, require_finite(heat), seen), heat, require_finite(logits)
+    (scores,) = to_scores(require_finite(logits).numpy()[None], model.config.problem_type)
+    target = int(logits.argmax()) if target is None else target
+    picture = overlay(image, require_finite(heat), seen)
+    return Explained(picture, heat, model.config.labels[target], float(scores[target]))
 
 
-def write_explanation(
-    source: str,
-    file: str,
-    output: Path,
-    method: str,
-    label: str | None,
-    overwrite: bool,
-    device: str | None = None,
-    train_data: LabelledData | None = None,
-) -> dict[str, Any]:
-    if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
-        raise ValueError(f"--output {output} must end in .png, .jpg or .webp")
-    if label is not None and method == "rollout":
-        raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
-    inputs = chain([file], model_files(source), train_data.files() if train_data else ())
-    with output_file(output, overwrite, inputs) as draft:
-        image = read_image(file, min_side=_SIDES[1], bit_depth=None)
-        model = open_model(source, as_transformers=True).to(pick_device(device))
-        labels = model.config.labels
-        target = None if label is None else _find_label(clean_label(label), labels)
-        picture, heat, logits = explained(model, file, image, method, target)
-        target = int(logits.argmax()) if target is None else target
-        score = float(to_scores(logits.numpy(), model.config.problem_type)[target])
-        found = {"label": labels[target], "score": score, "method": method, "output": str(output)}
-        if train_data:
-            photos = given_photos(train_data, source, TrainingSet.if_any(source))
-            picture, found["similar"] = _with_similar(picture, model, file, labels[target], photos)
-            found["similar_are_learnt"] = photos.are_learnt
-        picture.save(draft)
-    return found | {"heat": heat.tolist()}
-
-
-def _with_similar(
-    picture: Image.Image, model: ViTForImageClassification, file: str, label: str, given: Photos
+@torch.no_grad()
+def with_similar(
+    found: Explained, model: ViTForImageClassification, file: str, given: Photos
 ) -> tuple[Image.Image, list[dict[str, Any]]]:
     """The picture above the training photos that are most like the file, and a record of each."""
-    device = model.vit.norm.weight.device
+    picture, device = found.picture, model.vit.norm.weight.device
     pixels = model.image_processor(file, return_tensors="pt").pixel_values.to(device)
-    similar = find_similar(model, device, given, model.outputs(pixels).pooled.cpu(), [(label,)])
+    similar = find_similar(model, device, given, model.outputs(pixels).pooled.cpu().numpy(), [(found.label,)])
     photos, (nearest,) = similar.photos, similar.nearest
     indices = sorted(index for index, _ in nearest)
     sources = dict(zip(indices, photos.select(indices), strict=True))
@@ -183,15 +153,18 @@ def _with_similar(
     whole = Image.new("RGB", (row.width, picture.height + row.height), "white")
     whole.paste(picture, ((row.width - picture.width) // 2, 0))
     whole.paste(row, (0, picture.height))
-    is_single = model.config.task is not Task.MULTI_LABEL and photos.task is Task.SINGLE_LABEL
+    task = task_if_any(model.config.task)
+    if not (task and task.is_multi_label):  # The photos may still have several labels.
+        task = task_of(photos.task)
     return whole, [
-        {"file": photos.describe(index), "label": names[0] if is_single else names, "similarity": similarity}
+        {"file": photos.describe(index), "label": task.as_json(names), "similarity": similarity}
         for (index, similarity), names in zip(nearest, labels, strict=True)
     ]
 
 
-def _find_label(name: str, labels: list[str]) -> int:
+def find_label(label: str, labels: list[str]) -> int:
     """By its whole name, or by one of its synonyms ("tench" for "tench, Tinca tinca")."""
+    name = clean_label(label)
     found = [labels.index(name)] if name in labels else [i for i, each in enumerate(labels) if name in each.split(", ")]
     if len(found) != 1:
         choices = first_few([labels[i] for i in found] or labels)

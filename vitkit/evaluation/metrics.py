@@ -2,16 +2,62 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, eye_array, vstack
 
 from ..heads.tasks import Task, dense
 
+Interval = tuple[float, float]  # of 95% confidence
 
-def wilson_interval(right: float, count: float) -> tuple[float, float]:
-    """The 95% confidence interval of a proportion."""
+
+@dataclass(frozen=True)
+class ClassScores:
+    precision: float
+    recall: float
+    f1: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Fractions. `balanced_accuracy` and `f1` are means over the classes in the labels: others have no recall."""
+
+    accuracy: float
+    balanced_accuracy: float
+    f1: float
+    count: int
+    accuracy_interval: Interval
+    largest_class_share: float
+    calibration_error: float
+    per_class: dict[str, ClassScores]
+    top5_accuracy: float | None = None  # with one label an image
+
+
+@dataclass(frozen=True)
+class Abstention:
+    """The share of the images that get a sure answer, and how good those answers are."""
+
+    answered: float
+    count: int
+    accuracy: float | None = None
+    accuracy_interval: Interval | None = None
+    unknown: float | None = None  # the share that are unlike any training image
+
+
+class Judged(NamedTuple):
+    """Per image. `truth` and `predicted` have ones for its classes."""
+
+    truth: csr_array
+    predicted: csr_array
+    right: np.ndarray
+    confidence: np.ndarray
+
+
+def wilson_interval(right: float, count: float) -> Interval:
+    """Of a proportion."""
     z = 1.959964
     centre, half = right + z * z / 2, z * (right * (count - right) / count + z * z / 4) ** 0.5
     return max(0.0, (centre - half) / (count + z * z)), min(1.0, (centre + half) / (count + z * z))
@@ -19,7 +65,7 @@ def wilson_interval(right: float, count: float) -> tuple[float, float]:
 
 def grouped_interval(
     share: float, count: int, groups: np.ndarray | None, weights: np.ndarray | None = None
-) -> tuple[float, float]:
+) -> Interval:
     """The images of one of the `groups` tend to be right or wrong together, so they count for less.
 
     So do all images, if a few of them have most of the `weights` in the share.
@@ -30,12 +76,12 @@ def grouped_interval(
     return wilson_interval(share * independent, independent)
 
 
-def f1_interval(f1: float, scorecard: "Scorecard", groups: np.ndarray | None) -> tuple[float, float]:
-    """The 95% confidence interval of macro F1, in which the images of a small class weigh as much as those of a large.
+def f1_interval(f1: float, scorecard: "Scorecard", groups: np.ndarray | None) -> Interval:
+    """Of macro F1, in which the images of a small class weigh as much as those of a large.
 
     A bootstrap would be too narrow, since it can never draw a mistake for a class that has shown none.
     """
-    truth = scorecard.rows("truth")
+    truth = scorecard.truth
     weights = truth @ (1 / np.maximum(truth.sum(0), 1))
     return grouped_interval(f1, scorecard.count, groups, weights)
 
@@ -45,90 +91,97 @@ def with_interval(accuracy: float, count: int) -> str:
     return f"{accuracy:.1%} of {count} images (95% interval {low:.1%} to {high:.1%})"
 
 
+def class_ids(rows: csr_array) -> list[list[int]]:
+    return [ids.tolist() for ids in np.split(rows.indices, rows.indptr[1:-1])]
+
+
 class Scorecard:
     """What was true and what was predicted for each image so far."""
 
     def __init__(self, classes: Sequence[str], task: Task) -> None:
         self.classes, self.task = list(classes), task
         self.count = 0
-        self._batches: list[dict[str, Any]] = []
-        self._own_metrics: list[str] = []
+        self._batches: list[Judged] = []
+        self._task_totals = Counter[str]()
         # Two classes with one name (ImageNet's "crane") are one class to labels that are matched by name.
         first = {name: i for i, name in reversed(list(enumerate(classes)))}
         self._to_first = eye_array(len(classes), dtype=bool, format="csr")[[first[name] for name in classes]]
 
-    def add(self, logits: np.ndarray, labels: Any) -> dict[str, Any]:
-        """Returns what was kept of each image."""
+    def add(self, logits: np.ndarray, labels: Any) -> Judged:
         if not np.isfinite(logits).all():
             raise FloatingPointError("the model's outputs are not finite; its weights are damaged")
         truth = csr_array(self.task.applying(dense(labels))) @ self._to_first
         predicted = csr_array(self.task.decide(logits)) @ self._to_first
-        batch = self.task.metrics(logits, (truth @ self._to_first.T).toarray())
-        self._own_metrics = list(batch)
-        batch |= {"truth": truth, "predicted": predicted, "right": (truth != predicted).sum(1) == 0}
-        batch["confidence"] = self.task.confidence(logits)
-        self._batches.append(batch)
+        for name, values in self.task.metrics(logits, (truth @ self._to_first.T).toarray()).items():
+            self._task_totals[name] += values.sum().item()
+        self._batches.append(Judged(truth, predicted, (truth != predicted).sum(1) == 0, self.task.confidence(logits)))
         self.count += len(logits)
-        return batch
+        return self._batches[-1]
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        """Per image: "right" or "confidence"."""
-        return np.concatenate([batch[name] for batch in self._batches])
+    @property
+    def truth(self) -> csr_array:
+        return _stacked([batch.truth for batch in self._batches])
 
-    def rows(self, name: str) -> csr_array:
-        """Ones for the classes in each image's "truth", or in what was "predicted"."""
-        return vstack([batch[name] for batch in self._batches], format="csr").astype(float).sorted_indices()
+    @property
+    def predicted(self) -> csr_array:
+        return _stacked([batch.predicted for batch in self._batches])
 
-    def class_ids(self, name: str) -> list[list[int]]:
-        rows = self.rows(name)
-        return [ids.tolist() for ids in np.split(rows.indices, rows.indptr[1:-1])]
+    @property
+    def right(self) -> np.ndarray:
+        return np.concatenate([batch.right for batch in self._batches])
 
-    def labels(self, name: str) -> list[str | list[str]]:
-        """Each image's "truth", or what was "predicted", by name."""
-        return [self.task.as_json([self.classes[i] for i in ids]) for ids in self.class_ids(name)]
+    @property
+    def confidence(self) -> np.ndarray:
+        return np.concatenate([batch.confidence for batch in self._batches])
+
+    def names(self, rows: csr_array) -> list[str | list[str]]:
+        """Each image's classes in `truth` or `predicted`."""
+        return [self.task.as_json([self.classes[i] for i in ids]) for ids in class_ids(rows)]
 
     def calibration(self, bins: int = 10) -> list[tuple[float, float, int]]:
         """Mean confidence, accuracy and count, for each band of confidence that has images."""
-        confidences, right = self["confidence"], self["right"]
+        confidences, right = self.confidence, self.right
         bands = np.minimum((confidences * bins).astype(int), bins - 1)
         masks = (bands == band for band in np.unique(bands))
         return [(float(confidences[mask].mean()), float(right[mask].mean()), int(mask.sum())) for mask in masks]
 
-    def summary(self, groups: np.ndarray | None = None) -> dict[str, Any]:
-        """Fractions. `balanced_accuracy` and `f1` are means over the classes in the labels: others have no recall."""
-        per_class, accuracy = self._per_class(), float(self["right"].mean())
-        labelled = [each for each in per_class.values() if each["count"]]
-        return {
-            "accuracy": accuracy,
-            **{name: float(self[name].mean()) for name in self._own_metrics},
-            "balanced_accuracy": float(np.mean([each["recall"] for each in labelled])) if labelled else 0.0,
-            "f1": float(np.mean([each["f1"] for each in labelled])) if labelled else 0.0,
-            "count": self.count,
-            "accuracy_interval": grouped_interval(accuracy, self.count, groups),
-            "largest_class_share": max(Counter(map(tuple, self.class_ids("truth"))).values()) / self.count,
-            "calibration_error": sum(abs(sure - right) * n for sure, right, n in self.calibration()) / self.count,
-            "per_class": per_class,
-        }
+    def summary(self, groups: np.ndarray | None = None) -> Scores:
+        per_class, accuracy = self._per_class(), float(self.right.mean())
+        labelled = [each for each in per_class.values() if each.count]
+        return Scores(
+            accuracy=accuracy,
+            balanced_accuracy=float(np.mean([each.recall for each in labelled])) if labelled else 0.0,
+            f1=float(np.mean([each.f1 for each in labelled])) if labelled else 0.0,
+            count=self.count,
+            accuracy_interval=grouped_interval(accuracy, self.count, groups),
+            largest_class_share=max(Counter(map(tuple, class_ids(self.truth))).values()) / self.count,
+            calibration_error=sum(abs(sure - right) * n for sure, right, n in self.calibration()) / self.count,
+            per_class=per_class,
+            **{name: total / self.count for name, total in self._task_totals.items()},
+        )
 
-    def abstention(self, is_sure: np.ndarray, groups: np.ndarray | None = None) -> dict[str, Any]:
-        """The share of the images that get a sure answer, and how good those answers are."""
-        right = self["right"][is_sure]
-        scores: dict[str, Any] = {"answered": len(right) / self.count, "count": len(right)}
-        if len(right):
-            accuracy, own_groups = float(right.mean()), None if groups is None else groups[is_sure]
-            scores |= {"accuracy": accuracy, "accuracy_interval": grouped_interval(accuracy, len(right), own_groups)}
-        return scores
+    def abstention(self, is_sure: np.ndarray, groups: np.ndarray | None = None) -> Abstention:
+        right = self.right[is_sure]
+        if not len(right):
+            return Abstention(0.0, 0)
+        accuracy, own_groups = float(right.mean()), None if groups is None else groups[is_sure]
+        interval = grouped_interval(accuracy, len(right), own_groups)
+        return Abstention(len(right) / self.count, len(right), accuracy, interval)
 
-    def _per_class(self) -> dict[str, dict[str, Any]]:
-        truth, predicted = self.rows("truth"), self.rows("predicted")
+    def _per_class(self) -> dict[str, ClassScores]:
+        truth, predicted = self.truth, self.predicted
         hits, labelled, said = (truth * predicted).sum(0), truth.sum(0), predicted.sum(0)
         occurring = np.flatnonzero(labelled + said).tolist() or range(len(self.classes))
         return {
-            self.classes[i]: {
-                "precision": float(hits[i] / max(said[i], 1)),
-                "recall": float(hits[i] / max(labelled[i], 1)),
-                "f1": float(2 * hits[i] / max(labelled[i] + said[i], 1)),
-                "count": int(labelled[i]),
-            }
+            self.classes[i]: ClassScores(
+                precision=float(hits[i] / max(said[i], 1)),
+                recall=float(hits[i] / max(labelled[i], 1)),
+                f1=float(2 * hits[i] / max(labelled[i] + said[i], 1)),
+                count=int(labelled[i]),
+            )
             for i in occurring
         }
+
+
+def _stacked(batches: list[csr_array]) -> csr_array:
+    return vstack(batches, format="csr").astype(float).sorted_indices()

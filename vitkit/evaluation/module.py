@@ -7,6 +7,7 @@ import numpy as np
 from datasets import Features, List, Value
 
 from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL
+from ..support.serialising import to_dict
 from .metrics import Scorecard
 
 _FROM_ANSWERS = "accuracy", "balanced_accuracy", "f1"
@@ -41,7 +42,7 @@ class Vitkit(evaluate.Metric):
             logits, names = task.logits_of(predicted) if are_chances else predicted, _FROM_ANSWERS + _FROM_SCORES
         scorecard = Scorecard([str(i) for i in range(logits.shape[1])], task)
         scorecard.add(logits, task.label_rows(targets, logits.shape[1]))
-        return {name: value for name, value in scorecard.summary().items() if name in names}
+        return {name: value for name, value in to_dict(scorecard.summary()).items() if name in names}
 
 
 def _require_a_score_per_class(scores: np.ndarray, targets: np.ndarray) -> None:

@@ -4,14 +4,38 @@
 change together, so the unit of chance is the group.
 """
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 _LEVEL, _Z = 0.05, 1.959964
+_FINDINGS = {
+    "better": "the new model is better, by more than chance",
+    "worse": "the new model is worse, by more than chance",
+    "unclear": "the difference may be chance",
+}
 
 
-def paired_difference(changes: np.ndarray, groups: np.ndarray | None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class PairedDifference:
+    count: int
+    difference: float  # the new accuracy less the old
+    difference_interval: list[float]
+    p_value: float
+    verdict: str
+
+    @property
+    def finding(self) -> str:
+        p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
+        return f"{_FINDINGS[self.verdict]} ({p_value})"
+
+    @property
+    def points(self) -> str:
+        low, high = self.difference_interval
+        return f"{100 * self.difference:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def paired_difference(changes: np.ndarray, groups: np.ndarray | None) -> PairedDifference:
     group = np.arange(len(changes)) if groups is None else np.unique(groups, return_inverse=True)[1]
     gains, sizes = np.bincount(group, changes).astype(int), np.bincount(group)
     difference, p_value = float(changes.mean()), sign_flip_p_value(gains)
@@ -23,13 +47,7 @@ def paired_difference(changes: np.ndarray, groups: np.ndarray | None) -> dict[st
         verdict, low = "better", max(low, 0.0)
     else:
         verdict, high = "worse", min(high, 0.0)
-    return {
-        "count": len(changes),
-        "difference": difference,
-        "difference_interval": [low, high],
-        "p_value": p_value,
-        "verdict": verdict,
-    }
+    return PairedDifference(len(changes), difference, [low, high], p_value, verdict)
 
 
 def sign_flip_p_value(gains: np.ndarray) -> float:

@@ -15,12 +15,12 @@ from ..data.splits import Split
 from ..pages.rendering import render, thumbnail
 from ..support.machine import map_ahead
 from ..support.score_notes import score_notes
+from ..support.serialising import to_dict
 from .comparison import Comparison
-from .confusion import classes_to_show, confusions
-from .metrics import f1_interval, grouped_interval
+from .confusion import Confusion
+from .metrics import Interval, class_ids, f1_interval, grouped_interval
 from .scoring import MOST_MISTAKES, Scored
 from .similar import Similar
-from .verdict import comparison_notes
 
 _MATRIX_CLASSES = 40
 # Of all the scored photos on a page, and of all the training photos. A pixel of pure noise takes about a byte.
@@ -32,7 +32,7 @@ _DEEPEST_NAME = 3
 def write_report(
     path: Path, model: str, data: str, scored: Scored, similar: Similar | None, comparison: Comparison | None
 ) -> None:
-    summary, photos = scored.summary(), _photos(scored, comparison)
+    skipped, photos = scored.sample.skipped, _photos(scored, comparison)
     if similar:
         for mistake, neighbours in zip(scored.mistakes, similar.nearest, strict=True):
             photos[mistake.place]["similar"] = [each.place for each in neighbours]
@@ -40,63 +40,58 @@ def write_report(
         "classes": scored.scorecard.classes,
         "multiLabel": scored.scorecard.task.is_multi_label,
         "isCompared": comparison is not None,
-        "perClass": _per_class(scored.scorecard.classes, summary),
+        "perClass": _per_class(scored),
         "matrix": _matrix(scored),
         "photos": list(photos.values()),
         "training": _training_photos(similar) if similar else {},
     }
-    against = comparison.record() if comparison else None
     page = render(
         "evaluation/report.html.jinja",
         content,
         model=model,
         data=data,
-        summary=summary,
-        notes=score_notes(summary),
-        headlines=_headlines(scored, summary),
-        against=against,
-        old_model=against and last_name(against["model"]),
-        verdict=against and comparison_notes(against),
+        scored=scored,
+        notes=score_notes(scored.record()),
+        headlines=_headlines(scored),
+        against=comparison,
+        old_model=comparison and last_name(comparison.model),
         are_learnt=similar and similar.are_learnt,
         searched=len(similar.photos) if similar else 0,
-        calibration=scored.scorecard.calibration(),
-        skipped=zip(_short_names(scored.skipped), scored.skipped.values(), strict=True) if scored.skipped else None,
+        skipped=zip(_short_names(skipped), skipped.values(), strict=True) if skipped else None,
     )
     path.write_text(page, "utf-8")
 
 
-def _headlines(scored: Scored, summary: dict[str, Any]) -> list[tuple[str, float, tuple[float, float]]]:
-    scorecard, groups = scored.scorecard, scored.split.groups
-    headlines = [("Accuracy", summary["accuracy"], summary["accuracy_interval"])]
-    if not scorecard.task.is_multi_label and len(scorecard.classes) > 5:
-        top5 = summary["top5_accuracy"]
-        headlines.append(("Top-5 accuracy", top5, grouped_interval(top5, scorecard.count, groups)))
-    if any(each["count"] for each in summary["per_class"].values()):  # With several labels an image, all may have none.
-        headlines.append(("Macro F1", summary["f1"], f1_interval(summary["f1"], scorecard, groups)))
+def _headlines(scored: Scored) -> list[tuple[str, float, Interval]]:
+    scores, scorecard, groups = scored.scores, scored.scorecard, scored.split.groups
+    headlines = [("Accuracy", scores.accuracy, scores.accuracy_interval)]
+    if (top5 := scores.top5_accuracy) is not None and len(scorecard.classes) > 5:
+        headlines.append(("Top-5 accuracy", top5, grouped_interval(top5, scores.count, groups)))
+    if any(each.count for each in scores.per_class.values()):  # With several labels an image, all may have none.
+        headlines.append(("Macro F1", scores.f1, f1_interval(scores.f1, scorecard, groups)))
     return headlines
 
 
-def _per_class(classes: list[str], summary: dict[str, Any]) -> list[dict[str, Any]]:
+def _per_class(scored: Scored) -> list[dict[str, Any]]:
     """The worst first. Those with no images of their own come last."""
-    ids = {name: i for i, name in reversed(list(enumerate(classes)))}
-    rows = [scores | {"id": ids[name]} for name, scores in summary["per_class"].items()]
+    ids = {name: i for i, name in reversed(list(enumerate(scored.scorecard.classes)))}
+    rows = [to_dict(scores) | {"id": ids[name]} for name, scores in scored.scores.per_class.items()]
     return sorted(rows, key=lambda row: (not row["count"], row["f1"]))
 
 
 def _matrix(scored: Scored) -> dict[str, Any]:
-    counts = confusions(scored.scorecard)
-    shown = classes_to_show(counts, _MATRIX_CLASSES)
-    is_whole = len(shown) == len({i for cell in counts for i in cell})
-    return {"ids": shown, "counts": [[counts[i, j] for j in shown] for i in shown], "isWhole": is_whole}
+    confused = Confusion(scored.scorecard)
+    shown = confused.to_show(_MATRIX_CLASSES)
+    return {"ids": shown, "counts": confused.matrix(shown).tolist(), "isWhole": shown == confused.occurring}
 
 
 def _photos(scored: Scored, comparison: Comparison | None) -> dict[int, dict[str, Any]]:
     """By place: every mistake, the most confident first, and then every photo that was mended."""
     card = scored.scorecard
-    truth, predicted, confidence = card.class_ids("truth"), card.class_ids("predicted"), card["confidence"]
+    truth, predicted, confidence = class_ids(card.truth), class_ids(card.predicted), card.confidence
     changes = comparison.changes if comparison else np.zeros(card.count, int)
     order = np.argsort(confidence, kind="stable")[::-1]
-    wrong, mended = order[~card["right"][order]].tolist(), order[changes[order] > 0].tolist()
+    wrong, mended = order[~card.right[order]].tolist(), order[changes[order] > 0].tolist()
     pictures = _thumbnails(scored.split, wrong[:MOST_MISTAKES] + mended[:MOST_MISTAKES], _PIXELS)
     names = _short_names(map(scored.split.describe, range(card.count)))
     return {
@@ -117,10 +112,8 @@ def _photos(scored: Scored, comparison: Comparison | None) -> dict[int, dict[str
 def _training_photos(similar: Similar) -> dict[int, dict[str, Any]]:
     """By place. Each is on the page once, however many mistakes it is near."""
     photos, places = similar.photos, {each.place for neighbours in similar.nearest for each in neighbours}
-    names, pictures = (
-        _short_names(map(photos.describe, range(len(photos)))),
-        _thumbnails(photos, places, _TRAINING_PIXELS),
-    )
+    names = _short_names(map(photos.describe, range(len(photos))))
+    pictures = _thumbnails(photos, places, _TRAINING_PIXELS)
     return {i: {"name": names[i], "labels": photos.labels[i], "picture": pictures.get(i)} for i in places}
 
 

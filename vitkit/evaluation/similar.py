@@ -6,21 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from ..data.audit import audit, require_readable
 from ..data.splits import LabelledData, Labels, Split
 from ..features.encoder import Encoder
 from ..formats.opening import open_model
+from ..heads.features import unit_length
 from ..inference.classifier import Classifier
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
+from ..support.machine import batched
 from .scoring import Scored
 
 NEAREST = 3
 MOST_ENCODED = 2000  # besides those in the cache
+_QUERIES_AT_ONCE = 256
 logger = logging.getLogger("vitkit")
 
 
@@ -75,32 +76,33 @@ def similar_to_mistakes(
     else:
         return None
     model = open_model(source, as_transformers=True)
-    pooled = torch.from_numpy(np.stack([each.pooled for each in scored.mistakes]))
+    pooled = np.stack([each.pooled for each in scored.mistakes])
     labels = [scored.split.labels[each.place] or () for each in scored.mistakes]
     return find_similar(model, classifier.engine.device, photos, pooled, labels)
 
 
-@torch.no_grad()
 def find_similar(
-    model: ViTForImageClassification, device: torch.device, given: Photos, pooled: Tensor, labels: list[Labels]
+    model: ViTForImageClassification, device: torch.device, given: Photos, pooled: np.ndarray, labels: list[Labels]
 ) -> Similar:
     """The NEAREST photos to each of the `pooled` vectors. If none has its `labels`, also the nearest that does."""
     encoder = Encoder(model, device)
     photos = _affordable(given.split, encoder)
+    batches = encoder.batches(photos, title="encoding training photos")
+    vectors = np.concatenate([unit_length(features.pooled) for features in batches])
     kinds: dict[frozenset[str], int] = {}
     theirs, ours = (
-        torch.tensor([kinds.setdefault(frozenset(names or ()), len(kinds)) for names in each])
+        np.array([kinds.setdefault(frozenset(names or ()), len(kinds)) for names in each])
         for each in (photos.labels, labels)
     )
-    queries, start = F.normalize(pooled.float()), 0
-    nearest, alike = _Best(len(queries), NEAREST), _Best(len(queries), 1)
-    for rows in encoder.batches(photos, title="encoding training photos"):
-        cosines = queries @ F.normalize(torch.from_numpy(rows.pooled)).T  # (queries, photos)
-        nearest.add(cosines, start)
-        alike.add(cosines.masked_fill(ours[:, None] != theirs[start : start + len(rows)], -torch.inf), start)
-        start += len(rows)
-    pairs = zip(nearest.neighbours(), alike.neighbours(), strict=True)
-    return Similar(photos, [list(dict.fromkeys(first + more)) for first, more in pairs], given.are_learnt)
+    rows = (row for queries in batched(unit_length(pooled), _QUERIES_AT_ONCE) for row in np.stack(queries) @ vectors.T)
+    nearest = [_nearest(cosines, is_alike=theirs == kind) for cosines, kind in zip(rows, ours, strict=True)]
+    return Similar(photos, nearest, given.are_learnt)
+
+
+def _nearest(cosines: np.ndarray, is_alike: np.ndarray) -> list[Neighbour]:
+    order = np.argsort(-cosines, kind="stable")
+    places = dict.fromkeys([*order[:NEAREST].tolist(), *order[is_alike[order]][:1].tolist()])
+    return [Neighbour(place, float(cosines[place])) for place in places]
 
 
 def _affordable(photos: Split, encoder: Encoder) -> Split:
@@ -113,22 +115,3 @@ def _affordable(photos: Split, encoder: Encoder) -> Split:
         f"since a run encodes at most {MOST_ENCODED:,} for the cache; the next run adds more"
     )
     return photos.select(np.setdiff1d(np.arange(len(photos)), left_out))
-
-
-class _Best:
-    """For each query, the photos with the highest cosines so far."""
-
-    def __init__(self, queries: int, count: int) -> None:
-        self._cosines = torch.full((queries, count), -torch.inf)
-        self._places = torch.zeros(queries, count, dtype=torch.long)
-
-    def add(self, cosines: Tensor, start: int) -> None:
-        places = torch.arange(start, start + cosines.shape[1]).expand_as(cosines)
-        cosines, order = torch.cat([self._cosines, cosines], 1).sort(descending=True, stable=True)
-        count = self._cosines.shape[1]
-        self._cosines = cosines[:, :count]
-        self._places = torch.cat([self._places, places], 1).gather(1, order[:, :count])
-
-    def neighbours(self) -> list[list[Neighbour]]:
-        rows = zip(self._places.tolist(), self._cosines.tolist(), strict=True)
-        return [[each for each in map(Neighbour, *row) if each.similarity > -np.inf] for row in rows]

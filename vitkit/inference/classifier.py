@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..architecture import Architecture
 from ..formats.opening import int8_graph, open_model, optimized_precision, read_architecture, read_framing
 from ..framing import Framing
 from ..heads.abstainer import Abstainer
 from ..heads.out_of_distribution import Drift
+from ..heads.predictions import ranked, task_if_any
 from ..image_reading import ImageError, each_image
 from ..repository import expanded
-from ..support.answers import USUAL_TOP_K, Predictions, ranked
+from ..support.answers import USUAL_TOP_K
 from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine, EngineOutputs
 from .engines.choice import engine_for
 from .engines.onnx_runtime import OnnxEngine
-from .streaming import outputs_for, stream_outputs
+from .streaming import Batch, all_readable, outputs_for, stream_batches, with_progress
 from .training_set import TrainingSet, require_abstainer
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Classifier:
         if gpu_decode and self.engine.device.type != "cuda":
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
         self.labels: list[str] = self._architecture.labels
-        self.task = self._architecture.task
+        self.task = task_if_any(self._architecture.task)
         self.channels = self.framing.num_channels
 
     def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
@@ -107,34 +107,35 @@ class Classifier:
             answers.append(answer)
         return answers
 
-    def stream(
-        self, images: Any, top_k: int = USUAL_TOP_K, abstain: bool = False, drift: Drift | None = None
-    ) -> Iterator[tuple[Any, Any]]:
-        """Yield (image, its answer or its error) in order, holding only a few batches at a time.
-
-        With `abstain`, each image is also added to `drift`.
-        """
+    def stream(self, images: Any, top_k: int = USUAL_TOP_K, abstain: bool = False) -> Iterator[tuple[Any, Any]]:
+        """Yield (image, its answer or its error) in order, holding only a few batches at a time."""
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
         abstainer = (self.abstainer or require_abstainer(self.source)) if abstain else None
-        for image, outputs in self.outputs(each_image(images)):
-            if isinstance(outputs, ImageError):
-                yield image, outputs
-                continue
-            predictions = self.ranked(outputs.logits, top_k)
-            if abstainer is None:
-                yield image, predictions
-            else:
-                (status,) = abstainer.statuses(outputs.logits.numpy()[None], outputs.pooled.numpy()[None], drift)
-                yield image, {"predictions": predictions, "status": status}
 
-    def ranked(self, logits: Tensor, top_k: int) -> Predictions:
-        """One image's predictions, from its logits."""
-        return ranked(logits.numpy(), self.labels, self._architecture.problem_type, top_k)
+        def answer(outputs: EngineOutputs) -> list[Any]:
+            return [each if abstain else each["predictions"] for each in self.answers(outputs, top_k, abstainer)]
 
-    def outputs(self, images: Iterable[Any]) -> Iterator[tuple[Any, EngineOutputs | ImageError]]:
-        """Each image with its `logits` and `pooled` vector, or with its error."""
-        return stream_outputs(self.engine, self.framing, images, self._gpu_decode)
+        for batch in self.batches(each_image(images)):
+            yield from zip(batch.sources, batch.results(answer), strict=True)
+
+    def batches(self, images: Iterable[Any]) -> Iterator[Batch]:
+        return stream_batches(self.engine, self.framing, images, self._gpu_decode)
+
+    def answers(
+        self, outputs: EngineOutputs, top_k: int, abstainer: Abstainer | None, drift: Drift | None = None
+    ) -> list[dict[str, Any]]:
+        """Each image's "predictions", and with an abstainer its "status"."""
+        logits = outputs.logits.numpy()
+        predictions = ranked(logits, self.labels, self._architecture.problem_type, top_k)
+        if abstainer is None:
+            return [{"predictions": each} for each in predictions]
+        statuses = abstainer.statuses(logits, outputs.pooled.numpy(), drift)
+        return [{"predictions": each, "status": status} for each, status in zip(predictions, statuses, strict=True)]
+
+    def outputs(self, split: "Split", title: str) -> Iterator[EngineOutputs]:
+        """A batch at a time."""
+        return all_readable(with_progress(self.batches(split), title, len(split)), split)
 
     def logits_and_pooled(self, split: "Split", title: str) -> tuple[np.ndarray, np.ndarray]:
         outputs = outputs_for(split, self.engine, self.framing, title)

@@ -5,19 +5,18 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from ..architecture import Task
 from ..data.files import is_litter, walk_images
 from ..data.guesses import note_guess
+from ..data.inputs import Input
 from ..data.layouts.folders import UNDECIDED
 from ..heads.abstainer import SURE, UNKNOWN, UNSURE
+from ..support.answers import Answer
 from ..support.outputs import UNFINISHED, writing
 from ..support.ownership import digest
-from .classifier import Classifier
+from .runners import Predictor
 
 _NO_LABEL = "_no_label"
 _RESERVED = f"_{UNSURE}", f"_{UNKNOWN}", _NO_LABEL
@@ -26,39 +25,28 @@ _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)  #
 _MOST_NAME_BYTES = 200
 
 
-@dataclass
 class Sorter:
-    root: Path
-    classifier: Classifier
-    sources: Sequence[str]  # the files and folders to sort
-    link: bool = False
-    placed: int = 0
-    passed_over: int = 0
-    _folders: dict[str, str] = field(init=False)
-    _class_folders: set[str] = field(init=False)  # in one case, since a file system may ignore it
-    _sources_in_root: set[Path] = field(init=False)
-    _sorted_before: dict[str, str] = field(init=False)  # digest -> file
-    _run: str = field(init=False, default_factory=lambda: secrets.token_hex(4))
-
-    def __post_init__(self) -> None:
-        if self.classifier.task is Task.REGRESSION:
+    def __init__(self, root: Path, predictor: Predictor, sources: Sequence[str], link: bool) -> None:
+        """`sources` are the files and folders to sort."""
+        if root.exists() and not root.is_dir():
+            raise FileExistsError(f"{root} is a file; give --sort-into a folder")
+        classifier = predictor.classifier
+        if classifier.task is None:
             raise ValueError("a regression model has no classes to sort into; drop --sort-into")
-        if self.root.exists() and not self.root.is_dir():
-            raise FileExistsError(f"{self.root} is a file; give --sort-into a folder")
-        self._folders = folder_names(self.classifier.labels)
+        self.root, self.link, self._task = root, link, classifier.task
+        self.placed = self.passed_over = 0
+        self._run = secrets.token_hex(4)
+        self._folders = folder_names(classifier.labels)
+        # In one case, since a file system may ignore it
         self._class_folders = {name.casefold() for name in (*self._folders.values(), *_RESERVED)}
-        self._sources_in_root = {
-            path for path in map(_located, self.sources) if path.is_relative_to(self.root.resolve())
-        }
-        present = walk_images(str(self.root), {}) if self.root.exists() else ()
-        self._sorted_before = {
-            digest(Path(file)): file for file in present if self._is_sorted(file) and Path(file).is_file()
-        }
+        self._sources_in_root = {path for path in map(_located, sources) if path.is_relative_to(root.resolve())}
+        present = filter(self._is_sorted, walk_images(str(root), {}) if root.exists() else ())
+        self._sorted_before = {digest(Path(file)): file for file in present if Path(file).is_file()}
 
-    def not_yet_sorted(self, files: Iterable[str]) -> list[str]:
+    def not_yet_sorted(self, inputs: Iterable[Input]) -> list[Input]:
         """All are listed before the first is copied, since the root may lie inside a folder that is being read."""
-        listed = list(files)
-        waiting = [file for file in listed if not self._is_sorted(file)]
+        listed = list(map(self._require_file, inputs))
+        waiting = [each for each in listed if not self._is_sorted(each.image or each.name)]
         self.passed_over += len(listed) - len(waiting)
         if not waiting:
             raise ValueError(
@@ -67,20 +55,28 @@ class Sorter:
             )
         return waiting
 
-    def place(self, record: dict[str, Any]) -> list[str]:
+    def place(self, source: Path, answer: Answer) -> list[str]:
         """Where the file now is. One that an earlier run sorted stays wherever the user has since moved it."""
-        source = Path(record["path"])
         content = digest(source)
         if content in self._sorted_before:
             self.passed_over += 1
             return [self._sorted_before[content]]
         self.placed += 1
         with writing(self.root):
-            return [str(self._put(source, content, self._made_folder(name))) for name in self._folders_for(record)]
+            return [str(self._put(source, content, self._made_folder(name))) for name in self._folders_for(answer)]
 
     def summary(self) -> str:
         done = f"{'linked' if self.link else 'copied'} {self.placed} files into {self.root}"
         return f"{done}; {self.passed_over} were there already" if self.passed_over else done
+
+    def _require_file(self, each: Input) -> Input:
+        if not (each.error or isinstance(each.image, str)):
+            raise ValueError(
+                "--sort-into copies files, and some of these images are in memory or in a table; save them, or drop it"
+            )
+        if self.link and each.image not in (None, each.name):
+            raise ValueError(f"{each.name} is in an archive, where no link can lead; drop --link")
+        return each
 
     def _is_sorted(self, file: str) -> bool:
         """Whether it is in a class's folder. That may be a class that the user has added, which the model lacks."""
@@ -92,12 +88,12 @@ class Sorter:
         # The root holds more than classes, so neither an input nor a deeper tree is taken for one.
         return path.parent.parent == root and self._sources_in_root.isdisjoint([path, *path.parents])
 
-    def _folders_for(self, record: dict[str, Any]) -> list[str]:
-        status, predictions = record.get("status", SURE), record["predictions"]
+    def _folders_for(self, answer: Answer) -> list[str]:
+        status, predictions = answer.get("status", SURE), answer["predictions"]
         if status != SURE:
             return [f"_{status}"]
-        if self.classifier.task is Task.MULTI_LABEL:
-            return [self._folders[each["label"]] for each in predictions if each["score"] > 0.5] or [_NO_LABEL]
+        if self._task.is_multi_label:
+            return [self._folders[each["label"]] for each in predictions if each["applies"]] or [_NO_LABEL]
         return [self._folders[predictions[0]["label"]]]
 
     def _made_folder(self, name: str) -> Path:

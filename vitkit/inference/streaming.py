@@ -1,8 +1,9 @@
 """Run any number of images through an engine: in order, in bounded memory, decoding while the model computes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,13 +18,25 @@ from .gpu_decoding import DeviceDecoder
 if TYPE_CHECKING:
     from ..data.splits import Split
 
+T = TypeVar("T")
 Decoded = Tensor | bytes | ImageError  # pixels, a JPEG left for the device, or why there are none
 
 
-def stream_outputs(
+@dataclass(frozen=True)
+class Batch:
+    sources: list[Any]
+    errors: dict[int, ImageError]  # by place among the sources
+    outputs: EngineOutputs  # of the others
+
+    def results(self, answer: Callable[[EngineOutputs], Iterable[T]]) -> list[T | ImageError]:
+        """For each source, what `answer` makes of the outputs, or the reason that it has none."""
+        answers = iter(answer(self.outputs) if self.outputs.size else ())
+        return [self.errors.get(place) or next(answers) for place in range(len(self.sources))]
+
+
+def stream_batches(
     engine: Engine, processor: Framing, sources: Iterable[Any], gpu_decode: bool = False, mirrored: bool = False
-) -> Iterator[tuple[Any, EngineOutputs | ImageError]]:
-    """Each source with the engine's outputs for it, or with the reason that it has none."""
+) -> Iterator[Batch]:
     decoder = DeviceDecoder(processor, engine.device) if gpu_decode else None
 
     def read(source: Any) -> Decoded:
@@ -44,32 +57,43 @@ def stream_outputs(
             for place, i in enumerate(jpegs):
                 items[i] = decoded[place] if decoded else read(batch[i][0])
         images = [item.flip(2) if mirrored else item for item in items if isinstance(item, Tensor)]
-        rows = engine(_stack(images, engine.device)).map(require_finite).rows() if images else iter(())
-        for (source, _), item in zip(batch, items, strict=True):
-            yield source, item if isinstance(item, ImageError) else next(rows)
+        outputs = engine(_stack(images, engine.device)).map(require_finite) if images else EngineOutputs()
+        errors = {place: item for place, item in enumerate(items) if isinstance(item, ImageError)}
+        yield Batch([source for source, _ in batch], errors, outputs)
+
+
+def all_readable(batches: Iterable[Batch], split: "Split") -> Iterator[EngineOutputs]:
+    """The outputs of a split's batches. An image with none is an error that says where it lies."""
+    start = 0
+    for batch in batches:
+        for place, error in batch.errors.items():
+            raise split.located(error, start + place)
+        start += len(batch.sources)
+        yield batch.outputs
+
+
+def with_progress(batches: Iterable[Batch], title: str, total: int) -> Iterator[Batch]:
+    with tqdm(desc=title, total=total, unit="img", leave=False, delay=2) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch.sources))
 
 
 def rows_for(split: "Split", engine: Engine, processor: Framing, mirrored: bool = False) -> Iterator[EngineOutputs]:
-    """The engine's outputs for every image of a split, where each must be readable."""
-    for index, (_, row) in enumerate(stream_outputs(engine, processor, split, mirrored=mirrored)):
-        if isinstance(row, ImageError):
-            raise split.located(row, index)
-        yield row
+    for outputs in all_readable(stream_batches(engine, processor, split, mirrored=mirrored), split):
+        yield from outputs.rows()
 
 
 def outputs_for(split: "Split", engine: Engine, processor: Framing, title: str) -> EngineOutputs:
-    rows = tqdm(rows_for(split, engine, processor), title, len(split), unit="img")
-    return EngineOutputs(*stack_each(rows, len(split)))
-
-
-def stack_each(rows: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
-    """The first tensor of every row, then the second, and so on, without holding any twice."""
-    stacks: list[Tensor] = []
-    for index, row in enumerate(rows):
-        stacks = stacks or [torch.empty(count, *each.shape) for each in row]
-        for stack, each in zip(stacks, row, strict=True):
-            stack[index] = each
-    return stacks
+    """Of the whole split, without holding any twice."""
+    whole, start = EngineOutputs(), 0
+    for outputs in all_readable(with_progress(stream_batches(engine, processor, split), title, len(split)), split):
+        if not start:
+            whole = outputs.map(lambda each: torch.empty(len(split), *each.shape[1:]))
+        for stack, each in zip(whole, outputs, strict=True):
+            stack[start : start + len(each)] = each
+        start += outputs.size
+    return whole
 
 
 def require_finite(outputs: Tensor) -> Tensor:

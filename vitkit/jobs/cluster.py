@@ -1,9 +1,12 @@
 """Share a job's spans among the workers of a Ray cluster, with Ray Data. They read the inputs, and write nothing."""
 
 import logging
+import math
+import os
 import pickle
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,17 +14,19 @@ import numpy as np
 import torch
 
 from .. import __version__
+from ..inference.runners import Runner
 from ..support.machine import batched, keep_freed_memory
-from .listing import Listing, Span
-from .ranges import Range
+from .listing import Listing
+from .parts import Chunk
+from .ranges import Range, total
 from .ray_session import LOCAL, ray_session
-from .tasks import model_identity
-from .worker import Chunk, Plan, Worker
+from .resuming import model_identity
+from .worker import chunks_of
 
 _FEWEST_IMAGES, _MOST_ON_A_CORE, _MOST_ON_A_GPU = 8, 64, 2048  # in a span
 _SPANS_A_WORKER = 40  # At least, so that all finish at about the same time.
 _SPANS_A_ROUND = 50_000  # Ray keeps a record of each, so a longer job goes in rounds.
-_MOST_CORES_A_GPU, _TRIES = 16, 5
+_MOST_CORES_A_GPU, _TRIES, _FILES_CHECKED = 16, 5, 20
 logger = logging.getLogger("vitkit")
 
 
@@ -47,42 +52,43 @@ def pool_for(nodes: list[dict[str, float]], device: str | None) -> Pool:
     return Pool(workers, 1, 0)
 
 
-def chunks(address: str, plan: Plan, listing: Listing, gaps: list[Range]) -> Generator[Chunk, None, None]:
-    task = plan.task
-    model = str(Path(task.model).absolute()) if Path(task.model).exists() else task.model
-    device = task.speed.get("device") or ("cpu" if task.settings()["--precision"] == "int8" else None)
+def chunks(address: str, runner: Runner, listing: Listing, gaps: list[Range]) -> Generator[Chunk, None, None]:
+    model = str(Path(runner.model).absolute()) if Path(runner.model).exists() else runner.model
+    device = runner.speed.get("device") or ("cpu" if runner.settings()["--precision"] == "int8" else None)
     with ray_session(address) as ray:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         pool = pool_for([node["Resources"] for node in nodes], device)
         if address != LOCAL:
             working = [node for node in nodes if node["Resources"].get("GPU" if pool.gpus else "CPU")]
-            _require_shared(ray, working, model, [str(listing.file), *listing.samples])
-        task = replace(task, model=model, speed=task.speed | {"device": "cuda" if pool.gpus else "cpu"})
-        for spans in batched(_spans(listing, gaps, pool), _SPANS_A_ROUND):
+            _require_shared(ray, working, model, _some_files(listing))
+        runner = replace(runner, model=model, speed=runner.speed | {"device": "cuda" if pool.gpus else "cpu"})
+        for spans in batched(_spans(gaps, pool), _SPANS_A_ROUND):
             try:
-                yield from _round(ray, replace(plan, task=task), spans, pool)
+                yield from _round(ray, runner, listing, spans, pool)
             except ray.exceptions.RayError as error:
                 said = str(error).strip().splitlines()[-1]
                 raise OSError(f"the cluster failed ({said}); see Ray's logs, and then pass --resume") from error
 
 
-def _spans(listing: Listing, gaps: list[Range], pool: Pool) -> Iterator[Span]:
-    share = sum(stop - start for start, stop in gaps) // (pool.workers * _SPANS_A_WORKER)
+def _spans(gaps: list[Range], pool: Pool) -> Iterator[Range]:
+    share = total(gaps) // (pool.workers * _SPANS_A_WORKER)
     size = min(max(share, _FEWEST_IMAGES), _MOST_ON_A_GPU if pool.gpus else _MOST_ON_A_CORE)
     for start, stop in gaps:
-        yield from (listing.span(first, min(first + size, stop)) for first in range(start, stop, size))
+        yield from ((first, min(first + size, stop)) for first in range(start, stop, size))
 
 
-def _round(ray: Any, plan: Plan, spans: list[Span], pool: Pool) -> Iterator[Chunk]:
+def _round(ray: Any, runner: Runner, listing: Listing, spans: list[Range], pool: Pool) -> Iterator[Chunk]:
     """The spans are blocks from the start. Tasks that made them would need a core, and the workers hold every one."""
-    dataset = ray.data.from_items([span._asdict() for span in spans], override_num_blocks=len(spans))
+    dataset = ray.data.from_items(
+        [{"start": start, "stop": stop} for start, stop in spans], override_num_blocks=len(spans)
+    )
     dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
     dataset.context.max_consecutive_actor_init_deaths = _TRIES  # One that dies later is replaced in any case.
     workers = min(pool.workers, len(spans))
     logger.info(f"starting {workers} workers, each with a {'GPU' if pool.gpus else 'core'}")
     answers = dataset.map_batches(
-        Answering,
-        fn_constructor_args=(plan, max(pool.cores, 1)),
+        Worker,
+        fn_constructor_args=(runner, listing, max(pool.cores, 1)),
         batch_size=None,
         compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
         num_cpus=pool.cores,
@@ -95,23 +101,27 @@ def _round(ray: Any, plan: Plan, spans: list[Span], pool: Pool) -> Iterator[Chun
             yield from outcome
 
 
-class Answering:
-    """Ray Data makes one in each worker. It hands back an error that a user can mend, which Ray would bury."""
+class Worker:
+    """Ray Data makes one for each core or GPU. It hands back an error that a user can mend, which Ray would bury."""
 
-    def __init__(self, plan: Plan, threads: int) -> None:
+    def __init__(self, runner: Runner, listing: Listing, threads: int) -> None:
         torch.set_num_threads(threads)
         keep_freed_memory()
-        self._plan = plan
-        self._worker: Worker | None = None
+        self._chunks_of = partial(chunks_of, runner, listing)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        spans = map(Span, *(batch[name].tolist() for name in Span._fields))
+        spans = zip(batch["start"].tolist(), batch["stop"].tolist(), strict=True)
         try:
-            self._worker = self._worker or Worker(self._plan)
-            outcome: Any = [chunk for span in spans for chunk in self._worker.chunks(span)]
+            outcome: Any = [chunk for span in spans for chunk in self._chunks_of(*span)]
         except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:
             outcome = error
         return {"outcome": np.array([pickle.dumps(outcome)], dtype=object)}
+
+
+def _some_files(listing: Listing) -> list[str]:
+    """The listing, and inputs from end to end of it."""
+    lines = map(listing.line_at, range(0, listing.count, math.ceil(listing.count / _FILES_CHECKED)))
+    return [str(listing.file), *(line["path"] for line in lines if os.path.isfile(line.get("path", "")))]  # noqa: PTH113
 
 
 def _require_shared(ray: Any, nodes: list[dict[str, Any]], model: str, files: list[str]) -> None:

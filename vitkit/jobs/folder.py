@@ -10,8 +10,7 @@ from typing import Any
 from ..support.outputs import locked_folder, move, write_json, writing
 from ..support.ownership import JOB_RECORD
 from .listing import Listing
-from .parts import DRAFT, PartWriter, part_files
-from .worker import Chunk
+from .parts import DRAFT, Chunk, PartWriter, part_files
 
 FORMAT_VERSION = 1
 COMPLETE, LISTING = ".complete", ".vitkit-inputs"

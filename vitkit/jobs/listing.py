@@ -8,26 +8,17 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from ..data.inputs import Input, Roles, Shard
 from ..data.inputs.shards import ShardReader
 from ..support.text import valid_unicode
 from .ranges import Range
 
-_LINES_A_MARK, _MOST_SAMPLES = 256, 20
+_LINES_A_MARK = 1024
 Line = dict[str, Any]
 Lines = Iterator[Line]
 Key = tuple[str | None, Any]  # a table and a row, or None and a file's id
-
-
-class Span(NamedTuple):
-    """Positions, and a place in the listing from which to reach them."""
-
-    start: int
-    stop: int
-    position: int
-    offset: int
 
 
 @dataclass
@@ -36,12 +27,11 @@ class Listing:
     held: Path  # the images that were given in memory
     count: int = 0  # of positions. A row of another split has one too.
     has_integer_ids: bool = True
-    samples: list[str] = field(default_factory=list)  # some of the files, from end to end
     vacant: list[Range] = field(default_factory=list)  # positions that no input has
     _marks: list[tuple[int, int]] = field(default_factory=list)  # a line's position and offset
+    _shard: ShardReader | None = None  # the last one read, since the next range tends to go on in it
 
     def write(self, entries: Iterable[Input | Shard], arranged: Callable[[Lines], Lines]) -> None:
-        spacing = 1
         with self.file.open("wb") as file, self.held.open("wb") as images:
             lines = (_shard_line(each) if isinstance(each, Shard) else _input_line(each, images) for each in entries)
             for number, line in enumerate(arranged(lines)):
@@ -53,22 +43,45 @@ class Listing:
                 else:
                     self.has_integer_ids &= line.get("has_integer_ids", _fits_int64(line.get("id")))
                 self.count += size_of(line)
-                if number % spacing == 0 and os.path.isfile(line.get("path", "")):  # noqa: PTH113
-                    self.samples.append(line["path"])
-                if len(self.samples) == 2 * _MOST_SAMPLES:
-                    self.samples, spacing = self.samples[::2], 2 * spacing
 
-    def span(self, start: int, stop: int) -> Span:
-        return Span(start, stop, *self._marks[bisect_right(self._marks, start, key=lambda mark: mark[0]) - 1])
+    def inputs(self, start: int, stop: int) -> Iterator[tuple[int, Input]]:
+        """Each with its position."""
+        for position, line in self._lines(start, stop):
+            if "rows" in line:
+                rows = self._rows(line, max(start - position, 0), min(stop - position, size_of(line)))
+                yield from ((position + row, each) for row, each in rows)
+            else:
+                yield position, self._input(line)
 
-    def name_at(self, position: int) -> str:
-        return next(line["name"] for start, line in read_lines(self.file) if start + size_of(line) > position)
+    def line_at(self, position: int) -> Line:
+        return next(self._lines(position, position + 1))[1]
+
+    def _lines(self, start: int, stop: int) -> Iterator[tuple[int, Line]]:
+        mark = self._marks[bisect_right(self._marks, start, key=lambda mark: mark[0]) - 1]
+        for position, line in read_lines(self.file, *mark):
+            if position >= stop:
+                return
+            if position + size_of(line) > start:
+                yield position, line
+
+    def _rows(self, line: Line, start: int, stop: int) -> Iterator[tuple[int, Input]]:
+        shard = Shard(**line)._replace(roles=Roles(*line["roles"]))
+        if self._shard is None or self._shard.shard != shard:
+            self._shard = ShardReader(shard)
+        return (((each.row or 0) - shard.first_row, each) for each in self._shard.inputs(start, stop))
+
+    def _input(self, line: Line) -> Input:
+        if "held" not in line:
+            return Input(image=line.pop("path", None), **line)
+        with self.held.open("rb") as images:  # This run wrote it.
+            images.seek(line.pop("held"))
+            return Input(image=pickle.load(images), **line)
 
 
-def read_lines(file: Path) -> Iterator[tuple[int, Line]]:
+def read_lines(file: Path, position: int = 0, offset: int = 0) -> Iterator[tuple[int, Line]]:
     """Each with its first position."""
-    position = 0
     with file.open("rb") as lines:
+        lines.seek(offset)
         for line in map(json.loads, lines):
             yield position, line
             position += size_of(line)
@@ -119,37 +132,3 @@ def _file_cells(path: str, stamp: str | None) -> dict[str, Any]:
     except OSError:
         stamp = None
     return {"path": os.path.join(os.getcwd(), path), "stamp": stamp}  # noqa: PTH109, PTH118
-
-
-class ListingReader:
-    def __init__(self, file: Path, held: Path) -> None:
-        self._file, self._held = file, held
-        self._shard: ShardReader | None = None
-
-    def inputs(self, span: Span) -> Iterator[tuple[int, Input]]:
-        """Each with its position."""
-        position = span.position
-        with self._file.open("rb") as lines:
-            lines.seek(span.offset)
-            while position < span.stop:
-                line = json.loads(lines.readline())
-                end = position + size_of(line)
-                if end > span.start and "rows" in line:
-                    rows = self._rows(line, max(span.start - position, 0), min(span.stop, end) - position)
-                    yield from ((position + row, each) for row, each in rows)
-                elif end > span.start:
-                    yield position, self._input(line)
-                position = end
-
-    def _rows(self, line: Line, start: int, stop: int) -> Iterator[tuple[int, Input]]:
-        shard = Shard(**line)._replace(roles=Roles(*line["roles"]))
-        if self._shard is None or self._shard.shard != shard:
-            self._shard = ShardReader(shard)
-        return (((each.row or 0) - shard.first_row, each) for each in self._shard.inputs(start, stop))
-
-    def _input(self, line: Line) -> Input:
-        if "held" not in line:
-            return Input(image=line.pop("path", None), **line)
-        with self._held.open("rb") as images:  # This run wrote it.
-            images.seek(line.pop("held"))
-            return Input(image=pickle.load(images), **line)

@@ -4,18 +4,19 @@ import json
 import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..heads.out_of_distribution import Drift
+from ..support.answers import Answer
 from ..support.outputs import UNFINISHED, move, writing
 from .listing import Key, key_of
 from .ranges import Range, joined, without
-from .worker import Chunk
 
 DRAFT = f".{UNFINISHED}"  # `datasets` takes any file that is not hidden for a part.
 SAVE_SECONDS = 5
@@ -24,15 +25,35 @@ _NAME, _NOTE = re.compile(r"part-(\d+)\.parquet"), "vitkit"
 _KEY_COLUMNS = ["id", "source", "row"]
 
 
+class Chunk(NamedTuple):
+    """The rows of some positions."""
+
+    ranges: list[Range]
+    table: pa.Table
+    drift: dict[str, Any]  # its sums
+
+    @property
+    def answered(self) -> int:
+        return int(self.table["error"].null_count)
+
+
 def part_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if _NAME.fullmatch(file.name))
 
 
-def read_rows(folder: Path, columns: list[str]) -> Iterator[dict[str, Any]]:
-    for file in part_files(folder):
-        with pq.ParquetFile(file) as part:
-            for batch in part.iter_batches(_FEWEST_ROWS, columns=columns):
-                yield from batch.to_pylist()
+@dataclass(frozen=True)
+class StoredAnswers:
+    """Those of a job, without any embeddings. Each loop reads them anew, a few at a time."""
+
+    folder: Path
+
+    def __iter__(self) -> Iterator[Answer]:
+        for file in part_files(self.folder):
+            with pq.ParquetFile(file) as part:
+                for batch in part.iter_batches(_FEWEST_ROWS, columns=[*_KEY_COLUMNS, "predictions", "status", "error"]):
+                    for row in batch.to_pylist():
+                        cells = {name: cell for name, cell in row.items() if cell is not None}
+                        yield cast(Answer, {"path": str(row["id"]), **cells})
 
 
 class Progress:
@@ -50,8 +71,7 @@ class Progress:
             self._add(map(tuple, note["ranges"]), metadata.num_rows, note["unreadable"], note["drift"])
 
     def add(self, chunk: Chunk) -> None:
-        unreadable = len(chunk.table) - chunk.answered
-        self._add([(chunk.start, chunk.stop)], len(chunk.table), unreadable, chunk.drift)
+        self._add(chunk.ranges, len(chunk.table), len(chunk.table) - chunk.answered, chunk.drift)
 
     def _add(self, ranges: Iterable[Range], count: int, unreadable: int, drift: dict[str, Any]) -> None:
         self.ranges = joined([*self.ranges, *ranges])
@@ -106,19 +126,20 @@ class PartWriter:
         self._folder, self._rows_before = folder, rows_before
         self._number = max((int(file.stem.removeprefix("part-")) + 1 for file in part_files(folder)), default=0)
         self._tables: list[pa.Table] = []
-        self._progress, self._saved_at, self._is_saved = Progress(), -float("inf"), True
+        self._progress, self._bytes = Progress(), 0
+        self._saved_at, self._is_saved = -float("inf"), True
 
     def add(self, chunk: Chunk) -> None:
         self._tables.append(chunk.table)
         self._progress.add(chunk)
-        self._is_saved = False
-        rows, size = self._progress.count, sum(table.nbytes for table in self._tables)
-        is_full = rows >= min(max(self._rows_before, _FEWEST_ROWS), _MOST_ROWS) or size >= _MOST_BYTES
+        self._bytes += chunk.table.nbytes
+        self._is_saved, rows = False, self._progress.count
+        is_full = rows >= min(max(self._rows_before, _FEWEST_ROWS), _MOST_ROWS) or self._bytes >= _MOST_BYTES
         if is_full or time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self.save()
         if is_full:
             self._number, self._rows_before = self._number + 1, self._rows_before + rows
-            self._tables, self._progress = [], Progress()
+            self._tables, self._progress, self._bytes = [], Progress(), 0
 
     def save(self) -> None:
         if self._is_saved or not self._progress.count:  # `datasets` refuses a file with no rows.

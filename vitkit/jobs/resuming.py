@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..support.ownership import JOB_RECORD
+from ..repository import ADAPTER_CONFIG, SHIPPED, find_file
+from ..support.ownership import CARD, JOB_RECORD, RECEIPT, RUN_FILE, SEARCH_RECORD, digest, model_files
 from ..support.text import valid_unicode
 from .folder import FORMAT_VERSION, LISTING
 from .listing import Key, Line, Lines, Listing, key_of, read_lines, size_of, vacancy
 from .parts import Progress, failed_keys, part_files, take_out
 from .ranges import Range, overlaps, total, without
 
+_NO_PART_IN_ANSWERS = CARD, RECEIPT, RUN_FILE, SEARCH_RECORD, *SHIPPED
 _START_AGAIN = "or start again with --overwrite in place of --resume"
 logger = logging.getLogger("vitkit")
 
@@ -87,6 +89,15 @@ class EarlierRun:
                 return
             if overlaps(self.answered, start, start + size_of(line)):
                 yield start, line
+
+
+def model_identity(model: str) -> dict[str, str]:
+    """The digests of a folder's files, wherever it lies; or the commit of a model on the Hub."""
+    if Path(model).is_dir():
+        files = {*model_files(model), *Path(model).glob("*.safetensors")}
+        return {file.name: digest(file) for file in sorted(files) if file.name not in _NO_PART_IN_ANSWERS}
+    config = find_file(model, "config.json") or find_file(model, ADAPTER_CONFIG)
+    return {"repository": model, "commit": config.parent.name if config else ""}
 
 
 def _positions(listing: Path, keys: Collection[Key], end: int) -> Iterator[int]:

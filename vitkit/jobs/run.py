@@ -3,42 +3,52 @@
 import logging
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..data.inputs.sources import Inputs
+from ..heads.out_of_distribution import Drift
+from ..inference.runners import Runner
 from ..support.outputs import writing
 from . import cluster
 from .folder import FORMAT_VERSION, claimed
 from .listing import Listing
-from .parts import PartWriter, Progress, part_files
+from .parts import Chunk, PartWriter, Progress, part_files
 from .ranges import Range, gaps, joined, total
 from .ray_session import require_reachable
-from .resuming import EarlierRun
-from .tasks import Task, model_identity
-from .worker import Chunk, Plan, Worker
+from .resuming import EarlierRun, model_identity
+from .worker import chunks_of
 
 logger = logging.getLogger("vitkit")
 
 
+@dataclass(frozen=True)
+class JobCounts:
+    count: int  # of rows, with those that hold an error
+    kept: int  # from an earlier run
+    unreadable: int
+    parts: int
+    output: Path
+
+
 def run_job(
-    task: Task, inputs: Inputs, output: Path, resume: bool, overwrite: bool, address: str | None
-) -> dict[str, Any]:
+    runner: Runner, inputs: Inputs, output: Path, resume: bool, overwrite: bool, address: str | None
+) -> tuple[JobCounts, Drift]:
     if address:
         require_reachable(address)
-    with claimed(output, [task.model, *inputs.paths], resume, overwrite) as folder:
-        task = task.settled()
-        record = {"format_version": FORMAT_VERSION, "settings": task.settings(), "model": model_identity(task.model)}
+    with claimed(output, [runner.model, *inputs.paths], resume, overwrite) as folder:
+        settings, model = runner.settings(), model_identity(runner.model)
+        record = {"format_version": FORMAT_VERSION, "settings": settings, "model": model}
         earlier = EarlierRun.of(folder.path, record) if resume else EarlierRun(folder.path)
         listing = Listing(folder.draft("inputs"), folder.draft("images"))
         with writing(output):
             listing.write(tqdm(inputs.entries(), "listing", unit="file", leave=False, delay=2), earlier.arranged)
         earlier.compare(listing)
-        record |= {"model_name": task.model, "integer_ids": listing.has_integer_ids}
-        with closing(_chunks(task, listing, _missing(earlier.answered, listing), address)) as chunks:
+        record |= {"model_name": runner.model, "integer_ids": listing.has_integer_ids}
+        with closing(_chunks(runner, listing, _missing(earlier.answered, listing), address)) as chunks:
             if overwrite and part_files(folder.path):
                 first, waiting = _first_answers(chunks, output)
                 folder.replace(record, listing, first)
@@ -55,29 +65,30 @@ def run_job(
                 logger.info(f"{kept:,} images in {output} are done already")
             _write(chain(waiting, chunks), folder.path, progress, listing.count)
         if missing := _missing(progress.ranges, listing):
+            first_missing = listing.line_at(missing[0][0])["name"]
             raise OSError(
-                f"{total(missing):,} images, such as {listing.name_at(missing[0][0])}, were out of reach, so {output} "
+                f"{total(missing):,} images, such as {first_missing}, were out of reach, so {output} "
                 "is not complete; check their drive, and run the command with --resume"
             )
         folder.finish()
-        counts = {"count": progress.count, "kept": kept, "unreadable": progress.unreadable}
-        return counts | {"parts": len(part_files(output)), "drift": progress.drift.is_found, "output": str(output)}
+    inputs.report_passed_over()
+    if progress.unreadable:
+        logger.warning(f"{progress.unreadable:,} of {progress.count:,} images could not be read")
+    return JobCounts(progress.count, kept, progress.unreadable, len(part_files(output)), output), progress.drift
 
 
 def _missing(done: list[Range], listing: Listing) -> list[Range]:
     return list(gaps(joined([*done, *listing.vacant]), listing.count))
 
 
-def _chunks(task: Task, listing: Listing, missing: list[Range], address: str | None) -> Generator[Chunk, None, None]:
-    if not missing:
+def _chunks(
+    runner: Runner, listing: Listing, missing: list[Range], address: str | None
+) -> Generator[Chunk, None, None]:
+    if address and missing:
+        yield from cluster.chunks(address, runner, listing, missing)
         return
-    plan = Plan(task, listing.file, listing.held, listing.has_integer_ids)
-    if address:
-        yield from cluster.chunks(address, plan, listing, missing)
-        return
-    worker = Worker(plan)
     for gap in missing:
-        yield from worker.chunks(listing.span(*gap))
+        yield from chunks_of(runner, listing, *gap)
 
 
 def _first_answers(chunks: Iterator[Chunk], output: Path) -> tuple[Chunk, list[Chunk]]:
@@ -96,7 +107,7 @@ def _write(chunks: Iterator[Chunk], output: Path, progress: Progress, count: int
         for chunk in _saving_on_failure(chunks, writer):
             progress.add(chunk)
             writer.add(chunk)
-            bar.update(chunk.stop - chunk.start)
+            bar.update(total(chunk.ranges))
     writer.save()
 
 

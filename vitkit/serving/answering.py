@@ -3,10 +3,11 @@
 import hashlib
 import threading
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from fastapi import HTTPException
-from PIL import Image
 
 from ..evaluation.explanation import explained
 from ..formats.opening import int8_graph, open_model, optimized_precision
@@ -15,11 +16,10 @@ from ..inference.streaming import require_finite
 from ..modeling import ViTForImageClassification
 from ..pages.rendering import as_jpeg, shrunk
 from ..repository import TRAINING_SET, find_file
-from ..support.answers import Predictions, to_scores
 from ..support.ownership import digest
 from ..support.text import first_few
 from .batching import Batcher
-from .hub_api import TASK_OF_FUNCTION, image_and_parameters
+from .hub_api import SCORE_FUNCTIONS, image_and_parameters
 
 _PICTURE_SIDE = 1024
 
@@ -37,20 +37,21 @@ class Answerer:
         self.fingerprint = _fingerprint(model, source)
         self._model = model.to(self._classifier.engine.device)
         self._model_lock = threading.Lock()  # Its hooks would see another map's tensors.
+        self._abstainer = self._classifier.abstainer
         self._batcher = Batcher(self._classifier)
 
-    async def predictions(self, body: bytes, top_k: int) -> Predictions:
+    async def predictions(self, body: bytes, top_k: int) -> list[dict[str, Any]]:
         image, parameters = image_and_parameters(body)
-        logits, status = await self._batcher.result(image)
-        predictions = self._classifier.ranked(require_finite(logits), parameters.top_k or top_k)
-        if parameters.function_to_apply:
-            task = TASK_OF_FUNCTION[parameters.function_to_apply]
-            scores = to_scores(logits.sort(descending=True).values.numpy(), task.value).tolist()
-            predictions = [each | {"score": score} for each, score in zip(predictions, scores, strict=False)]
-        return [each | {"status": status} for each in predictions]
+        outputs = (await self._batcher.outputs(image)).map(require_finite)
+        (answer,) = self._classifier.answers(outputs, parameters.top_k or top_k, self._abstainer)
+        predictions = [each | {"status": answer.get("status")} for each in answer["predictions"]]
+        if parameters.function_to_apply is None:
+            return predictions
+        scores = SCORE_FUNCTIONS[parameters.function_to_apply](np.sort(outputs.logits.numpy()[0])[::-1])
+        return [each | {"score": score} for each, score in zip(predictions, scores.tolist(), strict=False)]
 
     async def preview(self, image: bytes) -> bytes:
-        return await self._batcher.on_decoder(lambda: as_jpeg(_picture(image)))
+        return await self._batcher.on_decoder(lambda: as_jpeg(shrunk(image, _PICTURE_SIDE, _PICTURE_SIDE)))
 
     async def heat_map(self, image: bytes, label: str) -> bytes:
         labels = self._classifier.labels
@@ -60,8 +61,7 @@ class Answerer:
 
     def _heat_map(self, image: bytes, target: int) -> bytes:
         with self._model_lock:
-            picture, _, _ = explained(self._model, image, _picture(image), target=target)
-        return as_jpeg(picture)
+            return as_jpeg(explained(self._model, image, target=target).picture)
 
     def close(self) -> None:
         self._batcher.close()
@@ -76,7 +76,3 @@ def _fingerprint(model: ViTForImageClassification, source: str | Path) -> str:
     for weights in model.state_dict().values():
         fingerprint.update(weights.flatten().view(torch.uint8).numpy().data)
     return fingerprint.hexdigest()
-
-
-def _picture(image: bytes) -> Image.Image:
-    return shrunk(image, _PICTURE_SIDE, _PICTURE_SIDE)

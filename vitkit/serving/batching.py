@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..inference.classifier import Classifier
+from ..inference.engines import EngineOutputs
 from ..inference.engines.choice import warm_up
 from ..inference.engines.workers import worker_count
 from ..support.machine import cores
 
 T = TypeVar("T")
-Result = tuple[Tensor, str | None]  # an image's logits, and its status if the model can abstain
-_Waiting = tuple[Tensor, asyncio.Future[Result]]
+_Waiting = tuple[Tensor, asyncio.Future[EngineOutputs]]
 _LINGER_SECONDS = 0.02  # how long an idle engine waits for images that are being decoded
 
 
@@ -24,7 +24,7 @@ class Batcher:
     """Only the event loop's thread touches the queue."""
 
     def __init__(self, classifier: Classifier) -> None:
-        self._classifier, self._abstainer = classifier, classifier.abstainer
+        self._classifier = classifier
         is_cpu = classifier.engine.device.type == "cpu"
         # On a CPU each core takes its own images. A core that ends its part of one batch goes on with a second.
         self._cores, self._most_running = (worker_count(), 2) if is_cpu else (1, 1)
@@ -36,15 +36,15 @@ class Batcher:
         shape = classifier.channels, *classifier.framing.output_size
         warm_up(classifier.engine, torch.zeros(self._cores, *shape, dtype=torch.uint8))
 
-    async def result(self, image: bytes) -> Result:
-        """An unreadable image raises ImageError. One whose request is cancelled while it waits is not computed."""
+    async def outputs(self, image: bytes) -> EngineOutputs:
+        """As a batch of one. An unreadable image raises ImageError, and one whose request is cancelled is not run."""
         loop = asyncio.get_running_loop()
         self._decoding += 1
         try:
             pixels = await self.on_decoder(self._classifier.framing.pixels, image)
         finally:
             self._decoding -= 1
-        future: asyncio.Future[Result] = loop.create_future()
+        future: asyncio.Future[EngineOutputs] = loop.create_future()
         self._waiting.append((torch.from_numpy(pixels), future))
         self._start_batches(may_linger=self._decoding > 0)
         loop.call_later(_LINGER_SECONDS, self._start_batches)
@@ -84,19 +84,12 @@ class Batcher:
     async def _run(self, batch: list[_Waiting]) -> None:
         images, futures = zip(*batch, strict=True)
         try:
-            results = await self.on_device(self._results, images)
+            outputs = await self.on_device(lambda: self._classifier.engine(torch.stack(images)))
         except Exception as error:
             for future in futures:
                 if not future.cancelled():
                     future.set_exception(error)
         else:
-            for future, result in zip(futures, results, strict=True):
+            for future, row in zip(futures, outputs.rows(), strict=True):
                 if not future.cancelled():
-                    future.set_result(result)
-
-    def _results(self, images: tuple[Tensor, ...]) -> list[Result]:
-        outputs = self._classifier.engine(torch.stack(images))
-        if self._abstainer is None:
-            return [(logits, None) for logits in outputs.logits]
-        statuses = self._abstainer.statuses(outputs.logits.numpy(), outputs.pooled.numpy())
-        return list(zip(outputs.logits, statuses, strict=True))
+                    future.set_result(row.map(lambda each: each[None]))

@@ -2,17 +2,21 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 from fastapi import HTTPException
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..architecture import Task
+from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL
 from .admission import MOST_BYTES, TOO_LARGE
 
-# The task whose scores each function gives
-TASK_OF_FUNCTION = {"softmax": Task.SINGLE_LABEL, "sigmoid": Task.MULTI_LABEL, "none": Task.REGRESSION}
+SCORE_FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "softmax": SINGLE_LABEL.chances,
+    "sigmoid": MULTI_LABEL.chances,
+    "none": np.asarray,
+}
 
 
 class Parameters(BaseModel):

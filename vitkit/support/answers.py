@@ -1,40 +1,39 @@
-"""From one image's logits to its answer. This file needs only numpy."""
+"""The form of an answer, in JSON and as a line of text. A standalone export copies this file."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-
-from ..architecture import Task
+from typing import NotRequired, TypedDict
 
 SOME_UNREADABLE = "{} of the files could not be read; each is reported on its own line"
 USUAL_TOP_K = 5
 STATUSES = "sure", "unsure", "unknown"
-Predictions = list[dict[str, Any]]
 
 
-def to_scores(logits: np.ndarray, problem_type: str | None) -> np.ndarray:
-    """Probabilities, as transformers' pipeline gives them; for regression, the values themselves."""
-    if problem_type == Task.REGRESSION.value:
-        return logits
-    if problem_type == Task.MULTI_LABEL.value or len(logits) == 1:
-        return np.exp(-np.logaddexp(0, -logits))
-    odds = np.exp(logits - logits.max())
-    return odds / odds.sum()
+class Prediction(TypedDict):
+    label: str
+    score: float
+    applies: NotRequired[bool]  # from a multi-label model
 
 
-def ranked(logits: np.ndarray, labels: Sequence[str], problem_type: str | None, top_k: int) -> Predictions:
-    """The best first. A multi-label answer says which labels apply, and has all of those even past `top_k`."""
-    scores, order = to_scores(logits, problem_type), np.argsort(-logits, kind="stable")
-    if problem_type != Task.MULTI_LABEL.value:
-        return [{"label": labels[i], "score": float(scores[i])} for i in order[:top_k]]
-    applies = scores > 0.5
-    kept = order[: max(top_k, applies.sum())]
-    return [{"label": labels[i], "score": float(scores[i]), "applies": bool(applies[i])} for i in kept]
+class Answer(TypedDict):
+    """A line of `vitkit predict --json`. It has either predictions, the best first, or an error."""
+
+    path: str  # "image 3" for the third, if that is in memory
+    id: NotRequired[str | int | None]  # These three are for an image from a table.
+    source: NotRequired[str]
+    row: NotRequired[int]
+    predictions: NotRequired[list[Prediction]]
+    status: NotRequired[str]
+    sorted_to: NotRequired[list[str]]
+    error: NotRequired[str]
 
 
-def as_record(path: str, answer: Predictions | dict[str, Any] | Exception) -> dict[str, Any]:
-    """A line of `predict --json`."""
-    if isinstance(answer, Exception):
-        return {"path": path, "error": str(answer).removeprefix(f"{path}: ")}
-    return {"path": path, **answer} if isinstance(answer, dict) else {"path": path, "predictions": answer}
+def answer_text(answer: Answer) -> str:
+    if "error" in answer:
+        return f"error: {answer['error']}"
+    said = _listed([each for each in answer["predictions"] if each.get("applies", True)]) or "no label"
+    if others := _listed([each for each in answer["predictions"] if not each.get("applies", True)]):
+        said += f" | not: {others}"
+    return f"{said} ({answer['status']})" if "status" in answer else said
+
+
+def _listed(predictions: list[Prediction]) -> str:
+    return "; ".join(f"{each['label']} {each['score']:.3f}" for each in predictions)

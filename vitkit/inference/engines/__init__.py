@@ -25,9 +25,13 @@ class EngineOutputs(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "EngineOutputs":
         return EngineOutputs(*(function(each) if each.numel() else each for each in self))
 
+    @property
+    def size(self) -> int:
+        """The images of a batch."""
+        return max(map(len, self))
+
     def rows(self) -> Iterator["EngineOutputs"]:
-        count = max(map(len, self))
-        return map(EngineOutputs, *(each if each.numel() else repeat(_ABSENT, count) for each in self))
+        return map(EngineOutputs, *(each if each.numel() else repeat(_ABSENT, self.size) for each in self))
 
 
 class Engine(Protocol):

@@ -1,0 +1,43 @@
+"""From (images, classes) logits to ranked labels, for any model that transformers' pipeline takes.
+
+A standalone export copies this file. `problem_type` is as in a config, where it may be missing.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..architecture import Task as ProblemType
+from ..support.answers import Prediction
+from .tasks import MULTI_LABEL, SINGLE_LABEL, Task, task_of
+
+
+def task_if_any(problem_type: ProblemType) -> Task | None:
+    """A regression model has none. It can predict, but it decides nothing."""
+    return None if problem_type is ProblemType.REGRESSION else task_of(problem_type)
+
+
+def to_scores(logits: np.ndarray, problem_type: str | None) -> np.ndarray:
+    """Probabilities; for regression, the values themselves."""
+    task = _stated_task(problem_type)
+    if task is None:
+        return logits
+    return (MULTI_LABEL if logits.shape[1] == 1 else task).chances(logits)  # A lone logit is a yes or a no.
+
+
+def ranked(logits: np.ndarray, labels: Sequence[str], problem_type: str | None, top_k: int) -> list[list[Prediction]]:
+    """The best first. A multi-label answer says which labels apply, and has all of those even past `top_k`."""
+    task, scores = _stated_task(problem_type), to_scores(logits, problem_type)
+    applies = task.decide(logits) if task and task.is_multi_label else None
+    counts = np.full(len(logits), top_k) if applies is None else applies.sum(1).clip(min=top_k)
+    orders = np.argsort(-logits, axis=1, kind="stable")
+
+    def prediction(image: int, label: int) -> Prediction:
+        scored = Prediction(label=labels[label], score=float(scores[image, label]))
+        return scored if applies is None else {**scored, "applies": bool(applies[image, label])}
+
+    return [[prediction(image, label) for label in orders[image, :count]] for image, count in enumerate(counts)]
+
+
+def _stated_task(problem_type: str | None) -> Task | None:
+    return task_if_any(ProblemType(problem_type)) if problem_type else SINGLE_LABEL
