@@ -4,7 +4,7 @@ import datasets
 import evaluate
 import numpy as np
 import pytest
-from helpers import marked, python
+from helpers import marked
 from scipy.special import expit, softmax
 from sklearn import metrics
 from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -60,8 +60,6 @@ def test_the_evaluator_gives_the_commands_accuracy(metric, base, tmp_path):
     assert 0.5 < theirs["accuracy"] == vitkit.evaluate(folder, data).accuracy < 1
 
 
-def test_it_is_not_imported_until_it_is_used():
-    code = (
-        "import sys, vitkit.cli, vitkit.training.run; from vitkit import metric; assert 'evaluate' not in sys.modules"
-    )
-    python("-c", code)
+def test_it_is_not_imported_until_it_is_used(forked):
+    code = "import sys; del sys.modules['evaluate']; import vitkit.cli, vitkit.training.run; from vitkit import metric"
+    forked("-c", f"{code}; assert 'evaluate' not in sys.modules")

@@ -13,7 +13,9 @@ import transformers as hf
 from helpers import TINY, make_photos, pairs, picture, tiny_model
 from PIL import Image
 
+import vitkit
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
+from vitkit.heads import tasks
 from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
 from vitkit.inference.streaming import stream_batches
@@ -45,6 +47,28 @@ def test_predict_reports_a_bad_file_and_finishes_the_rest(cli, trained, photos, 
     assert list(csv.reader((tmp_path / "table.csv").read_text("utf-8-sig").splitlines()))[-1][0] == "'=gone()"
     with pytest.raises(ValueError, match=r"2\.png: not an image"):
         Classifier(trained).predict([tmp_path / "1.png", tmp_path / "2.png"])
+
+
+@pytest.mark.parametrize(
+    ("problem_type", "biases", "scores"),
+    [("regression", [-3.0, 20.0], [20, -3]), ("regression", [20.0], [20]), (None, [0.0], [0.5])],
+)
+def test_a_model_with_no_classes_predicts(cli, photos, tmp_path, problem_type, biases, scores):
+    model, file = tiny_model(num_labels=len(biases), problem_type=problem_type), photos / "red/0.png"
+    torch.nn.init.zeros_(model.classifier.weight)
+    model.classifier.bias.data = torch.tensor(biases)
+    model.save_pretrained(folder := tmp_path / "model")
+    (printed,) = cli("predict", folder, file, "--csv", tmp_path / "answers.csv")
+    (stored,) = vitkit.predict(folder, file, output=tmp_path / "job")
+    assert [each["score"] for each in printed["predictions"]] == pytest.approx(scores)
+    assert stored["predictions"] == printed["predictions"] == Classifier(folder).predict(file)[0]
+    assert "regression model" in cli("predict", folder, file, "--sort-into", tmp_path / "sorted", fails=True)
+
+
+def test_a_task_that_is_not_known_is_not_taken_for_another(trained, photos, monkeypatch):
+    monkeypatch.setattr(tasks, "TASKS", [tasks.MULTI_LABEL])
+    with pytest.raises(ValueError, match="single_label_classification"):
+        vitkit.predict(trained, photos)
 
 
 def test_a_model_without_a_head_is_refused(tmp_path):

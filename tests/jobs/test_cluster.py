@@ -11,19 +11,26 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import free_port, python
+from helpers import free_port
 
 import vitkit
 from vitkit.jobs import cluster, parts, ray_session
 from vitkit.jobs.resuming import model_identity
 
-# Starts a cluster, and runs the command against its address in another process.
+# Starts a cluster of one core, and runs the command against its address in another process.
 JOINING = """
-import subprocess, sys
-from vitkit.jobs.ray_session import ray_session
-with ray_session("local") as ray:
-    address = ray.get_runtime_context().gcs_address
-    sys.exit(subprocess.call([sys.executable, "-m", "vitkit", *sys.argv[1:], "--cluster", address]))
+import os, sys
+import ray.data
+from vitkit.cli import main
+from vitkit.jobs import ray_session
+from_starter, to_joiner = os.pipe()
+if not (joiner := os.fork()):
+    os.close(to_joiner)
+    sys.exit(main([*sys.argv[1:], "--cluster", os.read(from_starter, 100).decode()]))
+ray_session.cores = lambda: 1
+with ray_session.ray_session("local"):
+    os.write(to_joiner, ray.get_runtime_context().gcs_address.encode())
+    assert os.waitpid(joiner, 0)[1] == 0
 """
 
 
@@ -75,9 +82,11 @@ def test_a_local_cluster_keeps_to_loopback_and_outlives_a_worker(cli, headed, ph
     assert rows(out)["id"] == expected["id"]
 
 
-def test_embedding_on_a_cluster_that_is_running(headed, photos, tmp_path):
+def test_embedding_on_a_cluster_that_is_running(forked, headed, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
     command = "embed", headed, "red", "--output", tmp_path / "there"
-    python("-c", JOINING, *command, cwd=photos, env={"HOME": str(tmp_path), "RAY_AUTH_MODE": "token"})
+    forked("-c", JOINING, *command, cwd=photos)
     here = rows(vitkit.embed(headed, photos / "red", output=tmp_path / "here").output)
     assert rows(tmp_path / "there")["embedding"] == [pytest.approx(each, abs=1e-5) for each in here["embedding"]]
 

@@ -2,16 +2,14 @@
 
 import base64
 import json
-import os
 import re
 import shutil
-import signal
 import subprocess
-import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
+import forking
 import httpx
 import pytest
 import torch
@@ -24,24 +22,6 @@ from vitkit.serving.server import serving
 
 ROOT = Path(__file__).parents[2]
 CLIENT = httpx.Client(timeout=60, trust_env=False)
-
-
-def heed_interrupts():
-    """A shell's background job ignores them, and so would its children."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-@contextmanager
-def running(*arguments, cwd, env=None, stop=signal.SIGINT):
-    command, env = [sys.executable, *map(str, arguments)], os.environ | (env or {})
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=cwd, env=env, preexec_fn=heed_interrupts)
-    try:
-        yield re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
-        process.send_signal(stop)
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
-        process.communicate()
 
 
 def ask(url, *files):
@@ -69,12 +49,19 @@ def test_eight_clients_get_predicts_answers(cli, desk, url):
         assert_same(list(answers), expected)
 
 
-def test_the_documented_call(desk, tmp_path):
+def test_the_documented_call(forked, desk, tmp_path):
     (script,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S)
     shutil.copy(desk / "photos" / AWKWARD_NAMES[2] / "0.png", tmp_path / "image.jpg")
-    with running("-m", "vitkit", "serve", "<b>model", "--port", free_port(), cwd=desk, stop=signal.SIGTERM) as url:
-        script = script.replace("http://127.0.0.1:7860/", url)
+    server = forking.Program(["-m", "vitkit", "serve", "<b>model", "--port", free_port()], desk, forked.hub.env)
+    try:
+        while not (url := re.search(r"http://127\.0\.0\.1:\d+/", server.printed())):
+            assert server.process.is_alive()
+            time.sleep(0.05)
+        script = script.replace("http://127.0.0.1:7860/", url[0])
         answer = json.loads(subprocess.check_output(["bash", "-ec", script], cwd=tmp_path))
+    finally:
+        server.process.terminate()
+        server.finish()
     assert answer[0]["label"] == AWKWARD_NAMES[2]
 
 

@@ -176,7 +176,7 @@ def explain(args: Explain) -> results.Explanation:
     from ..data.sources import load_data
     from ..evaluation.explanation import explained, find_label, with_similar
     from ..evaluation.similar import given_photos
-    from ..formats.opening import open_model
+    from ..formats.opening import open_model, read_architecture
     from ..heads.predictions import task_if_any
     from ..inference.training_set import TrainingSet
     from ..support.machine import pick_device
@@ -188,12 +188,14 @@ def explain(args: Explain) -> results.Explanation:
         raise ValueError(f"--output {output} must end in .png, .jpg or .webp")
     if args.label is not None and args.method == "rollout":
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
-    model, data = open_model(source, as_transformers=True).to(pick_device(args.device)), None
-    labels, task = model.config.labels, task_if_any(model.config.task)
+    architecture, data = read_architecture(source), None
+    labels, task = architecture.labels, task_if_any(architecture.task)
+    target = None if args.label is None else find_label(args.label, labels)
     if args.train_data is not None:
         data = load_data(args.train_data, args, labels, multi_label=task is not None and task.is_multi_label)
     with output_file(output, args.overwrite, chain([file], model_files(source), data.files() if data else ())) as draft:
-        found = explained(model, file, args.method, None if args.label is None else find_label(args.label, labels))
+        model = open_model(source, as_transformers=True).to(pick_device(args.device))
+        found = explained(model, file, args.method, target)
         result = results.Explanation(found.label, found.score, args.method, found.heat.tolist(), output=output)
         picture = found.picture
         if data:

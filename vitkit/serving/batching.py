@@ -16,7 +16,8 @@ from ..inference.engines.workers import worker_count
 from ..support.machine import cores
 
 T = TypeVar("T")
-_Waiting = tuple[Tensor, asyncio.Future[EngineOutputs]]
+_Place = tuple[asyncio.Future[EngineOutputs], int]  # a batch that has started, and an image's row in it
+_Waiting = tuple[Tensor, asyncio.Future[_Place]]
 _LINGER_SECONDS = 0.02  # how long an idle engine waits for images that are being decoded
 
 
@@ -31,8 +32,7 @@ class Batcher:
         self._decoders = ThreadPoolExecutor(min(cores(), 16))
         self._runners = ThreadPoolExecutor(self._most_running)
         self._waiting: deque[_Waiting] = deque()
-        self._running: set[asyncio.Task[None]] = set()
-        self._decoding = 0
+        self._running = self._decoding = 0
         shape = classifier.channels, *classifier.framing.output_size
         warm_up(classifier.engine, torch.zeros(self._cores, *shape, dtype=torch.uint8))
 
@@ -44,11 +44,13 @@ class Batcher:
             pixels = await self.on_decoder(self._classifier.framing.pixels, image)
         finally:
             self._decoding -= 1
-        future: asyncio.Future[EngineOutputs] = loop.create_future()
-        self._waiting.append((torch.from_numpy(pixels), future))
+        started: asyncio.Future[_Place] = loop.create_future()
+        self._waiting.append((torch.from_numpy(pixels), started))
         self._start_batches(may_linger=self._decoding > 0)
         loop.call_later(_LINGER_SECONDS, self._start_batches)
-        return await future
+        batch, row = await started
+        outputs = await asyncio.shield(batch)  # Other requests share it.
+        return outputs.map(lambda each: each[row : row + 1])
 
     async def on_decoder(self, work: Callable[..., T], *arguments: Any) -> T:
         """Few threads decode, so that only a few images are in memory at their full size."""
@@ -64,7 +66,7 @@ class Batcher:
 
     def _start_batches(self, may_linger: bool = False) -> None:
         self._waiting = deque(each for each in self._waiting if not each[1].cancelled())
-        while self._waiting and len(self._running) < self._most_running:
+        while self._waiting and self._running < self._most_running:
             size = min(len(self._waiting), self._classifier.engine.batch_size)
             if size >= self._cores:
                 size -= size % self._cores
@@ -72,24 +74,14 @@ class Batcher:
                 return
             self._start([self._waiting.popleft() for _ in range(size)])
 
-    def _start(self, batch: list[_Waiting]) -> None:
-        task = asyncio.create_task(self._run(batch))
-        self._running.add(task)
-        task.add_done_callback(self._go_on)
+    def _start(self, waiting: list[_Waiting]) -> None:
+        images = [image for image, _ in waiting]
+        batch = asyncio.wrap_future(self._runners.submit(lambda: self._classifier.engine(torch.stack(images))))
+        batch.add_done_callback(self._go_on)
+        self._running += 1
+        for row, (_, started) in enumerate(waiting):
+            started.set_result((batch, row))
 
-    def _go_on(self, finished: asyncio.Task[None]) -> None:
-        self._running.remove(finished)
+    def _go_on(self, _: object) -> None:
+        self._running -= 1
         self._start_batches()
-
-    async def _run(self, batch: list[_Waiting]) -> None:
-        images, futures = zip(*batch, strict=True)
-        try:
-            outputs = await self.on_device(lambda: self._classifier.engine(torch.stack(images)))
-        except Exception as error:
-            for future in futures:
-                if not future.cancelled():
-                    future.set_exception(error)
-        else:
-            for future, row in zip(futures, outputs.rows(), strict=True):
-                if not future.cancelled():
-                    future.set_result(row.map(lambda each: each[None]))
