@@ -45,7 +45,7 @@ def is_loopback(host):
 
 def test_a_local_cluster_keeps_to_loopback_and_outlives_a_worker(cli, headed, photos, tmp_path, monkeypatch):
     """The job is begun in one process, continued on Ray, and finished in one process again."""
-    images = [file.read_bytes() for file in sorted(photos.rglob("*.png"))] * 20 + [b"no picture"]
+    images = [file.read_bytes() for file in sorted(photos.rglob("*.png"))] * 8 + [b"no picture"]
     pq.write_table(pa.table({"id": range(len(images)), "image": images}), data := tmp_path / "all.parquet")
     monkeypatch.setattr(parts, "_FEWEST_ROWS", 20)
     vitkit.predict(headed, data, output=(out := tmp_path / "out"), batch_size=20)
@@ -61,9 +61,11 @@ def test_a_local_cluster_keeps_to_loopback_and_outlives_a_worker(cli, headed, ph
     while job.poll() is None and time.monotonic() < deadline:
         has_answers = len(parts.part_files(out)) > 1
         with suppress(psutil.NoSuchProcess):
-            for process in job, *job.children(recursive=True):
+            processes = {each.pid: each for each in (job, *job.children(recursive=True))}
+            sockets = (each for each in psutil.net_connections() if each.pid in processes)
+            hosts |= {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
+            for process in processes.values():
                 programs.add(program := " ".join(process.cmdline()))
-                hosts |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
                 if has_answers and not killed and program.startswith("ray::MapWorker"):
                     (killed := process).kill()
         time.sleep(0.2)

@@ -175,7 +175,7 @@ def test_drift_is_kept_across_a_resume(headed, photos, tmp_path, small_parts):
 def test_a_part_counts_for_drift_just_the_images_that_it_holds(headed, photos, tmp_path, small_parts):
     vitkit.predict(headed, photos, output=tmp_path, batch_size=7)
     for part in parts.part_files(tmp_path):
-        answers = parts.Progress([part]).drift.take_sums()["answers"]
+        answers = parts.Tally([part]).drift.take_sums()["answers"]
         assert sum(count for _, count, _ in answers) == len(ids(part)) < 42
 
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _MOST_ROWS = 30
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Result:
     """`metrics` is what the command prints with --json."""
 
@@ -77,7 +77,7 @@ def _short(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Evaluation(Result):
     scored: "Scored"
     split: str
@@ -133,7 +133,7 @@ class Evaluation(Result):
         return super()._repr_html_() + html_table([["true \\ predicted", *self.classes], *rows])
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Inspection(Result):
     layout: str
     columns: dict[str, dict[str, list[str]]] = field(repr=False)  # table -> role -> the columns used
@@ -149,7 +149,7 @@ class Inspection(Result):
     warnings: list[str]
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Answers(Result):
     """One answer for each image, in order."""
 
@@ -196,7 +196,7 @@ class Answers(Result):
         return [*rows, ("...", f"{len(self):,} in all")] if len(self) > _MOST_ROWS else rows
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Embeddings(Result):
     count: int  # Of a job, this includes the rows that hold an error.
     width: int
@@ -217,7 +217,7 @@ class Embeddings(Result):
         return self.metrics
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Explanation(Result):
     label: str
     score: float
@@ -233,7 +233,7 @@ class Explanation(Result):
         return f'<img src="{thumbnail(self.output, 448)}" alt="{html.escape(self.label)}">{super()._repr_html_()}'
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Cache(Result):
     folder: str
     images: int
@@ -242,7 +242,7 @@ class Cache(Result):
     archive_bytes: int
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Costs(Result):
     grid_h: int
     grid_w: int
@@ -255,18 +255,18 @@ class Costs(Result):
     context_tokens: int | None = None  # with several frames
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Export(Result):
     format: str
     max_logit_difference: float
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Refresh(Result):
     refreshed: list[str]
 
 
-class Key(Generic[T]):
+class RecordKey(Generic[T]):
     """An attribute of a `Recorded` result. It is None if the record lacks it."""
 
     def __set_name__(self, _: type, name: str) -> None:
@@ -284,60 +284,60 @@ class Recorded(Result):
         self.metrics = metrics
 
     def _shown(self) -> dict[str, Any]:
-        keys = [name for name, each in vars(type(self)).items() if isinstance(each, Key)]
+        keys = [name for name, each in vars(type(self)).items() if isinstance(each, RecordKey)]
         rows = {name.replace("_", " "): self.metrics.get(name) for name in keys}
         return _score_rows(self.metrics) | rows | {"output": self.output}
 
 
 class Training(Recorded):
-    scored_by = Key[str | None]()
-    model = Key[str]()
-    method = Key[str]()
-    classes = Key[list[str]]()
-    url = Key[str | None]()  # if it was pushed
+    scored_by = RecordKey[str | None]()
+    model = RecordKey[str]()
+    method = RecordKey[str]()
+    classes = RecordKey[list[str]]()
+    url = RecordKey[str | None]()  # if it was pushed
 
 
 class Demo(Recorded):
-    example = Key[str]()  # an image to try the model on
+    example = RecordKey[str]()  # an image to try the model on
 
 
 class Calibration(Recorded):
-    temperature = Key[float]()
-    calibration_error_before = Key[float]()
-    calibration_error = Key[float]()
-    split = Key[str]()
+    temperature = RecordKey[float]()
+    calibration_error_before = RecordKey[float]()
+    calibration_error = RecordKey[float]()
+    split = RecordKey[str]()
 
 
 class Review(Recorded):
     """Each list has its worst entry first. `review["outliers"]` is short for `review.metrics["outliers"]`."""
 
-    conflicts = Key[list[list[dict[str, Any]]]]()
-    label_issues = Key[list[dict[str, Any]]]()
-    near_duplicates = Key[list[list[str]]]()
-    outliers = Key[list[dict[str, Any]]]()
-    confused_classes = Key[list[dict[str, Any]]]()
-    unlabelled = Key[list[dict[str, Any]] | None]()  # the most useful first
+    conflicts = RecordKey[list[list[dict[str, Any]]]]()
+    label_issues = RecordKey[list[dict[str, Any]]]()
+    near_duplicates = RecordKey[list[list[str]]]()
+    outliers = RecordKey[list[dict[str, Any]]]()
+    confused_classes = RecordKey[list[dict[str, Any]]]()
+    unlabelled = RecordKey[list[dict[str, Any]] | None]()  # the most useful first
 
     def __getitem__(self, name: str) -> Any:
         return self.metrics[name]
 
 
 class Optimization(Recorded):
-    chosen = Key[str]()
-    improved = Key[bool]()
-    speedup = Key[float]()
-    drop = Key[float]()  # in points of accuracy
-    most_drop = Key[float | None]()  # to expect on new images
-    judged_on = Key[str]()
-    candidates = Key[list[dict[str, Any]]]()
+    chosen = RecordKey[str]()
+    improved = RecordKey[bool]()
+    speedup = RecordKey[float]()
+    drop = RecordKey[float]()  # in points of accuracy
+    most_drop = RecordKey[float | None]()  # to expect on new images
+    judged_on = RecordKey[str]()
+    candidates = RecordKey[list[dict[str, Any]]]()
 
 
 class Push(Recorded):
-    url = Key[str]()
-    visibility = Key[str]()
-    files = Key[list[str]]()
-    deleted = Key[list[str]]()
-    space_url = Key[str | None]()
+    url = RecordKey[str]()
+    visibility = RecordKey[str]()
+    files = RecordKey[list[str]]()
+    deleted = RecordKey[list[str]]()
+    space_url = RecordKey[str | None]()
 
     def __init__(self, metrics: dict[str, Any], lines: Sequence[str]) -> None:
         super().__init__(metrics)

@@ -21,7 +21,7 @@ from .shared import JobOptions, Speed, TrainData, optional_path
 if TYPE_CHECKING:
     from ..data.inputs.sources import Inputs
     from ..heads.out_of_distribution import Drift
-    from ..inference.runners import Predictor, Runner
+    from ..inference.drivers import Driver, Predictor
     from ..jobs.run import JobCounts
 
 logger = logging.getLogger("vitkit")
@@ -49,8 +49,8 @@ class Predict(JobOptions, InputOptions, Speed, Arguments):
     output: Annotated[str | Path | None, path("write the answers there as Parquet files, and print none", "DIR")] = None
     overwrite: Overwrite = False
 
-    def runner(self) -> "Predictor":
-        from ..inference.runners import Predictor
+    def driver(self) -> "Predictor":
+        from ..inference.drivers import Predictor
 
         return Predictor(str(self.model), part(self.given, Speed), self.top_k, self.abstain)
 
@@ -86,12 +86,12 @@ def each_answer(args: Predict, drift: "Drift") -> Iterator[Answer]:
 
     if args.link and not args.sort_into:
         raise ValueError("--link goes with --sort-into DIR; add that, or drop it")
-    runner, inputs = args.runner(), _inputs(args, has_output=bool(args.csv or args.sort_into))
+    driver, inputs = args.driver(), _inputs(args, has_output=bool(args.csv or args.sort_into))
     images, has_ids = inputs.with_ids()
-    table = args.csv and answer_file(csv_writer, Path(args.csv), args.overwrite, runner, inputs, has_ids)
+    table = args.csv and answer_file(csv_writer, Path(args.csv), args.overwrite, driver, inputs, has_ids)
     with table or nullcontext() as write:
-        sorter = Sorter(Path(args.sort_into), runner, inputs.paths, args.link) if args.sort_into else None
-        for batch in runner.run(sorter.not_yet_sorted(images) if sorter else images, drift):
+        sorter = Sorter(Path(args.sort_into), driver, inputs.paths, args.link) if args.sort_into else None
+        for batch in driver.run(sorter.not_yet_sorted(images) if sorter else images, drift):
             if write:
                 write(batch)
             for answered in batch:
@@ -123,17 +123,17 @@ def _predict_job(args: Predict, output: Path) -> results.Answers:
 
     if args.csv or args.sort_into or args.link:
         raise ValueError("--output writes Parquet files only; drop it, or drop --csv, --sort-into and --link")
-    counts, drift = _run_job(args.runner(), args, output)
+    counts, drift = _run_job(args.driver(), args, output)
     if drift.is_found:
         logger.warning(DRIFT_ADVICE)
     return results.Answers(StoredAnswers(output.absolute()), drift.is_found, counts, output=output)
 
 
-def _run_job(runner: "Runner", args: "Predict | Embed", output: Path) -> tuple["JobCounts", "Drift"]:
+def _run_job(driver: "Driver", args: "Predict | Embed", output: Path) -> tuple["JobCounts", "Drift"]:
     from ..data.inputs.sources import Inputs
     from ..jobs.run import run_job
 
-    return run_job(runner, Inputs(args.images, args, is_strict=True), output, args.resume, args.overwrite, args.cluster)
+    return run_job(driver, Inputs(args.images, args, is_strict=True), output, args.resume, args.overwrite, args.cluster)
 
 
 @dataclass(frozen=True)
@@ -229,18 +229,18 @@ def embed(args: Embed) -> results.Embeddings:
     from tqdm.auto import tqdm
 
     from ..inference.answer_files import answer_file, embeddings_writer
-    from ..inference.runners import Embedder
+    from ..inference.drivers import Embedder
     from ..jobs.parts import StoredAnswers
 
-    runner, output = Embedder(str(args.model), part(args.given, Speed)), Path(args.output)
+    driver, output = Embedder(str(args.model), part(args.given, Speed)), Path(args.output)
     if args.is_job:
-        counts, _ = _run_job(runner, args, output)
-        return results.Embeddings(counts.count, runner.width, StoredAnswers(output.absolute()), counts, output=output)
+        counts, _ = _run_job(driver, args, output)
+        return results.Embeddings(counts.count, driver.width, StoredAnswers(output.absolute()), counts, output=output)
     inputs = _inputs(args, has_output=True)
     images, has_ids = inputs.with_ids()
     count, failures = 0, list[Answer]()
-    with answer_file(embeddings_writer, output, args.overwrite, runner, inputs, has_ids) as write:
-        for batch in runner.run(tqdm(images, "encoding", unit="img", leave=False, delay=2)):
+    with answer_file(embeddings_writer, output, args.overwrite, driver, inputs, has_ids) as write:
+        for batch in driver.run(tqdm(images, "encoding", unit="img", leave=False, delay=2)):
             write(batch)
             for answered in batch:
                 if answered.error is None:
@@ -248,7 +248,7 @@ def embed(args: Embed) -> results.Embeddings:
                 else:
                     logger.warning(f"{answered.input.name}: {answered.error}")
                     failures.append(answered.record())
-    return results.Embeddings(count, runner.width, failures, output=output)
+    return results.Embeddings(count, driver.width, failures, output=output)
 
 
 @dataclass(frozen=True, kw_only=True)

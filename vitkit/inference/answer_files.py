@@ -16,20 +16,20 @@ from ..formats.opening import read_architecture
 from ..support.outputs import output_file, require_worth_keeping
 from ..support.ownership import model_files
 from ..support.text import csv_cell, valid_unicode
-from .runners import Answered, Runner
+from .drivers import Answered, Driver
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Write = Callable[[list[Answered]], None]
-Writer = Callable[[Path, Runner, bool], AbstractContextManager[Write]]
+Writer = Callable[[Path, Driver, bool], AbstractContextManager[Write]]
 _CSV_COLUMNS, _CSV_EXTRAS = ("path", "rank", "label", "score", "error"), ("status", "id", "applies")
 _ROW_GROUP = 4096
 
 
 @contextmanager
 def answer_file(
-    writer: Writer, path: Path, overwrite: bool, runner: Runner, inputs: Inputs, has_ids: bool
+    writer: Writer, path: Path, overwrite: bool, driver: Driver, inputs: Inputs, has_ids: bool
 ) -> Iterator[Write]:
     """It is claimed before the model is opened, and appears only once it is whole."""
     were_read = Counter[bool]()
@@ -38,16 +38,16 @@ def answer_file(
         write(batch)
         were_read.update(each.error is None for each in batch)
 
-    with output_file(path, overwrite, inputs=chain(model_files(runner.model), inputs.files())) as draft:
-        with writer(draft, runner, has_ids) as write:
+    with output_file(path, overwrite, inputs=chain(model_files(driver.model), inputs.files())) as draft:
+        with writer(draft, driver, has_ids) as write:
             yield add
         require_worth_keeping(path, inputs.paths, were_read[True], were_read[False])
 
 
 @contextmanager
-def csv_writer(path: Path, runner: Runner, has_ids: bool) -> Iterator[Write]:
+def csv_writer(path: Path, driver: Driver, has_ids: bool) -> Iterator[Write]:
     """A row for each prediction or error."""
-    columns = [*_CSV_COLUMNS, *(name for name in _CSV_EXTRAS if name in runner.keys or (name == "id" and has_ids))]
+    columns = [*_CSV_COLUMNS, *(name for name in _CSV_EXTRAS if name in driver.keys or (name == "id" and has_ids))]
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()
@@ -65,12 +65,12 @@ def _csv_rows(answered: Answered) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def embeddings_writer(path: Path, runner: Runner, has_ids: bool) -> Iterator[Write]:
+def embeddings_writer(path: Path, driver: Driver, has_ids: bool) -> Iterator[Write]:
     """A row for each image that has a vector."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    columns = {"path": pa.string(), "embedding": pa.list_(pa.float32(), read_architecture(runner.model).hidden_size)}
+    columns = {"path": pa.string(), "embedding": pa.list_(pa.float32(), read_architecture(driver.model).hidden_size)}
     schema = pa.schema(columns | {"id": pa.string()} if has_ids else columns)
     group: list[pa.Table] = []
 
@@ -78,11 +78,12 @@ def embeddings_writer(path: Path, runner: Runner, has_ids: bool) -> Iterator[Wri
         if sum(map(len, group)) >= _ROW_GROUP:
             writer.write_table(pa.concat_tables(group))
             group.clear()
-        group.append(arrow_table([each for each in batch if each.error is None], schema))
+        if read := [each for each in batch if each.error is None]:
+            group.append(arrow_table(read, schema))
 
     with pq.ParquetWriter(path.absolute(), schema) as writer:  # pyarrow takes 12:30.parquet for a URL.
         yield write
-        if any(group):
+        if group:
             writer.write_table(pa.concat_tables(group))
 
 

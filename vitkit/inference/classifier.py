@@ -22,7 +22,7 @@ from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine, EngineOutputs
 from .engines.choice import engine_for
 from .engines.onnx_runtime import OnnxEngine
-from .streaming import Batch, all_readable, outputs_for, stream_batches, with_progress
+from .streaming import OutputBatch, all_readable, outputs_for, stream_batches, with_progress
 from .training_set import TrainingSet, require_abstainer
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Classifier:
         for batch in self.batches(each_image(images)):
             yield from zip(batch.sources, batch.results(answer), strict=True)
 
-    def batches(self, images: Iterable[Any]) -> Iterator[Batch]:
+    def batches(self, images: Iterable[Any]) -> Iterator[OutputBatch]:
         return stream_batches(self.engine, self.framing, images, self._gpu_decode)
 
     def answers(

@@ -16,7 +16,7 @@ from ..heads.abstainer import SURE, UNKNOWN, UNSURE
 from ..support.answers import Answer
 from ..support.outputs import UNFINISHED, writing
 from ..support.ownership import digest
-from .runners import Predictor
+from .drivers import Predictor
 
 _NO_LABEL = "_no_label"
 _RESERVED = f"_{UNSURE}", f"_{UNKNOWN}", _NO_LABEL

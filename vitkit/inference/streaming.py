@@ -23,7 +23,7 @@ Decoded = Tensor | bytes | ImageError  # pixels, a JPEG left for the device, or 
 
 
 @dataclass(frozen=True)
-class Batch:
+class OutputBatch:
     sources: list[Any]
     errors: dict[int, ImageError]  # by place among the sources
     outputs: EngineOutputs  # of the others
@@ -36,7 +36,7 @@ class Batch:
 
 def stream_batches(
     engine: Engine, processor: Framing, sources: Iterable[Any], gpu_decode: bool = False, mirrored: bool = False
-) -> Iterator[Batch]:
+) -> Iterator[OutputBatch]:
     decoder = DeviceDecoder(processor, engine.device) if gpu_decode else None
 
     def read(source: Any) -> Decoded:
@@ -59,10 +59,10 @@ def stream_batches(
         images = [item.flip(2) if mirrored else item for item in items if isinstance(item, Tensor)]
         outputs = engine(_stack(images, engine.device)).map(require_finite) if images else EngineOutputs()
         errors = {place: item for place, item in enumerate(items) if isinstance(item, ImageError)}
-        yield Batch([source for source, _ in batch], errors, outputs)
+        yield OutputBatch([source for source, _ in batch], errors, outputs)
 
 
-def all_readable(batches: Iterable[Batch], split: "Split") -> Iterator[EngineOutputs]:
+def all_readable(batches: Iterable[OutputBatch], split: "Split") -> Iterator[EngineOutputs]:
     """The outputs of a split's batches. An image with none is an error that says where it lies."""
     start = 0
     for batch in batches:
@@ -72,7 +72,7 @@ def all_readable(batches: Iterable[Batch], split: "Split") -> Iterator[EngineOut
         yield batch.outputs
 
 
-def with_progress(batches: Iterable[Batch], title: str, total: int) -> Iterator[Batch]:
+def with_progress(batches: Iterable[OutputBatch], title: str, total: int) -> Iterator[OutputBatch]:
     with tqdm(desc=title, total=total, unit="img", leave=False, delay=2) as bar:
         for batch in batches:
             yield batch

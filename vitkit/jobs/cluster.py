@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .. import __version__
-from ..inference.runners import Runner
+from ..inference.drivers import Driver
 from ..support.machine import batched, keep_freed_memory
 from .listing import Listing
 from .parts import Chunk
@@ -52,19 +52,19 @@ def pool_for(nodes: list[dict[str, float]], device: str | None) -> Pool:
     return Pool(workers, 1, 0)
 
 
-def chunks(address: str, runner: Runner, listing: Listing, gaps: list[Range]) -> Generator[Chunk, None, None]:
-    model = str(Path(runner.model).absolute()) if Path(runner.model).exists() else runner.model
-    device = runner.speed.get("device") or ("cpu" if runner.settings()["--precision"] == "int8" else None)
+def chunks(address: str, driver: Driver, listing: Listing, gaps: list[Range]) -> Generator[Chunk, None, None]:
+    model = str(Path(driver.model).absolute()) if Path(driver.model).exists() else driver.model
+    device = driver.speed.get("device") or ("cpu" if driver.settings()["--precision"] == "int8" else None)
     with ray_session(address) as ray:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         pool = pool_for([node["Resources"] for node in nodes], device)
         if address != LOCAL:
             working = [node for node in nodes if node["Resources"].get("GPU" if pool.gpus else "CPU")]
             _require_shared(ray, working, model, _some_files(listing))
-        runner = replace(runner, model=model, speed=runner.speed | {"device": "cuda" if pool.gpus else "cpu"})
+        driver = replace(driver, model=model, speed=driver.speed | {"device": "cuda" if pool.gpus else "cpu"})
         for spans in batched(_spans(gaps, pool), _SPANS_A_ROUND):
             try:
-                yield from _round(ray, runner, listing, spans, pool)
+                yield from _round(ray, driver, listing, spans, pool)
             except ray.exceptions.RayError as error:
                 said = str(error).strip().splitlines()[-1]
                 raise OSError(f"the cluster failed ({said}); see Ray's logs, and then pass --resume") from error
@@ -77,7 +77,7 @@ def _spans(gaps: list[Range], pool: Pool) -> Iterator[Range]:
         yield from ((first, min(first + size, stop)) for first in range(start, stop, size))
 
 
-def _round(ray: Any, runner: Runner, listing: Listing, spans: list[Range], pool: Pool) -> Iterator[Chunk]:
+def _round(ray: Any, driver: Driver, listing: Listing, spans: list[Range], pool: Pool) -> Iterator[Chunk]:
     """The spans are blocks from the start. Tasks that made them would need a core, and the workers hold every one."""
     dataset = ray.data.from_items(
         [{"start": start, "stop": stop} for start, stop in spans], override_num_blocks=len(spans)
@@ -88,7 +88,7 @@ def _round(ray: Any, runner: Runner, listing: Listing, spans: list[Range], pool:
     logger.info(f"starting {workers} workers, each with a {'GPU' if pool.gpus else 'core'}")
     answers = dataset.map_batches(
         Worker,
-        fn_constructor_args=(runner, listing, max(pool.cores, 1)),
+        fn_constructor_args=(driver, listing, max(pool.cores, 1)),
         batch_size=None,
         compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
         num_cpus=pool.cores,
@@ -104,10 +104,10 @@ def _round(ray: Any, runner: Runner, listing: Listing, spans: list[Range], pool:
 class Worker:
     """Ray Data makes one for each core or GPU. It hands back an error that a user can mend, which Ray would bury."""
 
-    def __init__(self, runner: Runner, listing: Listing, threads: int) -> None:
+    def __init__(self, driver: Driver, listing: Listing, threads: int) -> None:
         torch.set_num_threads(threads)
         keep_freed_memory()
-        self._chunks_of = partial(chunks_of, runner, listing)
+        self._chunks_of = partial(chunks_of, driver, listing)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         spans = zip(batch["start"].tolist(), batch["stop"].tolist(), strict=True)

@@ -56,7 +56,7 @@ class StoredAnswers:
                         yield cast(Answer, {"path": str(row["id"]), **cells})
 
 
-class Progress:
+class Tally:
     """What some parts hold."""
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
@@ -87,32 +87,32 @@ class Progress:
 
 def failed_keys(folder: Path) -> set[Key]:
     """Of the rows that hold an error."""
-    files = (file for file in part_files(folder) if Progress([file]).unreadable)
+    files = (file for file in part_files(folder) if Tally([file]).unreadable)
     tables = (pq.read_table(file, columns=_KEY_COLUMNS, filters=pc.field("error").is_valid()) for file in files)
     return {key_of(row) for table in tables for row in table.to_pylist()}
 
 
 def take_out(part: Path, keys: Collection[Key], positions: Sequence[int]) -> None:
     """Rewrite a part without the rows of these keys, which are at these positions."""
-    progress = Progress([part])
-    ranges = without(progress.ranges, positions)
-    if ranges == progress.ranges:
+    tally = Tally([part])
+    ranges = without(tally.ranges, positions)
+    if ranges == tally.ranges:
         return
     table = pq.read_table(part, partitioning=None)  # A folder such as day=3 would add a column.
     table = table.filter([key_of(row) not in keys for row in table.select(_KEY_COLUMNS).to_pylist()])
-    progress.ranges, progress.unreadable = ranges, 0
+    tally.ranges, tally.unreadable = ranges, 0
     if len(table):
-        _write(part, table, progress)
+        _write(part, table, tally)
     else:
         part.unlink()
 
 
-def _write(part: Path, table: pa.Table, progress: Progress) -> None:
+def _write(part: Path, table: pa.Table, tally: Tally) -> None:
     draft = part.with_name(f"{DRAFT}-part")
     with writing(part):
         with pq.ParquetWriter(draft, table.schema, use_dictionary=["label", "status", "source"]) as writer:
             writer.write_table(table)
-            writer.add_key_value_metadata({_NOTE: progress.note()})
+            writer.add_key_value_metadata({_NOTE: tally.note()})
         move(draft, part)
 
 
@@ -126,24 +126,24 @@ class PartWriter:
         self._folder, self._rows_before = folder, rows_before
         self._number = max((int(file.stem.removeprefix("part-")) + 1 for file in part_files(folder)), default=0)
         self._tables: list[pa.Table] = []
-        self._progress, self._bytes = Progress(), 0
+        self._tally, self._bytes = Tally(), 0
         self._saved_at, self._is_saved = -float("inf"), True
 
     def add(self, chunk: Chunk) -> None:
         self._tables.append(chunk.table)
-        self._progress.add(chunk)
+        self._tally.add(chunk)
         self._bytes += chunk.table.nbytes
-        self._is_saved, rows = False, self._progress.count
+        self._is_saved, rows = False, self._tally.count
         is_full = rows >= min(max(self._rows_before, _FEWEST_ROWS), _MOST_ROWS) or self._bytes >= _MOST_BYTES
         if is_full or time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self.save()
         if is_full:
             self._number, self._rows_before = self._number + 1, self._rows_before + rows
-            self._tables, self._progress, self._bytes = [], Progress(), 0
+            self._tables, self._tally, self._bytes = [], Tally(), 0
 
     def save(self) -> None:
-        if self._is_saved or not self._progress.count:  # `datasets` refuses a file with no rows.
+        if self._is_saved or not self._tally.count:  # `datasets` refuses a file with no rows.
             return
         table = pa.concat_tables(self._tables).combine_chunks()
-        _write(self._folder / f"part-{self._number:06}.parquet", table, self._progress)
+        _write(self._folder / f"part-{self._number:06}.parquet", table, self._tally)
         self._tables, self._saved_at, self._is_saved = [table], time.monotonic(), True

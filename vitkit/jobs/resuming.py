@@ -13,7 +13,7 @@ from ..support.ownership import CARD, JOB_RECORD, RECEIPT, RUN_FILE, SEARCH_RECO
 from ..support.text import valid_unicode
 from .folder import FORMAT_VERSION, LISTING
 from .listing import Key, Line, Lines, Listing, key_of, read_lines, size_of, vacancy
-from .parts import Progress, failed_keys, part_files, take_out
+from .parts import Tally, failed_keys, part_files, take_out
 from .ranges import Range, overlaps, total, without
 
 _NO_PART_IN_ANSWERS = CARD, RECEIPT, RUN_FILE, SEARCH_RECORD, *SHIPPED
@@ -32,7 +32,7 @@ class EarlierRun:
     @classmethod
     def of(cls, folder: Path, record: dict[str, Any]) -> "EarlierRun":
         """It must be the job that `record` describes."""
-        done = Progress(part_files(folder)).ranges
+        done = Tally(part_files(folder)).ranges
         if not done:
             return cls(folder)
         failed = failed_keys(folder)

@@ -7,15 +7,15 @@ from ..data.inputs import Input
 from ..heads.out_of_distribution import Drift
 from ..image_reading import UnreachableImage
 from ..inference.answer_files import arrow_table, job_schema
-from ..inference.runners import Answered, Runner
+from ..inference.drivers import Answered, Driver
 from .listing import Listing
 from .parts import Chunk
 from .ranges import without
 
 
-def chunks_of(runner: Runner, listing: Listing, start: int, stop: int) -> Iterator[Chunk]:
+def chunks_of(driver: Driver, listing: Listing, start: int, stop: int) -> Iterator[Chunk]:
     """One for each batch. They cover the range, but for listed files that are out of reach by now."""
-    schema, drift, positions = job_schema(runner.keys, listing.has_integer_ids), Drift(), deque[int]()
+    schema, drift, positions = job_schema(driver.keys, listing.has_integer_ids), Drift(), deque[int]()
 
     def inputs() -> Iterator[Input]:
         for position, each in listing.inputs(start, stop):
@@ -23,7 +23,7 @@ def chunks_of(runner: Runner, listing: Listing, start: int, stop: int) -> Iterat
             yield each
 
     done = start
-    for batch in runner.run(inputs(), drift):
+    for batch in driver.run(inputs(), drift):
         placed = {positions.popleft(): each for each in batch}
         covered, done = (done, max(placed) + 1), max(placed) + 1
         away = [position for position, each in placed.items() if _is_out_of_reach(each)]

@@ -43,7 +43,7 @@ class Answered(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Runner(ABC):
+class Driver(ABC):
     """It opens its model when it is first run, so until then it can be sent to the workers of a cluster."""
 
     model: str
@@ -75,7 +75,7 @@ class Runner(ABC):
 
 
 @dataclass(frozen=True)
-class Predictor(Runner):
+class Predictor(Driver):
     top_k: int
     abstain: bool | None  # None: if the model can
 
@@ -105,7 +105,7 @@ class Predictor(Runner):
 
 
 @dataclass(frozen=True)
-class Embedder(Runner):
+class Embedder(Driver):
     """Gives ViTModel's `pooler_output`."""
 
     @property
