@@ -4,18 +4,19 @@ import json
 import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..heads.out_of_distribution import Drift
+from ..support.answers import Answer
 from ..support.outputs import UNFINISHED, move, writing
 from .listing import Key, key_of
 from .ranges import Range, joined, without
-from .worker import Chunk
 
 DRAFT = f".{UNFINISHED}"  # `datasets` takes any file that is not hidden for a part.
 SAVE_SECONDS = 5
@@ -24,18 +25,38 @@ _NAME, _NOTE = re.compile(r"part-(\d+)\.parquet"), "vitkit"
 _KEY_COLUMNS = ["id", "source", "row"]
 
 
+class Chunk(NamedTuple):
+    """The rows of some positions."""
+
+    ranges: list[Range]
+    table: pa.Table
+    drift: dict[str, Any]  # its sums
+
+    @property
+    def answered(self) -> int:
+        return int(self.table["error"].null_count)
+
+
 def part_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if _NAME.fullmatch(file.name))
 
 
-def read_rows(folder: Path, columns: list[str]) -> Iterator[dict[str, Any]]:
-    for file in part_files(folder):
-        with pq.ParquetFile(file) as part:
-            for batch in part.iter_batches(_FEWEST_ROWS, columns=columns):
-                yield from batch.to_pylist()
+@dataclass(frozen=True)
+class StoredAnswers:
+    """Those of a job, without any embeddings. Each loop reads them anew, a few at a time."""
+
+    folder: Path
+
+    def __iter__(self) -> Iterator[Answer]:
+        for file in part_files(self.folder):
+            with pq.ParquetFile(file) as part:
+                for batch in part.iter_batches(_FEWEST_ROWS, columns=[*_KEY_COLUMNS, "predictions", "status", "error"]):
+                    for row in batch.to_pylist():
+                        cells = {name: cell for name, cell in row.items() if cell is not None}
+                        yield cast(Answer, {"path": str(row["id"]), **cells})
 
 
-class Progress:
+class Tally:
     """What some parts hold."""
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
@@ -50,8 +71,7 @@ class Progress:
             self._add(map(tuple, note["ranges"]), metadata.num_rows, note["unreadable"], note["drift"])
 
     def add(self, chunk: Chunk) -> None:
-        unreadable = len(chunk.table) - chunk.answered
-        self._add([(chunk.start, chunk.stop)], len(chunk.table), unreadable, chunk.drift)
+        self._add(chunk.ranges, len(chunk.table), len(chunk.table) - chunk.answered, chunk.drift)
 
     def _add(self, ranges: Iterable[Range], count: int, unreadable: int, drift: dict[str, Any]) -> None:
         self.ranges = joined([*self.ranges, *ranges])
@@ -67,32 +87,32 @@ class Progress:
 
 def failed_keys(folder: Path) -> set[Key]:
     """Of the rows that hold an error."""
-    files = (file for file in part_files(folder) if Progress([file]).unreadable)
+    files = (file for file in part_files(folder) if Tally([file]).unreadable)
     tables = (pq.read_table(file, columns=_KEY_COLUMNS, filters=pc.field("error").is_valid()) for file in files)
     return {key_of(row) for table in tables for row in table.to_pylist()}
 
 
 def take_out(part: Path, keys: Collection[Key], positions: Sequence[int]) -> None:
     """Rewrite a part without the rows of these keys, which are at these positions."""
-    progress = Progress([part])
-    ranges = without(progress.ranges, positions)
-    if ranges == progress.ranges:
+    tally = Tally([part])
+    ranges = without(tally.ranges, positions)
+    if ranges == tally.ranges:
         return
     table = pq.read_table(part, partitioning=None)  # A folder such as day=3 would add a column.
     table = table.filter([key_of(row) not in keys for row in table.select(_KEY_COLUMNS).to_pylist()])
-    progress.ranges, progress.unreadable = ranges, 0
+    tally.ranges, tally.unreadable = ranges, 0
     if len(table):
-        _write(part, table, progress)
+        _write(part, table, tally)
     else:
         part.unlink()
 
 
-def _write(part: Path, table: pa.Table, progress: Progress) -> None:
+def _write(part: Path, table: pa.Table, tally: Tally) -> None:
     draft = part.with_name(f"{DRAFT}-part")
     with writing(part):
         with pq.ParquetWriter(draft, table.schema, use_dictionary=["label", "status", "source"]) as writer:
             writer.write_table(table)
-            writer.add_key_value_metadata({_NOTE: progress.note()})
+            writer.add_key_value_metadata({_NOTE: tally.note()})
         move(draft, part)
 
 
@@ -106,23 +126,24 @@ class PartWriter:
         self._folder, self._rows_before = folder, rows_before
         self._number = max((int(file.stem.removeprefix("part-")) + 1 for file in part_files(folder)), default=0)
         self._tables: list[pa.Table] = []
-        self._progress, self._saved_at, self._is_saved = Progress(), -float("inf"), True
+        self._tally, self._bytes = Tally(), 0
+        self._saved_at, self._is_saved = -float("inf"), True
 
     def add(self, chunk: Chunk) -> None:
         self._tables.append(chunk.table)
-        self._progress.add(chunk)
-        self._is_saved = False
-        rows, size = self._progress.count, sum(table.nbytes for table in self._tables)
-        is_full = rows >= min(max(self._rows_before, _FEWEST_ROWS), _MOST_ROWS) or size >= _MOST_BYTES
+        self._tally.add(chunk)
+        self._bytes += chunk.table.nbytes
+        self._is_saved, rows = False, self._tally.count
+        is_full = rows >= min(max(self._rows_before, _FEWEST_ROWS), _MOST_ROWS) or self._bytes >= _MOST_BYTES
         if is_full or time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self.save()
         if is_full:
             self._number, self._rows_before = self._number + 1, self._rows_before + rows
-            self._tables, self._progress = [], Progress()
+            self._tables, self._tally, self._bytes = [], Tally(), 0
 
     def save(self) -> None:
-        if self._is_saved or not self._progress.count:  # `datasets` refuses a file with no rows.
+        if self._is_saved or not self._tally.count:  # `datasets` refuses a file with no rows.
             return
         table = pa.concat_tables(self._tables).combine_chunks()
-        _write(self._folder / f"part-{self._number:06}.parquet", table, self._progress)
+        _write(self._folder / f"part-{self._number:06}.parquet", table, self._tally)
         self._tables, self._saved_at, self._is_saved = [table], time.monotonic(), True
