@@ -40,6 +40,10 @@ class Program:
         )
         self.process.start()
 
+    def printed(self):
+        """So far."""
+        return self._logs[0].read_text() if self._logs[0].exists() else ""
+
     def finish(self, check=True):
         self.process.join(240)
         self.process.kill()

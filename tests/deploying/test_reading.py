@@ -14,7 +14,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from vitkit.architecture import Task
 from vitkit.deploying.site import framing_plan
 from vitkit.framing import Framing
-from vitkit.support.answers import ranked
+from vitkit.heads.predictions import ranked
 
 PHOTO = scene(0).crop((0, 0, 91, 60))
 READ = """([content, framing]) =>
@@ -95,7 +95,7 @@ def test_scores_for_every_task(page):
     for task in None, *(each.value for each in Task):
         given = [{"labels": labels, "problemType": task}, logits]
         found = page.evaluate("([given, logits]) => ((plan = given), ranked(logits))", given)
-        assert found == [pytest.approx(each) for each in ranked(np.array(logits), labels, task, 4)]
+        assert found == [pytest.approx(each) for each in ranked(np.array([logits]), labels, task, 4)[0]]
 
 
 def test_what_it_would_misread_is_an_error(read):

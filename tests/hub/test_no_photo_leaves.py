@@ -98,7 +98,7 @@ def test_no_photos_vector_is_published(way, hub, headed, trained, photos, others
         published.append(((tmp_path / "standalone/status.onnx").read_bytes(), "graph"))
 
     files = [*photos.glob("*/*"), *others.glob("*/*")]
-    vectors = F.normalize(torch.stack([row.pooled for _, row in Classifier(folder).outputs(files)]))
+    vectors = F.normalize(torch.cat([batch.outputs.pooled for batch in Classifier(folder).batches(files)]))
     apart = torch.cdist(vectors, vectors).fill_diagonal_(np.inf).min()
     for content, name in published:
         assert torch.cdist(F.normalize(rows_in(content, name)), vectors).min() > apart / 5

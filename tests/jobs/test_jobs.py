@@ -14,7 +14,8 @@ import pytest
 from helpers import picture
 
 import vitkit
-from vitkit.data.inputs.shards import ShardReader, shard_entries
+from vitkit.data.inputs.shards import ShardReader
+from vitkit.data.inputs.sources import Inputs
 from vitkit.data.options import InputOptions
 from vitkit.inference.engines import pytorch
 from vitkit.jobs import parts
@@ -192,7 +193,7 @@ def test_a_slow_job_saves_often_into_few_files(tmp_path, monkeypatch):
 def test_a_huge_row_group_is_never_held_whole(tmp_path):
     images = [os.urandom(1000) for _ in range(40_000)]
     pq.write_table(pa.table({"image": images}), tmp_path / "all.parquet", row_group_size=39_000)
-    (shard,) = shard_entries("all", str(tmp_path / "all.parquet"), None, InputOptions())
+    (shard,) = Inputs(tmp_path / "all.parquet", InputOptions()).entries()
     reader, before = ShardReader(shard), pa.total_allocated_bytes()
     for start in 5, 50, 20_000, 38_990, 39_900, 7:
         assert [each.image for each in reader.inputs(start, start + 45)] == images[start : start + 45]

@@ -48,7 +48,7 @@ def tokens(args: Tokens) -> results.Costs:
     )
     if args.frames > 1:
         costs["context_tokens"] = args.frames * costs["num_patches"]
-    return results.Costs(costs)
+    return results.Costs(**costs, output=None)
 
 
 @dataclass(frozen=True)
@@ -109,4 +109,4 @@ def export(args: Export) -> results.Export:
         difference = export_standalone(args.model, output, args.overwrite)
     else:
         difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
-    return results.Export({"format": args.format, "output": str(output), "max_logit_difference": difference}, output)
+    return results.Export(args.format, difference, output=output)

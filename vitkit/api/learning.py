@@ -129,10 +129,9 @@ def evaluate(args: Evaluate) -> results.Evaluation:
 
     `data` is as for `train`.
     """
-    from ..architecture import Task
     from ..data.sources import describe, load_data, pick_split
-    from ..evaluation.comparison import Rival, compare
-    from ..evaluation.scoring import choose_images, score
+    from ..evaluation.comparison import Comparison, Rival
+    from ..evaluation.scoring import choose_images, score, task_to_score
     from ..inference.classifier import Classifier
     from ..support.outputs import output_file
     from ..support.ownership import model_files
@@ -141,26 +140,23 @@ def evaluate(args: Evaluate) -> results.Evaluation:
         raise ValueError("--train-data goes with --report FILE.html; add that, or drop it")
     models = [str(each) for each in (args.model, args.against) if each is not None]
     new, *others = classifiers = [Classifier(each, **part(args.given, Speed)) for each in models]
-    read = partial(load_data, options=args, classes=new.labels, multi_label=new.task is Task.MULTI_LABEL)
+    read = partial(load_data, options=args, classes=new.labels, multi_label=task_to_score(new).is_multi_label)
     images, train_data = read(args.data), None if args.train_data is None else read(args.train_data)
     source, page = describe(args.data), optional_path(args.report)
     name = pick_split(images, args.split, source)
-    rival = Rival.of(models[1], others[0], images.splits[name], args.exact_labels) if others else None
+    rival = Rival(others[0], images.splits[name], args.exact_labels) if others else None
     suffix = f" ({name})" if len(images.splits) > 1 else ""
     inputs = chain(*map(model_files, models), images.files(), train_data.files() if train_data else ())
     with output_file(page, args.overwrite, inputs) if page else nullcontext() as draft:
         scored = score(new, choose_images(classifiers, images, name, args.skip_unreadable))
-        comparison = compare(new, scored, rival) if rival else None
+        comparison = Comparison.of(new, scored, rival) if rival else None
         if draft:
             from ..evaluation.report import last_name, write_report
             from ..evaluation.similar import similar_to_mistakes
 
             similar = similar_to_mistakes(models[0], new, scored, name, train_data)
             write_report(draft, last_name(models[0]), last_name(args.data) + suffix, scored, similar, comparison)
-    metrics = scored.summary() | {"split": name, "data": source + suffix, "skipped": list(scored.skipped)}
-    if comparison:
-        metrics["against"] = comparison.record()
-    return results.Evaluation(metrics, page, scored)
+    return results.Evaluation(scored, name, source + suffix, comparison, output=page)
 
 
 def metric(**options: Any) -> "Metric":
@@ -253,21 +249,20 @@ def inspect(args: Inspect) -> results.Inspection:
         for warning in found.warnings:
             logger.warning(warning)
         warn_of_imbalance(data)
-    metrics = {
-        "layout": data.layout,
-        "columns": data.columns,
-        "classes": data.classes,
-        "splits": {name: split.counts() for name, split in data.splits.items()},
-        "images": {name: len(split) for name, split in data.splits.items()},
-        "multi_label": data.task is Task.MULTI_LABEL,
-        "imbalance": imbalance(data),
-        "ignored": data.ignored,
-        "unreadable": found.unreadable,
-        "duplicates_across_splits": found.across_splits,
-        "duplicates_across_labels": found.across_labels,
-        "warnings": warnings,
-    }
-    return results.Inspection(metrics)
+    return results.Inspection(
+        layout=data.layout,
+        columns=data.columns,
+        classes=data.classes,
+        splits={name: split.counts() for name, split in data.splits.items()},
+        images={name: len(split) for name, split in data.splits.items()},
+        multi_label=data.task is Task.MULTI_LABEL,
+        imbalance=imbalance(data),
+        ignored=data.ignored,
+        unreadable=found.unreadable,
+        duplicates_across_splits=found.across_splits,
+        duplicates_across_labels=found.across_labels,
+        warnings=warnings,
+    )
 
 
 @contextmanager

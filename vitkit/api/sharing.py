@@ -58,4 +58,4 @@ def refresh(args: Refresh) -> results.Refresh:
     """Replace a saved model's code with this release's; its answers stay."""
     from ..hub.refresh import refresh
 
-    return results.Refresh({"refreshed": list(map(str, refresh(Path(args.folder))))}, args.folder)
+    return results.Refresh(list(map(str, refresh(Path(args.folder)))), output=Path(args.folder))

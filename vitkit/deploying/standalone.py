@@ -18,7 +18,9 @@ _SOURCES = {
     "framing.py": "framing.py",
     "image_files.py": "support/image_files.py",
     "image_reading.py": "image_reading.py",
+    "predictions.py": "heads/predictions.py",
     "runtime.py": "formats/runtime.py",
+    "tasks.py": "heads/tasks.py",
     "architecture.py": "architecture.py",
 }
 _REQUIREMENTS = "natsort>=8", "numpy>=2", "onnxruntime>=1.22", "pillow>=11.3", "pillow-heif>=1"

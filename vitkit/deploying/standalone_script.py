@@ -9,8 +9,9 @@ from typing import Any
 from ..data.files import expand_folders
 from ..formats.runtime import import_onnxruntime
 from ..framing import Framing
+from ..heads.predictions import ranked
 from ..image_reading import ImageError
-from ..support.answers import SOME_UNREADABLE, STATUSES, as_record, ranked
+from ..support.answers import SOME_UNREADABLE, STATUSES, Answer
 
 
 def open_graph(graph: Path) -> Any:
@@ -43,12 +44,12 @@ def main() -> None:
         try:
             pixel_values = framing.pixels(path)[None] * gain + offset
             logits, pooled = session.run(["logits", "pooled"], {"pixel_values": pixel_values})
-            record = as_record(path, ranked(logits[0], labels, task, args.top_k))
+            record = Answer(path=path, predictions=ranked(logits, labels, task, args.top_k)[0])
             if status_rule:
                 (status,) = status_rule.run(None, {"logits": logits, "pooled": pooled})
                 record["status"] = STATUSES[int(status[0])]
         except ImageError as error:
-            record = as_record(path, error)
+            record = Answer(path=path, error=str(error).removeprefix(f"{path}: "))
             failures += 1
         print(json.dumps(record), flush=True)
     if failures:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..architecture import PRECISION_KEY
-from ..architecture import Task as ProblemType
 from ..data.options import ReadOptions
 from ..data.preparation import Prepared, prepare
 from ..data.scorable import scorable
@@ -21,7 +20,7 @@ from ..formats.opening import int8_graph, note_precision, open_model, optimized_
 from ..heads.abstainer import Abstainer
 from ..heads.calibration import fit_temperature
 from ..heads.class_means import FEWEST_IN_A_MEAN, MOST_IN_ALL_MEANS, ClassMeans
-from ..heads.tasks import Task, task_of
+from ..heads.tasks import Task
 from ..hub.exported_card import copy_card
 from ..hub.refresh import is_vitkit_model
 from ..inference.classifier import Classifier
@@ -30,6 +29,7 @@ from ..inference.training_set import TrainingSet
 from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_config
 from ..support.outputs import output_folder
 from ..support.ownership import INT8_GRAPH, MODEL_FILES, TRAINING_SET, owned_in_folder
+from ..support.serialising import to_dict
 from ..support.text import first_few
 from .methods.tuning import divide_logits
 
@@ -69,9 +69,9 @@ class Calibration:
 
     def _fit(self) -> tuple[dict[str, Any], TrainingSet]:
         classifier = Classifier(self.model, device=self.device)
-        if classifier.task is ProblemType.REGRESSION:
+        if classifier.task is None:
             raise ValueError(f"{self.model} is a regression model, and has no scores to calibrate; give a classifier")
-        classes, task = classifier.labels, task_of(classifier.task)
+        classes, task = classifier.labels, classifier.task
         data = load_data(self.data, self.reading, classes, multi_label=task.is_multi_label)
         prepared = prepare(data, self.skip_unreadable)
         earlier = TrainingSet.if_any(self.model)
@@ -95,11 +95,11 @@ class Calibration:
         known = replace(known, abstainer=abstainer, head_settings=head_settings)
 
         abstention = after.abstention(abstainer.is_sure(logits / temperature, distances), judges.groups)
-        results = after.summary(judges.groups) | basis
+        results = to_dict(after.summary(judges.groups)) | basis
         results |= {
-            "abstention": abstention | {"target_accuracy": self.target_accuracy},
+            "abstention": to_dict(abstention) | {"target_accuracy": self.target_accuracy},
             "temperature": temperature,
-            "calibration_error_before": before.summary()["calibration_error"],
+            "calibration_error_before": before.summary().calibration_error,
             "split": name,
             "skipped": list(prepared.audit.unreadable),
         }

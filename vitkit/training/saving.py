@@ -14,6 +14,7 @@ from ..inference.training_set import HeadSettings, TrainingSet
 from ..repository import keep_records_at_home
 from ..support.outputs import OutputFolder, write_json
 from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
+from ..support.serialising import to_dict
 from .inputs import TrainingData
 from .methods import get_method
 from .methods.base import Fitted, Job, Predictions
@@ -36,7 +37,7 @@ def save_run(
         if known.abstainer:
             is_sure = known.abstainer.is_sure(scored.logits, scored.distances)
         abstention = scorecard.abstention(is_sure, scored.split.groups)
-        results["abstention"] = abstention | {"target_accuracy": settings.target_accuracy}
+        results["abstention"] = to_dict(abstention) | {"target_accuracy": settings.target_accuracy}
         results |= {"near_duplicates": inputs.near_duplicates, "has_test_split": inputs.has_test_split}
         results |= inputs.basis
     results |= {"model": settings.model, "method": settings.method, "classes": data.classes}
@@ -75,7 +76,7 @@ def save_run(
 
 def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard) -> dict[str, Any]:
     labels = job.task.labels(scored.split, job.data.classes).toarray()
-    scores = scorecard.summary(scored.split.groups) | {"scored_by": scored.how}
+    scores = to_dict(scorecard.summary(scored.split.groups)) | {"scored_by": scored.how}
     if fitted.model.plain_head and scored.plain_logits is not None:
         scores["plain_head_accuracy"] = job.task.accuracy(scored.plain_logits, labels)
     are_unchecked = np.array([file not in job.data.checked for file in scored.split.file_names()])

@@ -1,11 +1,7 @@
 """DATA as `predict` and `embed` read it: one image after another, each with its id, and in flat memory."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from ...image_reading import ImageError, image_name
 
 
 class Input(NamedTuple):
@@ -56,21 +52,3 @@ def as_archived(entry: Input | Shard, content: Path, archive: Path) -> Input | S
 
     entry = entry._replace(name=shown(entry.name), stamp=content.name)  # That holds the archive's digest.
     return entry._replace(id=shown(entry.id), source=shown(entry.source)) if isinstance(entry, Input) else entry
-
-
-def with_results(
-    inputs: Iterable[Input], stream: Callable[[Iterator[Any]], Iterable[tuple[Any, Any]]]
-) -> Iterator[tuple[Input, Any]]:
-    """Each input with what `stream` gives for its image, or with an ImageError that holds the cause alone."""
-    waiting: deque[Input] = deque()
-
-    def images() -> Iterator[Any]:
-        for each in inputs:
-            waiting.append(each)
-            yield each.image
-
-    for image, result in stream(images()):
-        each = waiting.popleft()
-        if isinstance(result, ImageError):
-            result = type(result)(each.error or str(result).removeprefix(f"{image_name(image)}: "))
-        yield each, result

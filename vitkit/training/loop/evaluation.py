@@ -14,6 +14,7 @@ from ...evaluation.metrics import Scorecard
 from ...heads.tasks import task_of
 from ...modeling import task_loss
 from ...support.machine import batched, map_ahead
+from ...support.serialising import to_dict
 from ..objective import label_rows
 from .examples import Examples, Item, Loaded
 
@@ -78,7 +79,7 @@ class Evaluation:
         loss = sum(self._losses) / self.count
         if self.scorecard is None:
             return {"loss": loss, "count": self.count, "score": -loss}
-        scores = {name: value for name, value in self.scorecard.summary().items() if isinstance(value, float)}
+        scores = {name: value for name, value in to_dict(self.scorecard.summary()).items() if isinstance(value, float)}
         del scores["largest_class_share"]  # It is the same at every evaluation.
         headline = scores[self.scorecard.task.headline_metric]
         return {"loss": loss, "count": self.count, **scores, "score": headline - 1e-7 * loss}
