@@ -26,12 +26,11 @@ FIT_HEAD = """
 import json, sys, time, numpy as np, torch
 from vitkit.data.splits import Split
 from vitkit.heads.ridge import Problem, solve
-from vitkit.heads.tasks import task_of
 classes, labels_each, rng = int(sys.argv[1]), int(sys.argv[2]), np.random.default_rng(0)
 ids = np.stack([np.arange(10 * classes) % classes, *rng.integers(classes, size=(labels_each - 1, 10 * classes))], 1)
 features = (torch.randn(classes, 768)[ids].sum(1) + 4 * torch.randn(len(ids), 768)) / (768 * (16 + labels_each)) ** 0.5
 split, start = Split.of(ids, [tuple(set(map(str, row))) for row in ids]), time.perf_counter()
-task = task_of(split.task)
+task = split.task
 solve(features.numpy(), Problem.of(task, task.labels(split, list(map(str, range(classes))))))
 print(json.dumps({"fit_seconds": time.perf_counter() - start}))
 """

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from common import cached_answers, hardware, measure, set_names
 
-from vitkit.architecture import Task
+from vitkit.heads.tasks import SINGLE_LABEL
 
 VITKIT = {
     "vitkit": [],
@@ -46,7 +46,7 @@ def run(contender, manifest, scratch):
     command = "-m", "vitkit", "train", manifest, "--output", scratch / "model", "--json", *VITKIT[contender]
     trained = measure(*command, VITKIT_CACHE=str(scratch / "cache"))
     answers, test = cached_answers(scratch / "model", manifest)  # Most contenders share a backbone.
-    right = answers.logits.argmax(1) == test.targets(trained["classes"], Task.SINGLE_LABEL)
+    right = answers.logits.argmax(1) == test.targets(trained["classes"], SINGLE_LABEL)
     kept = {key: trained[key] for key in ("seconds", "peak_gb", "model", "method", "tried") if key in trained}
     return kept | {"accuracy": float(right.mean()), "printed_accuracy": trained["accuracy"]}
 

@@ -13,7 +13,7 @@ _LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_b
 _ADDED_IN_FORMAT = dict.fromkeys(("summary_head", *_LATER_BACKBONE_OPTIONS), 2) | {"plain_head": 3}
 
 
-class Task(Enum):
+class ProblemType(Enum):
     """The values are those of transformers' `problem_type`."""
 
     SINGLE_LABEL = "single_label_classification"
@@ -21,7 +21,14 @@ class Task(Enum):
     REGRESSION = "regression"
 
 
-_PROBLEMS = None, *(task.value for task in Task)
+_PROBLEMS = None, *(each.value for each in ProblemType)
+
+
+def problem_type_of(config: Any) -> ProblemType:
+    """Where a config leaves it open, as transformers would take it."""
+    if config.problem_type is not None:
+        return ProblemType(config.problem_type)
+    return ProblemType.REGRESSION if config.num_labels == 1 else ProblemType.SINGLE_LABEL
 
 
 class Architecture:
@@ -120,13 +127,6 @@ class Architecture:
     @property
     def keeps_plain_head(self) -> bool:
         return self.summary_head and self.plain_head and self.head_hidden_size is None
-
-    @property
-    def task(self) -> Task:
-        """`problem_type`, or where that is open, what transformers assumes."""
-        if self.problem_type is not None:
-            return Task(self.problem_type)
-        return Task.REGRESSION if self.num_labels == 1 else Task.SINGLE_LABEL
 
     @property
     def labels(self) -> list[str]:

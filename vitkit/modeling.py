@@ -34,7 +34,7 @@ if Version(transformers.__version__).release < (4, 57):
         'run `pip install --upgrade "transformers>=4.57"`'
     )
 
-from .architecture import Task
+from .architecture import ProblemType, problem_type_of
 from .configuration import ViTConfig, VitkitConfig  # noqa: F401
 from .framing import PROCESSOR_FILE
 from .head import HEAD_PARTS  # noqa: F401
@@ -319,13 +319,13 @@ class VitkitForImageClassification(Network, ViTPreTrainedModel):
         self.distillation_classifier = self.distillation_classifier or copy.deepcopy(self.classifier)
         self.config.use_distillation_token = self.config.use_distillation_head = True
 
-    def decide_task(self, labels: Tensor) -> Task:
+    def decide_task(self, labels: Tensor) -> ProblemType:
         """The config's task. If that is open, the first labels that are not single ones settle it, for pipelines."""
         if self.config.problem_type is None:
             task = task_of_labels(labels, self.config.num_labels)
-            if task is not Task.SINGLE_LABEL:
+            if task is not ProblemType.SINGLE_LABEL:
                 self.config.problem_type = task.value
-        return self.config.task
+        return problem_type_of(self.config)
 
     def forward(
         self,
@@ -417,10 +417,10 @@ ViTForImageClassification = VitkitForImageClassification
 ViTBackbone = VitkitBackbone
 
 
-def task_loss(logits: Tensor, labels: Tensor, task: Task) -> Tensor:
+def task_loss(logits: Tensor, labels: Tensor, task: ProblemType) -> Tensor:
     """The mean loss for class ids, soft labels, multi-hot rows or regression targets."""
     logits, labels = logits.float(), labels.to(logits.device)
-    if task is Task.SINGLE_LABEL and labels.shape != logits.shape:
+    if task is ProblemType.SINGLE_LABEL and labels.shape != logits.shape:
         if labels.numel() != logits.shape[0] or labels.is_floating_point():
             raise ValueError(
                 f"labels must be integer class ids of shape ({logits.shape[0]},) or probabilities of shape "
@@ -430,30 +430,30 @@ def task_loss(logits: Tensor, labels: Tensor, task: Task) -> Tensor:
     labels = labels.float()[:, None] if labels.ndim == 1 else labels.float()
     if labels.shape != logits.shape:
         raise ValueError(f"{task.value} needs labels of shape {tuple(logits.shape)}, not {tuple(labels.shape)}")
-    if task is Task.REGRESSION:
+    if task is ProblemType.REGRESSION:
         return F.mse_loss(logits, labels)
-    if task is Task.MULTI_LABEL:
+    if task is ProblemType.MULTI_LABEL:
         return F.binary_cross_entropy_with_logits(logits, labels)
     return F.cross_entropy(logits, labels)
 
 
-def task_of_labels(labels: Tensor, outputs: int) -> Task:
+def task_of_labels(labels: Tensor, outputs: int) -> ProblemType:
     """Class ids and float rows that sum to one are single labels; other rows are several."""
     if outputs == 1:
-        return Task.REGRESSION
+        return ProblemType.REGRESSION
     if labels.shape[1:] != (outputs,):
-        return Task.SINGLE_LABEL
+        return ProblemType.SINGLE_LABEL
     if not labels.is_floating_point():
-        return Task.MULTI_LABEL
+        return ProblemType.MULTI_LABEL
     sums_to_one = ((labels.float().sum(-1) - 1).abs() < 0.02).all()
     if torch.compiler.is_compiling():  # A compiled graph cannot branch on values.
         torch._assert_async(sums_to_one, "these labels do not sum to 1; set config.problem_type")
-        return Task.SINGLE_LABEL
+        return ProblemType.SINGLE_LABEL
     if sums_to_one:
-        return Task.SINGLE_LABEL
+        return ProblemType.SINGLE_LABEL
     if labels.min() < 0 or labels.max() > 1:
         raise ValueError("labels outside 0-1 are not classes; set config.problem_type='regression'")
-    return Task.MULTI_LABEL
+    return ProblemType.MULTI_LABEL
 
 
 def _refuse_other_inputs(inputs: dict[str, Any]) -> None:

@@ -13,9 +13,9 @@ from helpers import counts, put
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
+from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL
 
 
 def manifest(root, text, name="list.csv", encoding="utf-8"):
@@ -218,10 +218,8 @@ def test_the_label_column_among_others(tmp_path, text):
 )
 def test_multi_label_cells(tmp_path, column, cell):
     path = manifest(tmp_path, f"file,{column},Split\nimg/a.png,{cell},Train\nimg/b.png,a,train\nimg/c.png,b,val\n")
-    assert (
-        counts(path) == {"train": {"a": 2, "b": 1}, "validation": {"b": 1}} and load_data(path).task is Task.MULTI_LABEL
-    )
-    assert load_data(path, ReadOptions(label_separator="none")).task is Task.SINGLE_LABEL
+    assert counts(path) == {"train": {"a": 2, "b": 1}, "validation": {"b": 1}} and load_data(path).task is MULTI_LABEL
+    assert load_data(path, ReadOptions(label_separator="none")).task is SINGLE_LABEL
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 from helpers import counts, put
 
-from vitkit.architecture import Task
 from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
+from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL
 
 
 def listed(root, rows, header=("file", "label")):
@@ -96,11 +96,11 @@ def test_rows_of_zeros_among_single_labels(tmp_path):
         return listed(tmp_path, rows, ("file", "cat", "dog"))
 
     data = load_data(one_hot(2))
-    assert (data.task, len(data.splits["train"]), len(data.ignored)) == (Task.SINGLE_LABEL, 38, 2)
+    assert (data.task, len(data.splits["train"]), len(data.ignored)) == (SINGLE_LABEL, 38, 2)
     with pytest.raises(ValueError, match=r"3 of 41 images, such as .*none0\.png.*--exact-labels"):
         load_data(one_hot(3))
     for data in load_data(one_hot(3), ReadOptions(exact_labels=True)), load_data(one_hot(3), multi_label=True):
-        assert (data.task, len(data.splits["train"])) == (Task.MULTI_LABEL, 41)
+        assert (data.task, len(data.splits["train"])) == (MULTI_LABEL, 41)
 
 
 @pytest.mark.parametrize(

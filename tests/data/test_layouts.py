@@ -10,9 +10,9 @@ import openpyxl
 import pytest
 from helpers import counts, put
 
-from vitkit.architecture import Task
 from vitkit.data import archives
 from vitkit.data.sources import load_data
+from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL
 
 PETS = {"cat": 2, "dog": 1}
 FILES = "a.png b.png c.png"
@@ -94,9 +94,9 @@ def test_the_same_ids_in_two_splits_are_each_splits_own(tmp_path):
 @pytest.mark.parametrize(
     ("text", "expected", "task"),
     [
-        ('file,label\na.png,"[0, 1, 0]"\nb.png,"[0, 0, 1]"\nc.png,"[0, 0, 1]"', {"1": 1, "2": 2}, Task.SINGLE_LABEL),
-        ("file,cat,dog\na.png,1,1\nb.png,0,1\nc.png,0,0", {"cat": 1, "dog": 2}, Task.MULTI_LABEL),
-        ("a.png 1.0\nb.png 2.0\nc.png 2.0", {"1.0": 1, "2.0": 2}, Task.SINGLE_LABEL),
+        ('file,label\na.png,"[0, 1, 0]"\nb.png,"[0, 0, 1]"\nc.png,"[0, 0, 1]"', {"1": 1, "2": 2}, SINGLE_LABEL),
+        ("file,cat,dog\na.png,1,1\nb.png,0,1\nc.png,0,0", {"cat": 1, "dog": 2}, MULTI_LABEL),
+        ("a.png 1.0\nb.png 2.0\nc.png 2.0", {"1.0": 1, "2.0": 2}, SINGLE_LABEL),
     ],
 )
 def test_numbers_as_labels(tmp_path, text, expected, task):

@@ -14,9 +14,9 @@ from helpers import counts, put
 from PIL import Image
 
 from vitkit import image_reading, read_image
-from vitkit.architecture import Task
 from vitkit.data.sources import load_data
 from vitkit.data.splits import Split
+from vitkit.heads.tasks import MULTI_LABEL
 
 LABELS = {"a.png": ("cat",), "b.png": ("cat",), "c.png": ("dog",)}
 DEEP = "[" * 100_000 + "]" * 100_000
@@ -74,7 +74,7 @@ def test_an_unsupported_file_is_not_called_damaged(tmp_path):
 
 def test_multi_label_targets_take_room_for_their_ones_alone():
     classes = list(map(str, range(5000)))
-    targets = Split.of(classes, [(name, "0") for name in classes[1:]]).targets(classes, Task.MULTI_LABEL)
+    targets = Split.of(classes, [(name, "0") for name in classes[1:]]).targets(classes, MULTI_LABEL)
     assert targets.shape == (4999, 5000) and targets.data.tolist() == [1] * 9998
 
 

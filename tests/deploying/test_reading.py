@@ -11,7 +11,7 @@ import pytest
 from helpers import scene
 from PIL import Image, ImageCms, PngImagePlugin
 
-from vitkit.architecture import Task
+from vitkit.architecture import ProblemType
 from vitkit.deploying.site import framing_plan
 from vitkit.framing import Framing
 from vitkit.heads.predictions import ranked
@@ -92,7 +92,7 @@ def test_files_as_people_save_them(read):
 def test_scores_for_every_task(page):
     page.add_script_tag(content=files("vitkit.deploying").joinpath("worker.js").read_text("utf-8"))
     logits, labels = [0.5, -2.0, 900.0, 0.5], list("abcd")
-    for task in None, *(each.value for each in Task):
+    for task in None, *(each.value for each in ProblemType):
         given = [{"labels": labels, "problemType": task}, logits]
         found = page.evaluate("([given, logits]) => ((plan = given), ranked(logits))", given)
         assert found == [pytest.approx(each) for each in ranked(np.array([logits]), labels, task, 4)[0]]

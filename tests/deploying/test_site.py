@@ -65,7 +65,7 @@ def test_the_graph_is_small_and_near_for_any_batch(changes):
 @pytest.mark.parametrize("labels", [2, 5])
 def test_the_status_graph_follows_the_rule(problem_type, labels):
     config = tiny_model(id2label=dict(enumerate("abcde"[:labels])), problem_type=problem_type).config
-    task, rng = task_of(config.task), np.random.default_rng(0)
+    task, rng = task_of(config), np.random.default_rng(0)
     logits, means = (
         3 * rng.standard_normal((300, labels), np.float32),
         unit_length(rng.standard_normal((3, 32), np.float32)),

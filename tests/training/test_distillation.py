@@ -11,7 +11,7 @@ from timm.models._hub import save_for_hf
 from torch import nn
 
 from vitkit import VitkitImageProcessor, VitkitTrainer
-from vitkit.architecture import Task
+from vitkit.heads.tasks import SINGLE_LABEL
 from vitkit.training.objective import class_weights, training_loss
 from vitkit.training.recipe import Recipe
 from vitkit.training.teacher import Teacher
@@ -51,7 +51,7 @@ def test_loss_follows_the_formula_and_each_head_has_its_own_term(kind):
 
 def test_class_weights_give_the_mean_of_the_class_means():
     logits, ids = torch.randn(8, 2), torch.tensor([0] * 6 + [1] * 2)
-    weights = class_weights(ids.numpy(), 2, Task.SINGLE_LABEL)
+    weights = class_weights(ids.numpy(), 2, SINGLE_LABEL)
     loss = training_loss((logits, None), F.one_hot(ids).float(), torch.ones(8, 1), None, Recipe(), weights)
     torch.testing.assert_close(loss, (F.cross_entropy(logits[:6], ids[:6]) + F.cross_entropy(logits[6:], ids[6:])) / 2)
 

@@ -11,9 +11,8 @@ from PIL import Image
 from transformers import TrainingArguments
 
 import vitkit
-from vitkit.architecture import Task
 from vitkit.data.splits import Split
-from vitkit.heads.tasks import task_of
+from vitkit.heads.tasks import MULTI_LABEL
 from vitkit.training import mirroring
 from vitkit.training.recipe import RECIPES
 
@@ -74,9 +73,9 @@ def test_what_counts_as_shown(labels, per_kind, signal, harmless):
     whole = torch.stack([direction, a + b, c], dim=1)[:, None] + noise
     mirrored = whole * torch.tensor([-1 if signal == "twins" else 1, 1, 1])
     targets = split.targets("abc", split.task)
-    assert (split.task is Task.MULTI_LABEL) == (len(labels) == 4)
+    assert (split.task is MULTI_LABEL) == (len(labels) == 4)
     views = whole.numpy(), mirrored.numpy()
-    assert mirroring.is_harmless(split, targets, list("abc"), task_of(split.task), lambda _: views) == harmless
+    assert mirroring.is_harmless(split, targets, list("abc"), split.task, lambda _: views) == harmless
 
 
 def test_a_suggested_command_keeps_the_users_flags(cli, photos, base, tmp_path):

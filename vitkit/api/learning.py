@@ -239,7 +239,6 @@ class Inspect(ReadOptions, Arguments):
 @command(Inspect, uses_torch=False)
 def inspect(args: Inspect) -> results.Inspection:
     """Show what train would read, and what is wrong with it."""
-    from ..architecture import Task
     from ..data.audit import audit, imbalance, warn_of_imbalance
     from ..data.sources import load_data
 
@@ -255,7 +254,7 @@ def inspect(args: Inspect) -> results.Inspection:
         classes=data.classes,
         splits={name: split.counts() for name, split in data.splits.items()},
         images={name: len(split) for name, split in data.splits.items()},
-        multi_label=data.task is Task.MULTI_LABEL,
+        multi_label=data.task.is_multi_label,
         imbalance=imbalance(data),
         ignored=data.ignored,
         unreadable=found.unreadable,

@@ -177,7 +177,7 @@ def explain(args: Explain) -> results.Explanation:
     from ..evaluation.explanation import explained, find_label, with_similar
     from ..evaluation.similar import given_photos
     from ..formats.opening import open_model, read_architecture
-    from ..heads.predictions import task_if_any
+    from ..heads.tasks import task_if_any
     from ..inference.training_set import TrainingSet
     from ..support.machine import pick_device
     from ..support.outputs import output_file
@@ -189,7 +189,7 @@ def explain(args: Explain) -> results.Explanation:
     if args.label is not None and args.method == "rollout":
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
     architecture, data = read_architecture(source), None
-    labels, task = architecture.labels, task_if_any(architecture.task)
+    labels, task = architecture.labels, task_if_any(architecture)
     target = None if args.label is None else find_label(args.label, labels)
     if args.train_data is not None:
         data = load_data(args.train_data, args, labels, multi_label=task is not None and task.is_multi_label)

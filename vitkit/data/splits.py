@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..architecture import Task
+from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL, Task, dense
 from ..image_reading import ImageError
 from ..support.text import clean_label, first_few
 from .files import natural_order
@@ -59,11 +59,6 @@ def subject_of(name: str) -> str:
 def words_of(name: str) -> list[str]:
     spaced = re.sub("([a-z])([A-Z])", r"\1 \2", unicodedata.normalize("NFKC", name))
     return re.findall(r"[^\W\d_]+", spaced.lower())
-
-
-def dense(targets: Any) -> np.ndarray:
-    """What `Split.targets` gives, or some rows of it, as an ordinary array."""
-    return targets if isinstance(targets, np.ndarray) else targets.toarray()
 
 
 def has_label(targets: Any) -> np.ndarray:
@@ -197,7 +192,7 @@ class Split:
     @property
     def task(self) -> Task:
         several = any(names is not None and len(names) != 1 for names in self.labels)
-        return Task.MULTI_LABEL if several else Task.SINGLE_LABEL
+        return MULTI_LABEL if several else SINGLE_LABEL
 
     def files(self) -> Iterator[str]:
         """The images that are files."""
@@ -214,7 +209,7 @@ class Split:
 
     def targets(self, classes: Sequence[str], task: Task) -> Any:
         """Class ids, or sparse multi-hot rows, matched by name. An unlabelled image is -1, or a row that starts so."""
-        multi_label = task is Task.MULTI_LABEL
+        multi_label = task.is_multi_label
         ids = {clean_label(name): i for i, name in reversed(list(enumerate(classes)))}
         for index, names in enumerate(self.labels):
             unknown = [name for name in names or () if name not in ids]
@@ -283,8 +278,8 @@ class LabelledData:
 
     @property
     def task(self) -> Task:
-        several = any(split.task is Task.MULTI_LABEL for split in self.learned_splits)
-        return Task.MULTI_LABEL if several else Task.SINGLE_LABEL
+        several = any(split.task.is_multi_label for split in self.learned_splits)
+        return MULTI_LABEL if several else SINGLE_LABEL
 
     def files(self) -> Iterator[str | Path]:
         yield from self.tables

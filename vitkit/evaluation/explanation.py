@@ -11,8 +11,8 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from ..heads.predictions import task_if_any, to_scores
-from ..heads.tasks import task_of
+from ..heads.predictions import to_scores
+from ..heads.tasks import task_if_any
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
 from ..modeling import ViTForImageClassification
@@ -153,9 +153,9 @@ def with_similar(
     whole = Image.new("RGB", (row.width, picture.height + row.height), "white")
     whole.paste(picture, ((row.width - picture.width) // 2, 0))
     whole.paste(row, (0, picture.height))
-    task = task_if_any(model.config.task)
+    task = task_if_any(model.config)
     if not (task and task.is_multi_label):  # The photos may still have several labels.
-        task = task_of(photos.task)
+        task = photos.task
     return whole, [
         {"file": photos.describe(index), "label": task.as_json(names), "similarity": similarity}
         for (index, similarity), names in zip(nearest, labels, strict=True)

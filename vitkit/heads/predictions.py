@@ -7,14 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..architecture import Task as ProblemType
+from ..architecture import ProblemType
 from ..support.answers import Prediction
-from .tasks import MULTI_LABEL, SINGLE_LABEL, Task, task_of
-
-
-def task_if_any(problem_type: ProblemType) -> Task | None:
-    """A regression model has none. It can predict, but it decides nothing."""
-    return None if problem_type is ProblemType.REGRESSION else task_of(problem_type)
+from .tasks import MULTI_LABEL, SINGLE_LABEL, Task, task_for
 
 
 def to_scores(logits: np.ndarray, problem_type: str | None) -> np.ndarray:
@@ -40,4 +35,4 @@ def ranked(logits: np.ndarray, labels: Sequence[str], problem_type: str | None, 
 
 
 def _stated_task(problem_type: str | None) -> Task | None:
-    return task_if_any(ProblemType(problem_type)) if problem_type else SINGLE_LABEL
+    return task_for(ProblemType(problem_type)) if problem_type else SINGLE_LABEL

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..architecture import Task as ProblemType
+from ..architecture import ProblemType, problem_type_of
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -24,7 +24,7 @@ class Task(ABC):
 
     def labels(self, images: "Split", classes: Sequence[str]) -> "csr_array":
         """Sparse, since there may be thousands of classes. Every image must have a label."""
-        return self.label_rows(images.targets(classes, self.problem_type), len(classes))
+        return self.label_rows(images.targets(classes, self), len(classes))
 
     def label_rows(self, targets: Any, classes: int) -> "csr_array":
         """From class ids, or from rows."""
@@ -215,11 +215,21 @@ class MultiLabel(Task):
 SINGLE_LABEL, MULTI_LABEL = TASKS = SingleLabel(), MultiLabel()
 
 
-def task_of(problem_type: ProblemType) -> Task:
-    for task in TASKS:
-        if task.problem_type is problem_type:
-            return task
-    raise ValueError(f"this is a {problem_type.value} model, and that needs classes; give a classifier")
+def task_for(problem_type: ProblemType) -> Task | None:
+    """Regression has none. Such a model can predict, but it decides nothing."""
+    if problem_type is ProblemType.REGRESSION:
+        return None
+    return {task.problem_type: task for task in TASKS}[problem_type]
+
+
+def task_if_any(config: Any) -> Task | None:
+    return task_for(problem_type_of(config))
+
+
+def task_of(config: Any) -> Task:
+    if task := task_if_any(config):
+        return task
+    raise ValueError("this is a regression model, and that needs classes; give a classifier")
 
 
 def dense(rows: Any) -> np.ndarray:

@@ -6,7 +6,6 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from ..architecture import Task
 from ..data.splits import LabelledData, Split
 from ..modeling import ViTForImageClassification
 from ..support.ownership import CARD, CURVES_CHART
@@ -50,7 +49,7 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         "card.md.jinja",
         metadata=metadata.to_yaml(line_break="\n"),
         name=name,
-        use=use_section("vitkit", name, data.task is Task.MULTI_LABEL),
+        use=use_section("vitkit", name, data.task.is_multi_label),
         lineage=lineage,
         base=_public_name(settings["model"]),
         teacher=settings["teacher"] and _public_name(settings["teacher"]),
@@ -63,7 +62,7 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         crops=model.image_processor.do_center_crop,
         trained_counts=training.trained_on.counts() if training.trained_on else {},
         per_class=results.get("per_class", {}),
-        multi_label=data.task is Task.MULTI_LABEL,
+        multi_label=data.task.is_multi_label,
         has_top5=has_top5,
         notes=score_notes(results),
         has_curves=(folder / CURVES_CHART).exists(),

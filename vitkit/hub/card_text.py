@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import yaml
 
-from ..architecture import Task
+from ..architecture import ProblemType
 from ..repository import find_file, read_config
 from ..support.ownership import CARD
 from ..support.text import markdown, printable
@@ -52,7 +52,7 @@ def use_section(library: str, name: str, multi_label: bool = False) -> str:
 
 def use_section_of(source: str | Path, name: str) -> str:
     """For a saved vitkit model, under another name."""
-    return use_section("vitkit", name, read_config(source).get("problem_type") == Task.MULTI_LABEL.value)
+    return use_section("vitkit", name, read_config(source).get("problem_type") == ProblemType.MULTI_LABEL.value)
 
 
 def literal(text: str) -> str:

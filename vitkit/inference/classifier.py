@@ -14,7 +14,8 @@ from ..formats.opening import int8_graph, open_model, optimized_precision, read_
 from ..framing import Framing
 from ..heads.abstainer import Abstainer
 from ..heads.out_of_distribution import Drift
-from ..heads.predictions import ranked, task_if_any
+from ..heads.predictions import ranked
+from ..heads.tasks import task_if_any
 from ..image_reading import ImageError, each_image
 from ..repository import expanded
 from ..support.answers import USUAL_TOP_K
@@ -64,7 +65,7 @@ class Classifier:
         if gpu_decode and self.engine.device.type != "cuda":
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
         self.labels: list[str] = self._architecture.labels
-        self.task = task_if_any(self._architecture.task)
+        self.task = task_if_any(self._architecture)
         self.channels = self.framing.num_channels
 
     def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:

@@ -12,7 +12,7 @@ from ..formats.opening import open_model, optimized_precision, read_architecture
 from ..framing import Framing
 from ..heads.abstainer import Abstainer
 from ..heads.out_of_distribution import Drift
-from ..heads.predictions import task_if_any
+from ..heads.tasks import task_if_any
 from ..image_reading import ImageError, image_name
 from ..support.answers import Answer
 from ..support.machine import pick_device
@@ -91,7 +91,7 @@ class Predictor(Driver):
 
     @cached_property
     def keys(self) -> list[str]:
-        task = task_if_any(read_architecture(self.model).task)
+        task = task_if_any(read_architecture(self.model))
         optional = {"applies": task and task.is_multi_label, "status": self.abstainer}
         return ["label", "score", "predictions", *(key for key, is_given in optional.items() if is_given)]
 

@@ -119,7 +119,7 @@ def write_published(folder: Path, file: Path, weights: Path) -> None:
 
 
 def _abstainer_in(tensors: dict[str, np.ndarray], notes: dict[str, Any], source: str | Path) -> Abstainer | None:
-    task, detector = task_of(read_architecture(source).task), None
+    task, detector = task_of(read_architecture(source)), None
     if "habits.means" in tensors:
         saved: dict[str, Any] = {name: tensors[key][()] for name, key in _DETECTOR.items()}
         detector = OutOfDistribution(task, **saved)

@@ -4,9 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..architecture import PRECISION_KEY, Task
+from ..architecture import PRECISION_KEY, problem_type_of
 from ..data.files import IMAGE_SUFFIXES, LITTER
 from ..formats.opening import read_architecture
+from ..heads.tasks import MULTI_LABEL, task_if_any
 from ..hub.scores import StoredScores, was_trained_further
 from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json
 from ..support.answers import USUAL_TOP_K
@@ -28,8 +29,8 @@ def describe(source: str | Path, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "labels": architecture.labels,
-        "task": architecture.task.value,
-        "multi_label": architecture.task is Task.MULTI_LABEL,
+        "task": problem_type_of(architecture).value,
+        "multi_label": task_if_any(architecture) is MULTI_LABEL,
         "can_abstain": find_file(source, TRAINING_SET) is not None and not was_changed,
         "score": None if was_changed else _optimized_score(source) or _stored_score(source),
         "top_k": USUAL_TOP_K,

@@ -16,7 +16,6 @@ from ..data.splits import LabelledData, Labels, Split
 from ..features.encoder import Encoder
 from ..features.probing import HeadData, encode_for_head
 from ..heads.label_noise import DOUBTFUL, judge_labels
-from ..heads.tasks import task_of
 from ..repository import find_file
 from ..support.machine import pick_device
 from ..support.ownership import TRAINING_SET
@@ -80,7 +79,7 @@ class Findings:
         return len({frozenset(self.labels[index]) for index in group}) > 1
 
     def record(self) -> dict[str, Any]:
-        path, labels, task = self.images.describe, self.labels, task_of(self.reviewed.task)
+        path, labels, task = self.images.describe, self.labels, self.reviewed.task
         in_conflict = set(chain(*self.conflicts))
         issues = [
             {
@@ -130,7 +129,7 @@ def examine(
 
     pads = needs_padding(images, found.aspects_of(images))
     encoder = encoder_for(model, replace(reviewed, named_classes=data.named_classes), device, found.bit_depth, pads)
-    head_data = HeadData(images, reviewed.classes, task_of(reviewed.task), scores_all=True)
+    head_data = HeadData(images, reviewed.classes, reviewed.task, scores_all=True)
     features = encode_for_head(encoder, head_data.parts).scaled()
     suggested, chance_wrong = [names or () for names in images.labels], [0.0] * len(images)
     if len(reviewed.classes) > 1:

@@ -14,7 +14,7 @@ from ..data.splits import LabelledData, Labels, Split
 from ..features.encoder import Encoder
 from ..features.probing import HeadData, encode_for_head
 from ..heads.ridge import solve
-from ..heads.tasks import Task, task_of
+from ..heads.tasks import Task
 from ..training.names import ClassNames, are_words, has_text_tower
 from ..training.proportions import needs_padding
 from .findings import Findings, encoder_for
@@ -57,7 +57,7 @@ def look_at_new(
     encoder = findings.encoder
     if encoder is None:
         encoder = encoder_for(model, data, device, found.bit_depth, needs_padding(images, found.aspects_of(images)))
-    ranked = rank_new(encoder, findings.images, images, data.classes, task_of(data.task), _names(model, data))
+    ranked = rank_new(encoder, findings.images, images, data.classes, data.task, _names(model, data))
     if ranked.basis is None:
         logger.info(f"the names of the classes tell {model} nothing, so it suggests none until two have some labels")
     return replace(ranked, skipped=list(found.unreadable))
@@ -83,7 +83,7 @@ def _without_known(pool: Split, known: set[int]) -> Split:
 
 
 def _names(model: str, data: LabelledData) -> ClassNames | None:
-    can_read = data.named_classes and not task_of(data.task).is_multi_label and are_words(data.classes)
+    can_read = data.named_classes and not data.task.is_multi_label and are_words(data.classes)
     return ClassNames(model, data.classes) if can_read and has_text_tower(model) else None
 
 

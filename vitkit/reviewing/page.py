@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..architecture import Task
 from ..data.options import ReadOptions
 from ..data.splits import LabelledData, Split
 from ..heads.label_noise import DOUBTFUL
@@ -56,7 +55,7 @@ def write_page(
         "scope": scope_of(labelled, unlabelled, data.classes),
         "classes": data.classes,
         "named": list(named),
-        "multiLabel": data.task is Task.MULTI_LABEL,
+        "multiLabel": data.task.is_multi_label,
         "groupColumn": group_column,
         "manifest": MANIFEST,
         "isBesidePage": paths.is_beside_page,

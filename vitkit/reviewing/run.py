@@ -13,7 +13,6 @@ from ..data.sources import describe, is_several, load_data, load_unlabelled
 from ..data.spellings import preferred_spellings
 from ..data.splits import LabelledData, Labels, Split
 from ..features.backbones import default_backbone
-from ..heads.tasks import task_of
 from ..support.outputs import output_file
 from ..support.text import clean_label, first_few
 from .findings import Findings, examine
@@ -43,7 +42,7 @@ class Reviewer:
             record, new = findings.record(), NewPhotos()
             if folders:
                 new = look_at_new(pool, data, findings, model, *options)
-                record |= {"unlabelled": new.record(task_of(data.task)), "unlabelled_folders": folders}
+                record |= {"unlabelled": new.record(data.task), "unlabelled_folders": folders}
                 record["skipped"] = findings.skipped + new.skipped
             if page and draft:
                 paths = Paths.for_page(page, data, pool)

@@ -24,7 +24,7 @@ def build_model(
     settings: Settings, data: LabelledData, allow_pickle: bool, found_depth: int | None = None
 ) -> ViTForImageClassification:
     """`found_depth` is how many bits the data's 16-bit images use."""
-    options: dict[str, Any] = {"id2label": dict(enumerate(data.classes)), "problem_type": data.task.value}
+    options: dict[str, Any] = {"id2label": dict(enumerate(data.classes)), "problem_type": data.task.problem_type.value}
     if settings.image_size:
         options["image_size"] = settings.image_size
     if settings.bicubic_positions and settings.model not in PRESETS:

@@ -29,8 +29,8 @@ def save_run(
     results: dict[str, Any] = {}
     scorecard = known = None
     if scored is not None:
-        scorecard = Scorecard(data.classes, job.task)
-        scorecard.add(scored.logits, job.task.labels(scored.split, data.classes))
+        scorecard = Scorecard(data.classes, job.data.task)
+        scorecard.add(scored.logits, job.data.task.labels(scored.split, data.classes))
         known = _training_set(job, fitted, scored, inputs.fingerprints)
         results = _scores(job, fitted, scored, scorecard)
         is_sure = np.zeros(len(scored.split), bool)
@@ -75,12 +75,12 @@ def save_run(
 
 
 def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard) -> dict[str, Any]:
-    labels = job.task.labels(scored.split, job.data.classes).toarray()
+    labels = job.data.task.labels(scored.split, job.data.classes).toarray()
     scores = to_dict(scorecard.summary(scored.split.groups)) | {"scored_by": scored.how}
     if fitted.model.plain_head and scored.plain_logits is not None:
-        scores["plain_head_accuracy"] = job.task.accuracy(scored.plain_logits, labels)
+        scores["plain_head_accuracy"] = job.data.task.accuracy(scored.plain_logits, labels)
     are_unchecked = np.array([file not in job.data.checked for file in scored.split.file_names()])
-    are_doubtful = chance_wrong(scored.logits, labels, job.task) > DOUBTFUL
+    are_doubtful = chance_wrong(scored.logits, labels, job.data.task) > DOUBTFUL
     return scores | {"doubtful_labels": int((are_doubtful & are_unchecked).sum())}
 
 
@@ -88,8 +88,8 @@ def _training_set(job: Job, fitted: Fitted, scored: Predictions, fingerprints: n
     assert fitted.trained_on is not None
     settings, abstainer, head_settings = job.settings, None, None
     if fitted.region:
-        labels, target = job.task.labels(scored.split, job.data.classes), settings.target_accuracy
-        abstainer = Abstainer.fit(job.task, fitted.region, scored.own_logits, labels, scored.distances, target)
+        labels, target = job.data.task.labels(scored.split, job.data.classes), settings.target_accuracy
+        abstainer = Abstainer.fit(job.data.task, fitted.region, scored.own_logits, labels, scored.distances, target)
     has_other_sources = settings.teacher or settings.classes or settings.effort.names
     if get_method(settings.method).fits_head_only and not has_other_sources:
         head_settings = HeadSettings(settings.effort.views, job.recipe.balance_classes, settings.target_accuracy)

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ...architecture import Task
 from ...configuration import ViTConfig
+from ...heads.tasks import task_if_any
 from ...image_processing import VitkitImageProcessor
 from ...support.machine import batched, map_ahead, send
 from ..objective import label_rows
@@ -107,8 +107,7 @@ class TrainingBatches(IterableDataset[dict[str, Batch]]):
             if update < done:
                 continue
             rng = np.random.default_rng([self.seed, 1, epoch, update])
-            mixes = self.config.task is not Task.REGRESSION
-            mix = Mix.draw(rng, self.examples.size, self.recipe) if mixes else None
+            mix = Mix.draw(rng, self.examples.size, self.recipe) if task_if_any(self.config) else None
             seed = int(rng.integers(2**62))
             draws = rng.random((size + 1, DRAWS + 2 * self.config.num_hidden_layers))
             for part in range(self.accumulation):
@@ -129,8 +128,8 @@ class TrainingBatches(IterableDataset[dict[str, Batch]]):
         if self.recipe.erase:
             x = erase(x, batch.draws, self.recipe.erase, batch.seed)
         labelled = None
-        if self.config.task is not Task.REGRESSION:
-            labels, labelled = label_rows(labels, self.config.num_labels, self.config.task)
+        if task := task_if_any(self.config):
+            labels, labelled = label_rows(labels, self.config.num_labels, task)
             if batch.mix:
                 x = batch.mix.pixels(x)
                 labels, labelled = batch.mix.labels(labels), batch.mix.labels(labelled)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...architecture import Task
+from ...architecture import Architecture, problem_type_of
 from ...evaluation.metrics import Scorecard
-from ...heads.tasks import task_of
+from ...heads.tasks import task_if_any
 from ...modeling import task_loss
 from ...support.machine import batched, map_ahead
 from ...support.serialising import to_dict
@@ -44,9 +44,9 @@ class EvaluationBatches:
 class Evaluation:
     """The scores of the batches so far."""
 
-    def __init__(self, classes: list[str], task: Task, keep_logits: bool) -> None:
-        self.task, self.keep_logits = task, keep_logits
-        self.scorecard = None if task is Task.REGRESSION else Scorecard(classes, task_of(task))
+    def __init__(self, config: Architecture, keep_logits: bool) -> None:
+        self.problem_type, self.keep_logits, task = problem_type_of(config), keep_logits, task_if_any(config)
+        self.scorecard = Scorecard(config.labels, task) if task else None
         self.count = 0
         self._losses: list[float] = []  # the sum over each labelled batch
         self._logits: list[Tensor] = []
@@ -60,9 +60,10 @@ class Evaluation:
             return
         if self.keep_logits:
             self._labels.append(labels)
-        self._losses.append(len(logits) * task_loss(logits, labels, self.task).item())
+        self._losses.append(len(logits) * task_loss(logits, labels, self.problem_type).item())
         if self.scorecard:
-            self.scorecard.add(logits.float().numpy(), label_rows(labels, logits.shape[1], self.task)[0].numpy())
+            rows, _ = label_rows(labels, logits.shape[1], self.scorecard.task)
+            self.scorecard.add(logits.float().numpy(), rows.numpy())
 
     @property
     def logits(self) -> np.ndarray | None:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from transformers import default_data_collator
 
-from ...data.splits import Split, dense
+from ...data.splits import Split
 from ...framing import DRAFT_MARGIN, stack_planes
+from ...heads.tasks import dense
 from ...image_processing import VitkitImageProcessor
 from ...image_reading import ImageError
 from ...support.machine import batched

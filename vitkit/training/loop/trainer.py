@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
-from ...architecture import Task
+from ...architecture import ProblemType
 from ...data.splits import has_label
 from ...formats.importing import convert_preprocessing
 from ...formats.registration import ViTForImageClassification
-from ...heads.tasks import task_of
+from ...heads.tasks import Task, task_if_any
 from ...image_processing import VitkitImageProcessor
 from ...inference.engines import EngineOutputs
 from ...inference.engines.function import FunctionEngine
@@ -113,7 +113,7 @@ class VitkitTrainer(AtomicTrainer):
             self.add_callback(callback)
 
     def _prepare_teacher(self, teacher: Teacher) -> None:
-        if self.task is Task.REGRESSION:
+        if self.task is None:
             raise ValueError("a teacher needs classes to teach; drop it for regression")
         train = None if self.train_dataset is None else self._examples(self.train_dataset, training=True)
         if isinstance(train, Preprocessed) and teacher.processor is not None:
@@ -123,7 +123,7 @@ class VitkitTrainer(AtomicTrainer):
         held_out = self._examples(self.eval_dataset) if has_one_validation_set else None
         classes = self._classifier.config.labels
         teacher.prepare(
-            self.processing_class, classes, self.args.device, _labelled(train), _labelled(held_out), task_of(self.task)
+            self.processing_class, classes, self.args.device, _labelled(train), _labelled(held_out), self.task
         )
 
     def _may_mirror(self) -> bool:
@@ -131,12 +131,12 @@ class VitkitTrainer(AtomicTrainer):
         if train is None:
             return False
         encode = mirroring.by_model(self._classifier, self.args.device)
-        task = None if self.task is Task.REGRESSION else task_of(self.task)
-        return mirroring.is_harmless(*train, self._classifier.config.labels, task, encode)
+        return mirroring.is_harmless(*train, self._classifier.config.labels, self.task, encode)
 
     @property
-    def task(self) -> Task:
-        return self._classifier.config.task
+    def task(self) -> Task | None:
+        """None for regression."""
+        return task_if_any(self._classifier.config)
 
     # Data
 
@@ -162,7 +162,7 @@ class VitkitTrainer(AtomicTrainer):
             targets = np.full(len(split), -1)
         if unlabelled is not None and targets is not None:
             split, targets = with_unlabelled(split, targets, unlabelled)
-        may_lack_labels = self.task is Task.REGRESSION or (training and self.teacher is not None)
+        may_lack_labels = self.task is None or (training and self.teacher is not None)
         if targets is not None and not may_lack_labels and not has_label(targets).all():
             row = int(has_label(targets).argmin())
             raise ValueError(f"{split.describe(row)} has no label; label it, or in training pass a teacher who will")
@@ -175,7 +175,7 @@ class VitkitTrainer(AtomicTrainer):
         args, config = self.args, self._classifier.config
         examples = self._examples(self.train_dataset, training=True)
         labels = examples.labels() if self.recipe.balance_classes else None
-        if labels is not None and self.task is not Task.REGRESSION:
+        if labels is not None and self.task is not None:
             self._class_weights = class_weights(labels, config.num_labels, self.task).to(args.device)
         self._position.batches = TrainingBatches(
             examples,
@@ -247,8 +247,10 @@ class VitkitTrainer(AtomicTrainer):
         config = self._classifier.config
         has_two = outputs.distillation_logits is not None
         heads = (outputs.cls_logits, outputs.distillation_logits) if has_two else (outputs.logits, None)
-        if self.task is Task.REGRESSION:
-            return torch.stack([task_loss(head, labels, self.task) for head in heads if head is not None]).mean()
+        if self.task is None:
+            return torch.stack(
+                [task_loss(head, labels, ProblemType.REGRESSION) for head in heads if head is not None]
+            ).mean()
         if labelled is None:
             labels, labelled = label_rows(labels, config.num_labels, self.task)
         return training_loss(heads, labels, labelled, taught, self.recipe, self._class_weights, self.task)
@@ -331,7 +333,7 @@ class VitkitTrainer(AtomicTrainer):
             return self.accelerator.gather(rows.to(device))[:size].cpu()
 
         engine = FunctionEngine(logits_of, self.processing_class, device, self._memory)
-        evaluation = Evaluation(self._classifier.config.labels, self.task, batches.keep_logits)
+        evaluation = Evaluation(self._classifier.config, batches.keep_logits)
         for loaded, size in batches:
             logits = from_all_processes(engine(loaded.pixels).logits, size)
             evaluation.add(logits, None if loaded.labels is None else from_all_processes(loaded.labels, size))

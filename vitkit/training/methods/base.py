@@ -13,7 +13,6 @@ from ...data.splits import LabelledData, Split
 from ...features.encoder import Encoder
 from ...features.probing import Answers
 from ...heads.class_means import KnownRegion
-from ...heads.tasks import Task, task_of
 from ...modeling import ViTForImageClassification
 from ..names import ClassNames
 from ..recipe import Recipe
@@ -41,10 +40,6 @@ class Job:
     def recipe(self) -> Recipe:
         assert self.settings.recipe is not None
         return self.settings.recipe
-
-    @property
-    def task(self) -> Task:
-        return task_of(self.data.task)
 
 
 @dataclass(frozen=True)

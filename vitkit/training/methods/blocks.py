@@ -20,11 +20,12 @@ from tqdm.auto import tqdm
 from transformers import get_cosine_schedule_with_warmup
 
 from ...data.holdout import assign_folds
-from ...data.splits import Split, dense
+from ...data.splits import Split
 from ...features.encoder import Encoder
 from ...features.probing import HeadData, Probe, answers_for, class_means_of, fit_starting_head
 from ...heads.features import Features
 from ...heads.selection import OutOfFold
+from ...heads.tasks import dense
 from ...support.machine import fast_half_precision
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
@@ -111,7 +112,7 @@ class Tuner:
         return Fitted(model, self.train, scored, temperature, region)
 
     def _data(self, images: Split, views: list[str]) -> HeadData:
-        return HeadData(images, self.job.data.classes, self.job.task, views, self.job.recipe.balance_classes)
+        return HeadData(images, self.job.data.classes, self.job.data.task, views, self.job.recipe.balance_classes)
 
     def _tuned(self, train: Split, title: str) -> Probe:
         """A backbone that is tuned on these images, with an uncalibrated head."""
@@ -185,7 +186,7 @@ def _tune(encoder: _TokenEncoder, train: Split, job: Job, title: str, on_step: C
     batches = list(_batches(len(train), recipe, job.settings.seed))
     schedule = get_cosine_schedule_with_warmup(optimiser, math.ceil(recipe.warmup * len(batches)), len(batches))
     targets = train.targets(job.data.classes, job.data.task)
-    weights = class_weights(targets, config.num_labels, config.task).to(device) if recipe.balance_classes else None
+    weights = class_weights(targets, config.num_labels, job.data.task).to(device) if recipe.balance_classes else None
     rows, rng = encoder.rows(train), np.random.default_rng([job.settings.seed, 1])
 
     for batch in tqdm(batches, title, unit="step", mininterval=1):
@@ -196,9 +197,9 @@ def _tune(encoder: _TokenEncoder, train: Split, job: Job, title: str, on_step: C
             pooled, _ = encoder.last_blocks(tokens, subset=torch.from_numpy(kept).to(device))
         logits = model.answer(pooled.float()).logits
         labels, labelled = label_rows(
-            torch.from_numpy(dense(targets[batch])).to(device), config.num_labels, config.task
+            torch.from_numpy(dense(targets[batch])).to(device), config.num_labels, job.data.task
         )
-        training_loss((logits, None), labels, labelled, None, recipe, weights, config.task).backward()
+        training_loss((logits, None), labels, labelled, None, recipe, weights, job.data.task).backward()
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
         optimiser.step()

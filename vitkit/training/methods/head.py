@@ -50,7 +50,7 @@ class Head(Method):
 def fit_probe(job: Job, encoder: Encoder) -> Probe:
     settings, balance = job.settings, job.recipe.balance_classes
     data = HeadData(
-        training_images(job), job.data.classes, job.task, settings.effort.views, balance, pseudo_labelled(job)
+        training_images(job), job.data.classes, job.data.task, settings.effort.views, balance, pseudo_labelled(job)
     )
     uses_names = settings.classes or settings.effort.names
     return Probe.fit(encoder, data, job.names.head if job.names and uses_names else None)

@@ -29,10 +29,12 @@ def pseudo_labelled(job: Job) -> tuple[Split, np.ndarray] | None:
         return None
     data, teacher = job.data, job.teacher
     if teacher.answers is None:
-        labelled = {name: Labelled(each, job.task.labels(each, data.classes)) for name, each in data.splits.items()}
+        labelled = {
+            name: Labelled(each, job.data.task.labels(each, data.classes)) for name, each in data.splits.items()
+        }
         processor, validation = job.model.image_processor, labelled.get("validation")
-        teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, job.task)
-        teacher.answers = teacher.chances(job.unlabelled, job.task)
+        teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, job.data.task)
+        teacher.answers = teacher.chances(job.unlabelled, job.data.task)
     return job.unlabelled, teacher.answers
 
 

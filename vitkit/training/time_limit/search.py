@@ -169,7 +169,7 @@ class Search:
         """The names of the classes as a prior, where they alone already tell the training images apart."""
         settings, data = self._leader.with_effort(names=True), self.first.data
         model = str(settings.model)
-        may_tell = not self.first.task.is_multi_label and are_words(data.classes) and has_text_tower(model)
+        may_tell = not self.first.data.task.is_multi_label and are_words(data.classes) and has_text_tower(model)
         if settings.classes or not may_tell:
             return
         reading = _SECONDS_FOR_TEXT_TOWER + len(data.classes) * self.clock.per_image(self._variant(settings))
@@ -184,11 +184,9 @@ class Search:
         return any(trial["name"] == self._describe(settings) for trial in self.tried)
 
     def _is_mirroring_harmless(self) -> bool:
-        classes, task = self.first.data.classes, self.first.task
+        classes, task = self.first.data.classes, self.first.data.task
         encode = mirroring.by_encoder(self.best.probe.encoder)
-        return mirroring.is_harmless(
-            self._train, self._train.targets(classes, task.problem_type), classes, task, encode
-        )
+        return mirroring.is_harmless(self._train, self._train.targets(classes, task), classes, task, encode)
 
     def _backbones(self, role: Role) -> Iterator[Settings]:
         """Those that this search, this machine and the time allow."""
@@ -344,7 +342,7 @@ class Search:
 
     def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
         data, seconds = self.first.data, time.monotonic() - start
-        accuracy = self.first.task.accuracy(candidate.logits, self.first.task.labels(split, data.classes))
+        accuracy = self.first.data.task.accuracy(candidate.logits, self.first.data.task.labels(split, data.classes))
         name, loss = self._describe(settings), candidate.loss
         scores = {"accuracy": accuracy, "count": len(split), "log_loss": loss}
         rate = self.clock.images_per_second(self._variant(settings))
