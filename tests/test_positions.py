@@ -8,7 +8,7 @@ from helpers import tiny_model
 import vitkit
 from vitkit import ViTForImageClassification, ViTModel
 from vitkit.formats.opening import open_model
-from vitkit.positions import find_outliers, refit_positions
+from vitkit.positions import outlying_positions, refit_positions
 
 ODD = [(2, 0), (2, 7), (3, 7), (5, 4)]
 
@@ -44,7 +44,7 @@ def test_an_ordinary_table_is_interpolated():
 def test_each_outlier_is_carried_over_once_and_on_its_border(grid):
     table = odd_table()
     new = refitted(table, grid)
-    assert sorted(find_outliers(table)) == ODD
+    assert sorted(outlying_positions(table)) == ODD
     is_odd = torch.zeros(grid, dtype=torch.bool)
     for row, column in ODD:
         ((new_row, new_column),) = (new == table[row, column]).all(-1).nonzero().tolist()
@@ -82,7 +82,7 @@ def test_the_outliers_of_real_backbones():
     def outliers(name):
         embeddings = ViTModel.from_pretrained(name).encoder.embeddings
         return sorted(
-            find_outliers(embeddings.positions[0, embeddings.tokens.shape[1] :].unflatten(0, embeddings.grid))
+            outlying_positions(embeddings.positions[0, embeddings.tokens.shape[1] :].unflatten(0, embeddings.grid))
         )
 
     assert outliers("google/siglip2-base-patch16-224") == [(2, 0), (2, 13), (3, 13), (10, 13), (11, 13)]

@@ -21,7 +21,7 @@ def refit_positions(positions: Tensor, old: Grid, new: Grid, antialias: bool) ->
         return positions
     prefix = positions.shape[1] - old[0] * old[1]
     table = positions[0, prefix:].unflatten(0, old).float()  # (rows, columns, width)
-    outliers = find_outliers(table)
+    outliers = outlying_positions(table)
     if not outliers:
         return resize_positions(positions, old, new, antialias)
 
@@ -34,7 +34,7 @@ def refit_positions(positions: Tensor, old: Grid, new: Grid, antialias: bool) ->
     return torch.cat([positions[:, :prefix], resized.flatten(0, 1)[None].to(positions.dtype)], dim=1)
 
 
-def find_outliers(table: Tensor) -> list[Grid]:
+def outlying_positions(table: Tensor) -> list[Grid]:
     """The (row, column) of each in a (rows, columns, width) table, the oddest first."""
     if min(table.shape[:2]) < 4:  # too few to tell the usual from the odd
         return []

@@ -10,14 +10,14 @@ from helpers import tiny_model
 from vitkit.hub.exported_card import copy_card
 from vitkit.hub.scores import StoredScores
 from vitkit.pages.rendering import render
-from vitkit.pages.trying import describe
+from vitkit.pages.trying import describe_model
 from vitkit.support.ownership import SCORES_FILE
 
 RELEASED = Path(__file__).parents[1] / "format_2/model"
 
 
 def said(source):
-    html = render("pages/trying.html.jinja", describe(source, "name"))
+    html = render("pages/trying.html.jinja", describe_model(source, "name"))
     return " ".join(html.partition('id="score">')[2].partition("</p>")[0].split())
 
 

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import vitkit
 from vitkit.optimization import search
 from vitkit.pages.rendering import render
-from vitkit.pages.trying import describe
+from vitkit.pages.trying import describe_model
 from vitkit.serving.admission import MOST_BYTES
 from vitkit.serving.server import serving
 
@@ -199,9 +199,9 @@ def test_the_page_about_the_api(url, page):
 
 def test_other_weights_do_not_inherit_the_score(headed, tmp_path):
     model = shutil.copytree(headed, tmp_path / "model")
-    assert describe(model, "name")["can_abstain"]
+    assert describe_model(model, "name")["can_abstain"]
     tiny_model().save_pretrained(model)
-    described = describe(model, "name")
+    described = describe_model(model, "name")
     assert described["score"] is None and not described["can_abstain"]
 
 
@@ -210,7 +210,7 @@ def test_an_optimized_model_says_what_its_score_was_measured_on(cli, hub, headed
         return vitkit.optimize(headed, data, max_drop=1, output=tmp_path / "fast", overwrite=True).output
 
     def said(source):
-        html = render("pages/trying.html.jinja", describe(source, "name"))
+        html = render("pages/trying.html.jinja", describe_model(source, "name"))
         return " ".join(html.partition('id="score">')[2].partition("</p>")[0].split())
 
     monkeypatch.setattr(search, "_trials_left", lambda tried: 0)

@@ -187,11 +187,11 @@ def calibrate(args: Calibrate) -> results.Calibration:
     """Fit a model's scores, and the thresholds of --abstain, to labelled images."""
     if args.output is None and not Path(args.model).is_dir():
         raise ValueError(f"{args.model} is not a folder; for a model on the Hub, pass --output for a calibrated copy")
-    from ..training.calibration import Calibration
+    from ..training.calibration import Calibrator
 
     options = args.split, args.target_accuracy, args.skip_unreadable, args.device
     output = Path(args.output or args.model)
-    metrics = Calibration(str(args.model), args.data, args, *options).run(output, args.overwrite)
+    metrics = Calibrator(str(args.model), args.data, args, *options).run(output, args.overwrite)
     return results.Calibration(metrics, output)
 
 

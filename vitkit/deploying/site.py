@@ -16,7 +16,7 @@ from ..framing import PROCESSOR_FILE, Framing
 from ..hub.exported_card import write_exported_card
 from ..network import Network
 from ..pages.rendering import render
-from ..pages.trying import describe
+from ..pages.trying import describe_model
 from ..support.answers import STATUSES
 from ..support.outputs import write_json
 from ..support.ownership import CARD, GRAPH_FOLDER
@@ -51,7 +51,7 @@ def write_site(source: str | Path, folder: Path, name: str, file_hosts: Sequence
     write_status_graph(source, model, folder)
     write_json(folder / "config.json", _config(model))
     write_json(folder / PROCESSOR_FILE, _preprocessing(model.image_processor))
-    described = describe(source, name) | {"can_abstain": (folder / STATUS_GRAPH).exists()}
+    described = describe_model(source, name) | {"can_abstain": (folder / STATUS_GRAPH).exists()}
     page = render("deploying/site.html.jinja", described, plan=_plan(model, folder), file_hosts=file_hosts)
     (folder / PAGE).write_text(page, "utf-8")
     return difference

@@ -24,7 +24,7 @@ _BASIS_IMAGES = 1024
 _STARTING_PENALTY = 1.0
 
 
-class Answers(NamedTuple):
+class LogitsAndPooled(NamedTuple):
     logits: np.ndarray
     pooled: np.ndarray
 
@@ -109,14 +109,14 @@ def fit_starting_head(encoder: Encoder, data: HeadData) -> None:
 
 
 @torch.no_grad()
-def answers_for(model: ViTForImageClassification, encoder: Encoder, images: Split, title: str) -> Answers:
+def answers_for(model: ViTForImageClassification, encoder: Encoder, images: Split, title: str) -> LogitsAndPooled:
     """By the model's own head, on the encoder's features."""
 
-    def answer(features: Features) -> Answers:
+    def answer(features: Features) -> LogitsAndPooled:
         logits = model.answer(torch.from_numpy(features.pooled), torch.from_numpy(features.summaries)).logits
-        return Answers(logits.numpy(), features.pooled)
+        return LogitsAndPooled(logits.numpy(), features.pooled)
 
-    return Answers(*join_each(map(answer, encoder.batches(images, title=title)), len(images)))
+    return LogitsAndPooled(*join_each(map(answer, encoder.batches(images, title=title)), len(images)))
 
 
 def class_means_of(images: Split, pooled: np.ndarray) -> ClassMeans | None:

@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class Tokens(NamedTuple):
+class TokenValues(NamedTuple):
     values: Value  # (1, length, width)
     length: int
     sizes: Value | None = None  # (length,): how many patches each stands for, once some have merged
@@ -101,7 +101,7 @@ class NetworkGraph:
     def _pixels(self, channels: int, height: int, width: int) -> Value:
         return self.graph.input("pixel_values", (1, channels, height, width))
 
-    def _embed(self) -> Tokens:
+    def _embed(self) -> TokenValues:
         g, encoder = self.graph, self._model.vit.encoder
         embeddings, (rows, columns) = encoder.embeddings, self._grid
         channels, (height, width) = embeddings.channels, embeddings.patch_size
@@ -114,9 +114,9 @@ class NetworkGraph:
         x = g("Add", x, resize_positions(embeddings.positions, embeddings.grid, self._grid, embeddings.antialias))
         if encoder.first_norm is not None:
             x = self._norm(encoder.first_norm, x)
-        return Tokens(x, self._prefix + rows * columns)
+        return TokenValues(x, self._prefix + rows * columns)
 
-    def _block(self, block: Block, tokens: Tokens, merged: int) -> Tokens:
+    def _block(self, block: Block, tokens: TokenValues, merged: int) -> TokenValues:
         branch, keys = self._attention(block, tokens)
         tokens = tokens._replace(values=self._add(block.add1, tokens.values, branch))
         tokens = self._merge(tokens, keys, merged)
@@ -128,7 +128,7 @@ class NetworkGraph:
             hidden = self._activation(self.graph, hidden)
         return tokens._replace(values=self._add(block.add2, tokens.values, self._linear(block.fc2, hidden)))
 
-    def _attention(self, block: Block, tokens: Tokens) -> tuple[Value, Value]:
+    def _attention(self, block: Block, tokens: TokenValues) -> tuple[Value, Value]:
         """Its output, and the keys as (1, tokens, heads, head width)."""
         g = self.graph
         qkv = self._linear(block.attention.qkv, self._norm(block.norm1, tokens.values))
@@ -141,7 +141,7 @@ class NetworkGraph:
         attended = g("Transpose", g("MatMul", weights, g("Transpose", v, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3])
         return self._linear(block.attention.proj, g("Reshape", attended, [1, tokens.length, -1])), k
 
-    def _softmax(self, scores: Value, tokens: Tokens) -> Value:
+    def _softmax(self, scores: Value, tokens: TokenValues) -> Value:
         g = self.graph
         return g("Softmax", scores if tokens.sizes is None else g("Add", scores, g("Log", tokens.sizes)), axis=-1)
 
@@ -150,7 +150,7 @@ class NetworkGraph:
         swapped = g("Concat", *reversed(g.several(2, "Split", x, axis=3, num_outputs=2)), axis=3)
         return g("Add", g("Mul", x, torch.cat([cos, cos], 2)), g("Mul", swapped, torch.cat([-sin, sin], 2)))
 
-    def _merge(self, tokens: Tokens, keys: Value, count: int) -> Tokens:
+    def _merge(self, tokens: TokenValues, keys: Value, count: int) -> TokenValues:
         """As `network.merge_tokens`."""
         g, prefix, length = self.graph, self._prefix, tokens.length
         givers, takers = list(range(prefix, length, 2)), list(range(prefix + 1, length, 2))
@@ -177,24 +177,24 @@ class NetworkGraph:
         values = g("Add", kept, g("MatMul", g("Div", given, total), g("Gather", tokens.values, leaving, axis=1)))
         values = g("Concat", *(g("Gather", tokens.values, each, axis=1) for each in untouched), values, axis=1)
         new_sizes = g("Concat", *(g("Gather", sizes, each) for each in untouched), g("Reshape", total, [-1]), axis=0)
-        return Tokens(values, length - count, new_sizes)
+        return TokenValues(values, length - count, new_sizes)
 
     # Pooling
 
-    def _patches(self, tokens: Tokens) -> Tokens:
+    def _patches(self, tokens: TokenValues) -> TokenValues:
         if not self._prefix:
             return tokens
         sizes = tokens.sizes and self._slice(tokens.sizes, self._prefix, tokens.length, axis=0)
-        return Tokens(self._slice(tokens.values, self._prefix, tokens.length), tokens.length - self._prefix, sizes)
+        return TokenValues(self._slice(tokens.values, self._prefix, tokens.length), tokens.length - self._prefix, sizes)
 
-    def _mean(self, patches: Tokens) -> Value:
+    def _mean(self, patches: TokenValues) -> Value:
         g = self.graph
         if patches.sizes is None:
             return g("ReduceMean", patches.values, [1])
         shares = g("Div", g("Reshape", patches.sizes, [1, 1, -1]), float(math.prod(self._grid)))
         return g("MatMul", shares, patches.values)
 
-    def _pool(self, tokens: Tokens) -> Value:
+    def _pool(self, tokens: TokenValues) -> Value:
         """(1, 1, `pooled_width`), as `Trunk.pool` gives it, flattened."""
         g, config, trunk = self.graph, self._config, self._model.vit
         if not config.norm_after_pooling:
@@ -213,7 +213,7 @@ class NetworkGraph:
             parts = [self._norm(trunk.norm, part) for part in parts]
         return g("Concat", *parts, axis=2)
 
-    def _attention_pool(self, pool: AttentionPool, patches: Tokens) -> Value:
+    def _attention_pool(self, pool: AttentionPool, patches: TokenValues) -> Value:
         """There is one query, so the keys' weights can turn it, and the values' weights the patches' weighted mean."""
         g, width = self.graph, self._width
         for_keys, for_values = pool.kv.weight.view(2, self._heads, -1, width)

@@ -21,7 +21,7 @@ _METRICS = {"accuracy": "Accuracy", "f1": "Macro F1", "top5_accuracy": "Top-5 ac
 
 
 @dataclass(frozen=True)
-class Training:
+class CardFacts:
     data: LabelledData
     trained_on: Split | None
     scored_on: Split | None
@@ -30,7 +30,7 @@ class Training:
     used_settings: dict[str, Any]  # the part of the recipe that had an effect
 
 
-def write_card(folder: Path, name: str, model: ViTForImageClassification, training: Training) -> None:
+def write_card(folder: Path, name: str, model: ViTForImageClassification, training: CardFacts) -> None:
     """And its scores, for programs to read."""
     data, settings, results = training.data, training.record["settings"], training.results
     lineage = lineage_of(settings["model"], folder)
@@ -100,7 +100,7 @@ def for_repository(card: str, repo: str, folder: Path) -> str:
     return str(edited)
 
 
-def _eval_results(training: Training, has_top5: bool) -> list[EvalResult]:
+def _eval_results(training: CardFacts, has_top5: bool) -> list[EvalResult]:
     """With the dataset and the split that gave the scores, by the names that they have there."""
     data, results = training.data, training.results
     split = "validation" if results["scored_by"] == "validation" else "train"

@@ -23,7 +23,7 @@ _JUDGING_PHOTOS = {
 }
 
 
-def describe(source: str | Path, name: str) -> dict[str, Any]:
+def describe_model(source: str | Path, name: str) -> dict[str, Any]:
     """The `content` of `trying.html.jinja`. It holds no path, since the page may be published."""
     architecture, was_changed = read_architecture(source), was_trained_further(source)
     return {

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..pages.trying import describe
+from ..pages.trying import describe_model
 from ..repository import expanded
 
 _GRACE_SECONDS = 5  # for requests that are under way when it stops
@@ -28,7 +28,7 @@ def serving(source: str | Path, host: str, port: int, device: str | None = None)
 
     with _listening(host, port) as listener, closing(Answerer(source, device)) as answerer:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        app = build_app(answerer, describe(source, _name(source)), is_local)
+        app = build_app(answerer, describe_model(source, _name(source)), is_local)
         config = uvicorn.Config(
             app,
             headers=[("Model-Fingerprint", answerer.fingerprint)],  # An open page may outlive this server.

@@ -39,7 +39,7 @@ logger = logging.getLogger("vitkit")
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Calibrator:
     """A model, and what to calibrate it on."""
 
     model: str

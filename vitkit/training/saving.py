@@ -9,7 +9,7 @@ from ..evaluation import charts
 from ..evaluation.metrics import Scorecard
 from ..heads.abstainer import Abstainer
 from ..heads.label_noise import DOUBTFUL, chance_wrong
-from ..hub.card import Training, write_card
+from ..hub.card import CardFacts, write_card
 from ..inference.training_set import HeadSettings, TrainingSet
 from ..repository import keep_records_at_home
 from ..support.outputs import OutputFolder, write_json
@@ -51,7 +51,7 @@ def save_run(
         results["tried"] = tried
 
     method, recipe = get_method(settings.method), job.recipe.changed(flip=fitted.was_mirrored)
-    training = Training(
+    training = CardFacts(
         data,
         trained_on=fitted.trained_on,
         scored_on=None if scored is None else scored.split,

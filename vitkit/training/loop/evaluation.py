@@ -41,7 +41,7 @@ class EvaluationBatches:
         return self.examples.load(padded[self.rank * each : (self.rank + 1) * each]), len(items)
 
 
-class Evaluation:
+class RunningScores:
     """The scores of the batches so far."""
 
     def __init__(self, config: Architecture, keep_logits: bool) -> None:

@@ -28,7 +28,7 @@ from ..recipe import Recipe, get_recipe
 from ..teacher import Labelled, Teacher
 from .batches import Batch, TrainingBatches
 from .callbacks import AveragedWeights, EarlyStopping, FiniteLoss, Position
-from .evaluation import Evaluation, EvaluationBatches
+from .evaluation import EvaluationBatches, RunningScores
 from .examples import CACHE_BYTES, Examples, Images, Preprocessed, is_preprocessed
 from .normalisation import processor_behind
 from .optimiser import MovingAverage, MuonAdamW, decays, parameter_groups, without_idle_weights
@@ -289,7 +289,7 @@ class VitkitTrainer(AtomicTrainer):
         self._average.hold(True)
         self._finite.check(with_weights=True)
 
-    # Evaluation
+    # RunningScores
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> EvaluationBatches:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
@@ -322,7 +322,7 @@ class VitkitTrainer(AtomicTrainer):
         metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
         return EvalLoopOutput(logits, labels, metrics, evaluation.count)
 
-    def _evaluate_batches(self, batches: EvaluationBatches) -> Evaluation:
+    def _evaluate_batches(self, batches: EvaluationBatches) -> RunningScores:
         model, device = self.model.eval(), self.args.device
 
         def logits_of(pixels: Tensor) -> EngineOutputs:
@@ -333,7 +333,7 @@ class VitkitTrainer(AtomicTrainer):
             return self.accelerator.gather(rows.to(device))[:size].cpu()
 
         engine = FunctionEngine(logits_of, self.processing_class, device, self._memory)
-        evaluation = Evaluation(self._classifier.config, batches.keep_logits)
+        evaluation = RunningScores(self._classifier.config, batches.keep_logits)
         for loaded, size in batches:
             logits = from_all_processes(engine(loaded.pixels).logits, size)
             evaluation.add(logits, None if loaded.labels is None else from_all_processes(loaded.labels, size))

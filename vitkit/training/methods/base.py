@@ -11,7 +11,7 @@ import torch
 from ...data.examining import FramedPixels
 from ...data.splits import LabelledData, Split
 from ...features.encoder import Encoder
-from ...features.probing import Answers
+from ...features.probing import LogitsAndPooled
 from ...heads.class_means import KnownRegion
 from ...modeling import ViTForImageClassification
 from ..names import ClassNames
@@ -59,7 +59,7 @@ class Predictions:
         cls,
         how: str,
         split: Split,
-        answers: Answers,
+        answers: LogitsAndPooled,
         model: ViTForImageClassification,
         region: KnownRegion | None,
         teacher_caveat: str | None = None,

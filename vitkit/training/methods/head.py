@@ -13,7 +13,7 @@ from .teaching import LeftOutAnswers, pseudo_labelled, without_leak
 from .tuning import divide_logits, teacher_caveat
 
 
-class Head(Method):
+class HeadMethod(Method):
     fits_head_only = True
     takes_teacher = True
     takes_class_names = True
@@ -61,4 +61,4 @@ def training_images(job: Job) -> Split:
     return train if limit is None else train.even_sample(limit, job.settings.seed)
 
 
-method = Head()
+method = HeadMethod()

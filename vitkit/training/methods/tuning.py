@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split
-from ...features.probing import Answers, HeadData, class_means_of, fit_starting_head
+from ...features.probing import HeadData, LogitsAndPooled, class_means_of, fit_starting_head
 from ...heads.calibration import fit_temperature
 from ...heads.features import unit_length
 from ...inference.engines import EngineOutputs
@@ -60,8 +60,8 @@ class Responses:
     """A model's answers to some training images, and to those that it has not seen."""
 
     examples: Split
-    seen: Answers
-    unseen: Answers
+    seen: LogitsAndPooled
+    unseen: LogitsAndPooled
 
     @classmethod
     def of(cls, model: ViTForImageClassification, train: Split, validation: Split, device: torch.device) -> "Responses":
@@ -74,7 +74,7 @@ class Responses:
         nearest = (self.unseen.pooled @ unit_length(self.seen.pooled).T).argmax(1)
         logits = self.unseen.logits + (seen.logits - self.seen.logits)[nearest]
         pooled = self.unseen.pooled + (seen.pooled - self.seen.pooled)[nearest]
-        return Responses(self.examples, seen, Answers(logits, pooled))
+        return Responses(self.examples, seen, LogitsAndPooled(logits, pooled))
 
 
 def calibrated(
@@ -86,12 +86,12 @@ def calibrated(
     means = class_means_of(responses.examples, responses.seen.pooled)
     region = means.region() if means else None
     how = "validation" if "validation" in job.data.splits else "held out"
-    own = Answers(responses.unseen.logits / temperature, responses.unseen.pooled)
+    own = LogitsAndPooled(responses.unseen.logits / temperature, responses.unseen.pooled)
     scored = Predictions.of_new(how, validation, own, model, region, teacher_caveat(job, validation))
     return Fitted(model, job.data.splits["train"], replace(scored, logits=logits / temperature), temperature, region)
 
 
-def _answers(model: ViTForImageClassification, split: Split, device: torch.device) -> Answers:
+def _answers(model: ViTForImageClassification, split: Split, device: torch.device) -> LogitsAndPooled:
     """By the model as it stands, with any adapters in it."""
 
     def respond(pixel_values: Tensor) -> EngineOutputs:
@@ -100,7 +100,7 @@ def _answers(model: ViTForImageClassification, split: Split, device: torch.devic
 
     engine = FunctionEngine(respond, model.to(device).eval().image_processor, device)
     outputs = outputs_for(split, engine, model.image_processor, "encoding")
-    return Answers(outputs.logits.numpy(), outputs.pooled.numpy())
+    return LogitsAndPooled(outputs.logits.numpy(), outputs.pooled.numpy())
 
 
 @torch.no_grad()
