@@ -289,7 +289,7 @@ class VitkitTrainer(AtomicTrainer):
         self._average.hold(True)
         self._finite.check(with_weights=True)
 
-    # RunningScores
+    # Evaluation
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> EvaluationBatches:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
