@@ -59,7 +59,7 @@ class Optimize(ReadOptions, Arguments):
     max_drop: Annotated[float, number("accuracy to give up at most, in points", "POINTS")]
     output: Annotated[str | Path, path("the faster model's folder", "DIR")]
     split: Annotated[str | None, text("default: validation and train, as far as they can judge the model")] = None
-    unlabelled: Annotated[str | Path | None, path("more images, for the model to teach its student on", "DIR")] = None
+    unlabelled: Annotated[str | Path | None, path("images to calibrate int8 on; default: some of DATA", "DIR")] = None
     time_limit: Annotated[float, number("search for this long at most", "MINUTES", "minutes", above=0)] = 3
     max_images: Annotated[int, whole(least=20)] = 1000
     seed: Seed = 0
@@ -73,15 +73,13 @@ def optimize(args: Optimize) -> results.Optimization:
     """Find the fastest variant in an accuracy budget."""
     started = time.monotonic()
     from ..optimization import search
-    from ..optimization.validation import ValidationOptions
+    from ..optimization.judges import JudgingData
     from ..support.machine import pick_device
     from ..training.time_limit.clock import Clock
 
-    options = ValidationOptions(
-        args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable, args.unlabelled
-    )
+    data = JudgingData(args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable, args.unlabelled)
     output, clock = Path(args.output), Clock(args.time_limit, started, pick_device(args.device))
-    metrics = search.optimize(str(args.model), options, args.max_drop, output, clock, args.overwrite)
+    metrics = search.optimize(str(args.model), data, args.max_drop, output, clock, args.overwrite)
     return results.Optimization(metrics, output)
 
 

@@ -1,9 +1,11 @@
 """One way to run a backbone, and what it costs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..architecture import Architecture
+from ..network import Network
 from ..support.costs import BlockCosts
 from ..vit import pair, patch_grid
 from ..weights import Checkpoint
@@ -24,6 +26,12 @@ class Variant:
         config, processor = checkpoint.config(), checkpoint.processor()
         size = processor.output_size if processor else pair(config.image_size)
         return cls(backbone, size, config.num_hidden_layers, ("whole",), config)
+
+    @classmethod
+    def of(cls, source: str, model: Network, views: Sequence[str]) -> "Variant":
+        """Of a model that is open."""
+        config = model.config
+        return cls(source, model.image_processor.output_size, config.num_hidden_layers, tuple(views), config)
 
     def scaled(self, factor: float) -> "Variant":
         """Each side, in whole patches."""

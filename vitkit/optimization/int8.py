@@ -10,6 +10,7 @@ from ..formats.graph import Graph, Value
 from ..inference.engines.layers import block_layers, replace_layers
 from ..modeling import ViTForImageClassification
 
+CALIBRATION_IMAGES = 24
 _WEIGHT_LEVELS = 127
 _LEAST_SPAN = 1e-6
 _SMOOTHING = 0.3, 0.5, 0.7

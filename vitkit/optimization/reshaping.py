@@ -1,166 +1,165 @@
-"""Fewer blocks, the small backbone, or fewer pixels, each with a head of its own. Few tasks need all of a backbone."""
+"""Fewer blocks, or the small backbone, with a head of its own. Few tasks need all of a backbone."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..features.probing import ProbeData, read_features
-from ..features.reader import FeatureReader
+from ..data.splits import Split
+from ..features.backbones import small_backbone
+from ..features.encoder import Encoder
+from ..features.probing import HeadData, Probe, answers_for, class_means_of
 from ..features.variant import Variant
+from ..formats.opening import open_model
+from ..heads.abstainer import Abstainer
+from ..heads.features import Features
 from ..inference.engines.layers import light_copy
-from ..positions import refit_positions
-from . import student
-from .comparison import fits
-from .original import Original
-from .scenes import distant_answers, loss_elsewhere
-from .shapes import Shape, Trunk
+from ..inference.training_set import TrainingSet
+from ..training.time_limit.clock import Clock
+from . import scenes
+from .judges import FEWEST_A_CLASS
+from .shapes import Original, Shape, left_out_logits
 
-SIDES, _DEPTHS = (0.75, 0.5), (1, 0.75, 2 / 3, 0.5, 1 / 3)  # shares of the backbone's own
+_DEPTHS = 1 / 2, 2 / 3, 3 / 4, 1  # shares of a backbone's blocks
+_STUDENT_FROM = 9e9  # A model of fewer multiply-adds is not half as dear again as the small backbone.
 _KEPT_FOR_PRECISION = 0.25  # of the time limit
-_FIRST_LOOK, _FIRST_LOOK_A_CLASS, _MOST_IN_SCENES = 96, 4, 1000  # images
-_FITS_PLANNED = 3
 logger = logging.getLogger("vitkit")
 
 
-def depths_of(variant: Variant) -> list[int]:
-    """Its own, then ever shallower."""
-    shares = _DEPTHS if variant.can_cut_short else (1,)
-    return sorted({max(1, round(share * variant.depth)) for share in shares}, reverse=True)
-
-
+@dataclass
 class Reshaper:
-    """Finds the cheapest shape that fits the budget, both on the judging images and under a change of scene."""
+    original: Original
+    max_drop: float
+    clock: Clock
+    tried: list[dict[str, Any]]
 
-    def __init__(self, original: Original) -> None:
-        self._original, self._baseline, self._clock = original, original.baseline, original.baseline.clock
-        self._best, self._least_cost = original.shape, original.variant.cost
-        self._exact_elsewhere: dict[int, Tensor] = {}  # by the number of images
-        self._seconds_a_shape = 0.0
-        self.tried: list[dict[str, Any]] = []
-
-    @torch.no_grad()
-    def cheapest(self) -> Shape:
-        trunk = self._original.trunk
-        if trunk is not None:
-            self._try_depths(trunk)
-        if not student.is_small(self._original.variant):
-            self._try_student()
-            return self._best
-        if self._original.validation.unlabelled is not None:
-            logger.warning("the model is as small as its student would be, so the unlabelled images are not needed")
-        for side in SIDES:
-            if trunk is None or not self._try_resized(trunk, side):
+    def cheapest(self) -> Shape | None:
+        """Of those that fit the budget, both on the judging images and under a change of scene."""
+        if not self._can_judge:
+            return None
+        backbones = [(self.original.variant, self.original.encoder), *self._student()]
+        cuts = [(replace(usual, depth=depth), encoder) for usual, encoder in backbones for depth in _depths(usual)]
+        for variant, encoder in sorted(cuts, key=lambda cut: cut[0].cost):
+            if variant.cost >= self.original.variant.cost:
                 break
-        return self._best
+            if self._seconds_to_fit > self._seconds_left:
+                logger.warning("there is no time for the other shapes; raise --time-limit")
+                break
+            is_whole = variant.depth == variant.config.num_hidden_layers
+            if shape := self._try(variant, encoder if is_whole else FirstBlocks(encoder, variant.depth)):
+                return shape
+        return None
 
     @property
-    def _seconds(self) -> float:
-        return self._clock.left - _KEPT_FOR_PRECISION * 60 * self._clock.minutes
-
-    def _try_resized(self, trunk: Trunk, side: float) -> bool:
-        """Returns whether any depth fits."""
-        variant, model = trunk.variant.scaled(side), light_copy(trunk.reader.model)
-        model.image_processor = model.image_processor.fitted(variant.image_size)
-        model.vit.resize(variant.image_size, refit_positions)
-        trunk = replace(trunk, variant=variant, reader=FeatureReader(model, self._clock.device, exact=True))
-        encoding = self._clock.encoding(variant, trunk.images_to_encode(self._baseline.images))
-        if encoding + _FITS_PLANNED * self._seconds_a_shape > self._seconds:
+    def _can_judge(self) -> bool:
+        """On too few images, even a head that changed no answer would not fit. One that did would just be lucky."""
+        train, reference = self.original.judges.train, self.original.reference
+        if train is None or min(len(train), scenes.MOST_IMAGES) < FEWEST_A_CLASS * len(train.counts()):
             return False
-        return self._looks_hopeful(trunk) and self._try_depths(trunk)
-
-    def _try_student(self) -> None:
-        if obstacle := student.obstacle(self._original):
-            logger.warning(f"the small student is left out of the search: {obstacle}")
-            return
-        trunk = student.open_student(self._original, self._clock)
-        if trunk is None:
-            return
-        lessons = None
-        if self._clock.encoding(trunk.variant, len(self._sample(self._first_look))) <= self._seconds:
-            if not self._looks_hopeful(trunk):
-                return
-            seconds = self._seconds - _FITS_PLANNED * self._seconds_a_shape
-            lessons = student.Lessons.within(seconds, trunk, self._original, self._clock)
-        if lessons is None:
-            logger.warning("there is no time for the small student; raise --time-limit, or lower --max-images")
-            return
-        self._try_depths(lessons.trunk, lessons.unspoilt)
+        return reference.loss(reference.logits).most_drop <= self.max_drop
 
     @property
-    def _first_look(self) -> int:
-        return max(_FIRST_LOOK, _FIRST_LOOK_A_CLASS * len(self._baseline.images.counts()))
+    def _data(self) -> HeadData:
+        assert self.original.data is not None
+        return self.original.data
 
-    def _looks_hopeful(self, trunk: Trunk) -> bool:
-        """By a few images, before all are encoded."""
-        elsewhere = self._elsewhere(trunk.reader, self._first_look)
-        if not self._is_hopeless(elsewhere):
-            return True
-        self._record(trunk.variant, None, elsewhere, passes=False)
-        return False
+    @property
+    def _seconds_left(self) -> float:
+        return self.clock.left - _KEPT_FOR_PRECISION * 60 * self.clock.minutes
 
-    def _try_depths(self, trunk: Trunk, unspoilt: Callable[[Shape], Shape] = lambda shape: shape) -> bool:
-        """Ever shallower, until that is hopeless. Returns whether any fits."""
-        best_before, max_drop = self._best, self._baseline.max_drop
-        for index, depth in enumerate(depths_of(trunk.variant)):
-            variant = replace(trunk.variant, depth=depth)
-            if variant.cost >= self._least_cost:
-                continue
-            if index and max(self._seconds_a_shape, self._clock.solving(trunk.rows)) > self._seconds:
-                break
-            started, encoding = self._clock.used, trunk.reader.encoding_seconds
-            probe = trunk.probe(depth)
-            shape = unspoilt(trunk.shape(probe, probe.reader, self._baseline.images, None))
-            loss, elsewhere = self._baseline.reference.judge(shape.logits), self._elsewhere(probe.reader)
-            self._seconds_a_shape = self._clock.used - started - (trunk.reader.encoding_seconds - encoding)
-            passes = fits(loss, max_drop) and elsewhere["expected_drop"] <= max_drop
-            self._record(variant, loss, elsewhere, passes)
-            if passes:
-                backbone = variant.backbone if self._is_student(variant) else None
-                earlier = self._original.shape.known
-                known = replace(trunk.training_set(probe), fingerprints=earlier.fingerprints if earlier else None)
-                shape = replace(shape, name=self._name(variant), known=known, backbone=backbone)
-                self._best, self._least_cost = shape, variant.cost
-            if self._is_hopeless(loss) or self._is_hopeless(elsewhere):
-                break
-        return self._best is not best_before
+    @property
+    def _seconds_to_fit(self) -> float:
+        return self.clock.solving(len(self._data.problem.groups))
 
-    def _is_hopeless(self, loss: dict[str, Any]) -> bool:
-        return bool(loss["expected_drop"] - loss["standard_error"] > self._baseline.max_drop)
+    def _student(self) -> Iterator[tuple[Variant, Encoder]]:
+        """The small backbone with the model's classes and preprocessing, if it is worth trying and there is time."""
+        if self.original.variant.cost < _STUDENT_FROM:
+            return
+        source, config = small_backbone(), self.original.variant.config
+        classes: dict[str, Any] = {"id2label": dict(enumerate(config.labels)), "problem_type": config.task.value}
+        try:
+            with self.clock.paused():  # It may be a download.
+                model = open_model(source, as_transformers=True, head="optional", summary_head=False, **classes)
+        except OSError as error:
+            logger.warning(f"the small student is left out of the search: {str(error).splitlines()[0]}")
+            return
+        theirs = self.original.shape.model.image_processor
+        model.image_processor = model.image_processor.whole(pads=theirs.pads).changed(bit_depth=theirs.bit_depth)
+        variant, encoder = Variant.of(source, model, self.original.variant.views), Encoder(model, self.clock.device)
+        encoding = self.clock.encoding(variant, self.original.judges.to_encode(encoder, variant.views))
+        if encoding + self._seconds_to_fit > self._seconds_left:
+            logger.warning("there is no time for the small student; raise --time-limit")
+            return
+        yield variant, encoder
 
-    def _sample(self, count: int) -> np.ndarray:
-        return np.sort(self._baseline.images.even_order(seed=0)[:count])
-
-    def _elsewhere(self, reader: FeatureReader, count: int = _MOST_IN_SCENES) -> dict[str, Any]:
-        """What the reader's features lose under a change of scene, by up to `count` of the judging images."""
-        rows = self._sample(count)
-        images, labels = self._baseline.images.select(rows), self._baseline.reference[rows]
-
-        def answers(reader: FeatureReader) -> Tensor:
-            return distant_answers(read_features(reader, ProbeData(images), len(images)).placed, labels)
-
-        if len(rows) not in self._exact_elsewhere:
-            self._exact_elsewhere[len(rows)] = answers(self._original.reader)
-        return loss_elsewhere(self._exact_elsewhere[len(rows)], answers(reader), labels)
-
-    def _is_student(self, variant: Variant) -> bool:
-        return variant.backbone != self._original.variant.backbone
-
-    def _name(self, variant: Variant) -> str:
+    def _try(self, variant: Variant, encoder: Encoder) -> Shape | None:
+        original, images = self.original, self.original.judges.images
+        student = variant.backbone if variant.backbone != original.variant.backbone else None
         height, width = variant.image_size
-        name = f"{variant.depth} blocks at {height}x{width}"
-        return f"small student, {name}" if self._is_student(variant) else name
+        name = f"{'small student, ' if student else ''}{variant.depth} blocks at {height}x{width}"
 
-    def _record(self, variant: Variant, loss: dict[str, Any] | None, elsewhere: dict[str, Any], passes: bool) -> None:
-        name, saving = self._name(variant), 1 - variant.cost / self._original.variant.cost
-        drop_elsewhere = elsewhere["expected_drop"]
-        self.tried.append(
-            {"name": name, "saving": saving, "drop_elsewhere": drop_elsewhere, "fits": passes} | (loss or {})
-        )
-        measured = f"{loss['drop']:.1f} lost, bound {loss['most_drop']:.1f}, and " if loss else ""
-        verdict = "fits" if passes else "does not fit"
-        logger.info(f"{name}: {measured}{drop_elsewhere:.1f} lost under a change of scene; it {verdict}")
+        probe = Probe.fit(encoder, self._data)
+        model = probe.model()
+        answers = answers_for(model, encoder, images, "encoding")
+        left_out = left_out_logits(probe, images, answers.logits)
+        loss, drop_elsewhere = original.reference.loss(left_out), self._exact_elsewhere - self._elsewhere(encoder)
+        fits = max(loss.most_drop, drop_elsewhere) <= self.max_drop
+
+        saving = 1 - variant.cost / original.variant.cost
+        verdict = {"name": name, "saving": saving, "drop_elsewhere": drop_elsewhere, "fits": fits}
+        self.tried.append(verdict | loss.record())
+        measured = f"{loss.drop:.1f} lost, bound {loss.most_drop:.1f}, and {drop_elsewhere:.1f} under a change of scene"
+        logger.info(f"{name}: {measured}; it {'fits' if fits else 'does not fit'}")
+        return Shape(name, model, self._with_abstainer(probe), answers, left_out, student) if fits else None
+
+    @cached_property
+    def _exact_elsewhere(self) -> float:
+        return self._elsewhere(self.original.encoder)
+
+    def _elsewhere(self, encoder: Encoder) -> float:
+        images, task = self._data.images.even_sample(scenes.MOST_IMAGES, seed=0), self._data.task
+        labels = task.labels(images, self._data.classes).toarray()
+        return scenes.accuracy_elsewhere(encoder.encode(images).scaled().vectors, labels, task)
+
+    def _with_abstainer(self, probe: Probe) -> TrainingSet:
+        """The model's training set, with thresholds that suit the probe."""
+        known, data, logits = self.original.shape.known, probe.data, probe.head.out_of_fold.logits
+        assert known is not None
+        assert known.head_settings is not None
+        if (means := class_means_of(data.images, probe.pooled)) is None:
+            return replace(known, abstainer=None)
+        distances = means.left_out_distances(probe.pooled, np.asarray(data.images.groups))
+        target = known.head_settings.target_accuracy
+        abstainer = Abstainer.fit(data.task, means.region(), logits, data.problem.truth, distances, target)
+        return replace(known, abstainer=abstainer)
+
+
+def _depths(variant: Variant) -> set[int]:
+    return {max(1, round(share * variant.depth)) for share in (_DEPTHS if variant.can_cut_short else [1])}
+
+
+class FirstBlocks(Encoder):
+    """A backbone's first blocks. Their features come from those of the whole one, so one encoding serves any depth."""
+
+    def __init__(self, whole: Encoder, depth: int) -> None:
+        model = light_copy(whole.backbone)
+        model.drop_summary_head()
+        if model.config.pooling == "attention":
+            del model.vit.pooler  # It was trained on the last block's tokens.
+            model.config.pooling = "mean"
+        del model.vit.encoder.blocks[depth:]
+        model.config.num_hidden_layers = depth
+        super().__init__(model, whole.device)
+        self._whole = whole
+
+    def batches(self, images: Split, view: str = "whole", title: str = "encoding") -> Iterator[Features]:
+        config, norm = self.backbone.config, self.backbone.vit.norm
+        weight, bias = norm.weight.detach().numpy(), norm.bias.detach().numpy()
+        for whole in self._whole.batches(images, view, title):
+            summaries = whole.summaries[:, : config.num_hidden_layers]
+            # The last one starts with any class token and the mean patch, normalised but not yet scaled.
+            leading = summaries[:, -1, : config.pooled_size // config.hidden_size]
+            yield Features((leading * weight + bias).reshape(len(whole), -1), summaries)

@@ -1,176 +1,199 @@
-"""Search shapes, precision and token merging for the fastest variant that stays inside an accuracy budget."""
+"""Try a short list of candidates, and save the fastest that stays inside an accuracy budget."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from ..data.sources import is_several
+from ..features.encoder import Encoder
+from ..features.probing import Answers
+from ..features.variant import Variant
 from ..formats.destination import model_paths, require_apart
-from ..formats.network_graph import ACTIVATIONS
-from ..formats.onnx_format import require_onnx
-from ..formats.opening import note_precision
+from ..formats.opening import note_precision, open_model
+from ..heads.abstainer import Abstainer
 from ..hub.card import write_optimized_card
-from ..inference.engines.fp8 import has_fp8
+from ..inference.training_set import TrainingSet
 from ..repository import keep_records_at_home
-from ..support.machine import fast_half_precision
 from ..support.outputs import output_folder, write_json
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from ..training.time_limit.clock import Clock
-from .candidates import Candidate, Evaluator, model_for
-from .original import prepare
+from .budget import Loss
+from .judges import FEWEST_IMAGES, JudgedOn, JudgingData
 from .reshaping import Reshaper
-from .schedules import merging_schedule, share_saved
-from .validation import JudgedOn, ValidationOptions, ValidationSet
+from .runner import Runner, Speed, lower_precisions, race
+from .shapes import Original, Shape
 
-_BUILDING_IMAGES, _TRIAL_IMAGES = 48, 48  # as long as which a first build may take; the fewest worth a trial
-_SAVINGS = 0.12, 0.2, 0.27, 0.33, 0.39, 0.45  # shares of the arithmetic; with none, three trials find the limit
+_SHARE_FOR_EXACT = 0.45  # of the time, at most
+_IMAGES_A_TRIAL = 64  # To build a candidate, time it and judge it on a few takes as long as so many exact answers.
+_SLOWER_FROM_FILES = 1.2  # than from the pixels that a candidate is timed on
 logger = logging.getLogger("vitkit")
 
 
+@dataclass(frozen=True)
+class Candidate:
+    shape: Shape
+    precision: str
+    speed: Speed
+    loss: Loss | None = None  # None if it was too slow to be worth judging
+    fits: bool = False
+    int8_graph: bytes | None = None
+
+    @property
+    def name(self) -> str:
+        name = ", ".join(filter(None, [self.shape.name, self.precision]))
+        return "exact" if name == "fp32" else name
+
+    def record(self) -> dict[str, Any]:
+        verdict = {"overall": self.loss and self.loss.record(), "fits": self.fits}
+        return {"name": self.name, "precision": self.precision} | asdict(self.speed) | verdict
+
+    def save(self, folder: Path) -> None:
+        self.shape.model.save_pretrained(folder)
+        note_precision(folder, self.precision)
+        if self.int8_graph is not None:
+            (folder / INT8_GRAPH).write_bytes(self.int8_graph)
+        if self.shape.known is not None:
+            self.shape.known.save(folder)
+
+
 def optimize(
-    source: str, options: ValidationOptions, max_drop: float, output: Path, clock: Clock, overwrite: bool = False
+    source: str, data: JudgingData, max_drop: float, output: Path, clock: Clock, overwrite: bool = False
 ) -> dict[str, Any]:
     """Save the winner, or else the exact model."""
+    require_apart(output, [*data.paths, *model_paths(source)])
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
-    sources = options.data if is_several(options.data) else [options.data]
-    paths = [each for each in (*sources, options.unlabelled) if isinstance(each, str | Path)]
-    require_apart(output, [*paths, *model_paths(source)])
-    with output_folder(output, overwrite, files, inputs=[source, *paths]) as folder:
-        original = prepare(source, options, max_drop, clock, output)
-        reshaper, validation = Reshaper(original), original.validation
-        cheapest = reshaper.cheapest()
-        shapes = [original.shape, cheapest] if cheapest.name else [original.shape]
-        evaluators = [Evaluator(shape, original.baseline) for shape in shapes]
-        winner, tried = _search(evaluators, may_merge=validation.kind is not JudgedOn.LEARNT)
-        result = _summary(winner, tried, validation) | {"shapes": reshaper.tried}
+    with output_folder(output, overwrite, files, inputs=[source, *data.paths]) as folder:
+        search = Search.begin(source, data, max_drop, output, clock)
+        search.run()
+        winner, record = search.best, search.record()
         with folder.replacing() as draft:
-            _save(winner, draft)
-            write_json(draft / SEARCH_RECORD, result)
-            write_optimized_card(draft, output.resolve().name, source, result, winner.evaluator.shape.backbone)
+            winner.save(draft)
+            write_json(draft / SEARCH_RECORD, record)
+            write_optimized_card(draft, output.resolve().name, source, record, winner.shape.student)
         keep_records_at_home(output)
     # optimized.json is shared, so it has no paths.
-    return result | {"output": str(output), "skipped": validation.skipped}
+    return record | {"output": str(output), "skipped": search.original.judges.skipped}
 
 
-def _precisions(device: torch.device) -> list[str]:
-    """Likely fastest first, and fp32 last."""
-    unquantised = ["bf16", "fp32"] if fast_half_precision(device) else ["fp32"]
-    if device.type != "cpu":
-        halved = unquantised if "bf16" in unquantised else ["fp16", "fp32"]
-        return ["fp8", *halved] if has_fp8(device) else halved
-    try:
-        require_onnx()
-    except ImportError as error:
-        logger.warning(f"int8 is left out of the search: {error}")
-        return unquantised
-    return ["int8", *unquantised]
+@dataclass
+class Search:
+    original: Original
+    exact: Runner
+    max_drop: float
+    clock: Clock
+    seed: int
+    tried: list[Candidate] = field(default_factory=list)  # the exact model first
+    shapes: list[dict[str, Any]] = field(default_factory=list)
+    ran_out: bool = False
+
+    @classmethod
+    def begin(cls, source: str, data: JudgingData, max_drop: float, output: Path, clock: Clock) -> "Search":
+        """Choose the images, and get the exact model's answers to as many as the time allows."""
+        with clock.paused():  # It may be a download.
+            model = open_model(source, as_transformers=True, token_merging=0)
+        known = TrainingSet.if_any(source)
+        judges = data.judges(source, model.config, known, output)
+        exact = Runner(model, "fp32", clock.device, judges.unlabelled or judges.images)
+        variant = Variant.of(source, model, known.head_settings.views if known and known.head_settings else ["whole"])
+        clock.time_encoding(variant, 1 / max(exact.rate(), exact.rate()))
+        encoder = Encoder(model, clock.device, exact=True)  # Or bf16 would be compared with itself.
+        room = _SHARE_FOR_EXACT * clock.left / clock.per_image(variant)
+        if judges.to_encode(encoder, variant.views) > room:
+            views = len(variant.views) if judges.kind is JudgedOn.LEFT_OUT else 1
+            judges = judges.at_most(max(FEWEST_IMAGES, int(room / views)))
+            logger.info(f"there is time to judge by {len(judges.images)} images, and the head stays as it is")
+        if judges.kind is JudgedOn.LEARNT:
+            logger.warning("the model was trained on these images, so they hide its losses; give others")
+        return cls(Original.of(variant, encoder, known, judges), exact, max_drop, clock, data.seed)
+
+    @property
+    def best(self) -> Candidate:
+        return max((each for each in self.tried if each.fits), key=lambda each: each.speed.speedup)
+
+    def run(self) -> None:
+        shape = self.original.shape
+        self.tried.append(self._judged(Candidate(shape, "fp32", race(self.exact, self.exact)), self.exact))
+        precisions = lower_precisions(self.clock.device, shape.model.config.hidden_act)
+        if cheaper := Reshaper(self.original, self.max_drop, self.clock, self.shapes).cheapest():
+            for precision in "fp32", *precisions:
+                self._try(cheaper, precision)
+        if self.best.precision == "fp32":  # Otherwise the model as it came would be slower at the same precision.
+            for precision in precisions:
+                self._try(shape, precision)
+
+    def _try(self, shape: Shape, precision: str) -> None:
+        if self.clock.left < _IMAGES_A_TRIAL * self.clock.per_image(self.original.variant):
+            self.ran_out = True
+            return
+        runner = replace(self.exact, model=shape.model, precision=precision)
+        candidate = Candidate(shape, precision, race(runner, self.exact))
+        logger.info(f"{candidate.name}: {candidate.speed.speedup:.2f}x")
+        is_fastest = candidate.speed.faster and candidate.speed.speedup > self.best.speed.speedup
+        try:
+            self.tried.append(self._judged(candidate, runner) if is_fastest else candidate)
+        except FloatingPointError:
+            logger.warning(f"{candidate.name} is left out of the search: its outputs are not finite")
+
+    def _judged(self, candidate: Candidate, runner: Runner) -> Candidate:
+        """On as many images as the time allows."""
+        shape, reference, judges = candidate.shape, self.original.reference, self.original.judges
+        if candidate.precision == "fp32":
+            return replace(candidate, loss=reference.loss(shape.left_out), fits=True)
+        count = max(FEWEST_IMAGES, int(self.clock.left * candidate.speed.images_per_second / _SLOWER_FROM_FILES))
+        rows = np.sort(np.random.default_rng(self.seed).permutation(len(judges.images))[:count])
+        before, after = Answers(*(each[rows] for each in shape.answers)), runner.answers(judges.images.select(rows))
+        moves = after.logits - before.logits  # On a training image, these are added to the answer that left it out.
+        if shape is self.original.shape:
+            loss = reference[rows].rounding_loss(moves, are_given=judges.kind is not JudgedOn.LEFT_OUT)
+        else:
+            loss = reference[rows].loss(shape.left_out[rows] + moves)
+        if shape.known and shape.known.abstainer:
+            abstainer = _allowing_for(shape.known.abstainer, before, after)
+            shape = replace(shape, known=replace(shape.known, abstainer=abstainer))
+        graph = runner.int8_graph if candidate.precision == "int8" else None
+        return replace(candidate, shape=shape, loss=loss, fits=loss.most_drop <= self.max_drop, int8_graph=graph)
+
+    def record(self) -> dict[str, Any]:
+        winner, judges = self.best, self.original.judges
+        model, loss, improved = winner.shape.model, winner.loss, winner is not self.tried[0]
+        assert loss is not None
+        if not improved:
+            loss = replace(loss, interval=(0.0, 0.0), most_drop=0.0)
+        rejected = [each.loss for each in self.tried if each.loss and not each.fits]
+        return {
+            "chosen": winner.name,
+            "improved": improved,
+            "precision": winner.precision,
+            "token_merging": 0,
+            "student": winner.shape.student is not None,
+            "blocks": model.config.num_hidden_layers,
+            "image_size": list(model.image_processor.output_size),
+            "speedup": winner.speed.speedup,
+            "drop": loss.drop,
+            "interval": list(loss.interval),
+            "judged_on": judges.kind.value,
+            "most_drop": loss.most_drop if judges.kind is JudgedOn.NEW else None,  # on new images
+            "max_drop": self.max_drop,
+            # Some candidate seems to lose little, and only the uncertainty rules it out.
+            "too_few_images": any(each.drop <= self.max_drop / 2 for each in rejected),
+            "out_of_time": self.ran_out and winner.precision == "fp32",
+            "labelled": loss.accuracy is not None,
+            "device": self.clock.device.type,
+            "images": loss.count,
+            "skipped_images": len(judges.skipped),
+            "candidates": [candidate.record() for candidate in self.tried],
+            "shapes": self.shapes,
+        }
 
 
-def ladder_for(evaluator: Evaluator, precision: str) -> list[Candidate]:
-    """No merging, then ever more. A small model has fewer different rungs."""
-    config = evaluator.shape.model.config
-    if config.rotary_base is not None:  # A merged token would have no position.
-        return [Candidate(evaluator, precision)]
-    schedules = {share_saved(config, each): each for each in (merging_schedule(config, s) for s in _SAVINGS)}
-    merging = [Candidate(evaluator, precision, schedule, saving) for saving, schedule in schedules.items() if saving]
-    return [Candidate(evaluator, precision), *merging]
-
-
-def _search(evaluators: list[Evaluator], may_merge: bool) -> tuple[Candidate, list[Candidate]]:
-    """The winner, and all that were measured. The first shape is the model as it came, and the last the cheapest."""
-    tried = [Candidate(evaluator, "fp32") for evaluator in evaluators]
-    for plain in tried:
-        plain.evaluator.measure(plain, to_beat=1)
-    for evaluator, plain in reversed(list(zip(evaluators, tried, strict=True))):
-        for precision in _precisions(evaluator.baseline.exact.engine.device):
-            activation = evaluator.shape.model.config.hidden_act
-            if precision == "int8" and activation not in ACTIVATIONS:
-                logger.warning(f"int8 is left out of the search: it cannot run the activation {activation}")
-                continue
-            ladder = ladder_for(evaluator, precision)[: None if may_merge else 1]
-            best = _fastest(tried)
-            if precision == "fp32":  # Here the gain is at most the arithmetic that is saved.
-                needed = 1 - plain.speed["speedup"] / best.speed["speedup"]
-                ladder = [rung for rung in ladder[1:] if rung.saving > needed]
-            if not best.is_plain:  # Then merging is what set the limit, and it costs the same at any precision.
-                too_much = min((each.saving for each in tried if each.is_too_lossy and each.saving), default=1)
-                ladder = [rung for rung in ladder if rung.saving < too_much]
-            tried += _bisect(ladder, tried)
-        if not _fastest(tried).is_plain:
-            break  # The model as it came would be slower at the same precision.
-    return _fastest(tried), tried
-
-
-def _fastest(candidates: list[Candidate]) -> Candidate:
-    return max((each for each in candidates if each.fits), key=lambda each: each.speed["speedup"])
-
-
-def _bisect(ladder: list[Candidate], tried: list[Candidate]) -> list[Candidate]:
-    """Returns the rungs that it measured. Each rung loses more than the one below, and is faster.
-
-    Time that is short takes off the top rungs. A cheaper shape starts at the bottom, since it may have used up the
-    budget, and the model as it came must then have its turn.
-    """
-    measured: list[Candidate] = []
-    while ladder and (trials := _trials_left(tried + measured)):
-        ladder = ladder[: 2 ** min(trials, len(ladder)) - 1]
-        evaluator = ladder[0].evaluator
-        middle = 0 if evaluator.shape.name and not ladder[0].saving else (len(ladder) - 1) // 2
-        rung, seconds = ladder[middle], evaluator.baseline.clock.left / min(len(ladder).bit_length(), 2)
-        evaluator.measure(rung, _fastest(tried + measured).speed["speedup"], seconds)
-        measured.append(rung)
-        ladder = ladder[:middle] if rung.is_too_lossy else ladder[middle + 1 :]
-    return measured
-
-
-def _trials_left(tried: list[Candidate]) -> int:
-    """Each builds a variant and runs a few images, and the winner is built once more."""
-    clock, rate = tried[0].evaluator.baseline.clock, _fastest(tried).speed["images_per_second"]
-    building = next((each.seconds_to_build for each in reversed(tried) if not each.is_plain), _BUILDING_IMAGES / rate)
-    return max(0, int((clock.left - building) / (building + _TRIAL_IMAGES / rate)))
-
-
-def _summary(winner: Candidate, tried: list[Candidate], validation: ValidationSet) -> dict[str, Any]:
-    baseline, config = winner.evaluator.baseline, winner.evaluator.shape.model.config
-    improved = winner is not tried[0]
-    loss = winner.overall if improved and winner.overall else {"drop": 0.0, "interval": [0.0, 0.0], "most_drop": 0.0}
-    rejected = [each.overall for each in tried if each.overall and each.is_too_lossy and not each.saving]
-    return {
-        "chosen": winner.name,
-        "improved": improved,
-        "precision": winner.precision,
-        "token_merging": winner.token_merging,
-        "student": winner.evaluator.shape.backbone is not None,
-        "blocks": config.num_hidden_layers,
-        "image_size": list(winner.evaluator.shape.model.image_processor.output_size),
-        "speedup": winner.speed["speedup"],
-        "drop": loss["drop"],
-        "interval": loss["interval"],
-        "judged_on": validation.kind.value,
-        "most_drop": loss["most_drop"] if validation.kind is JudgedOn.NEW else None,  # on new images
-        "max_drop": baseline.max_drop,
-        # Some variant seems to lose little, and only the uncertainty rules it out.
-        "too_few_images": any(each["expected_drop"] <= baseline.max_drop / 2 for each in rejected),
-        "out_of_time": not _trials_left(tried) and winner.is_plain,
-        "labelled": baseline.reference.targets is not None,
-        "device": baseline.exact.engine.device.type,
-        "images": loss.get("count", len(baseline.images)),
-        "skipped_images": len(validation.skipped),
-        "candidates": [candidate.record() for candidate in tried],
-    }
-
-
-def _save(winner: Candidate, folder: Path) -> None:
-    shape = winner.evaluator.shape
-    if winner.precision == "int8":
-        (folder / INT8_GRAPH).write_bytes(winner.evaluator.graph(winner))
-    # Without merging, the bias is the graph's alone, and these weights run in fp32.
-    is_exact_in_fp32 = winner.precision == "int8" and not winner.saving
-    (shape.model if is_exact_in_fp32 else model_for(shape.model, winner)).save_pretrained(folder)
-    note_precision(folder, winner.precision)
-    if shape.known is not None:
-        habits = shape.known.habits and shape.known.habits.allowing(winner.strangeness)
-        replace(shape.known, farthest=shape.known.farthest + winner.displacement, habits=habits).save(folder)
+def _allowing_for(abstainer: Abstainer, before: Answers, after: Answers) -> Abstainer:
+    """Rounding makes every image look a little less usual, so the thresholds move along with them."""
+    region, detector = abstainer.region, abstainer.out_of_distribution
+    was, now = region.distances(before.pooled), region.distances(after.pooled)
+    region = replace(region, radius=region.radius + max(0.0, float(np.quantile(now - was, 0.95))))
+    if detector is not None:
+        added = detector.score_samples(after.logits, now) - detector.score_samples(before.logits, was)
+        detector = replace(detector, centre=detector.centre + float(added.mean()))
+    return replace(abstainer, region=region, out_of_distribution=detector)

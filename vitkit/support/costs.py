@@ -15,11 +15,8 @@ class BlockCosts:
         matrices = 4 * self.width**2 + 2 * self.width * self.mlp_width
         return matrices + 9 * self.width + self.mlp_width  # with its biases and two norms
 
-    def multiply_adds(self, tokens: int, queries: int | None = None, left: int | None = None) -> int:
-        """The short last block answers fewer `queries`, and merging leaves fewer tokens for the MLP."""
-        queries, left = queries or tokens, left or tokens
-        attention = 3 * tokens * self.width + queries * (2 * tokens + self.width)
-        return self.width * (attention + 2 * left * self.mlp_width)
+    def multiply_adds(self, tokens: int) -> int:
+        return tokens * self.width * (4 * self.width + 2 * tokens + 2 * self.mlp_width)
 
     def activations(self, tokens: int) -> int:
         """The floats that a backward pass needs."""

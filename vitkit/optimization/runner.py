@@ -1,0 +1,105 @@
+"""Run a model at some precision, and time it."""
+
+import logging
+import statistics
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.splits import Split
+from ..features.probing import Answers
+from ..formats.network_graph import ACTIVATIONS
+from ..formats.onnx_format import require_onnx, to_engine_graph
+from ..inference.engines import Engine
+from ..inference.engines.choice import engine_for, warm_up
+from ..inference.engines.fp8 import has_fp8
+from ..inference.engines.layers import light_copy
+from ..inference.engines.onnx_runtime import OnnxEngine
+from ..inference.engines.workers import worker_count
+from ..inference.streaming import outputs_for
+from ..modeling import ViTForImageClassification
+from ..support.machine import fast_half_precision, map_ahead
+from .int8 import CALIBRATION_IMAGES, to_int8
+
+_ROUNDS, _LEAST_SECONDS, _NOISE = 3, 0.25, 1.03
+logger = logging.getLogger("vitkit")
+
+
+def lower_precisions(device: torch.device, activation: str) -> list[str]:
+    """Those that may be faster than fp32 here, the likeliest first."""
+    if device.type != "cpu":
+        half = "bf16" if fast_half_precision(device) else "fp16"
+        return ["fp8", half] if has_fp8(device) else [half]
+    halves = ["bf16"] if fast_half_precision(device) else []
+    if activation not in ACTIVATIONS:
+        logger.warning(f"int8 is left out of the search: it cannot run the activation {activation}")
+        return halves
+    try:
+        require_onnx()
+    except ImportError as error:
+        logger.warning(f"int8 is left out of the search: {error}")
+        return halves
+    return ["int8", *halves]
+
+
+@dataclass(frozen=True)
+class Runner:
+    model: ViTForImageClassification
+    precision: str
+    device: torch.device
+    images: Split  # to calibrate and time it on
+
+    @cached_property
+    def _pixels(self) -> Tensor:
+        few = self.images.peek(CALIBRATION_IMAGES)
+        return torch.from_numpy(np.stack(list(map_ahead(self.model.image_processor.pixels, few))))
+
+    @cached_property
+    def int8_graph(self) -> bytes:
+        return to_engine_graph(to_int8(self.model, self.model.image_processor.standardize(self._pixels)))
+
+    @cached_property
+    def engine(self) -> Engine:
+        if self.precision == "int8":
+            engine: Engine = OnnxEngine(self.int8_graph, self.model.image_processor)
+        else:
+            engine = engine_for(light_copy(self.model), self.device, self.precision)
+        warm_up(engine, self._pixels[:2])
+        return engine
+
+    def answers(self, images: Split) -> Answers:
+        outputs = outputs_for(images, self.engine, self.model.image_processor, self.precision)
+        return Answers(outputs.logits.numpy(), outputs.pooled.numpy())
+
+    def rate(self) -> float:
+        """Images a second. A CPU is at work with an image a core, and a longer turn would tell little more."""
+        size = min(self.engine.batch_size, worker_count()) if self.device.type == "cpu" else self.engine.batch_size
+        batch = self._pixels[torch.arange(size) % len(self._pixels)]
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() - start < _LEAST_SECONDS:
+            self.engine(batch)
+            count += size
+        return count / (time.perf_counter() - start)
+
+
+@dataclass(frozen=True)
+class Speed:
+    images_per_second: float
+    speed_range: tuple[float, float]
+    speedup: float  # over the exact model
+    faster: bool  # in all rounds but one, and by more than noise
+
+
+def race(runner: Runner, exact: Runner) -> Speed:
+    """Time the two in turns, so that a change in the machine's load falls on both."""
+    own, exact_rates = [], []
+    for _ in range(_ROUNDS):
+        own.append(runner.rate())
+        exact_rates.append(own[-1] if runner is exact else exact.rate())
+    ratios = np.sort(np.divide(own, exact_rates))
+    # Other work only ever slows a round down, and not both alike, so the best rounds are compared.
+    return Speed(statistics.median(own), (min(own), max(own)), max(own) / max(exact_rates), bool(ratios[1] > _NOISE))
