@@ -1,94 +1,117 @@
-"""How often `vitkit optimize` keeps its budget, by resampling stored predictions.
+"""Which cheaper shapes of the default model `vitkit optimize` can choose, and what they lose on test photos.
 
-    python scripts/budget.py MODEL DATA --store FILE.pt
+    python scripts/budget.py DATA [DATA ...] [--encodings NAME ...]
 
-Each variant answers all the images once. Those images then stand for the world: the search sees a sample of them, drawn
-with replacement, and its choice is scored on all. The variants are int8 with ever more merging, or with `--blocks`
-a default model's first blocks. The guard against a change of scene, which only turns variants down, is left out.
+Each DATA has a train and a test split. A shape gets a head of its own, and is judged on the train split alone, by the
+rule of `optimize`. The encodings include some that `optimize` does not try, so that leaving them out can be checked.
+Each is kept in the feature cache. To spare time, the test photos get one only if it is the default or fits a budget.
+
+Then the test photos stand for the world: the rule chooses a depth by a sample of them, drawn with replacement, and the
+budget holds if that depth loses no more on all of them.
 """
 
 import argparse
-import math
-import statistics
-import time
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-import torch
-from common import hardware
+import numpy as np
 
-from vitkit.architecture import Task
-from vitkit.data.options import ReadOptions
-from vitkit.optimization import search
-from vitkit.optimization.candidates import Evaluator
-from vitkit.optimization.comparison import Reference, fits
-from vitkit.optimization.original import prepare
-from vitkit.optimization.reshaping import depths_of
-from vitkit.optimization.validation import ValidationOptions
-from vitkit.training.time_limit.clock import Clock
+from vitkit.data.preparation import prepare
+from vitkit.data.sources import load_data
+from vitkit.features.backbones import default_backbone, small_backbone
+from vitkit.features.encoder import Encoder
+from vitkit.features.probing import HeadData, Probe
+from vitkit.features.variant import Variant
+from vitkit.formats.opening import open_model
+from vitkit.heads.tasks import SINGLE_LABEL
+from vitkit.optimization.budget import Reference
+from vitkit.optimization.reshaping import FirstBlocks, depths_of
+from vitkit.optimization.scenes import accuracy_elsewhere, sample_for_scenes
+from vitkit.support.machine import pick_device
 
-DRAWS = 1000
-
-
-@torch.no_grad()
-def predictions(model, data, rungs, by_blocks):
-    """The exact logits, the targets, whether the variants form a ladder, and their logits by the work they save."""
-    clock = Clock(600, time.monotonic(), torch.device("cpu"))
-    original = prepare(model, ValidationOptions(data, ReadOptions()), 1, clock)
-    baseline, trunk = original.baseline, original.trunk
-    if not by_blocks:
-        evaluator, reference = Evaluator(original.shape, baseline), baseline.reference[baseline.order]
-        ladder = search.ladder_for(evaluator, "int8")[:rungs]
-        variants = {rung.saving: evaluator.answers(evaluator.engine(rung), math.inf)[0] for rung in ladder}
-        return reference.logits, reference.targets, True, variants
-    if trunk is None:
-        raise SystemExit("--blocks needs a model from the default method, and all its training images")
-    probes = {1 - depth / trunk.variant.depth: trunk.probe(depth) for depth in depths_of(trunk.variant)[1:]}
-    variants = {saving: trunk.shape(each, each.reader, baseline.images, None).logits for saving, each in probes.items()}
-    return baseline.reference.logits, baseline.reference.targets, False, variants
+BUDGETS, DRAWS = (1, 3), 300
+MERGING, MERGING_LEAVES = [0, 2, 5, 8, 13, 17, 21, 24, 25, 23, 20, 15], 0.67  # of the arithmetic
+ENCODINGS = {
+    "default": (default_backbone(), {}),
+    "small": (small_backbone(), {}),
+    "160": (default_backbone(), {"image_size": 160}),
+    "192": (default_backbone(), {"image_size": 192}),
+    "merging": (default_backbone(), {"token_merging": MERGING}),
+}
 
 
-def by_bisection(sample, variants, max_drop):
-    ladder, chosen = list(variants), None
-    while ladder:
-        middle = (len(ladder) - 1) // 2
-        if fits(sample.judge(variants[ladder[middle]], is_rounding=not ladder[middle]), max_drop):
-            chosen, ladder = ladder[middle], ladder[middle + 1 :]
-        else:
-            ladder = ladder[:middle]
-    return chosen
+@cache
+def shapes_of(encoding):
+    """The name, multiply-adds and encoder of each, the deepest first."""
+    source, options = ENCODINGS[encoding]
+    model = open_model(source, as_transformers=True, head="optional", num_labels=2, summary_head=False, **options)
+    if model.image_processor.do_center_crop:
+        model.image_processor = model.image_processor.whole(pads=False)
+    variant, whole = Variant.of(source, model, ["whole"]), Encoder(model, pick_device())
+    shapes = [(encoding, variant.cost * (MERGING_LEAVES if encoding == "merging" else 1), whole)]
+    for depth in [] if options else sorted(depths_of(variant) - {variant.depth}, reverse=True):
+        shapes.append((f"{encoding}, {depth} blocks", replace(variant, depth=depth).cost, FirstBlocks(whole, depth)))
+    return shapes
 
 
-def cheapest_shape(sample, variants, max_drop):
-    return max((saving for saving, logits in variants.items() if fits(sample.judge(logits), max_drop)), default=None)
+def compare(source, encodings):
+    data = load_data(source)
+    prepared = prepare(data, compared=["train"])
+    train, test = prepared.grouped("train"), prepared.splits["test"]
+    few = sample_for_scenes(train)
+
+    def labels(images):
+        return SINGLE_LABEL.labels(images, data.classes).toarray()
+
+    def fit(encoder):
+        head = Probe.fit(encoder, HeadData(train, data.classes, SINGLE_LABEL, scores_all=True)).head
+        return head, accuracy_elsewhere(encoder.encode(few).scaled().vectors, labels(few), SINGLE_LABEL)
+
+    (_, exact_cost, encoder), *shapes = (shape for each in ("default", *encodings) for shape in shapes_of(each))
+    head, exact_elsewhere = fit(encoder)
+    on_train = Reference(SINGLE_LABEL, head.out_of_fold.logits, labels(train), train.groups)
+    on_test = Reference(SINGLE_LABEL, head.decision_function(encoder.encode(test)), labels(test), np.arange(len(test)))
+    print(f"\n{source.name}, {len(train)} training images\n")
+    print("| Shape | Multiply-adds | Left out | Bound | Elsewhere | On `test/` | Chosen at |\n|---|" + "---:|" * 6)
+    depths, open_budgets = [], set(BUDGETS)
+    for name, cost, encoder in sorted(shapes, key=lambda shape: shape[1]):
+        head, elsewhere = fit(encoder)
+        loss, drop_elsewhere = on_train.loss(head.out_of_fold.logits), exact_elsewhere - elsewhere
+        chosen = {budget for budget in open_budgets if max(loss.most_drop, drop_elsewhere) <= budget}
+        open_budgets -= chosen
+        tested = ""
+        if chosen or name.startswith("default"):
+            logits = head.decision_function(encoder.encode(test))
+            tested = f"{on_test.loss(logits).drop:.1f}"
+            depths += [logits] * name.startswith("default")
+        figures = " | ".join(f"{each:.1f}" for each in (loss.drop, loss.most_drop, drop_elsewhere))
+        print(f"| {name} | {cost / exact_cost:.2f} | {figures} | {tested} | {sorted(chosen) or ''} |", flush=True)
+    for budget in BUDGETS:
+        print(f"A budget of {budget} holds in {share_held(on_test, depths, budget):.1%} of samples of the test photos")
+
+
+def share_held(world, depths, budget):
+    """`depths` are the logits of each, the cheapest first."""
+    drops, count = [world.loss(logits).drop for logits in depths], len(world.logits)
+
+    def drop_of_choice(rows):
+        sample = replace(world[rows], groups=np.arange(count))
+        fitting = (i for i, logits in enumerate(depths) if sample.loss(logits[rows]).most_drop <= budget)
+        return next((drops[i] for i in fitting), 0)
+
+    samples = np.random.default_rng(0).integers(count, size=(DRAWS, count))
+    return np.mean([drop_of_choice(rows) <= budget for rows in samples])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("data")
-    parser.add_argument("--store", type=Path, required=True)
-    parser.add_argument("--rungs", type=int, help="store only the first so many")
-    parser.add_argument("--blocks", action="store_true")
+    parser.add_argument("data", type=Path, nargs="+")
+    others = list(ENCODINGS)[1:]
+    parser.add_argument("--encodings", nargs="*", choices=others, default=others, help="besides the default")
     args = parser.parse_args()
-    if not args.store.exists():
-        torch.save(predictions(args.model, args.data, args.rungs, args.blocks), args.store)
-    exact, targets, is_ladder, variants = torch.load(args.store)
-    world, choose = Reference(exact, targets, Task.SINGLE_LABEL), by_bisection if is_ladder else cheapest_shape
-    drops = {saving: world.judge(logits)["drop"] for saving, logits in variants.items()}
-    print(hardware())
-    print("arithmetic saved, and points lost:", ", ".join(f"{saving:.0%} {drop:.1f}" for saving, drop in drops.items()))
-    torch.manual_seed(0)
-    for count in len(world) // 4, len(world):
-        for max_drop in 1, 2:
-            samples = torch.randint(len(world), (DRAWS, count))
-            chosen = [
-                choose(world[rows], {s: each[rows] for s, each in variants.items()}, max_drop) for rows in samples
-            ]
-            held = statistics.mean(saving is None or drops[saving] <= max_drop for saving in chosen)
-            exact_share, saved = chosen.count(None) / DRAWS, statistics.mean(saving or 0 for saving in chosen)
-            print(
-                f"{count} images, budget {max_drop}: held {held:.1%}; none chosen {exact_share:.0%}; saved {saved:.0%}"
-            )
+    for source in args.data:
+        compare(source, args.encodings)
 
 
 if __name__ == "__main__":

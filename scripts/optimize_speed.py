@@ -15,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from common import cached_answers, hardware, set_names
 
@@ -25,7 +26,6 @@ from vitkit.formats.opening import open_model
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.engines.workers import worker_count
 from vitkit.inference.streaming import outputs_for
-from vitkit.optimization.candidates import pixels_of
 from vitkit.support.ownership import INT8_GRAPH
 
 ROUNDS = 5
@@ -38,6 +38,10 @@ def run(*arguments):
     return json.loads(done.stdout), time.perf_counter() - start
 
 
+def pixels_of(images, model):
+    return torch.from_numpy(np.stack([model.image_processor.pixels(image) for image in images]))
+
+
 def seconds(engine, pixels):
     start = time.perf_counter()
     for batch in pixels.split(engine.batch_size):
@@ -48,10 +52,10 @@ def seconds(engine, pixels):
 def compare(model, fast, data):
     answers, test = cached_answers(model, data)
     exact, chosen = open_model(model, as_transformers=True), open_model(fast, as_transformers=True)
-    targets = torch.from_numpy(test.targets(exact.config.labels, exact.config.task))
+    targets = test.targets(exact.config.labels, exact.config.task)
     engine = Classifier(fast).engine
-    logits = outputs_for(test, engine, chosen.image_processor, "testing").logits
-    before, after = (100 * float((each.argmax(1) == targets).float().mean()) for each in (answers.logits, logits))
+    logits = outputs_for(test, engine, chosen.image_processor, "testing").logits.numpy()
+    before, after = (100 * float((each.argmax(1) == targets).mean()) for each in (answers.logits, logits))
     peer, few = OnnxEngine(to_onnx(exact), exact.image_processor), test.sample(4 * worker_count())
     turns = (peer, pixels_of(few, exact)), (engine, pixels_of(few, chosen))
     rounds = [[seconds(*turn) for turn in turns] for _ in range(ROUNDS + 1)][1:]  # The first prepares the kernels.

@@ -37,6 +37,12 @@ def test_loss_counts_paired_answers():
     assert loss.most_drop < reference_of(exact, classes, groups).loss(variant).most_drop == pytest.approx(-100 * worst)
 
 
+def test_a_large_gain_on_a_few_images_is_taken_for_luck():
+    exact, variant = (9 * np.eye(2)[[1] * wrong + [0] * (40 - wrong)] for wrong in (12, 6))
+    loss = reference_of(exact, np.zeros(40, int)).loss(variant)
+    assert loss.interval[1] < 0 and 5 < loss.most_drop < 15
+
+
 @pytest.mark.parametrize("has_labels", [True, False])
 def test_a_slight_change_needs_few_images_and_a_large_one_many(has_labels):
     rng = np.random.default_rng(0)

@@ -19,7 +19,7 @@ from vitkit.features import backbones
 from vitkit.features.encoder import Encoder
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.inference.training_set import TrainingSet
-from vitkit.optimization import reshaping, scenes, search
+from vitkit.optimization import reshaping, search
 from vitkit.optimization.runner import Runner, Speed
 from vitkit.training.time_limit.clock import Clock
 
@@ -98,7 +98,7 @@ def test_no_student_forgets_a_class(cli, small, headed, tmp_path):
     assert not result["student"] and not result["shapes"]
 
 
-def test_no_shape_is_tried_on_so_few_images_that_only_luck_could_pass_it(cli, small, headed, photos, tmp_path):
+def test_no_shape_is_tried_on_images_that_are_too_few_to_vouch_for_it(cli, small, headed, photos, tmp_path):
     result = cli("optimize", headed, photos, "--max-drop", 3, "--output", tmp_path / "out")
     assert result["chosen"] == "exact" and not result["shapes"]
 
@@ -129,7 +129,7 @@ def test_a_student_that_knows_only_the_scene_is_turned_down(cli, small, base, tm
     monkeypatch.setattr(reshaping, "_DEPTHS", (1,))
     command = "optimize", model, tmp_path / "photos", "--max-drop", 10, "--output", tmp_path / "out", "--overwrite"
     assert not cli(*command)["student"]
-    monkeypatch.setattr(scenes, "accuracy_elsewhere", lambda *_: 0)
+    monkeypatch.setattr(reshaping, "accuracy_elsewhere", lambda *_: 0)
     assert cli(*command)["student"]  # The left-out photos alone would have let it through.
 
 

@@ -19,8 +19,8 @@ from ..heads.features import Features
 from ..inference.engines.layers import light_copy
 from ..inference.training_set import TrainingSet
 from ..training.time_limit.clock import Clock
-from . import scenes
 from .judges import FEWEST_A_CLASS
+from .scenes import accuracy_elsewhere, sample_for_scenes
 from .shapes import Original, Shape, left_out_logits
 
 _DEPTHS = 1 / 2, 2 / 3, 3 / 4, 1  # shares of a backbone's blocks
@@ -41,7 +41,7 @@ class Reshaper:
         if not self._can_judge:
             return None
         backbones = [(self.original.variant, self.original.encoder), *self._student()]
-        cuts = [(replace(usual, depth=depth), encoder) for usual, encoder in backbones for depth in _depths(usual)]
+        cuts = [(replace(usual, depth=depth), encoder) for usual, encoder in backbones for depth in depths_of(usual)]
         for variant, encoder in sorted(cuts, key=lambda cut: cut[0].cost):
             if variant.cost >= self.original.variant.cost:
                 break
@@ -55,9 +55,9 @@ class Reshaper:
 
     @property
     def _can_judge(self) -> bool:
-        """On too few images, even a head that changed no answer would not fit. One that did would just be lucky."""
+        """On too few images, even a head that changed no answer would not fit."""
         train, reference = self.original.judges.train, self.original.reference
-        if train is None or min(len(train), scenes.MOST_IMAGES) < FEWEST_A_CLASS * len(train.counts()):
+        if train is None or len(sample_for_scenes(train)) < FEWEST_A_CLASS * len(train.counts()):
             return False
         return reference.loss(reference.logits).most_drop <= self.max_drop
 
@@ -120,9 +120,9 @@ class Reshaper:
         return self._elsewhere(self.original.encoder)
 
     def _elsewhere(self, encoder: Encoder) -> float:
-        images, task = self._data.images.even_sample(scenes.MOST_IMAGES, seed=0), self._data.task
+        images, task = sample_for_scenes(self._data.images), self._data.task
         labels = task.labels(images, self._data.classes).toarray()
-        return scenes.accuracy_elsewhere(encoder.encode(images).scaled().vectors, labels, task)
+        return accuracy_elsewhere(encoder.encode(images).scaled().vectors, labels, task)
 
     def _with_abstainer(self, probe: Probe) -> TrainingSet:
         """The model's training set, with thresholds that suit the probe."""
@@ -137,7 +137,7 @@ class Reshaper:
         return replace(known, abstainer=abstainer)
 
 
-def _depths(variant: Variant) -> set[int]:
+def depths_of(variant: Variant) -> set[int]:
     return {max(1, round(share * variant.depth)) for share in (_DEPTHS if variant.can_cut_short else [1])}
 
 

@@ -6,12 +6,17 @@ has none. So each photo is answered here by a head that learnt from only the far
 
 import numpy as np
 
+from ..data.splits import Split
 from ..heads.calibration import fit_temperature
 from ..heads.tasks import Task
 from .budget import soft_rightness
 
-MOST_IMAGES = 480  # The cost grows with the fourth power.
+_MOST_IMAGES = 480  # The cost grows with the fourth power.
 _TARGET, _PENALTY = 10.0, 0.1  # of the ridge head
+
+
+def sample_for_scenes(images: Split) -> Split:
+    return images.even_sample(_MOST_IMAGES, seed=0)
 
 
 def accuracy_elsewhere(vectors: np.ndarray, labels: np.ndarray, task: Task) -> float:
