@@ -26,7 +26,7 @@ from vitkit.features.variant import Variant
 from vitkit.formats.opening import open_model
 from vitkit.heads.tasks import SINGLE_LABEL
 from vitkit.optimization.budget import Reference
-from vitkit.optimization.reshaping import FirstBlocks, depths_of
+from vitkit.optimization.reshaping import at_each_depth, first_blocks
 from vitkit.optimization.scenes import accuracy_elsewhere, sample_for_scenes
 from vitkit.support.machine import pick_device
 
@@ -48,11 +48,11 @@ def shapes_of(encoding):
     model = open_model(source, as_transformers=True, head="optional", num_labels=2, summary_head=False, **options)
     if model.image_processor.do_center_crop:
         model.image_processor = model.image_processor.whole(pads=False)
-    variant, whole = Variant.of(source, model, ["whole"]), Encoder(model, pick_device())
-    shapes = [(encoding, variant.cost * (MERGING_LEAVES if encoding == "merging" else 1), whole)]
-    for depth in [] if options else sorted(depths_of(variant) - {variant.depth}, reverse=True):
-        shapes.append((f"{encoding}, {depth} blocks", replace(variant, depth=depth).cost, FirstBlocks(whole, depth)))
-    return shapes
+    variant, whole = Variant.of(source, model), Encoder(model, pick_device())
+    if options:
+        return [(encoding, variant.cost * (MERGING_LEAVES if encoding == "merging" else 1), whole)]
+    variants = sorted(at_each_depth(variant), key=lambda each: -each.depth)
+    return [(f"{encoding}, {each.depth} blocks", each.cost, first_blocks(whole, each.depth)) for each in variants]
 
 
 def compare(source, encodings):

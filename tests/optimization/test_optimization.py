@@ -35,7 +35,7 @@ def speeds(monkeypatch):
         monkeypatch.setattr(search, "lower_precisions", lambda *_: list(speedups))
 
     monkeypatch.setattr(Runner, "rate", lambda _: 1000)
-    monkeypatch.setattr(reshaping, "_DEPTHS", ())
+    monkeypatch.setattr(reshaping.Reshaper, "cheapest", lambda _: None)
     return use
 
 

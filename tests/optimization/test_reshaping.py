@@ -1,4 +1,4 @@
-"""Fewer blocks, the small student, and the time limit."""
+"""Fewer blocks and pixels, the small student, and the time limit."""
 
 import itertools
 import json
@@ -47,16 +47,20 @@ def small(monkeypatch, tmp_path):
     (folder / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: small/origin\n---\n")
     monkeypatch.setattr(backbones, "BACKBONES", [backbones.Backbone(str(folder), backbones.Role.SMALL)])
     monkeypatch.setattr(reshaping, "_STUDENT_FROM", 0)
+    monkeypatch.setattr(reshaping, "_SIDE", 1)
     return folder
 
 
-def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("depths", "blocks", "side"), [(reshaping._DEPTHS, 2, 32), ((), 4, 28)])
+def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, tmp_path, monkeypatch, depths, blocks, side):
+    monkeypatch.setattr(reshaping, "_DEPTHS", depths)
     unseen = make_photos(tmp_path / "photos", 40)
     tiny_model(0.02, image_size=32, num_hidden_layers=4, pooling="cls_mean").save_pretrained(tmp_path / "base")
     cli("train", unseen, "--model", tmp_path / "base", "--output", tmp_path / "model")
     monkeypatch.setattr(search, "lower_precisions", lambda *_: ["int8"])
     result = cli("optimize", tmp_path / "model", unseen, "--max-drop", 20, "--output", tmp_path / "out")
-    assert result["chosen"] == "2 blocks at 32x32, int8" and result["blocks"] == 2 and result["images"] == 120
+    assert result["chosen"] == f"{blocks} blocks at {side}x{side}, int8"
+    assert (result["blocks"], result["image_size"], result["images"]) == (blocks, [side, side], 120)
     new = picture(COLOURS["red"], 77_777)
     (answer,) = Classifier(tmp_path / "out", precision="fp32").predict(new, abstain=True)
     assert answer["predictions"][0]["label"] == "red" and answer["status"] != "unknown"
@@ -72,7 +76,7 @@ def test_fewer_blocks_have_the_features_that_encoding_would_give(photos, pooling
     cut.config.pooling = pooling.replace("attention", "mean")
     del cut.vit.encoder.blocks[2:]
     cut.config.num_hidden_layers = 2
-    derived, encoded = reshaping.FirstBlocks(Encoder(whole, cpu), 2).encode(images), Encoder(cut, cpu).encode(images)
+    derived, encoded = reshaping.first_blocks(Encoder(whole, cpu), 2).encode(images), Encoder(cut, cpu).encode(images)
     torch.testing.assert_close(vars(derived), vars(encoded), atol=1e-3, rtol=0)
 
 

@@ -1,7 +1,6 @@
 """One way to run a backbone, and what it costs."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..architecture import Architecture
@@ -28,10 +27,10 @@ class Variant:
         return cls(backbone, size, config.num_hidden_layers, ("whole",), config)
 
     @classmethod
-    def of(cls, source: str, model: Network, views: Sequence[str]) -> "Variant":
+    def of(cls, source: str, model: Network) -> "Variant":
         """Of a model that is open."""
         config = model.config
-        return cls(source, model.image_processor.output_size, config.num_hidden_layers, tuple(views), config)
+        return cls(source, model.image_processor.output_size, config.num_hidden_layers, ("whole",), config)
 
     def scaled(self, factor: float) -> "Variant":
         """Each side, in whole patches."""

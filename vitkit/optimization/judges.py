@@ -56,10 +56,9 @@ class Judges:
 
     def to_encode(self, encoder: Encoder, views: Sequence[str]) -> int:
         """How many times the encoder must run, to answer them and to fit any head."""
-        if self.train is None:
-            return len(encoder.missing(self.images))
-        more_views = sum(len(encoder.missing(self.train, view)) for view in views if view != "whole")
-        return len(encoder.missing(_distinct(self.images + self.train))) + more_views
+        train = self.train or (self.images if self.kind is JudgedOn.LEFT_OUT else self.images.select([]))
+        more_views = sum(len(encoder.missing(train, view)) for view in views if view != "whole")
+        return len(encoder.missing(_distinct(self.images + train))) + more_views
 
 
 @dataclass(frozen=True)

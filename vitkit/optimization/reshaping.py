@@ -1,4 +1,4 @@
-"""Fewer blocks, or the small backbone, with a head of its own. Few tasks need all of a backbone."""
+"""Fewer blocks, fewer pixels or the small backbone, with a head of its own. Few tasks need all of a backbone."""
 
 import logging
 from collections.abc import Iterator
@@ -18,90 +18,92 @@ from ..heads.abstainer import Abstainer
 from ..heads.features import Features
 from ..inference.engines.layers import light_copy
 from ..inference.training_set import TrainingSet
+from ..modeling import ViTForImageClassification
+from ..positions import refit_positions
 from ..training.time_limit.clock import Clock
 from .judges import FEWEST_A_CLASS
 from .scenes import accuracy_elsewhere, sample_for_scenes
 from .shapes import Original, Shape, left_out_logits
 
 _DEPTHS = 1 / 2, 2 / 3, 3 / 4, 1  # shares of a backbone's blocks
+_SIDE = 6 / 7  # as from 224 pixels to 192
 _STUDENT_FROM = 9e9  # A model of fewer multiply-adds is not half as dear again as the small backbone.
 _KEPT_FOR_PRECISION = 0.25  # of the time limit
 logger = logging.getLogger("vitkit")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Reshaper:
     original: Original
+    data: HeadData
     max_drop: float
     clock: Clock
     tried: list[dict[str, Any]]
 
     def cheapest(self) -> Shape | None:
         """Of those that fit the budget, both on the judging images and under a change of scene."""
-        if not self._can_judge:
+        if not self._has_enough_images:
             return None
-        backbones = [(self.original.variant, self.original.encoder), *self._student()]
-        cuts = [(replace(usual, depth=depth), encoder) for usual, encoder in backbones for depth in depths_of(usual)]
-        for variant, encoder in sorted(cuts, key=lambda cut: cut[0].cost):
+        for variant, encoder in sorted(self._candidates(), key=lambda candidate: candidate[0].cost):
             if variant.cost >= self.original.variant.cost:
                 break
-            if self._seconds_to_fit > self._seconds_left:
-                logger.warning("there is no time for the other shapes; raise --time-limit")
-                break
-            is_whole = variant.depth == variant.config.num_hidden_layers
-            if shape := self._try(variant, encoder if is_whole else FirstBlocks(encoder, variant.depth)):
+            if not self._has_time_for(encoder, variant):
+                logger.info(f"{self._name(variant)}: there is no time for it; raise --time-limit")
+            elif shape := self._try(variant, first_blocks(encoder, variant.depth)):
                 return shape
         return None
 
     @property
-    def _can_judge(self) -> bool:
-        """On too few images, even a head that changed no answer would not fit."""
-        train, reference = self.original.judges.train, self.original.reference
-        if train is None or len(sample_for_scenes(train)) < FEWEST_A_CLASS * len(train.counts()):
-            return False
-        return reference.loss(reference.logits).most_drop <= self.max_drop
+    def _has_enough_images(self) -> bool:
+        """On too few, even a head that changed no answer would not fit."""
+        reference, images = self.original.reference, sample_for_scenes(self.data.images)
+        fills_classes = len(images) >= FEWEST_A_CLASS * len(images.counts())
+        return fills_classes and reference.loss(reference.logits).most_drop <= self.max_drop
 
-    @property
-    def _data(self) -> HeadData:
-        assert self.original.data is not None
-        return self.original.data
+    def _has_time_for(self, encoder: Encoder, variant: Variant) -> bool:
+        whole = replace(variant, depth=encoder.backbone.config.num_hidden_layers)
+        seconds = self.clock.encoding(whole, self.original.judges.to_encode(encoder, self.data.views))
+        seconds += self.clock.solving(len(self.data.problem.groups))
+        return seconds <= self.clock.left - _KEPT_FOR_PRECISION * 60 * self.clock.minutes
 
-    @property
-    def _seconds_left(self) -> float:
-        return self.clock.left - _KEPT_FOR_PRECISION * 60 * self.clock.minutes
+    def _candidates(self) -> Iterator[tuple[Variant, Encoder]]:
+        """Each with the encoder of all its backbone's blocks."""
+        own = self.original.variant
+        yield from ((each, self.original.encoder) for each in at_each_depth(own))
 
-    @property
-    def _seconds_to_fit(self) -> float:
-        return self.clock.solving(len(self._data.problem.groups))
+        resized, model = own.scaled(_SIDE), light_copy(self.original.shape.model)
+        model.image_processor = model.image_processor.fitted(resized.image_size)
+        model.vit.resize(resized.image_size, refit_positions)
+        yield resized, Encoder(model, self.clock.device)
 
-    def _student(self) -> Iterator[tuple[Variant, Encoder]]:
-        """The small backbone with the model's classes and preprocessing, if it is worth trying and there is time."""
-        if self.original.variant.cost < _STUDENT_FROM:
-            return
-        source, config = small_backbone(), self.original.variant.config
-        classes: dict[str, Any] = {"id2label": dict(enumerate(config.labels)), "problem_type": config.task.value}
+        if own.cost >= _STUDENT_FROM and (student := self._open_student()):
+            encoder = Encoder(student, self.clock.device)
+            yield from ((each, encoder) for each in at_each_depth(Variant.of(small_backbone(), student)))
+
+    def _open_student(self) -> ViTForImageClassification | None:
+        """The small backbone, with the model's classes and preprocessing."""
+        classes, problem_type = dict(enumerate(self.data.classes)), self.data.task.problem_type.value
+        options: dict[str, Any] = {"id2label": classes, "problem_type": problem_type, "summary_head": False}
         try:
             with self.clock.paused():  # It may be a download.
-                model = open_model(source, as_transformers=True, head="optional", summary_head=False, **classes)
+                model = open_model(small_backbone(), as_transformers=True, head="optional", **options)
         except OSError as error:
             logger.warning(f"the small student is left out of the search: {str(error).splitlines()[0]}")
-            return
+            return None
         theirs = self.original.shape.model.image_processor
         model.image_processor = model.image_processor.whole(pads=theirs.pads).changed(bit_depth=theirs.bit_depth)
-        variant, encoder = Variant.of(source, model, self.original.variant.views), Encoder(model, self.clock.device)
-        encoding = self.clock.encoding(variant, self.original.judges.to_encode(encoder, variant.views))
-        if encoding + self._seconds_to_fit > self._seconds_left:
-            logger.warning("there is no time for the small student; raise --time-limit")
-            return
-        yield variant, encoder
+        return model
+
+    def _student_of(self, variant: Variant) -> str | None:
+        return variant.backbone if variant.backbone != self.original.variant.backbone else None
+
+    def _name(self, variant: Variant) -> str:
+        height, width = variant.image_size
+        return f"{'small student, ' if self._student_of(variant) else ''}{variant.depth} blocks at {height}x{width}"
 
     def _try(self, variant: Variant, encoder: Encoder) -> Shape | None:
-        original, images = self.original, self.original.judges.images
-        student = variant.backbone if variant.backbone != original.variant.backbone else None
-        height, width = variant.image_size
-        name = f"{'small student, ' if student else ''}{variant.depth} blocks at {height}x{width}"
-
-        probe = Probe.fit(encoder, self._data)
+        original, images, name = self.original, self.original.judges.images, self._name(variant)
+        probe = Probe.fit(encoder, self.data)
         model = probe.model()
         answers = answers_for(model, encoder, images, "encoding")
         left_out = left_out_logits(probe, images, answers.logits)
@@ -113,15 +115,17 @@ class Reshaper:
         self.tried.append(verdict | loss.record())
         measured = f"{loss.drop:.1f} lost, bound {loss.most_drop:.1f}, and {drop_elsewhere:.1f} under a change of scene"
         logger.info(f"{name}: {measured}; it {'fits' if fits else 'does not fit'}")
-        return Shape(name, model, self._with_abstainer(probe), answers, left_out, student) if fits else None
+        if not fits:
+            return None
+        return Shape(name, model, self._with_abstainer(probe), answers, left_out, self._student_of(variant))
 
     @cached_property
     def _exact_elsewhere(self) -> float:
         return self._elsewhere(self.original.encoder)
 
     def _elsewhere(self, encoder: Encoder) -> float:
-        images, task = sample_for_scenes(self._data.images), self._data.task
-        labels = task.labels(images, self._data.classes).toarray()
+        images, task = sample_for_scenes(self.data.images), self.data.task
+        labels = task.labels(images, self.data.classes).toarray()
         return accuracy_elsewhere(encoder.encode(images).scaled().vectors, labels, task)
 
     def _with_abstainer(self, probe: Probe) -> TrainingSet:
@@ -137,11 +141,16 @@ class Reshaper:
         return replace(known, abstainer=abstainer)
 
 
-def depths_of(variant: Variant) -> set[int]:
-    return {max(1, round(share * variant.depth)) for share in (_DEPTHS if variant.can_cut_short else [1])}
+def at_each_depth(variant: Variant) -> list[Variant]:
+    depths = {max(1, round(share * variant.depth)) for share in (_DEPTHS if variant.can_cut_short else [1])}
+    return [replace(variant, depth=depth) for depth in depths]
 
 
-class FirstBlocks(Encoder):
+def first_blocks(whole: Encoder, depth: int) -> Encoder:
+    return whole if depth == whole.backbone.config.num_hidden_layers else _FirstBlocks(whole, depth)
+
+
+class _FirstBlocks(Encoder):
     """A backbone's first blocks. Their features come from those of the whole one, so one encoding serves any depth."""
 
     def __init__(self, whole: Encoder, depth: int) -> None:

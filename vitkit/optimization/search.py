@@ -96,13 +96,13 @@ class Search:
         known = TrainingSet.if_any(source)
         judges = data.judges(source, model.config, known, output)
         exact = Runner(model, "fp32", clock.device, judges.unlabelled or judges.images)
-        variant = Variant.of(source, model, known.head_settings.views if known and known.head_settings else ["whole"])
+        variant = Variant.of(source, model)
         clock.time_encoding(variant, 1 / max(exact.rate(), exact.rate()))
         encoder = Encoder(model, clock.device, exact=True)  # Or bf16 would be compared with itself.
         room = _SHARE_FOR_EXACT * clock.left / clock.per_image(variant)
-        if judges.to_encode(encoder, variant.views) > room:
-            views = len(variant.views) if judges.kind is JudgedOn.LEFT_OUT else 1
-            judges = judges.at_most(max(FEWEST_IMAGES, int(room / views)))
+        views = known.head_settings.views if known and known.head_settings else ["whole"]
+        if judges.to_encode(encoder, views) > room:
+            judges = judges.at_most(max(FEWEST_IMAGES, int(room / len(views))))
             logger.info(f"there is time to judge by {len(judges.images)} images, and the head stays as it is")
         if judges.kind is JudgedOn.LEARNT:
             logger.warning("the model was trained on these images, so they hide its losses; give others")
@@ -113,10 +113,10 @@ class Search:
         return max((each for each in self.tried if each.fits), key=lambda each: each.speed.speedup)
 
     def run(self) -> None:
-        shape = self.original.shape
+        shape, data = self.original.shape, self.original.data
         self.tried.append(self._judged(Candidate(shape, "fp32", race(self.exact, self.exact)), self.exact))
         precisions = lower_precisions(self.clock.device, shape.model.config.hidden_act)
-        if cheaper := Reshaper(self.original, self.max_drop, self.clock, self.shapes).cheapest():
+        if cheaper := data and Reshaper(self.original, data, self.max_drop, self.clock, self.shapes).cheapest():
             for precision in "fp32", *precisions:
                 self._try(cheaper, precision)
         if self.best.precision == "fp32":  # Otherwise the model as it came would be slower at the same precision.

@@ -34,7 +34,7 @@ class Original:
     encoder: Encoder
     judges: Judges
     reference: Reference
-    data: HeadData | None  # to fit a head as `train` fitted the model's own
+    data: HeadData | None  # what the model's head was fitted to, if that can be done again
 
     @classmethod
     def of(cls, variant: Variant, encoder: Encoder, known: TrainingSet | None, judges: Judges) -> "Original":
@@ -48,7 +48,8 @@ class Original:
             if judges.kind is JudgedOn.LEFT_OUT:
                 logits = left_out_logits(Probe.fit(encoder, data), images, logits)
         reference = Reference(task, logits, labels, np.asarray(images.groups))
-        return cls(Shape("", model, known, answers, logits), variant, encoder, judges, reference, data)
+        shape = Shape("", model, known, answers, logits)
+        return cls(shape, variant, encoder, judges, reference, data if judges.train else None)
 
 
 def left_out_logits(probe: Probe, images: Split, logits: np.ndarray) -> np.ndarray:
