@@ -14,14 +14,15 @@ import time
 import torch
 from common import hardware, measure
 
+MERGING = [0, 2, 6, 10, 15, 20, 24, 26, 26, 23, 18, 0]  # a third of the arithmetic
+
 
 def first_prediction(how):
     from vitkit import ViTConfig, ViTForImageClassification
     from vitkit.inference.engines.pytorch import TorchEngine
-    from vitkit.optimization.schedules import merging_schedule
     from vitkit.support.machine import pick_device
 
-    model = ViTForImageClassification(ViTConfig(token_merging=merging_schedule(ViTConfig(), 0.33)))
+    model = ViTForImageClassification(ViTConfig(token_merging=MERGING))
     precision = "bf16" if torch.cuda.is_available() else "fp32"
     engine = TorchEngine(model, pick_device(), precision, compile=True)
     if how == "whole":

@@ -13,7 +13,7 @@ import vitkit
 from vitkit import Classifier, ViTForImageClassification
 from vitkit.data.options import ReadOptions
 from vitkit.features import encoder
-from vitkit.features.probing import Answers
+from vitkit.features.probing import LogitsAndPooled
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import reshaping, runner, search
@@ -117,7 +117,7 @@ def test_int8_is_calibrated_on_the_unlabelled_images(cli, speeds, headed, photos
 def test_the_statuses_stay_like_those_of_the_exact_model(headed, unseen, tmp_path):
     shape = original_of(headed, unseen, tmp_path).shape
     abstainer, (logits, pooled) = shape.known.abstainer, shape.answers
-    rounded = Answers(logits, pooled + 0.15 * pooled.std() * np.random.default_rng(0).normal(size=pooled.shape))
+    rounded = LogitsAndPooled(logits, pooled + 0.15 * pooled.std() * np.random.default_rng(0).normal(size=pooled.shape))
     exact, as_it_was = abstainer.statuses(logits, pooled), abstainer.statuses(*rounded)
     allowed = search._allowing_for(abstainer, shape.answers, rounded).statuses(*rounded)
     assert as_it_was.count("sure") < 0.5 * exact.count("sure") and "unknown" not in allowed

@@ -188,8 +188,7 @@ def optimization(result: dict[str, Any]) -> list[str]:
         if loss is None:
             rows.append([*row, "", "", "", "too slow"])
         else:
-            fault = "too lossy" if each["drop_elsewhere"] is None else "too lossy in other scenes"
-            verdict = "fits" if each["fits"] else fault
+            verdict = "fits" if each["fits"] else "too lossy"
             rows.append([*row, loss["count"], _drop(loss), f"{loss['most_drop']:.1f}", verdict])
     lines = [*table(rows), "", *_verdict(result, lost)]
     if result["out_of_time"]:

@@ -51,7 +51,7 @@ class Reference:
         """As `evaluate --against` finds it. The bound is the far end of its interval, but a gain is taken for luck."""
         was_right, is_right = (self.task.is_right(each, self._truth) for each in (self.logits, logits))
         test = paired_difference(was_right.astype(int) - is_right, self.groups)
-        drop, low, high = (100 * each for each in (test["difference"], *test["difference_interval"]))
+        drop, low, high = (100 * each for each in (test.difference, *test.difference_interval))
         changed = 100 * float((self.task.decide(logits) != self.task.decide(self.logits)).any(1).mean())
         accuracy = None if self.labels is None else float(is_right.mean())
         return Loss(len(logits), changed, accuracy, drop, (low, high), high - min(drop, 0))
@@ -60,7 +60,7 @@ class Reference:
         """Of a lower precision, which moves the logits only a little. A count could not vouch for that on few images.
 
         So an answer counts by how close it is to being wrong. And since rounding knows nothing of the labels, and
-        might as well have gone the other way, both ways count. Answers that `are_given` must fit by their count too.
+        might as well have gone the other way, both ways count. LogitsAndPooled that `are_given` must fit by their count too.
         """
         before, after, opposite = (self.task.margins(self.logits + sign * moves, self._truth) for sign in (0, 1, -1))
         sizes = np.tanh(np.abs(after - before) / (2 * _SOFTNESS))  # what each move would cost on the boundary

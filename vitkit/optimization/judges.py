@@ -13,9 +13,9 @@ from ..architecture import Architecture
 from ..data.layouts.folders import NoLabels
 from ..data.options import ReadOptions
 from ..data.preparation import prepare
+from ..data.scorable import scorable, splits_to_compare
 from ..data.sources import describe, is_several, load_data, load_unlabelled, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
-from ..data.unseen import splits_to_compare, unseen
 from ..features.encoder import Encoder
 from ..formats.destination import require_apart
 from ..heads.features import MOST_WHOLE_ROWS
@@ -95,7 +95,9 @@ class JudgingData:
 
         learnt = learnt_digests(model, known, prepared.audit.sketches)
         images = _distinct(prepared.grouped(*names))
-        new = _among(images, prepared.splits[name].select(unseen(prepared, name, learnt).kept)).sample(self.most_images)
+        new = _among(images, prepared.splits[name].select(scorable(prepared, name, [learnt]).kept)).sample(
+            self.most_images
+        )
         train = _all_learnt(prepared.grouped("train"), known) if known and can_refit else None
         if train and leaves_out and len(new) < self.most_images:
             images, kind = new + _among(images, train).sample(self.most_images - len(new)), JudgedOn.LEFT_OUT
@@ -113,7 +115,7 @@ class JudgingData:
 
     def _load(self, config: Architecture) -> LabelledData:
         try:
-            return load_data(self.source, self.reading, config.labels, multi_label=task_of(config.task).is_multi_label)
+            return load_data(self.source, self.reading, config.labels, multi_label=task_of(config).is_multi_label)
         except NoLabels:
             if not isinstance(self.source, str):
                 raise

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data.splits import Split
-from ..features.probing import Answers
+from ..features.probing import LogitsAndPooled
 from ..formats.network_graph import ACTIVATIONS
 from ..formats.onnx_format import require_onnx, to_engine_graph
 from ..inference.engines import Engine
@@ -71,9 +71,9 @@ class Runner:
         warm_up(engine, self._pixels[:2])
         return engine
 
-    def answers(self, images: Split) -> Answers:
+    def answers(self, images: Split) -> LogitsAndPooled:
         outputs = outputs_for(images, self.engine, self.model.image_processor, self.precision)
-        return Answers(outputs.logits.numpy(), outputs.pooled.numpy())
+        return LogitsAndPooled(outputs.logits.numpy(), outputs.pooled.numpy())
 
     def rate(self) -> float:
         """Images a second. A CPU is at work with an image a core, and a longer turn would tell little more."""

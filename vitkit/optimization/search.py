@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..features.encoder import Encoder
-from ..features.probing import Answers
+from ..features.probing import LogitsAndPooled
 from ..features.variant import Variant
 from ..formats.destination import model_paths, require_apart
 from ..formats.opening import note_precision, open_model
@@ -143,7 +143,10 @@ class Search:
             return replace(candidate, loss=reference.loss(shape.left_out), fits=True)
         count = max(FEWEST_IMAGES, int(self.clock.left * candidate.speed.images_per_second / _SLOWER_FROM_FILES))
         rows = np.sort(np.random.default_rng(self.seed).permutation(len(judges.images))[:count])
-        before, after = Answers(*(each[rows] for each in shape.answers)), runner.answers(judges.images.select(rows))
+        before, after = (
+            LogitsAndPooled(*(each[rows] for each in shape.answers)),
+            runner.answers(judges.images.select(rows)),
+        )
         moves = after.logits - before.logits  # On a training image, these are added to the answer that left it out.
         if shape is self.original.shape:
             loss = reference[rows].rounding_loss(moves, are_given=judges.kind is not JudgedOn.LEFT_OUT)
@@ -188,7 +191,7 @@ class Search:
         }
 
 
-def _allowing_for(abstainer: Abstainer, before: Answers, after: Answers) -> Abstainer:
+def _allowing_for(abstainer: Abstainer, before: LogitsAndPooled, after: LogitsAndPooled) -> Abstainer:
     """Rounding makes every image look a little less usual, so the thresholds move along with them."""
     region, detector = abstainer.region, abstainer.out_of_distribution
     was, now = region.distances(before.pooled), region.distances(after.pooled)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..data.splits import Split
 from ..features.encoder import Encoder
-from ..features.probing import Answers, HeadData, Probe, answers_for
+from ..features.probing import HeadData, LogitsAndPooled, Probe, answers_for
 from ..features.variant import Variant
 from ..heads.tasks import task_of
 from ..inference.training_set import TrainingSet
@@ -20,7 +20,7 @@ class Shape:
     name: str  # "" for the model as it came
     model: ViTForImageClassification
     known: TrainingSet | None
-    answers: Answers
+    answers: LogitsAndPooled
     left_out: np.ndarray  # the logits, but for a training image those of a head that was fitted without it
     student: str | None = None  # the backbone, if it is not the model's own
 
@@ -38,7 +38,7 @@ class Original:
 
     @classmethod
     def of(cls, variant: Variant, encoder: Encoder, known: TrainingSet | None, judges: Judges) -> "Original":
-        model, images, task = encoder.backbone, judges.images, task_of(variant.config.task)
+        model, images, task = encoder.backbone, judges.images, task_of(variant.config)
         labels = task.labels(images, model.config.labels).toarray() if has_labels(images) else None
         answers = answers_for(model, encoder, images, "the exact model")
         logits, data = answers.logits, None
