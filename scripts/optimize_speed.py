@@ -52,7 +52,7 @@ def seconds(engine, pixels):
 def compare(model, fast, data):
     answers, test = cached_answers(model, data)
     exact, chosen = open_model(model, as_transformers=True), open_model(fast, as_transformers=True)
-    targets = test.targets(exact.config.labels, exact.config.task)
+    targets = test.targets(exact.config.labels, test.task)
     engine = Classifier(fast).engine
     logits = outputs_for(test, engine, chosen.image_processor, "testing").logits.numpy()
     before, after = (100 * float((each.argmax(1) == targets).mean()) for each in (answers.logits, logits))
