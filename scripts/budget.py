@@ -5,6 +5,7 @@
 Each DATA has a train and a test split. A shape gets a head of its own, and is judged on the train split alone, by the
 rule of `optimize`. The encodings include some that `optimize` does not try, so that leaving them out can be checked.
 Each is kept in the feature cache. To spare time, the test photos get one only if it is the default or fits a budget.
+Of those that fit, `optimize` takes the first.
 
 Then the test photos stand for the world: the rule chooses a depth by a sample of them, drawn with replacement, and the
 budget holds if that depth loses no more on all of them.
@@ -27,7 +28,7 @@ from vitkit.formats.opening import open_model
 from vitkit.heads.tasks import SINGLE_LABEL
 from vitkit.optimization.budget import Reference
 from vitkit.optimization.reshaping import at_each_depth, first_blocks
-from vitkit.optimization.scenes import accuracy_elsewhere, sample_for_scenes
+from vitkit.optimization.scenes import SHARE_SHOWN, accuracy_elsewhere, sample_for_scenes
 from vitkit.support.machine import pick_device
 
 BUDGETS, DRAWS = (1, 3), 300
@@ -73,20 +74,19 @@ def compare(source, encodings):
     on_train = Reference(SINGLE_LABEL, head.out_of_fold.logits, labels(train), train.groups)
     on_test = Reference(SINGLE_LABEL, head.decision_function(encoder.encode(test)), labels(test), np.arange(len(test)))
     print(f"\n{source.name}, {len(train)} training images\n")
-    print("| Shape | Multiply-adds | Left out | Bound | Elsewhere | On `test/` | Chosen at |\n|---|" + "---:|" * 6)
-    depths, open_budgets = [], set(BUDGETS)
+    print("| Shape | Multiply-adds | Left out | Bound | Elsewhere | On `test/` | Fits |\n|---|" + "---:|" * 6)
+    depths = []
     for name, cost, encoder in sorted(shapes, key=lambda shape: shape[1]):
         head, elsewhere = fit(encoder)
         loss, drop_elsewhere = on_train.loss(head.out_of_fold.logits), exact_elsewhere - elsewhere
-        chosen = {budget for budget in open_budgets if max(loss.most_drop, drop_elsewhere) <= budget}
-        open_budgets -= chosen
+        fits = [budget for budget in BUDGETS if max(loss.most_drop, drop_elsewhere / SHARE_SHOWN) <= budget]
         tested = ""
-        if chosen or name.startswith("default"):
+        if fits or name.startswith("default"):
             logits = head.decision_function(encoder.encode(test))
             tested = f"{on_test.loss(logits).drop:.1f}"
             depths += [logits] * name.startswith("default")
         figures = " | ".join(f"{each:.1f}" for each in (loss.drop, loss.most_drop, drop_elsewhere))
-        print(f"| {name} | {cost / exact_cost:.2f} | {figures} | {tested} | {sorted(chosen) or ''} |", flush=True)
+        print(f"| {name} | {cost / exact_cost:.2f} | {figures} | {tested} | {fits or ''} |", flush=True)
     for budget in BUDGETS:
         print(f"A budget of {budget} holds in {share_held(on_test, depths, budget):.1%} of samples of the test photos")
 

@@ -22,7 +22,7 @@ from ..modeling import ViTForImageClassification
 from ..positions import refit_positions
 from ..training.time_limit.clock import Clock
 from .judges import FEWEST_A_CLASS
-from .scenes import accuracy_elsewhere, sample_for_scenes
+from .scenes import SHARE_SHOWN, accuracy_elsewhere, sample_for_scenes
 from .shapes import Original, Shape, left_out_logits
 
 _DEPTHS = 1 / 2, 2 / 3, 3 / 4, 1  # shares of a backbone's blocks
@@ -108,7 +108,7 @@ class Reshaper:
         answers = answers_for(model, encoder, images, "encoding")
         left_out = left_out_logits(probe, images, answers.logits)
         loss, drop_elsewhere = original.reference.loss(left_out), self._exact_elsewhere - self._elsewhere(encoder)
-        fits = max(loss.most_drop, drop_elsewhere) <= self.max_drop
+        fits = max(loss.most_drop, drop_elsewhere / SHARE_SHOWN) <= self.max_drop
 
         saving = 1 - variant.cost / original.variant.cost
         verdict = {"name": name, "saving": saving, "drop_elsewhere": drop_elsewhere, "fits": fits}

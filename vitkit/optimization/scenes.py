@@ -11,6 +11,7 @@ from ..heads.calibration import fit_temperature
 from ..heads.tasks import Task
 from .budget import soft_rightness
 
+SHARE_SHOWN = 1 / 3  # of a real loss in other scenes, roughly, for a backbone that is nearly as good
 _MOST_IMAGES = 480  # The cost grows with the fourth power.
 _TARGET, _PENALTY = 10.0, 0.1  # of the ridge head
 
