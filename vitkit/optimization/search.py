@@ -114,7 +114,8 @@ class Search:
 
     def run(self) -> None:
         shape, data = self.original.shape, self.original.data
-        self.tried.append(self._judged(Candidate(shape, "fp32", race(self.exact, self.exact)), self.exact))
+        no_loss = replace(self.original.reference.loss(shape.left_out), interval=(0.0, 0.0), most_drop=0.0)
+        self.tried.append(Candidate(shape, "fp32", race(self.exact, self.exact), no_loss, fits=True))
         precisions = lower_precisions(self.clock.device, shape.model.config.hidden_act)
         if cheaper := data and Reshaper(self.original, data, self.max_drop, self.clock, self.shapes).cheapest():
             for precision in "fp32", *precisions:
@@ -139,7 +140,7 @@ class Search:
     def _judged(self, candidate: Candidate, runner: Runner) -> Candidate:
         """On as many images as the time allows."""
         shape, reference, judges = candidate.shape, self.original.reference, self.original.judges
-        if candidate.precision == "fp32":
+        if candidate.precision == "fp32":  # The shape has been judged already.
             return replace(candidate, loss=reference.loss(shape.left_out), fits=True)
         count = max(FEWEST_IMAGES, int(self.clock.left * candidate.speed.images_per_second / _SLOWER_FROM_FILES))
         rows = np.sort(np.random.default_rng(self.seed).permutation(len(judges.images))[:count])
@@ -157,14 +158,12 @@ class Search:
 
     def record(self) -> dict[str, Any]:
         winner, judges = self.best, self.original.judges
-        model, loss, improved = winner.shape.model, winner.loss, winner is not self.tried[0]
+        model, loss = winner.shape.model, winner.loss
         assert loss is not None
-        if not improved:
-            loss = replace(loss, interval=(0.0, 0.0), most_drop=0.0)
         rejected = [each.loss for each in self.tried if each.loss and not each.fits]
         return {
             "chosen": winner.name,
-            "improved": improved,
+            "improved": winner is not self.tried[0],
             "precision": winner.precision,
             "token_merging": 0,
             "student": winner.shape.student is not None,
