@@ -171,6 +171,7 @@ def test_commands(name, desk, forked):
         if args.command == "explain":  # Its optional flags exclude each other.
             words = words[: words.index("--method")]
         if args.command == "serve":
+            words = words[: words.index("--port")] if "--port" in words else words
             assert "visited: 200" in forked("-c", VISIT, *words, "--port", free_port(), cwd=desk).stdout
             continue
         output = forked("-m", "vitkit", *words, cwd=desk).stdout

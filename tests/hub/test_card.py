@@ -34,7 +34,7 @@ def test_a_card_names_nothing_local(base, photos, headed, tmp_path, monkeypatch)
     folder_with_card("secret/secret-older", {"base_model": "maker/gated"})
     vitkit.train("secret/secret-photos", "hush", model="secret/secret-base", teacher="secret/secret-teacher")
     card = Path("hush/README.md").read_text()
-    assert "secret" not in card and "never uploads it as it is" in card
+    assert "secret" not in card and "sends nothing else of that file" in card
     pushed = for_repository(card, "me/leaves", Path("hush"))
     assert "hush" not in pushed and "\n# leaves\n" in pushed and 'repo = "me/leaves"' in pushed
     metadata = ModelCard(pushed).data
@@ -85,7 +85,8 @@ def test_the_releases_card_is_pushed_without_local_names_or_its_example():
     pushed = for_repository(RELEASE, "me/leaves", HOME)
     assert "coffee" not in pushed and "starting from facebook/dinov2-small." in pushed
     assert (
-        use_section("vitkit", "me/leaves").partition("```\n\n")[2] in pushed and "never uploads it as it is" in pushed
+        use_section("vitkit", "me/leaves").partition("```\n\n")[2] in pushed
+        and "sends nothing else of that file" in pushed
     )
     assert [each.metric_value for each in ModelCard(pushed).data.eval_results] == [0.76, 0.7534]
 

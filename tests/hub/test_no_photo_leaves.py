@@ -64,7 +64,7 @@ def make(way, folder, headed, trained, others):
         return vitkit.optimize(calibrated, others, max_drop=0, time_limit=0.01, output=folder).output
     if way == "format 2":  # With few right answers, not even the class means tell such a file from a pushed one.
         tensors = load_file(calibrated / KNOWN)
-        vectors = torch.stack([row.pooled for _, row in Classifier(calibrated).outputs(others.glob("*/*"))])
+        vectors = torch.cat([batch.outputs.pooled for batch in Classifier(calibrated).batches(others.glob("*/*"))])
         kept = {name: tensors[name].clone() for name in ("digests", "notes")}
         save_file(kept | {"vectors": F.normalize(vectors).half()}, calibrated / KNOWN)
     return calibrated

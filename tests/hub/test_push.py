@@ -178,13 +178,17 @@ def test_a_trained_model_names_neither_its_data_nor_its_base_nor_its_folder(cli,
     assert {"README.md", KNOWN} <= hub.repos["me/x"].keys()
 
 
-def test_a_pushed_model_abstains_by_the_means_of_its_classes(cli, hub, model, tmp_path):
+def test_a_pushed_model_abstains_by_the_means_of_its_classes(cli, hub, model, photos, tmp_path):
     before = (model / KNOWN).read_bytes()
     cli("push", model, "me/x")
     assert (model / KNOWN).read_bytes() == before
     local, sent = load_file(model / KNOWN), b"".join(hub.repos["me/x"].values())
-    assert not any(row.numpy().tobytes() in sent for row in [*local["vectors"], *local["digests"]])
-    means = F.normalize(local["vectors"].float().view(3, 14, -1).mean(1))
+    vectors = F.normalize(
+        torch.cat([each.outputs.pooled for each in Classifier(model).batches(sorted(photos.glob("*/*")))])
+    )
+    private = [*vectors, *vectors.half(), *local["digests"], *local["fingerprints"]]
+    assert not any(row.numpy().tobytes() in sent for row in private)
+    means = F.normalize(vectors.view(3, 14, -1).mean(1))
     torch.testing.assert_close(load(hub.repos["me/x"][KNOWN])["vectors"].float(), means, atol=1e-3, rtol=0)
 
     images = [picture(colour, 5000) for colour in (*COLOURS.values(), (250, 250, 20), (0, 0, 0))]

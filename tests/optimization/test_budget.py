@@ -33,7 +33,7 @@ def test_loss_counts_paired_answers():
     assert reference_of(exact).loss(variant).drop == 8
 
     groups, changes = np.arange(100) // 6, np.array([-1] * 6 + [0] * 84 + [1] * 2 + [0] * 8)
-    worst = paired_difference(changes, groups)["difference_interval"][0]
+    worst = paired_difference(changes, groups).difference_interval[0]
     assert loss.most_drop < reference_of(exact, classes, groups).loss(variant).most_drop == pytest.approx(-100 * worst)
 
 

@@ -12,7 +12,7 @@ from forking import Program
 from helpers import COLOURS, assert_same_weights, make_photos, picture, python, weights
 
 from vitkit import ViTForImageClassification
-from vitkit.training.loop.evaluation import Evaluation
+from vitkit.training.loop.evaluation import RunningScores
 from vitkit.training.plan import plan
 from vitkit.training.settings import Settings
 
@@ -55,8 +55,8 @@ def test_with_a_validation_split_the_model_is_the_best_checkpoint_over_its_tempe
 @pytest.mark.parametrize(("scores", "kept_epoch"), [([0.5, 1.0, 0.83], 3), ([0.5, 1.0, 0.5], 2)])
 def test_an_early_epoch_is_kept_only_if_clearly_better(cli, photos, base, tmp_path, monkeypatch, scores, kept_epoch):
     """Of 6 images, all right gives a 95% interval from 61%."""
-    measured, scripted = Evaluation.metrics, iter([*scores, 0])
-    monkeypatch.setattr(Evaluation, "metrics", lambda self: measured(self) | {"score": next(scripted)})
+    measured, scripted = RunningScores.metrics, iter([*scores, 0])
+    monkeypatch.setattr(RunningScores, "metrics", lambda self: measured(self) | {"score": next(scripted)})
     cli("train", photos, "--model", base, "--epochs", 3, "--output", tmp_path)
     (kept,) = tmp_path.glob("checkpoint-*")
     assert json.loads((kept / "trainer_state.json").read_text())["epoch"] == kept_epoch

@@ -42,7 +42,7 @@ def _score(g: Graph, logits: Value, distance: Value, detector: OutOfDistribution
     misfit = g("ReduceL2", _GAPS[detector.task](g, logits, best, detector))
     signals = g("Concat", misfit, g("Log", g("Max", distance, LEAST_DISTANCE)), axis=1)
     excess = g("Sub", signals, g("Gather", torch.tensor(detector.usual).float(), best))
-    return g("Sub", g("ReduceSum", g("Mul", excess, detector.weights.tolist())), float(detector.centre))
+    return g("Sub", g("ReduceSum", g("Mul", excess, torch.tensor(detector.weights).float())), float(detector.centre))
 
 
 def _single_label_gaps(g: Graph, logits: Value, best: Value, detector: OutOfDistribution) -> Value:

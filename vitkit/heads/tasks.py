@@ -219,7 +219,10 @@ def task_for(problem_type: ProblemType) -> Task | None:
     """Regression has none. Such a model can predict, but it decides nothing."""
     if problem_type is ProblemType.REGRESSION:
         return None
-    return {task.problem_type: task for task in TASKS}[problem_type]
+    for task in TASKS:
+        if task.problem_type is problem_type:
+            return task
+    raise ValueError(f"this vitkit knows no task for {problem_type.value}; upgrade it")
 
 
 def task_if_any(config: Any) -> Task | None:
