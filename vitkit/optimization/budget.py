@@ -60,7 +60,7 @@ class Reference:
         """Of a lower precision, which moves the logits only a little. A count could not vouch for that on few images.
 
         So an answer counts by how close it is to being wrong. And since rounding knows nothing of the labels, and
-        might as well have gone the other way, both ways count. LogitsAndPooled that `are_given` must fit by their count too.
+        might as well have gone the other way, both ways count. Answers that `are_given` must fit by their count too.
         """
         before, after, opposite = (self.task.margins(self.logits + sign * moves, self._truth) for sign in (0, 1, -1))
         sizes = np.tanh(np.abs(after - before) / (2 * _SOFTNESS))  # what each move would cost on the boundary
