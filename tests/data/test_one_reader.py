@@ -93,7 +93,8 @@ def test_every_layout_is_tried():
 
 
 @pytest.mark.parametrize(("layout", "write"), FOLDERS, ids=[layout for layout, _ in FOLDERS])
-def test_layouts(tmp_path, layout, write):
+def test_layouts(tmp_path, layout, write, monkeypatch):
+    monkeypatch.setattr("datasets.Dataset._estimate_nbytes", lambda _: 1)  # Older ones divide by an empty split's rows.
     write(root := tmp_path / "pets")
     for source in root, shutil.make_archive(root, "zip", root):
         assert assert_read_alike(source).layout == layout
