@@ -57,7 +57,8 @@ def audit(data: LabelledData, with_sketches: bool = False, framed: FramedPixels 
                 if depth is not None:
                     depths[name][index] = depth
                 progress.update()
-    trim_store()
+    if with_sketches:  # Only then is anything stored.
+        trim_store()
     _find_copies(data, found)
     _find_bit_depth(data, depths, found)
 

@@ -121,6 +121,10 @@ class Split:
         keys = {key: numbers[chosen] for key, numbers in self.group_keys.items()}
         return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups, keys)
 
+    def among(self, digests: np.ndarray | None) -> "Split":
+        """The images that have one of these digests."""
+        return self.select([] if digests is None else np.flatnonzero(np.isin(np.asarray(self.digests), digests)))
+
     def with_labels(self, labels: Sequence[Labels | None]) -> "Split":
         return Split(self.parts, self.places, labels)
 

@@ -49,15 +49,11 @@ def given_photos(data: LabelledData, source: str, known: TrainingSet | None) -> 
     found = audit(train, with_sketches=True)
     require_readable(train, found, skip=True)
     photos, digests = train.splits[name], learnt_digests(source, known, found.sketches)
-    if learnt := _among(photos, digests):
+    if learnt := photos.among(digests):
         return Photos(learnt, True)
     if digests is not None:
         logger.warning("the model was trained on none of the photos in --train-data; give the data that it learnt from")
     return Photos(photos, False)
-
-
-def _among(photos: Split, digests: np.ndarray | None) -> Split:
-    return photos.select([] if digests is None else np.flatnonzero(np.isin(np.asarray(photos.digests), digests)))
 
 
 def similar_to_mistakes(
@@ -69,7 +65,7 @@ def similar_to_mistakes(
         return None
     if train_data:
         photos = given_photos(train_data, source, classifier.training_set)
-    elif train and (learnt := _among(train, scored.sample.learnt)):
+    elif train and (learnt := train.among(scored.sample.learnt)):
         photos = Photos(learnt, True)
     elif train and split != "train":  # Data with no splits is read as a train split, whatever it is for.
         photos = Photos(train, False)

@@ -64,7 +64,8 @@ class Encoder:
                 row = next(encoded if index in missing else damaged)
                 new[digests[index]] = np.array((row.pooled.numpy(), row.summaries.numpy()), self.record).tobytes()
             store.write(new)
-            records = np.frombuffer(bytearray().join((stored | new)[digests[index]] for index in indices), self.record)
+            stored |= new
+            records = np.frombuffer(bytearray().join(stored[digests[index]] for index in indices), self.record)
             yield Features(records["pooled"], records["summaries"])
         if missing:
             next(encoded, None)  # This closes the progress bar.

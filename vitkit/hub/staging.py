@@ -32,7 +32,7 @@ from .scores import copy_scores
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LOADED_FROM = "_name_or_path", "name_or_path"
 
-WriteSummary = Callable[[Path, Path, Path], None]  # `inference.summary.write_summary`, which runs the model
+WriteSummary = Callable[[Path, Path, Path], None]  # `inference.training_set.write_published`
 
 
 def stage(folder: Path, repo: str, scratch: Path, write_summary: WriteSummary) -> dict[str, Path]:

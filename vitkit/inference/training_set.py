@@ -14,7 +14,8 @@ from ..heads.abstainer import Abstainer
 from ..heads.class_means import FEWEST_IN_A_MEAN, ClassMeans, KnownRegion
 from ..heads.out_of_distribution import OutOfDistribution
 from ..heads.tasks import Task, task_of
-from ..repository import ADAPTER_CONFIG, find_file, read_tensors
+from ..hub.scores import was_trained_further
+from ..repository import find_file, read_tensors
 from ..support.ownership import TRAINING_SET, digest
 from ..vit import pair
 
@@ -80,8 +81,7 @@ class TrainingSet:
         try:
             tensors = {name: each.numpy().copy() for name, each in read_tensors(file).items()}
             notes = json.loads(tensors["notes"].tobytes())
-            is_stale = notes["weights"] != digest(weights) or find_file(source, ADAPTER_CONFIG)
-            if not is_stale:
+            if not was_trained_further(source):
                 abstainer = _abstainer_in(tensors, notes, source) if "vectors" in tensors else None
                 head_settings = notes["lesson"] and HeadSettings(**notes["lesson"])
                 return cls(abstainer, tensors["digests"].view(np.uint64), tensors.get("fingerprints"), head_settings)

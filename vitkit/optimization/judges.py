@@ -95,12 +95,11 @@ class JudgingData:
 
         learnt = learnt_digests(model, known, prepared.audit.sketches)
         images = _distinct(prepared.grouped(*names))
-        new = _among(images, prepared.splits[name].select(scorable(prepared, name, [learnt]).kept)).sample(
-            self.most_images
-        )
+        unseen = prepared.splits[name].select(scorable(prepared, name, [learnt]).kept)
+        new = images.among(unseen.digests).sample(self.most_images)
         train = _all_learnt(prepared.grouped("train"), known) if known and can_refit else None
         if train and leaves_out and len(new) < self.most_images:
-            images, kind = new + _among(images, train).sample(self.most_images - len(new)), JudgedOn.LEFT_OUT
+            images, kind = new + images.among(train.digests).sample(self.most_images - len(new)), JudgedOn.LEFT_OUT
         elif len(new) >= FEWEST_IMAGES:
             if len(new) < len(images):
                 logger.info(f"judging by the {len(new)} images that the model was not trained on")
@@ -127,14 +126,10 @@ def has_labels(images: Split) -> bool:
     return images.labels[0] is not None
 
 
-def _among(images: Split, others: Split | TrainingSet) -> Split:
-    return images.select(np.flatnonzero(np.isin(np.asarray(images.digests), np.asarray(others.digests))))
-
-
 def _distinct(images: Split) -> Split:
     return images.select(np.unique(np.asarray(images.digests), return_index=True)[1])
 
 
 def _all_learnt(train: Split, known: TrainingSet) -> Split | None:
     """The images that the head was fitted to, if all of them are here."""
-    return _among(train, known) if np.isin(known.digests, np.asarray(train.digests)).all() else None
+    return train.among(known.digests) if np.isin(known.digests, np.asarray(train.digests)).all() else None

@@ -29,10 +29,11 @@ def save_run(
     results: dict[str, Any] = {}
     scorecard = known = None
     if scored is not None:
-        scorecard = Scorecard(data.classes, job.data.task)
-        scorecard.add(scored.logits, job.data.task.labels(scored.split, data.classes))
-        known = _training_set(job, fitted, scored, inputs.fingerprints)
-        results = _scores(job, fitted, scored, scorecard)
+        scorecard = Scorecard(data.classes, data.task)
+        labels = scorecard.task.labels(scored.split, data.classes).toarray()
+        scorecard.add(scored.logits, labels)
+        known = _training_set(job, fitted, scored, labels, inputs.fingerprints)
+        results = _scores(job, fitted, scored, labels, scorecard)
         is_sure = np.zeros(len(scored.split), bool)
         if known.abstainer:
             is_sure = known.abstainer.is_sure(scored.logits, scored.distances)
@@ -74,8 +75,7 @@ def save_run(
     return results
 
 
-def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard) -> dict[str, Any]:
-    labels = job.data.task.labels(scored.split, job.data.classes).toarray()
+def _scores(job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray, scorecard: Scorecard) -> dict[str, Any]:
     scores = to_dict(scorecard.summary(scored.split.groups)) | {"scored_by": scored.how}
     if fitted.model.plain_head and scored.plain_logits is not None:
         scores["plain_head_accuracy"] = job.data.task.accuracy(scored.plain_logits, labels)
@@ -84,11 +84,13 @@ def _scores(job: Job, fitted: Fitted, scored: Predictions, scorecard: Scorecard)
     return scores | {"doubtful_labels": int((are_doubtful & are_unchecked).sum())}
 
 
-def _training_set(job: Job, fitted: Fitted, scored: Predictions, fingerprints: np.ndarray | None) -> TrainingSet:
+def _training_set(
+    job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray, fingerprints: np.ndarray | None
+) -> TrainingSet:
     assert fitted.trained_on is not None
     settings, abstainer, head_settings = job.settings, None, None
     if fitted.region:
-        labels, target = job.data.task.labels(scored.split, job.data.classes), settings.target_accuracy
+        target = settings.target_accuracy
         abstainer = Abstainer.fit(job.data.task, fitted.region, scored.own_logits, labels, scored.distances, target)
     has_other_sources = settings.teacher or settings.classes or settings.effort.names
     if get_method(settings.method).fits_head_only and not has_other_sources:

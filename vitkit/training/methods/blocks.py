@@ -185,8 +185,9 @@ def _tune(encoder: _TokenEncoder, train: Split, job: Job, title: str, on_step: C
     optimiser = torch.optim.AdamW(groups, fused=True)
     batches = list(_batches(len(train), recipe, job.settings.seed))
     schedule = get_cosine_schedule_with_warmup(optimiser, math.ceil(recipe.warmup * len(batches)), len(batches))
-    targets = train.targets(job.data.classes, job.data.task)
-    weights = class_weights(targets, config.num_labels, job.data.task).to(device) if recipe.balance_classes else None
+    task = job.data.task
+    targets = train.targets(job.data.classes, task)
+    weights = class_weights(targets, config.num_labels, task).to(device) if recipe.balance_classes else None
     rows, rng = encoder.rows(train), np.random.default_rng([job.settings.seed, 1])
 
     for batch in tqdm(batches, title, unit="step", mininterval=1):
@@ -196,10 +197,8 @@ def _tune(encoder: _TokenEncoder, train: Split, job: Job, title: str, on_step: C
         with torch.autocast(device.type, torch.bfloat16, enabled=fast_half_precision(device)):
             pooled, _ = encoder.last_blocks(tokens, subset=torch.from_numpy(kept).to(device))
         logits = model.answer(pooled.float()).logits
-        labels, labelled = label_rows(
-            torch.from_numpy(dense(targets[batch])).to(device), config.num_labels, job.data.task
-        )
-        training_loss((logits, None), labels, labelled, None, recipe, weights, job.data.task).backward()
+        labels, labelled = label_rows(torch.from_numpy(dense(targets[batch])).to(device), config.num_labels, task)
+        training_loss((logits, None), labels, labelled, None, recipe, weights, task).backward()
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
         optimiser.step()
