@@ -46,8 +46,10 @@ def build_model(
     return model
 
 
-def room_for_pixels(settings: Settings, model: str) -> FramedPixels | None:
+def room_for_pixels(settings: Settings, model: str, searches: bool) -> FramedPixels | None:
     """In the framing that `build_model` will choose, unless the images call for another."""
+    if searches:  # A search plans by the time that its first images take, which must include their decoding.
+        return None
     if settings.method not in ("auto", "head") or settings.image_size or model in PRESETS or settings.data is None:
         return None
     with suppress(OSError, ValueError):  # `build_model` says what is wrong with it.

@@ -60,7 +60,8 @@ def train(
             settings = resumed(settings, earlier)
         if processes.is_main_process:
             _prepare_push(settings, output, options, is_finished=bool(earlier and "results" in earlier))
-        inputs = read_inputs(source, settings, partial(room_for_pixels, settings, starting_model(settings)))
+        room = partial(room_for_pixels, settings, starting_model(settings), searches=bool(options.time_limit))
+        inputs = read_inputs(source, settings, room)
         if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
             settings = settings.with_effort(most_images=None)
         settings = with_framing(settings, inputs.needs_padding)
