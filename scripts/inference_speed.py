@@ -55,17 +55,17 @@ class Work:
     def images(self):
         return list(load_data(self.photos).splits.values())[-1]
 
-    def framing(self, name=""):
+    def processor(self, name=""):
         from vitkit import VitkitImageProcessor
 
         return VitkitImageProcessor.from_pretrained(name.partition(": ")[2] or self.model)
 
     def pixels(self, name):
         keep_freed_memory()  # For every contender.
-        framing = self.framing(name)
-        file = self.folder / f"{framing.output_size}.npy"
+        processor = self.processor(name)
+        file = self.folder / f"{processor.output_size}.npy"
         if not file.exists():
-            np.save(file, np.stack([framing.pixels(image) for image in self.images()]))
+            np.save(file, np.stack([processor.pixels(image) for image in self.images()]))
         pixels = torch.from_numpy(np.load(file))
         return pixels.pin_memory() if CUDA else pixels
 
@@ -112,11 +112,11 @@ def prepare_onnx(work, with_int8):
 
 def build(name, work, batch, image_per_core):
     """A function from uint8 pixels on the host to logits on the host."""
-    device, framing = pick_device(), work.framing()
+    device, processor = pick_device(), work.processor()
     if name.startswith("ONNX Runtime"):
-        return onnx_runtime(work.folder / f"{name.split()[-1]}.onnx", framing, image_per_core)
+        return onnx_runtime(work.folder / f"{name.split()[-1]}.onnx", processor, image_per_core)
     if name.startswith("OpenVINO"):
-        return openvino(work.folder / "fp32.onnx", framing, name.split()[-1], batch, image_per_core)
+        return openvino(work.folder / "fp32.onnx", processor, name.split()[-1], batch, image_per_core)
     if name.startswith("vitkit"):
         from vitkit import Classifier
 
@@ -138,7 +138,7 @@ def build(name, work, batch, image_per_core):
     model = model.to(device).eval()
     if "compiled" in name:
         model = torch.compile(model, mode="reduce-overhead", dynamic=False)
-    offset, gain = (torch.from_numpy(each).to(device) for each in framing.normalisation())
+    offset, gain = (torch.from_numpy(each).to(device) for each in processor.normalisation())
 
     def forward(x):
         output = model((x.to(device, non_blocking=True) * gain + offset).to(DTYPE))
@@ -155,10 +155,10 @@ def build_encoder(name, work, batch, image_per_core):
 
         encoder = Encoder(open_model(work.model), pick_device())
         return lambda split: list(encoder.run(split, "whole"))
-    forward, framing = build(name, work, batch, image_per_core), work.framing()
+    forward, processor = build(name, work, batch, image_per_core), work.processor()
 
     def encode(split):
-        batches = batched(map_ahead(framing.pixels, split), batch)
+        batches = batched(map_ahead(processor.pixels, split), batch)
         return torch.cat([forward(torch.from_numpy(np.stack(each))) for each in batches])
 
     return encode
@@ -329,7 +329,7 @@ def main():
             return start_up(work, args.rounds)
         split, pipes, rows = work.images(), {}, {}
         labels, truth = np.array(config.labels), np.array([names[0] for names in split.labels])
-        flops = model_costs(work.framing().output_size, config.patch_size, 3, *shape)["flops"]
+        flops = model_costs(work.processor().output_size, config.patch_size, 3, *shape)["flops"]
         files = (list(split) * 10 if CUDA else list(split)[:32]) if args.files else None
         if args.encoding:
             files = split.peek(16 * cores())

@@ -86,7 +86,7 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     from vitkit.data.files import walk_images
-    from vitkit.formats.opening import read_framing
+    from vitkit.formats.opening import read_processor
     from vitkit.support.machine import cores
 
     (photos := scratch / "photos").mkdir()
@@ -94,7 +94,7 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
         shutil.copy(file, photos / f"{number}{Path(file).suffix}")
     processor = AutoImageProcessor.from_pretrained(args.peer)
     pixels = processor(np.zeros((300, 400, 3), np.uint8), return_tensors="pt")["pixel_values"]
-    if tuple(pixels.shape[2:]) != tuple(read_framing(args.model).output_size):
+    if tuple(pixels.shape[2:]) != tuple(read_processor(args.model).output_size):
         raise SystemExit(f"{args.peer} and {args.model} take images of different sizes; give another --peer")
     processor.save_pretrained(scratch / "peer")
     AutoModelForImageClassification.from_pretrained(args.peer).save_pretrained(scratch / "peer")

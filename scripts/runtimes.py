@@ -8,8 +8,8 @@ from vitkit.formats.runtime import import_onnxruntime, import_openvino
 from vitkit.support.machine import cores
 
 
-def onnx_runtime(graph, framing, image_per_core):
-    runtime, (offset, gain) = import_onnxruntime(), framing.normalisation()
+def onnx_runtime(graph, processor, image_per_core):
+    runtime, (offset, gain) = import_onnxruntime(), processor.normalisation()
     options, pool = runtime.SessionOptions(), ThreadPoolExecutor(cores())
     options.intra_op_num_threads = 1 if image_per_core else cores()
     session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
@@ -20,12 +20,12 @@ def onnx_runtime(graph, framing, image_per_core):
     return (lambda x: torch.cat(list(pool.map(run, x.split(1))))) if image_per_core else run
 
 
-def openvino(graph, framing, precision, batch, image_per_core):
+def openvino(graph, processor, precision, batch, image_per_core):
     """With every shape fixed, which is its fastest. A short last batch is filled up."""
-    runtime, (offset, gain) = import_openvino(), framing.normalisation()
+    runtime, (offset, gain) = import_openvino(), processor.normalisation()
     core = runtime.Core()
     model, batch = core.read_model(graph), 1 if image_per_core else batch
-    model.reshape([batch, framing.num_channels, *framing.output_size])
+    model.reshape([batch, processor.num_channels, *processor.output_size])
     settings = {"INFERENCE_PRECISION_HINT": precision, "NUM_STREAMS": cores() if image_per_core else 1}
     queue = runtime.AsyncInferQueue(core.compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": cores()}))
     queue.set_callback(lambda request, logits: logits.copy_(torch.from_numpy(request.get_output_tensor(0).data)))

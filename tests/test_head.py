@@ -123,7 +123,7 @@ def test_a_new_head_sees_the_whole_photo_as_after_train(photos, tmp_path):
 
     lora = peft.LoraConfig(r=2, target_modules=["qkv"], modules_to_save=["classifier"])
     peft.get_peft_model(load(backbone), lora).save_pretrained(adapter := tmp_path / "adapter")
-    assert vitkit.Classifier(adapter).framing.settings() == trained.settings()
+    assert vitkit.Classifier(adapter).processor.settings() == trained.settings()
     config = adapter / "adapter_config.json"
     config.write_text(config.read_text().replace("VitkitFor", "ViTFor"))  # One of format 2 was trained with the crop.
-    assert vitkit.Classifier(adapter).framing.do_center_crop
+    assert vitkit.Classifier(adapter).processor.do_center_crop

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from transformers import BaseImageProcessor, BatchFeature
 
-from .framing import PROCESSOR_FILE, SETTINGS, Framing, stack_planes
 from .image_reading import MOST_UNIT_FLOAT, channels_last, each_image, is_array
+from .preprocessor import PROCESSOR_FILE, SETTINGS, Preprocessor, stack_planes
 from .repository import converters_for, expanded, find_file, hub_options, read_json, ship_code
 from .vit import Size, pair
 
@@ -19,8 +19,8 @@ _DELIVERY = "data_format", "device"  # They change no value, and are not saved.
 _DATA_FORMATS = "channels_first", "channels_last"
 
 
-class VitkitImageProcessor(Framing, BaseImageProcessor):
-    """Read with `read_image`, resize, crop the centre, and normalise. `Framing` describes the arguments.
+class VitkitImageProcessor(Preprocessor, BaseImageProcessor):
+    """Read with `read_image`, resize, crop the centre, and normalise. `Preprocessor` describes the arguments.
 
     transformers' `data_format` and `device` say how the pixels are handed over. Its `do_convert_rgb` and
     `disable_grouping` have nothing to decide, since each image is read on its own, into the model's channels.
@@ -106,7 +106,7 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
 
     def _values(self, source: Any, input_data_format: str | None) -> torch.Tensor:
         if self.do_rescale or not is_array(source):
-            return self.standardize(torch.from_numpy(self._framed(source, input_data_format)))
+            return self.standardize(torch.from_numpy(self._decoded(source, input_data_format)))
         # The caller's floats keep their own scale, where otherwise 0-1 is read as 0-255.
         array = channels_last(source, range(1, max(self.num_channels, 4) + 1), input_data_format)
         is_float = array.dtype.kind == "f"
@@ -114,7 +114,7 @@ class VitkitImageProcessor(Framing, BaseImageProcessor):
             bands = np.moveaxis(array.astype(np.float32), 2, 0)
             pixels = stack_planes([self._frame(Image.fromarray(band)) for band in bands])
         else:
-            pixels = self._framed(array, "channels_last")
+            pixels = self._decoded(array, "channels_last")
             if is_float and array.max() <= MOST_UNIT_FLOAT:
                 pixels = pixels / 255
         return self.standardize(torch.from_numpy(pixels))

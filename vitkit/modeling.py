@@ -36,13 +36,13 @@ if Version(transformers.__version__).release < (4, 57):
 
 from .architecture import ProblemType, problem_type_of
 from .configuration import ViTConfig, VitkitConfig  # noqa: F401
-from .framing import PROCESSOR_FILE
 from .head import HEAD_PARTS  # noqa: F401
 from .image_processing import VitkitImageProcessor
 from .image_reading import read_image  # noqa: F401
 from .network import Network, Trunk, initialise_part
 from .pipelines import VitkitClassificationPipeline  # noqa: F401
 from .positions import refit_positions  # noqa: F401
+from .preprocessor import PROCESSOR_FILE
 from .repository import ADAPTER_CONFIG, expanded, files_in_the_way, read_json, require_room, ship_code
 from .vit import has_hooks, pair, patch_grid
 from .weights import Checkpoint, fit_state, wanted_config, with_distillation_token

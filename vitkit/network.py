@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .architecture import Architecture
-from .framing import Framing
 from .head import PlainHead, Scaler, join_heads, migrate_heads, new_head, split_heads
-from .vit import Block, Embeddings, Encoder, Encoding, Merge, initialise, patch_grid, resize_positions
+from .preprocessor import Preprocessor
+from .vit import Block, Embeddings, Encoding, Merge, Transformer, initialise, patch_grid, resize_positions
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -48,7 +48,7 @@ class Trunk(nn.Module):
             for _ in range(config.num_hidden_layers)
         ]
         first_norm = nn.LayerNorm(width, config.layer_norm_eps) if config.norm_before_blocks else None
-        self.encoder = Encoder(embeddings, blocks, config.hidden_dropout_prob, first_norm, config.rotary_base)
+        self.encoder = Transformer(embeddings, blocks, config.hidden_dropout_prob, first_norm, config.rotary_base)
         self.norm = nn.LayerNorm(width, config.layer_norm_eps)
         if config.pooling == "attention":
             shape = width, config.num_attention_heads, config.intermediate_size
@@ -115,7 +115,7 @@ class Outputs(NamedTuple):
 class Network(nn.Module):
     """A trunk and `classifier`, the head that answers. DeiT's answer is the mean of that and a second head's."""
 
-    image_processor: Framing  # set by whatever opens the weights
+    image_processor: Preprocessor  # set by whatever opens the weights
     classifier: nn.Module
     distillation_classifier: nn.Module | None
     summary_scaler: Scaler | None  # if `classifier` is a summary head

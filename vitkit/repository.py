@@ -18,18 +18,18 @@ from safetensors.torch import load_file
 SHIPPED = (
     *("modeling.py", "configuration.py"),  # transformers' classes
     *("architecture.py", "network.py", "head.py", "vit.py"),  # the network
-    *("image_processing.py", "framing.py", "image_reading.py", "pipelines.py"),  # from files to pixels
+    *("image_processing.py", "preprocessor.py", "image_reading.py", "pipelines.py"),  # from files to pixels
     *("weights.py", "positions.py", "repository.py"),  # loading and saving
 )
 # Earlier releases shipped these too.
 RETIRED = (
-    *("adapters.py", "checkpoint.py", "compatibility.py", "loading.py", "losses.py"),
+    *("adapters.py", "checkpoint.py", "compatibility.py", "framing.py", "loading.py", "losses.py"),
     *("merging.py", "nesting.py", "pooling.py", "pretrained.py", "task.py"),
 )
 # A file of ours is known by its name and its first line. When either changes, the old `_mark` goes here.
 _EARLIER_MARKS = """
     00fa639e 108215cc 1a1f0106 1bb675aa 499e950c 513f830e 62961a6c
-    6a2d8a6a 6ef9f695 ad1b17e3 c936cbef ef133120 f9da5d5d
+    6a2d8a6a 6ef9f695 ad1b17e3 c936cbef ef133120 f9da5d5d 05ac16ad
 """
 _CODE = Path(__file__).parent
 TRAINING_SET = "training_set.safetensors"

@@ -207,7 +207,7 @@ class Encoding(NamedTuple):
     summaries: Tensor | None = None  # (batch, blocks, ...): what `summarise` made of each block's output
 
 
-class Encoder(nn.Module):
+class Transformer(nn.Module):
     def __init__(
         self,
         embeddings: Embeddings,
@@ -327,7 +327,7 @@ class ViT(nn.Module):
     ) -> None:
         super().__init__()
         blocks = [Block(embed_dim, num_heads, int(embed_dim * mlp_ratio), dropout=dropout) for _ in range(num_layers)]
-        self.encoder = Encoder(Embeddings(image_size, patch_size, in_channels, embed_dim), blocks, dropout)
+        self.encoder = Transformer(Embeddings(image_size, patch_size, in_channels, embed_dim), blocks, dropout)
         self.norm = nn.LayerNorm(embed_dim, eps=1e-6)
         self.head = Head(embed_dim, num_classes)
         self.apply(initialise)

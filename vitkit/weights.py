@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .configuration import ViTConfig
-from .framing import PROCESSOR_FILE
 from .head import HEAD_PARTS, migrate_heads, split_heads
 from .image_processing import VitkitImageProcessor
 from .positions import refit_positions
+from .preprocessor import PROCESSOR_FILE
 from .repository import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,

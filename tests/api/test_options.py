@@ -12,7 +12,7 @@ from helpers import python
 
 import vitkit
 from vitkit.api.arguments import COMMANDS
-from vitkit.api.learning import Train
+from vitkit.api.learning import TrainArgs
 from vitkit.cli.parser import build_parser
 from vitkit.training.recipe import get_recipe
 
@@ -97,12 +97,12 @@ def test_python_and_the_command_refuse_a_value_in_the_same_words(cli, command, a
 
 def test_values_take_one_form():
     for size in 32, "32", (32, 32), np.int64(32), ["32x32"]:
-        assert Train.of({"image_size": size}).image_size == [32, 32]
-    given = Train.of({"seed": np.int64(3), "flip": np.False_, "data": (Path("a"), "b"), "method": None}).given
+        assert TrainArgs.of({"image_size": size}).image_size == [32, 32]
+    given = TrainArgs.of({"seed": np.int64(3), "flip": np.False_, "data": (Path("a"), "b"), "method": None}).given
     assert json.loads(json.dumps(given)) == {"seed": 3, "flip": False, "data": ["a", "b"]}
     for values in {"overwrite": "no"}, {"epochs": True}, {"image_size": 22.4}, {"data": ["a", ""]}:
         with pytest.raises(ValueError, match="it must be"):
-            Train.of(values)
+            TrainArgs.of(values)
 
 
 @pytest.mark.parametrize("change", [{"warmup": 1}, {"crop": 0}, {"epochs": "3"}, {"muon": None}, {"flip": "yes"}])

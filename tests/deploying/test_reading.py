@@ -1,4 +1,4 @@
-"""The browser's pixels are those of framing.py, or else an error, and its scores are those of answers.py."""
+"""The browser's pixels are those of preprocessor.py, or else an error, and its scores are those of answers.py."""
 
 import base64
 import io
@@ -12,23 +12,23 @@ from helpers import scene
 from PIL import Image, ImageCms, PngImagePlugin
 
 from vitkit.architecture import ProblemType
-from vitkit.deploying.site import framing_plan
-from vitkit.framing import Framing
+from vitkit.deploying.site import processor_plan
 from vitkit.heads.predictions import ranked
+from vitkit.preprocessor import Preprocessor
 
 PHOTO = scene(0).crop((0, 0, 91, 60))
-READ = """([content, framing]) =>
-    pixelsOf(new Blob([Uint8Array.from(atob(content), (byte) => byte.charCodeAt())]), framing)
+READ = """([content, processor]) =>
+    pixelsOf(new Blob([Uint8Array.from(atob(content), (byte) => byte.charCodeAt())]), processor)
         .then((pixels) => JSON.stringify([...pixels]), (error) => JSON.stringify(error.message))"""
 
 
 @pytest.fixture
 def read(page):
-    def in_browser(content, framing):
-        answer = json.loads(page.evaluate(READ, [base64.b64encode(content).decode(), framing_plan(framing)]))
-        return answer if isinstance(answer, str) else np.reshape(answer, (3, *framing.output_size))
+    def in_browser(content, processor):
+        answer = json.loads(page.evaluate(READ, [base64.b64encode(content).decode(), processor_plan(processor)]))
+        return answer if isinstance(answer, str) else np.reshape(answer, (3, *processor.output_size))
 
-    for name in "image_reading.js", "framing.js":
+    for name in "image_reading.js", "preprocessor.js":
         page.add_script_tag(content=files("vitkit.deploying").joinpath(name).read_text("utf-8"))
     return in_browser
 
@@ -44,22 +44,26 @@ def turned(orientation):
     return exif
 
 
-def test_every_framing(read):
-    framings = [Framing((24, 20), resample=each) for each in range(6)]
-    framings += [
-        Framing((70, 100)),
-        Framing(16, image_mean=[0.5], image_std=[0.5]),
-        Framing(16, 21, do_resize=False),
-        *(Framing({"shortest_edge": side}, 16, round_crop=rounds) for side in (19, 21) for rounds in (False, True)),
-        *(Framing({"max_height": 20, "max_width": 24}, (20, 24), round_crop=rounds) for rounds in (False, True)),
+def test_every_preprocessor(read):
+    processors = [Preprocessor((24, 20), resample=each) for each in range(6)]
+    processors += [
+        Preprocessor((70, 100)),
+        Preprocessor(16, image_mean=[0.5], image_std=[0.5]),
+        Preprocessor(16, 21, do_resize=False),
+        *(
+            Preprocessor({"shortest_edge": side}, 16, round_crop=rounds)
+            for side in (19, 21)
+            for rounds in (False, True)
+        ),
+        *(Preprocessor({"max_height": 20, "max_width": 24}, (20, 24), round_crop=rounds) for rounds in (False, True)),
     ]
-    for framing in framings:
+    for processor in processors:
         for image in PHOTO, PHOTO.rotate(90, expand=True):
-            gaps = np.abs(read(saved(image), framing) - framing.pixels(image))
-            assert gaps.max() <= 1 and gaps.mean() < 0.3, framing.settings()
+            gaps = np.abs(read(saved(image), processor) - processor.pixels(image))
+            assert gaps.max() <= 1 and gaps.mean() < 0.3, processor.settings()
     tall = PHOTO.resize((70, 4500), Image.Resampling.NEAREST)  # It is read in strips.
     for content in saved(tall), saved(tall.rotate(90, expand=True), exif=turned(6)):
-        assert np.abs(read(content, Framing(24)) - Framing(24).pixels(tall)).max() <= 1
+        assert np.abs(read(content, Preprocessor(24)) - Preprocessor(24).pixels(tall)).max() <= 1
 
 
 def test_files_as_people_save_them(read):
@@ -84,8 +88,8 @@ def test_files_as_people_save_them(read):
         "EXIF as text": saved(PHOTO, pnginfo=as_text),
         "16 bits": saved(Image.fromarray(np.asarray(PHOTO)[..., 0].astype(np.uint16) * 257)),
     }
-    framing = Framing(32)
-    gaps = {name: np.abs(read(each, framing) - framing.pixels(each)).mean() for name, each in contents.items()}
+    processor = Preprocessor(32)
+    gaps = {name: np.abs(read(each, processor) - processor.pixels(each)).mean() for name, each in contents.items()}
     assert {name: gap for name, gap in gaps.items() if gap > 1} == {}
 
 
@@ -111,4 +115,4 @@ def test_what_it_would_misread_is_an_error(read):
         *((saved(PHOTO, kind)[:-200], "truncated") for kind in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")),
     ]
     for content, cause in cases:
-        assert cause in read(content, Framing(16, bit_depth=12)), content[:12]
+        assert cause in read(content, Preprocessor(16, bit_depth=12)), content[:12]

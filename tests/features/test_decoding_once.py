@@ -37,7 +37,7 @@ def test_train_decodes_each_photo_once_and_sees_what_predict_does(decoded, tmp_p
     second = train("second")
     assert not decoded
     monkeypatch.setenv("VITKIT_CACHE_GIB", "0")
-    monkeypatch.setattr(examining, "_MOST_FRAMED_BYTES", 0)
+    monkeypatch.setattr(examining, "_MOST_KEPT_BYTES", 0)
     twice = train("twice")
     assert len(decoded) == 24
     for other in second, twice:

@@ -54,8 +54,10 @@ def folder(photos, tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """What the reader is asked for."""
-    read, pixels = [], vitkit.framing.Framing.pixels
-    monkeypatch.setattr(vitkit.framing.Framing, "pixels", lambda self, file: read.append(file) or pixels(self, file))
+    read, pixels = [], vitkit.preprocessor.Preprocessor.pixels
+    monkeypatch.setattr(
+        vitkit.preprocessor.Preprocessor, "pixels", lambda self, file: read.append(file) or pixels(self, file)
+    )
     return read
 
 

@@ -47,7 +47,9 @@ def unseen(tmp_path_factory):
 
 def original_of(model, data, tmp_path):
     clock = Clock(3, time.monotonic(), torch.device("cpu"))
-    return search.Search.begin(str(model), JudgingData(str(data), ReadOptions()), 1, tmp_path / "out", clock).original
+    return search.BudgetSearch.begin(
+        str(model), JudgingData(str(data), ReadOptions()), 1, tmp_path / "out", clock
+    ).original
 
 
 def judges_of(data, tmp_path, known=None, **options):

@@ -1,4 +1,4 @@
-"""The default: its framing, its two heads, its cache, and what it learns from besides labels."""
+"""The default: its preprocessing, its two heads, its cache, and what it learns from besides labels."""
 
 import json
 import shutil

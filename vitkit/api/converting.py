@@ -17,7 +17,7 @@ from .shared import Data
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tokens(Arguments):
+class TokensArgs(Arguments):
     model: Annotated[str, text("gives the values left out", "PRESET")] = "vit-base"
     image_size: ImageSize = None
     patch_size: Annotated[int | None, whole()] = None
@@ -28,8 +28,8 @@ class Tokens(Arguments):
     frames: Annotated[int, whole("also give the patch tokens of this many video frames")] = 1
 
 
-@command(Tokens, uses_torch=False)
-def tokens(args: Tokens) -> results.Costs:
+@command(TokensArgs, uses_torch=False)
+def tokens(args: TokensArgs) -> results.Costs:
     """Count a ViT's tokens, parameters and FLOPs."""
     if args.model not in PRESETS:
         raise ValueError(f"--model {args.model} is not a preset; choose among {first_few(PRESETS, 99)}")
@@ -52,7 +52,7 @@ def tokens(args: Tokens) -> results.Costs:
 
 
 @dataclass(frozen=True)
-class Optimize(ReadOptions, Arguments):
+class OptimizeArgs(ReadOptions, Arguments):
     model: Model
     data: Data
     _: KW_ONLY
@@ -68,8 +68,8 @@ class Optimize(ReadOptions, Arguments):
     device: Device = None
 
 
-@command(Optimize)
-def optimize(args: Optimize) -> results.Optimization:
+@command(OptimizeArgs)
+def optimize(args: OptimizeArgs) -> results.Optimization:
     """Find the fastest variant in an accuracy budget."""
     started = time.monotonic()
     from ..optimization import search
@@ -84,7 +84,7 @@ def optimize(args: Optimize) -> results.Optimization:
 
 
 @dataclass(frozen=True)
-class Export(Arguments):
+class ExportArgs(Arguments):
     model: Model
     _: KW_ONLY
     format: Annotated[str, choice(("transformers", "timm", "onnx", "standalone", "web"))]
@@ -93,8 +93,8 @@ class Export(Arguments):
     overwrite: Overwrite = False
 
 
-@command(Export)
-def export(args: Export) -> results.Export:
+@command(ExportArgs)
+def export(args: ExportArgs) -> results.Export:
     """Write a model for use without vitkit, and check it."""
     from ..deploying.site import export_site
     from ..deploying.standalone import export_standalone

@@ -17,7 +17,7 @@ from ..training.recipe import Recipe, get_recipe
 from ..training.settings import Choices, Options, RecipeChanges, Settings
 from . import results
 from .arguments import Arguments, command
-from .shared import Data, Speed, TrainData, data_option, optional_path
+from .shared import Data, SpeedOptions, TrainData, data_option, optional_path
 
 if TYPE_CHECKING:
     from evaluate import Metric
@@ -32,7 +32,7 @@ _RECIPE = Option(
 
 
 @dataclass(frozen=True)
-class Train(ReadOptions, Options, RecipeChanges, Choices, Arguments):
+class TrainArgs(ReadOptions, Options, RecipeChanges, Choices, Arguments):
     heading = RecipeChanges.heading
 
     data: Annotated[Any, data_option("*")] = None
@@ -43,8 +43,8 @@ class Train(ReadOptions, Options, RecipeChanges, Choices, Arguments):
     crop: Annotated[bool | None, switch("see the centre of each image, not the whole of it")] = None
 
 
-@command(Train)
-def train(args: Train) -> results.Training:
+@command(TrainArgs)
+def train(args: TrainArgs) -> results.Training:
     """Turn labelled images into a Hub-ready model folder.
 
         result = vitkit.train("photos", output="my-model")
@@ -72,11 +72,11 @@ def train(args: Train) -> results.Training:
         return results.Training(run.train(source, settings, Path(args.output), args, changes, repeated), args.output)
 
 
-def _source(args: Train, settings: Settings) -> Any:
+def _source(args: TrainArgs, settings: Settings) -> Any:
     return settings.data if args.data is None else args.data
 
 
-def _settings_of(args: Train, saved: Settings) -> tuple[Settings, dict[str, Any]]:
+def _settings_of(args: TrainArgs, saved: Settings) -> tuple[Settings, dict[str, Any]]:
     """What was given, over the settings of any earlier run; and the changes to the recipe."""
     from ..data.sources import describe, is_several
     from ..training.plan import carried_over
@@ -94,13 +94,13 @@ def _settings_of(args: Train, saved: Settings) -> tuple[Settings, dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demo(Arguments):
+class DemoArgs(Arguments):
     output: Annotated[str | Path, path("", "DIR")] = "vitkit-demo"
     overwrite: Overwrite = False
 
 
-@command(Demo)
-def demo(args: Demo) -> results.Demo:
+@command(DemoArgs)
+def demo(args: DemoArgs) -> results.Demo:
     """Train, save and reload a small model on bundled digits, offline."""
     from .digits import run_demo
 
@@ -108,7 +108,7 @@ def demo(args: Demo) -> results.Demo:
 
 
 @dataclass(frozen=True)
-class Evaluate(ReadOptions, Speed, Arguments):
+class EvaluateArgs(ReadOptions, SpeedOptions, Arguments):
     model: Model
     data: Data
     _: KW_ONLY
@@ -120,8 +120,8 @@ class Evaluate(ReadOptions, Speed, Arguments):
     skip_unreadable: SkipUnreadable = False
 
 
-@command(Evaluate)
-def evaluate(args: Evaluate) -> results.Evaluation:
+@command(EvaluateArgs)
+def evaluate(args: EvaluateArgs) -> results.Evaluation:
     """Score a model on labelled images.
 
         print(vitkit.evaluate("my-model", "test-photos").accuracy)
@@ -139,7 +139,7 @@ def evaluate(args: Evaluate) -> results.Evaluation:
     if args.train_data is not None and args.report is None:
         raise ValueError("--train-data goes with --report FILE.html; add that, or drop it")
     models = [str(each) for each in (args.model, args.against) if each is not None]
-    new, *others = classifiers = [Classifier(each, **part(args.given, Speed)) for each in models]
+    new, *others = classifiers = [Classifier(each, **part(args.given, SpeedOptions)) for each in models]
     read = partial(load_data, options=args, classes=new.labels, multi_label=task_to_score(new).is_multi_label)
     images, train_data = read(args.data), None if args.train_data is None else read(args.train_data)
     source, page = describe(args.data), optional_path(args.report)
@@ -170,7 +170,7 @@ def metric(**options: Any) -> "Metric":
 
 
 @dataclass(frozen=True)
-class Calibrate(ReadOptions, Arguments):
+class CalibrateArgs(ReadOptions, Arguments):
     model: Model
     data: Data
     _: KW_ONLY
@@ -182,8 +182,8 @@ class Calibrate(ReadOptions, Arguments):
     device: Device = None
 
 
-@command(Calibrate)
-def calibrate(args: Calibrate) -> results.Calibration:
+@command(CalibrateArgs)
+def calibrate(args: CalibrateArgs) -> results.Calibration:
     """Fit a model's scores, and the thresholds of --abstain, to labelled images."""
     if args.output is None and not Path(args.model).is_dir():
         raise ValueError(f"{args.model} is not a folder; for a model on the Hub, pass --output for a calibrated copy")
@@ -201,7 +201,7 @@ _CLASSES_TO_GIVE = replace(
 
 
 @dataclass(frozen=True)
-class Review(ReadOptions, Arguments):
+class ReviewArgs(ReadOptions, Arguments):
     data: Annotated[Any, data_option("*")] = None
     _: KW_ONLY
     report: Annotated[str | Path | None, path("also write a page on which to give the labels", "FILE.html")] = None
@@ -216,8 +216,8 @@ class Review(ReadOptions, Arguments):
     device: Device = None
 
 
-@command(Review)
-def review(args: Review) -> results.Review:
+@command(ReviewArgs)
+def review(args: ReviewArgs) -> results.Review:
     """Find wrong labels, near-duplicates and outliers, and label new photos.
 
     for issue in vitkit.review("photos").label_issues:
@@ -232,12 +232,12 @@ def review(args: Review) -> results.Review:
 
 
 @dataclass(frozen=True)
-class Inspect(ReadOptions, Arguments):
+class InspectArgs(ReadOptions, Arguments):
     data: Data
 
 
-@command(Inspect, uses_torch=False)
-def inspect(args: Inspect) -> results.Inspection:
+@command(InspectArgs, uses_torch=False)
+def inspect(args: InspectArgs) -> results.Inspection:
     """Show what train would read, and what is wrong with it."""
     from ..data.audit import audit, imbalance, warn_of_imbalance
     from ..data.sources import load_data

@@ -16,7 +16,7 @@ from ..support.common_options import Device, Model, Overwrite
 from ..support.options import Option, choice, part, path, switch, text, whole
 from . import results
 from .arguments import Arguments, command
-from .shared import JobOptions, Speed, TrainData, optional_path
+from .shared import JobOptions, SpeedOptions, TrainData, optional_path
 
 if TYPE_CHECKING:
     from ..data.inputs.sources import Inputs
@@ -37,7 +37,7 @@ DRIFT_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Predict(JobOptions, InputOptions, Speed, Arguments):
+class PredictArgs(JobOptions, InputOptions, SpeedOptions, Arguments):
     model: Model
     images: Images
     _: KW_ONLY
@@ -52,11 +52,11 @@ class Predict(JobOptions, InputOptions, Speed, Arguments):
     def driver(self) -> "Predictor":
         from ..inference.drivers import Predictor
 
-        return Predictor(str(self.model), part(self.given, Speed), self.top_k, self.abstain)
+        return Predictor(str(self.model), part(self.given, SpeedOptions), self.top_k, self.abstain)
 
 
-@command(Predict)
-def predict(args: Predict) -> results.Answers:
+@command(PredictArgs)
+def predict(args: PredictArgs) -> results.Answers:
     """Label images.
 
         print(vitkit.predict("my-model", "new-photos").labels)
@@ -79,7 +79,7 @@ def predict(args: Predict) -> results.Answers:
     return answers
 
 
-def each_answer(args: Predict, drift: "Drift") -> Iterator[Answer]:
+def each_answer(args: PredictArgs, drift: "Drift") -> Iterator[Answer]:
     """The records of `predict` as they come, in bounded memory."""
     from ..inference.answer_files import answer_file, csv_writer
     from ..inference.sorting import Sorter
@@ -106,7 +106,7 @@ def each_answer(args: Predict, drift: "Drift") -> Iterator[Answer]:
     inputs.report_passed_over()
 
 
-def _inputs(args: "Predict | Embed", has_output: bool) -> "Inputs":
+def _inputs(args: "PredictArgs | EmbedArgs", has_output: bool) -> "Inputs":
     """Outside a job."""
     from ..data.inputs.sources import Inputs
 
@@ -118,7 +118,7 @@ def _inputs(args: "Predict | Embed", has_output: bool) -> "Inputs":
     return inputs
 
 
-def _predict_job(args: Predict, output: Path) -> results.Answers:
+def _predict_job(args: PredictArgs, output: Path) -> results.Answers:
     from ..jobs.parts import StoredAnswers
 
     if args.csv or args.sort_into or args.link:
@@ -129,7 +129,7 @@ def _predict_job(args: Predict, output: Path) -> results.Answers:
     return results.Answers(StoredAnswers(output.absolute()), drift.is_found, counts, output=output)
 
 
-def _run_job(driver: "Driver", args: "Predict | Embed", output: Path) -> tuple["JobCounts", "Drift"]:
+def _run_job(driver: "Driver", args: "PredictArgs | EmbedArgs", output: Path) -> tuple["JobCounts", "Drift"]:
     from ..data.inputs.sources import Inputs
     from ..jobs.run import run_job
 
@@ -137,7 +137,7 @@ def _run_job(driver: "Driver", args: "Predict | Embed", output: Path) -> tuple["
 
 
 @dataclass(frozen=True)
-class Serve(Arguments):
+class ServeArgs(Arguments):
     model: Model
     _: KW_ONLY
     host: Annotated[str, text("0.0.0.0 lets other computers in", "HOST")] = "127.0.0.1"
@@ -145,8 +145,8 @@ class Serve(Arguments):
     device: Device = None
 
 
-@command(Serve, uses_torch=False)
-def serve(args: Serve) -> Server:
+@command(ServeArgs, uses_torch=False)
+def serve(args: ServeArgs) -> Server:
     """Open a web page and an HTTP API for a model.
 
         with vitkit.serve("my-model") as server:
@@ -158,7 +158,7 @@ def serve(args: Serve) -> Server:
 
 
 @dataclass(frozen=True)
-class Explain(ReadOptions, Arguments):
+class ExplainArgs(ReadOptions, Arguments):
     model: Model
     image: Annotated[str | Path, path("an image file", "IMAGE")]
     _: KW_ONLY
@@ -170,8 +170,8 @@ class Explain(ReadOptions, Arguments):
     device: Device = None
 
 
-@command(Explain)
-def explain(args: Explain) -> results.Explanation:
+@command(ExplainArgs)
+def explain(args: ExplainArgs) -> results.Explanation:
     """Draw where a model looked."""
     from ..data.sources import load_data
     from ..evaluation.explanation import explained, find_label, with_similar
@@ -207,7 +207,7 @@ def explain(args: Explain) -> results.Explanation:
 
 
 @dataclass(frozen=True)
-class Embed(JobOptions, InputOptions, Speed, Arguments):
+class EmbedArgs(JobOptions, InputOptions, SpeedOptions, Arguments):
     model: Model
     images: Images
     _: KW_ONLY
@@ -220,8 +220,8 @@ class Embed(JobOptions, InputOptions, Speed, Arguments):
         return output.is_dir() or not (output.exists() or output.suffix.lower() in (".parquet", ".pq"))
 
 
-@command(Embed)
-def embed(args: Embed) -> results.Embeddings:
+@command(EmbedArgs)
+def embed(args: EmbedArgs) -> results.Embeddings:
     """Write one vector per image to Parquet.
 
     `images` are as for `predict`.
@@ -232,7 +232,7 @@ def embed(args: Embed) -> results.Embeddings:
     from ..inference.drivers import Embedder
     from ..jobs.parts import StoredAnswers
 
-    driver, output = Embedder(str(args.model), part(args.given, Speed)), Path(args.output)
+    driver, output = Embedder(str(args.model), part(args.given, SpeedOptions)), Path(args.output)
     if args.is_job:
         counts, _ = _run_job(driver, args, output)
         return results.Embeddings(counts.count, driver.width, StoredAnswers(output.absolute()), counts, output=output)
@@ -252,12 +252,12 @@ def embed(args: Embed) -> results.Embeddings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cache(Arguments):
+class CacheArgs(Arguments):
     clear: Annotated[bool, switch("delete them")] = False
 
 
-@command(Cache, uses_torch=False)
-def cache(args: Cache) -> results.Cache:
+@command(CacheArgs, uses_torch=False)
+def cache(args: CacheArgs) -> results.Cache:
     """Show where encoded images and unpacked archives are kept."""
     from ..data import archives
     from ..support import store

@@ -37,7 +37,7 @@ TrainData = Annotated[Any, replace(data_option("+"), help="the model's training 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speed:
+class SpeedOptions:
     """They are also the keywords of `Classifier`."""
 
     heading = "speed"

@@ -14,7 +14,7 @@ _Folder = Annotated[str | Path, path("a model's folder", "DIR")]
 
 
 @dataclass(frozen=True)
-class Push(Arguments):
+class PushArgs(Arguments):
     folder: _Folder
     repo: Annotated[str, text("your-name/model-name", "REPO")]
     _: KW_ONLY
@@ -23,8 +23,8 @@ class Push(Arguments):
     space: Annotated[bool, switch("also publish a page that runs the model in a browser, as a static Space")] = False
 
 
-@command(Push)
-def push(args: Push) -> results.Push:
+@command(PushArgs)
+def push(args: PushArgs) -> results.Push:
     """Share a model folder on the Hugging Face Hub."""
     from ..deploying.space import built_site, space_upload
     from ..formats import registration  # noqa: F401  (so that an export loads too)
@@ -49,12 +49,12 @@ def push(args: Push) -> results.Push:
 
 
 @dataclass(frozen=True)
-class Refresh(Arguments):
+class RefreshArgs(Arguments):
     folder: _Folder
 
 
-@command(Refresh)
-def refresh(args: Refresh) -> results.Refresh:
+@command(RefreshArgs)
+def refresh(args: RefreshArgs) -> results.Refresh:
     """Replace a saved model's code with this release's; its answers stay."""
     from ..hub.refresh import refresh
 

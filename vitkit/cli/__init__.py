@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..api.arguments import COMMANDS
-from ..api.learning import Train
+from ..api.learning import TrainArgs
 from ..support.machine import keep_freed_memory
 from ..support.options import OptionError
 from ..support.text import printable
@@ -71,4 +71,4 @@ def _run(parsed: Namespace, typed: list[str]) -> printing.Output:
     atexit.register(gc.freeze)  # Python's last collections would spend most of a second on torch's objects.
     if name not in _WITHOUT_TRANSFORMERS:
         printing.hide_loading_bars()
-    return printing.train(args, typed) if isinstance(args, Train) else getattr(printing, name)(args)
+    return printing.train(args, typed) if isinstance(args, TrainArgs) else getattr(printing, name)(args)

@@ -11,7 +11,7 @@ from typing import Any
 from .. import api
 from ..api import running
 from ..api.arguments import Arguments
-from ..api.learning import Review, Train
+from ..api.learning import TrainArgs
 from ..data.options import ReadOptions
 from ..support.answers import SOME_UNREADABLE, answer_text
 from ..support.machine import CACHE_LIMIT_VARIABLE, import_torch_quickly, keep_threads_to_cores
@@ -43,7 +43,7 @@ def demo(args: Arguments) -> Output:
     yield result.metrics, lines
 
 
-def train(args: Train, typed: list[str]) -> Output:
+def train(args: TrainArgs, typed: list[str]) -> Output:
     result = api.train(**args.given)
     metrics = result.metrics
     if metrics:  # Of several processes, only the first has any.
@@ -51,7 +51,7 @@ def train(args: Train, typed: list[str]) -> Output:
         yield metrics, [*tables.training(metrics, result.output), *advice]
 
 
-def _what_to_review(args: Train, metrics: dict[str, Any]) -> list[str]:
+def _what_to_review(args: TrainArgs, metrics: dict[str, Any]) -> list[str]:
     from ..features.backbones import default_backbone
 
     if "doubtful_labels" not in metrics or args.data is None:
@@ -68,7 +68,7 @@ def _what_to_review(args: Train, metrics: dict[str, Any]) -> list[str]:
     return [f"{doubtful}. To check the labels:", f"  {shlex.join(words)}"]
 
 
-def _what_may_do_better(args: Train, typed: list[str], metrics: dict[str, Any]) -> list[str]:
+def _what_may_do_better(args: TrainArgs, typed: list[str], metrics: dict[str, Any]) -> list[str]:
     """The command as it was typed, with a time limit."""
     schedule = args.settings, args.recipe, args.epochs, args.batch_size, args.learning_rate, args.distillation
     is_open = not (args.time_limit or any(schedule) or args.classes or args.teacher)
@@ -111,7 +111,7 @@ def calibrate(args: Arguments) -> Output:
     yield result.metrics, lines
 
 
-def predict(args: running.Predict) -> Output:
+def predict(args: running.PredictArgs) -> Output:
     import_torch_quickly()
     from ..formats.opening import read_plain
     from ..heads.out_of_distribution import Drift
@@ -136,12 +136,12 @@ def _job(metrics: dict[str, Any], rows: str) -> Output:
         raise ValueError(f"{metrics['unreadable']:,} images have no answer; their rows say why, in the column `error`")
 
 
-def review(args: Review) -> Output:
+def review(args: ReviewArgs) -> Output:
     metrics = api.review(**args.given).metrics
     yield metrics, [*tables.review(metrics), "", *_after_review(args, metrics)]
 
 
-def _after_review(args: Review, metrics: dict[str, Any]) -> list[str]:
+def _after_review(args: ReviewArgs, metrics: dict[str, Any]) -> list[str]:
     if args.report is None:
         return ["--report FILE.html shows the photos, on a page where you give them their labels."]
     lines = [f"Open {args.report}. It holds thumbnails of the photos, so share it only as you would them."]
@@ -166,7 +166,7 @@ def _after_review(args: Review, metrics: dict[str, Any]) -> list[str]:
     return [*lines, "Or, after two screenfuls or so, get better suggestions for the rest:", f"  {shlex.join(again)}"]
 
 
-def serve(args: running.Serve) -> Output:
+def serve(args: running.ServeArgs) -> Output:
     """This process is ours, so it needs no second one."""
     from ..serving.server import serving, wait_for_interrupt
 
@@ -192,7 +192,7 @@ def explain(args: Arguments) -> Output:
     yield result.metrics, [f"{result.label} {result.score:.3f}", *similar, f"Wrote {result.output}"]
 
 
-def embed(args: running.Embed) -> Output:
+def embed(args: running.EmbedArgs) -> Output:
     result = api.embed(**args.given)
     if args.is_job:
         yield from _job(result.metrics, f"vectors of {result.width} numbers")

@@ -15,7 +15,7 @@ from ..support.machine import batched, map_ahead
 from ..support.store import trim_store
 from ..support.text import first_few
 from .duplicates.sketches import Sketch
-from .examining import Examiner, FramedPixels
+from .examining import DecodedPixels, Examiner
 from .files import natural_order
 from .splits import LabelledData, Split
 
@@ -38,8 +38,8 @@ class Audit:
         return np.array([self.aspects[digest] for digest in np.asarray(split.digests).tolist()])
 
 
-def audit(data: LabelledData, with_sketches: bool = False, framed: FramedPixels | None = None) -> Audit:
-    found, examiner = Audit(), Examiner(with_sketches, framed)
+def audit(data: LabelledData, with_sketches: bool = False, decoded: DecodedPixels | None = None) -> Audit:
+    found, examiner = Audit(), Examiner(with_sketches, decoded)
     depths: dict[str, dict[int, int]] = {name: {} for name in data.splits}  # of each 16-bit image, by its index
     total = sum(map(len, data.splits.values()))
     with tqdm(desc="checking images", total=total, unit="img", leave=False, delay=2) as progress:

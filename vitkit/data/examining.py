@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ..framing import DRAFT_MARGIN, Framing
 from ..image_reading import OWN_DEPTH, ImageError, image_name, read_image
+from ..preprocessor import DRAFT_MARGIN, Preprocessor
 from ..support.store import Store
 from .duplicates.sketches import COLOUR_SIDE, SIDE, Sketch
 from .group_keys import time_taken
 
 DECODED_SIDE = DRAFT_MARGIN * 224  # as for the usual backbones
-_MOST_FRAMED_BYTES = 2**29
+_MOST_KEPT_BYTES = 2**29
 _VERSION = 1  # Raise it when the reader or a sketch changes.
 
 
@@ -30,25 +30,25 @@ class Examined(NamedTuple):
 
 
 @dataclass
-class FramedPixels:
+class DecodedPixels:
     """What a model will see of the photos that have just been decoded, so that it need not decode them again."""
 
-    framing: Framing
+    processor: Preprocessor
     by_digest: dict[int, np.ndarray] = field(default_factory=dict)
 
     def keep(self, digest: int, picture: Image.Image) -> None:
-        """Only where framing the result again changes nothing, and as far as there is room."""
-        framing = self.framing
-        is_whole = framing.do_resize and (framing.pads or not framing.do_center_crop)
-        is_as_decoded = DRAFT_MARGIN * max(framing.size.values()) == DECODED_SIDE and OWN_DEPTH not in picture.info
-        has_room = len(self.by_digest) * 3 * np.prod(framing.output_size) < _MOST_FRAMED_BYTES
-        if is_whole and is_as_decoded and has_room and framing.num_channels == 3:
-            self.by_digest[digest] = framing.pixels(np.asarray(picture), "channels_last")
+        """Only where preprocessing the result again changes nothing, and as far as there is room."""
+        processor = self.processor
+        is_whole = processor.do_resize and (processor.pads or not processor.do_center_crop)
+        is_as_decoded = DRAFT_MARGIN * max(processor.size.values()) == DECODED_SIDE and OWN_DEPTH not in picture.info
+        has_room = len(self.by_digest) * 3 * np.prod(processor.output_size) < _MOST_KEPT_BYTES
+        if is_whole and is_as_decoded and has_room and processor.num_channels == 3:
+            self.by_digest[digest] = processor.pixels(np.asarray(picture), "channels_last")
 
 
 class Examiner:
-    def __init__(self, with_sketches: bool, framed: FramedPixels | None = None) -> None:
-        self._with_sketches, self._framed = with_sketches, framed
+    def __init__(self, with_sketches: bool, decoded: DecodedPixels | None = None) -> None:
+        self._with_sketches, self._decoded = with_sketches, decoded
         self._store = Store("examined", _VERSION, warns=False)
 
     def examine(self, images: list[Any]) -> list[Examined]:
@@ -67,8 +67,8 @@ class Examiner:
         except ImageError as error:
             return Examined(0, fault=str(error).removeprefix(f"{image_name(image)}: "))
         digest = digest or digest_of(image)
-        if self._framed and self._with_sketches:
-            self._framed.keep(digest, picture)
+        if self._decoded and self._with_sketches:
+            self._decoded.keep(digest, picture)
         sketch = Sketch.of(picture) if self._with_sketches else None
         return Examined(digest, picture.info.get(OWN_DEPTH), time_taken(image), picture.width / picture.height, sketch)
 

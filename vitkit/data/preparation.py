@@ -8,7 +8,7 @@ import numpy as np
 
 from .audit import Audit, audit, require_readable
 from .duplicates.finding import MOST_IMAGES, near_duplicates
-from .examining import FramedPixels
+from .examining import DecodedPixels
 from .group_keys import time_keys
 from .grouping import Grouping, group_images
 from .splits import SPLITS, LabelledData, Split
@@ -43,7 +43,7 @@ def prepare(
     skip_unreadable: bool = False,
     compared: Collection[str] = SPLITS,
     needed: Collection[str] | None = None,
-    framed: FramedPixels | None = None,
+    decoded: DecodedPixels | None = None,
 ) -> Prepared:
     """Unreadable images are an error, or else leave `data`. Near-duplicates are sought among the `compared` splits.
 
@@ -53,7 +53,7 @@ def prepare(
     if names and sum(map(len, data.splits.values())) > MOST_IMAGES:
         logger.warning(f"past {MOST_IMAGES:,} images, only identical files are grouped; --group-column can do the rest")
         names = []
-    found = audit(data, with_sketches=bool(names), framed=framed)
+    found = audit(data, with_sketches=bool(names), decoded=decoded)
     if needed is not None:
         _forgive_unreadable(data, found, needed)
     require_readable(data, found, skip_unreadable)

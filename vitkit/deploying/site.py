@@ -12,11 +12,11 @@ from PIL import Image
 from ..formats.exporting import export_draft, naming_what_is_lacking
 from ..formats.onnx_format import open_session, require_onnx
 from ..formats.opening import open_model
-from ..framing import PROCESSOR_FILE, Framing
 from ..hub.exported_card import write_exported_card
 from ..network import Network
 from ..pages.rendering import render
 from ..pages.trying import describe_model
+from ..preprocessor import PROCESSOR_FILE, Preprocessor
 from ..support.answers import STATUSES
 from ..support.outputs import write_json
 from ..support.ownership import CARD, GRAPH_FOLDER
@@ -59,10 +59,10 @@ def write_site(source: str | Path, folder: Path, name: str, file_hosts: Sequence
 
 def _checked_difference(model: Network, graph: bytes) -> float:
     """On two pictures of blotches."""
-    framing = model.image_processor
-    colours = torch.rand(2, framing.num_channels, 6, 6, generator=torch.Generator().manual_seed(0))
-    offset, gain = map(torch.from_numpy, framing.normalisation())
-    pixels = 255 * F.interpolate(colours, framing.output_size, mode="bilinear") * gain + offset
+    processor = model.image_processor
+    colours = torch.rand(2, processor.num_channels, 6, 6, generator=torch.Generator().manual_seed(0))
+    offset, gain = map(torch.from_numpy, processor.normalisation())
+    pixels = 255 * F.interpolate(colours, processor.output_size, mode="bilinear") * gain + offset
     ours = model.outputs(pixels).logits
     (theirs,) = open_session(graph).run(["logits"], {"pixel_values": pixels.expand(-1, 3, -1, -1).contiguous().numpy()})
     gap = (torch.from_numpy(theirs) - ours).abs().max().item()
@@ -82,7 +82,7 @@ def _plan(model: Network, folder: Path) -> dict[str, Any]:
         "labels": model.config.labels,
         "problemType": model.config.problem_type,
         "statuses": STATUSES,
-        "framing": framing_plan(model.image_processor),
+        "processor": processor_plan(model.image_processor),
     }
 
 
@@ -91,17 +91,17 @@ def _download(folder: Path, file: str) -> dict[str, Any]:
     return {"file": file, "bytes": len(content), "checksum": zlib.crc32(content)}
 
 
-def framing_plan(framing: Framing) -> dict[str, Any]:
-    """What framing.js needs to know."""
-    offset, gain = framing.normalisation()
+def processor_plan(processor: Preprocessor) -> dict[str, Any]:
+    """What preprocessor.js needs to know."""
+    offset, gain = processor.normalisation()
     return {
-        "size": framing.size if framing.do_resize else None,
-        "crops": framing.do_center_crop,
-        "roundsCrop": framing.round_crop,
-        "output": list(framing.output_size),
-        "filter": Image.Resampling(framing.resample).name.lower(),
-        "isGrey": framing.num_channels == 1,
-        "bitDepth": framing.bit_depth,
+        "size": processor.size if processor.do_resize else None,
+        "crops": processor.do_center_crop,
+        "roundsCrop": processor.round_crop,
+        "output": list(processor.output_size),
+        "filter": Image.Resampling(processor.resample).name.lower(),
+        "isGrey": processor.num_channels == 1,
+        "bitDepth": processor.bit_depth,
         "offset": _for_rgb(offset.ravel().tolist()),
         "gain": _for_rgb(gain.ravel().tolist()),
     }
@@ -121,17 +121,17 @@ def _config(model: Network) -> dict[str, Any]:
     }
 
 
-def _preprocessing(framing: Framing) -> dict[str, Any]:
+def _preprocessing(processor: Preprocessor) -> dict[str, Any]:
     """In the terms of transformers.js."""
-    mean, std = framing.statistics()
-    height, width = framing.output_size
-    side = max(framing.resized_size)
+    mean, std = processor.statistics()
+    height, width = processor.output_size
+    side = max(processor.resized_size)
     return {
         "image_processor_type": "ViTImageProcessor",
-        "do_resize": framing.do_resize,
-        "size": {"shortest_edge": side, "longest_edge": side} if framing.pads else framing.size,
+        "do_resize": processor.do_resize,
+        "size": {"shortest_edge": side, "longest_edge": side} if processor.pads else processor.size,
         "resample": Image.Resampling.LANCZOS,  # Its other filters do not smooth a photo before they shrink it.
-        "do_center_crop": framing.do_center_crop,
+        "do_center_crop": processor.do_center_crop,
         "crop_size": {"height": height, "width": width},
         "do_rescale": True,
         "rescale_factor": 1 / 255,

@@ -18,7 +18,7 @@ from .site import PAGE, write_site
 # The Hub sends a browser on to these for a large file.
 _FILE_HOSTS = "https://huggingface.co", "https://*.huggingface.co", "https://*.hf.co"
 _NEW_CARD, _NEW_PAGE = b"spaces-config-reference", b"Welcome to your static Space!"  # in what a new Space starts with
-_GRADIO_SIGN = b"# Written by `vitkit push --space`."
+_GRADIO_MARK = b"# Written by `vitkit push --space`."
 _GRADIO_FILES = re.compile(r"app\.py|requirements\.txt|(model|vitkit)/.*")
 
 
@@ -63,7 +63,7 @@ def _starting_files(space: Remote) -> set[str]:
 
 def _gradio_app(space: Remote) -> set[str]:
     """What 0.2 pushed. Left behind, its copy of the model would go on publishing a record of each training photo."""
-    is_ours = "app.py" in space.files and space.read("app.py").startswith(_GRADIO_SIGN)
+    is_ours = "app.py" in space.files and space.read("app.py").startswith(_GRADIO_MARK)
     return set(filter(_GRADIO_FILES.fullmatch, space.files)) if is_ours else set()
 
 

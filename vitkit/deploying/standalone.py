@@ -15,7 +15,7 @@ _SOURCES = {
     "predict.py": "deploying/standalone_script.py",
     "answers.py": "support/answers.py",
     "files.py": "data/files.py",
-    "framing.py": "framing.py",
+    "preprocessor.py": "preprocessor.py",
     "image_files.py": "support/image_files.py",
     "image_reading.py": "image_reading.py",
     "predictions.py": "heads/predictions.py",

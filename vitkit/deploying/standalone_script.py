@@ -8,9 +8,9 @@ from typing import Any
 
 from ..data.files import expand_folders
 from ..formats.runtime import import_onnxruntime
-from ..framing import Framing
 from ..heads.predictions import ranked
 from ..image_reading import ImageError
+from ..preprocessor import Preprocessor
 from ..support.answers import SOME_UNREADABLE, STATUSES, Answer
 
 
@@ -36,13 +36,13 @@ def main() -> None:
     status_rule = open_graph(status_graph) if abstains else None
     notes = session.get_modelmeta().custom_metadata_map
     labels, task, settings = (json.loads(notes[name]) for name in ("labels", "problem_type", "preprocessing"))
-    framing = Framing.of(settings)
-    offset, gain = framing.normalisation()
+    processor = Preprocessor.of(settings)
+    offset, gain = processor.normalisation()
 
     failures = 0
     for path in expand_folders(args.paths, {}):
         try:
-            pixel_values = framing.pixels(path)[None] * gain + offset
+            pixel_values = processor.pixels(path)[None] * gain + offset
             logits, pooled = session.run(["logits", "pooled"], {"pixel_values": pixel_values})
             record = Answer(path=path, predictions=ranked(logits, labels, task, args.top_k)[0])
             if status_rule:

@@ -60,9 +60,9 @@ function crc32(bytes) {
 
 // A line of `vitkit predict --json`, without its path.
 async function answer(file) {
-  const { output, offset, gain } = plan.framing;
+  const { output, offset, gain } = plan.processor;
   const area = output[0] * output[1];
-  const pixels = await pixelsOf(file, plan.framing);
+  const pixels = await pixelsOf(file, plan.processor);
   const values = Float32Array.from(pixels, (value, i) => value * gain[Math.floor(i / area)] + offset[Math.floor(i / area)]);
   const outputs = await model.run({ pixel_values: new ort.Tensor(values, [1, 3, ...output]) });
   const record = { predictions: ranked([...outputs.logits.data]) };

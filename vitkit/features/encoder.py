@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from ..data.examining import FramedPixels
+from ..data.examining import DecodedPixels
 from ..data.splits import Split
 from ..heads.features import Features
 from ..image_processing import VitkitImageProcessor
@@ -20,9 +20,8 @@ from ..inference.streaming import rows_for
 from ..modeling import ViTForImageClassification
 from ..support.machine import batched
 from ..support.store import RECORDS_A_SHARD, Store, trim_store
+from .views import ZOOMS
 
-_ZOOMS = {"zoomed": 0.8, "close": 0.6}  # the share of each side that is seen
-VIEWS = "whole", "mirrored", *_ZOOMS
 _FEWEST_TIMED = 16
 _VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
 _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
@@ -35,10 +34,10 @@ class Encoder:
         device: torch.device,
         exact: bool = False,
         tokens_before: int | None = None,
-        framed: FramedPixels | None = None,
+        decoded: DecodedPixels | None = None,
     ) -> None:
         """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
-        self.backbone, self.device, self._tokens_before, self._framed = backbone, device, tokens_before, framed
+        self.backbone, self.device, self._tokens_before, self._decoded = backbone, device, tokens_before, decoded
         config = backbone.config
         summary_shape = config.num_hidden_layers, config.summary_count, config.hidden_size
         self.record = np.dtype(
@@ -78,9 +77,9 @@ class Encoder:
     def run(self, images: Split, view: str) -> Iterator[EngineOutputs]:
         """Past the store."""
         start, processor = time.monotonic(), self._processor(view)
-        if self._framed and self._framed.by_digest and self._framed.framing.settings() == processor.settings():
+        if self._decoded and self._decoded.by_digest and self._decoded.processor.settings() == processor.settings():
             images = Split.of(
-                map(self._framed.by_digest.pop, np.asarray(images.digests).tolist(), images), images.labels
+                map(self._decoded.by_digest.pop, np.asarray(images.digests).tolist(), images), images.labels
             )
         for row in rows_for(images, self._engine, processor, mirrored=view == "mirrored"):
             self.encoded += 1
@@ -98,9 +97,9 @@ class Encoder:
 
     def _processor(self, view: str) -> VitkitImageProcessor:
         processor = self.backbone.image_processor
-        if view not in _ZOOMS:
+        if view not in ZOOMS:
             return processor
-        larger = {name: round(side / _ZOOMS[view]) for name, side in processor.size.items()}
+        larger = {name: round(side / ZOOMS[view]) for name, side in processor.size.items()}
         return processor.changed(size=larger, crop_size=processor.output_size, do_center_crop=True)
 
     @cached_property

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 
 from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
-from ..framing import PROCESSOR_FILE, Framing
 from ..head import migrate_heads
 from ..network import ACTIVATIONS, Network
+from ..preprocessor import PROCESSOR_FILE, Preprocessor
 from ..repository import ADAPTER_CONFIG, State, expanded, find_file, read_config, read_json, read_tensors
 from ..support.outputs import write_json
 from ..support.ownership import INT8_GRAPH
@@ -79,7 +79,7 @@ def _open_plain(source: str | Path) -> Network | None:
     described = read_plain(source)
     if described is None:
         return None
-    architecture, framing = described
+    architecture, processor = described
     with torch.device("meta"):
         model = Network(architecture)
     state = read_tensors(Path(expanded(source), "model.safetensors"))
@@ -87,7 +87,7 @@ def _open_plain(source: str | Path) -> Network | None:
     if _shapes(state) != _shapes(model.state_dict()):
         return None
     model.load_state_dict({name: tensor.float() for name, tensor in state.items()}, assign=True)
-    model.image_processor = framing
+    model.image_processor = processor
     return model
 
 
@@ -105,7 +105,7 @@ def read_architecture(source: str | Path) -> Architecture:
     return Checkpoint.find(expanded(source)).changed_config({})[0]
 
 
-def read_framing(source: str | Path) -> Framing:
+def read_processor(source: str | Path) -> Preprocessor:
     if described := read_plain(source):
         return described[1]
     from .registration import VitkitImageProcessor
@@ -113,21 +113,21 @@ def read_framing(source: str | Path) -> Framing:
     return VitkitImageProcessor.from_pretrained(source)
 
 
-def read_plain(source: str | Path) -> tuple[Architecture, Framing] | None:
+def read_plain(source: str | Path) -> tuple[Architecture, Preprocessor] | None:
     """What a folder holds, if it opens without transformers."""
     folder = Path(expanded(source))
     has_files = all((folder / name).is_file() for name in ("config.json", PROCESSOR_FILE, "model.safetensors"))
     if not has_files or (folder / ADAPTER_CONFIG).exists():
         return None
-    settings, processor = read_json(folder / "config.json"), read_json(folder / PROCESSOR_FILE)
-    if (settings.get("model_type"), processor.get("image_processor_type")) != ("vitkit", "VitkitImageProcessor"):
+    settings, preprocessing = read_json(folder / "config.json"), read_json(folder / PROCESSOR_FILE)
+    if (settings.get("model_type"), preprocessing.get("image_processor_type")) != ("vitkit", "VitkitImageProcessor"):
         return None
     try:
-        architecture, framing = _SavedArchitecture(settings), Framing.of(processor)
-        is_ordinary = architecture.hidden_act in ACTIVATIONS and framing.num_channels == architecture.num_channels
+        architecture, processor = _SavedArchitecture(settings), Preprocessor.of(preprocessing)
+        is_ordinary = architecture.hidden_act in ACTIVATIONS and processor.num_channels == architecture.num_channels
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
-    return (architecture, framing) if is_ordinary else None
+    return (architecture, processor) if is_ordinary else None
 
 
 class _SavedArchitecture(Architecture):

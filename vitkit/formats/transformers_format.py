@@ -9,9 +9,9 @@ import transformers
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..architecture import Architecture
-from ..framing import Framing
 from ..head import HEAD_PARTS
 from ..modeling import ViTForImageClassification
+from ..preprocessor import Preprocessor
 from ..repository import State
 from ..support.outputs import write_json
 from . import timm_format
@@ -194,7 +194,7 @@ def _save(model: ViTForImageClassification, folder: Path) -> None:
     _save_processor(model.image_processor, folder)
 
 
-def _save_processor(processor: Framing, folder: Path) -> None:
+def _save_processor(processor: Preprocessor, folder: Path) -> None:
     stock_processor = transformers.BitImageProcessor if processor.crop_size else transformers.ViTImageProcessor
     steps = processor.settings() | {"do_center_crop": processor.do_center_crop}
     del steps["round_crop"], steps["bit_depth"]

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from ..architecture import PRECISION_KEY
-from ..framing import PROCESSOR_FILE
+from ..preprocessor import PROCESSOR_FILE
 from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, expanded, has_weights, read_json, read_tensors
 from ..support.outputs import write_json
 from ..support.ownership import (

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from ..architecture import Architecture
-from ..formats.opening import int8_graph, open_model, optimized_precision, read_architecture, read_framing
-from ..framing import Framing
+from ..formats.opening import int8_graph, open_model, optimized_precision, read_architecture, read_processor
 from ..heads.abstainer import Abstainer
 from ..heads.out_of_distribution import Drift
 from ..heads.predictions import ranked
 from ..heads.tasks import task_if_any
 from ..image_reading import ImageError, each_image
+from ..preprocessor import Preprocessor
 from ..repository import expanded
 from ..support.answers import USUAL_TOP_K
 from ..support.machine import fast_half_precision, pick_device
@@ -56,7 +56,7 @@ class Classifier:
         self.source, self._gpu_decode = name_or_folder, gpu_decode
         self.engine: Engine
         self._architecture: Architecture
-        self.framing: Framing
+        self.processor: Preprocessor
         chosen = optimized_precision(name_or_folder)
         if (precision or chosen) == "int8":
             self._open_graph(device, batch_size, compile)
@@ -66,7 +66,7 @@ class Classifier:
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
         self.labels: list[str] = self._architecture.labels
         self.task = task_if_any(self._architecture)
-        self.channels = self.framing.num_channels
+        self.channels = self.processor.num_channels
 
     def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
         source, graph = self.source, int8_graph(self.source)
@@ -74,8 +74,8 @@ class Classifier:
             raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
         if compile:
             logger.warning(f"{source} is int8, which ONNX Runtime runs, so --compile has no effect")
-        self._architecture, self.framing = read_architecture(source), read_framing(source)
-        self.engine = OnnxEngine(graph, self.framing, batch_size)
+        self._architecture, self.processor = read_architecture(source), read_processor(source)
+        self.engine = OnnxEngine(graph, self.processor, batch_size)
 
     def _open_model(
         self, device: torch.device, asked: str | None, chosen: str, batch_size: int | None, compile: bool
@@ -84,7 +84,7 @@ class Classifier:
             logger.info(f"{self.source} was optimised for bf16, which this device lacks; computing in fp32")
             chosen = "fp32"
         model = open_model(self.source)
-        self._architecture, self.framing = model.config, model.image_processor
+        self._architecture, self.processor = model.config, model.image_processor
         self.engine = engine_for(model, device, asked or chosen, compile, batch_size)
 
     @cached_property
@@ -121,7 +121,7 @@ class Classifier:
             yield from zip(batch.sources, batch.results(answer), strict=True)
 
     def batches(self, images: Iterable[Any]) -> Iterator[OutputBatch]:
-        return stream_batches(self.engine, self.framing, images, self._gpu_decode)
+        return stream_batches(self.engine, self.processor, images, self._gpu_decode)
 
     def answers(
         self, outputs: EngineOutputs, top_k: int, abstainer: Abstainer | None, drift: Drift | None = None
@@ -139,5 +139,5 @@ class Classifier:
         return all_readable(with_progress(self.batches(split), title, len(split)), split)
 
     def logits_and_pooled(self, split: "Split", title: str) -> tuple[np.ndarray, np.ndarray]:
-        outputs = outputs_for(split, self.engine, self.framing, title)
+        outputs = outputs_for(split, self.engine, self.processor, title)
         return outputs.logits.numpy(), outputs.pooled.numpy()

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, cast
 
 from ..data.inputs import Input
 from ..formats.opening import open_model, optimized_precision, read_architecture
-from ..framing import Framing
 from ..heads.abstainer import Abstainer
 from ..heads.out_of_distribution import Drift
 from ..heads.tasks import task_if_any
 from ..image_reading import ImageError, image_name
+from ..preprocessor import Preprocessor
 from ..support.answers import Answer
 from ..support.machine import pick_device
 from .classifier import Classifier
@@ -120,7 +120,7 @@ class Embedder(Driver):
         return {"the command": "embed", "--precision": self.speed.get("precision", "fp32")}
 
     @cached_property
-    def _opened(self) -> tuple[Engine, Framing]:
+    def _opened(self) -> tuple[Engine, Preprocessor]:
         model = open_model(self.model, head="unused")
         options = {name: value for name, value in self.speed.items() if name not in ("device", "gpu_decode")}
         return engine_for(model, pick_device(self.speed.get("device")), **options), model.image_processor

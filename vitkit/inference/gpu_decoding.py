@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from PIL import ExifTags, Image, JpegImagePlugin
 from torch import Tensor
 
-from ..framing import Framing
+from ..preprocessor import Preprocessor
 
 _MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 _MOST_PIXELS = 4_000_000  # Beyond this, a CPU decoding at reduced size is the cheaper way.
@@ -35,7 +35,7 @@ def _jpeg_decoder() -> Callable[..., Any]:
 
 
 class DeviceDecoder:
-    def __init__(self, processor: Framing, device: torch.device) -> None:
+    def __init__(self, processor: Preprocessor, device: torch.device) -> None:
         if processor.num_channels != 3 or processor.resample not in _MODES:
             raise ValueError("--gpu-decode needs an RGB model with bilinear or bicubic resizing; drop the flag")
         self.processor, self.device, self.trusted = processor, device, True

@@ -11,7 +11,7 @@ from torch import Tensor
 from .engines import EngineOutputs
 
 T = TypeVar("T")
-_SIGNS = "out of memory", "outofmemory", "can't allocate memory", "not enough memory", "bad_alloc"
+_MESSAGES = "out of memory", "outofmemory", "can't allocate memory", "not enough memory", "bad_alloc"
 logger = logging.getLogger("vitkit")
 
 
@@ -29,7 +29,7 @@ class MemoryGuard:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not (isinstance(error, MemoryError) or any(sign in repr(error).lower() for sign in _SIGNS)):
+                if not (isinstance(error, MemoryError) or any(each in repr(error).lower() for each in _MESSAGES)):
                     raise
                 if self.pieces >= batch_size or not self.may_retry:
                     raise MemoryError(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..framing import Framing
 from ..image_reading import ImageError
+from ..preprocessor import Preprocessor
 from ..support.machine import batched, map_ahead
 from .engines import Engine, EngineOutputs
 from .gpu_decoding import DeviceDecoder
@@ -35,7 +35,7 @@ class OutputBatch:
 
 
 def stream_batches(
-    engine: Engine, processor: Framing, sources: Iterable[Any], gpu_decode: bool = False, mirrored: bool = False
+    engine: Engine, processor: Preprocessor, sources: Iterable[Any], gpu_decode: bool = False, mirrored: bool = False
 ) -> Iterator[OutputBatch]:
     decoder = DeviceDecoder(processor, engine.device) if gpu_decode else None
 
@@ -79,12 +79,14 @@ def with_progress(batches: Iterable[OutputBatch], title: str, total: int) -> Ite
             bar.update(len(batch.sources))
 
 
-def rows_for(split: "Split", engine: Engine, processor: Framing, mirrored: bool = False) -> Iterator[EngineOutputs]:
+def rows_for(
+    split: "Split", engine: Engine, processor: Preprocessor, mirrored: bool = False
+) -> Iterator[EngineOutputs]:
     for outputs in all_readable(stream_batches(engine, processor, split, mirrored=mirrored), split):
         yield from outputs.rows()
 
 
-def outputs_for(split: "Split", engine: Engine, processor: Framing, title: str) -> EngineOutputs:
+def outputs_for(split: "Split", engine: Engine, processor: Preprocessor, title: str) -> EngineOutputs:
     """Of the whole split, without holding any twice."""
     whole, start = EngineOutputs(), 0
     for outputs in all_readable(with_progress(stream_batches(engine, processor, split), title, len(split)), split):

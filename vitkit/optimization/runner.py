@@ -87,14 +87,14 @@ class Runner:
 
 
 @dataclass(frozen=True)
-class Speed:
+class Timing:
     images_per_second: float
     speed_range: tuple[float, float]
     speedup: float  # over the exact model
     faster: bool  # in all rounds but one, and by more than noise
 
 
-def race(runner: Runner, exact: Runner) -> Speed:
+def race(runner: Runner, exact: Runner) -> Timing:
     """Time the two in turns, so that a change in the machine's load falls on both."""
     own, exact_rates = [], []
     for _ in range(_ROUNDS):
@@ -102,4 +102,4 @@ def race(runner: Runner, exact: Runner) -> Speed:
         exact_rates.append(own[-1] if runner is exact else exact.rate())
     ratios = np.sort(np.divide(own, exact_rates))
     # Other work only ever slows a round down, and not both alike, so the best rounds are compared.
-    return Speed(statistics.median(own), (min(own), max(own)), max(own) / max(exact_rates), bool(ratios[1] > _NOISE))
+    return Timing(statistics.median(own), (min(own), max(own)), max(own) / max(exact_rates), bool(ratios[1] > _NOISE))

@@ -22,7 +22,7 @@ from ..training.time_limit.clock import Clock
 from .budget import Loss
 from .judges import FEWEST_IMAGES, JudgedOn, JudgingData
 from .reshaping import Reshaper
-from .runner import Runner, Speed, lower_precisions, race
+from .runner import Runner, Timing, lower_precisions, race
 from .shapes import Original, Shape
 
 _SHARE_FOR_EXACT = 0.45  # of the time, at most
@@ -35,7 +35,7 @@ logger = logging.getLogger("vitkit")
 class Candidate:
     shape: Shape
     precision: str
-    speed: Speed
+    speed: Timing
     loss: Loss | None = None  # None if it was too slow to be worth judging
     fits: bool = False
     int8_graph: bytes | None = None
@@ -65,7 +65,7 @@ def optimize(
     require_apart(output, [*data.paths, *model_paths(source)])
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
     with output_folder(output, overwrite, files, inputs=[source, *data.paths]) as folder:
-        search = Search.begin(source, data, max_drop, output, clock)
+        search = BudgetSearch.begin(source, data, max_drop, output, clock)
         search.run()
         winner, record = search.best, search.record()
         with folder.replacing() as draft:
@@ -78,7 +78,7 @@ def optimize(
 
 
 @dataclass
-class Search:
+class BudgetSearch:
     original: Original
     exact: Runner
     max_drop: float
@@ -89,7 +89,7 @@ class Search:
     ran_out: bool = False
 
     @classmethod
-    def begin(cls, source: str, data: JudgingData, max_drop: float, output: Path, clock: Clock) -> "Search":
+    def begin(cls, source: str, data: JudgingData, max_drop: float, output: Path, clock: Clock) -> "BudgetSearch":
         """Choose the images, and get the exact model's answers to as many as the time allows."""
         with clock.paused():  # It may be a download.
             model = open_model(source, as_transformers=True, token_merging=0)

@@ -159,7 +159,7 @@ def _splits_to_review(data: LabelledData, asked: str | None, source: str) -> lis
 def encoder_for(
     model: str, data: LabelledData, device: str | None, bit_depth: int | None = None, pads: bool = False
 ) -> Encoder:
-    """Built as `train` builds it, so that the cache serves both. A trained model keeps its own framing."""
+    """Built as `train` builds it, so that the cache serves both. A trained model keeps its own preprocessing."""
     if model in PRESETS:
         raise ValueError(f"review needs pretrained weights, and {model} has none; drop --model")
     was_trained = find_file(model, TRAINING_SET) is not None

@@ -15,7 +15,7 @@ from ..pages.rendering import render
 from ..support.answers import USUAL_TOP_K
 from .admission import MOST_BYTES, MOST_MEGABYTES, MOST_WAITING, TOO_LARGE, Admission, require_own_site
 from .answering import Answerer
-from .hub_api import Error, Inputs, Prediction, first_fault
+from .hub_api import Error, HubPrediction, JsonBody, first_fault
 
 _TOP_K = Query(ge=1, description="How many labels to give. A multi-label model gives more if more apply.")
 _REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -26,7 +26,7 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 _BODIES = {
     "image/*": {"schema": {"type": "string", "format": "binary", "description": "An image file's bytes."}},
-    "application/json": {"schema": {"$ref": "#/components/schemas/Inputs"}},
+    "application/json": {"schema": {"$ref": "#/components/schemas/JsonBody"}},
 }
 
 
@@ -48,7 +48,7 @@ def build_app(answerer: Answerer, description: dict[str, Any], is_local: bool) -
 
     @app.post(
         "/predict",
-        response_model=list[Prediction],
+        response_model=list[HubPrediction],
         response_model_exclude_none=True,
         response_description="The labels, best first.",
         responses=_REFUSALS,
@@ -89,8 +89,8 @@ def _add_fixed(app: FastAPI, path: str, response: Response) -> None:
 
 def _schema(app: FastAPI) -> dict[str, Any]:
     """FastAPI does not know the JSON body, since the route reads that itself."""
-    schema, inputs = app.openapi(), Inputs.model_json_schema(ref_template="#/components/schemas/{model}")
-    schema["components"]["schemas"] |= inputs.pop("$defs") | {"Inputs": inputs}
+    schema, inputs = app.openapi(), JsonBody.model_json_schema(ref_template="#/components/schemas/{model}")
+    schema["components"]["schemas"] |= inputs.pop("$defs") | {"JsonBody": inputs}
     return schema
 
 

@@ -33,7 +33,7 @@ class Batcher:
         self._runners = ThreadPoolExecutor(self._most_running)
         self._waiting: deque[_Waiting] = deque()
         self._running = self._decoding = 0
-        shape = classifier.channels, *classifier.framing.output_size
+        shape = classifier.channels, *classifier.processor.output_size
         warm_up(classifier.engine, torch.zeros(self._cores, *shape, dtype=torch.uint8))
 
     async def outputs(self, image: bytes) -> EngineOutputs:
@@ -41,7 +41,7 @@ class Batcher:
         loop = asyncio.get_running_loop()
         self._decoding += 1
         try:
-            pixels = await self.on_decoder(self._classifier.framing.pixels, image)
+            pixels = await self.on_decoder(self._classifier.processor.pixels, image)
         finally:
             self._decoding -= 1
         started: asyncio.Future[_Place] = loop.create_future()

@@ -28,12 +28,12 @@ class Parameters(BaseModel):
     )
 
 
-class Inputs(BaseModel):
+class JsonBody(BaseModel):
     inputs: str = Field(description="The image's bytes in base64. No URL is fetched, and no path is opened.")
     parameters: Parameters | None = None
 
 
-class Prediction(BaseModel):
+class HubPrediction(BaseModel):
     label: str = Field(description="The name of a class.")
     score: float = Field(description="Its probability, or for a regression model its value.")
     applies: bool | None = Field(None, description="From a multi-label model: whether the score is above 0.5.")
@@ -58,7 +58,7 @@ def image_and_parameters(body: bytes) -> tuple[bytes, Parameters]:
 
 def _from_json(body: bytes) -> tuple[bytes, Parameters]:
     try:
-        request = Inputs.model_validate_json(body)
+        request = JsonBody.model_validate_json(body)
         encoded = re.sub(r"^data:[^,]*,|\r?\n", "", request.inputs)
         return base64.b64decode(encoded, validate=True), request.parameters or Parameters()
     except ValidationError as error:

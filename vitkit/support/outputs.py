@@ -277,7 +277,7 @@ def writing(target: Path) -> Iterator[None]:
         said = str(error).strip().partition("\n")[0]
         if isinstance(error, OSError) and error.errno not in _DISK_FAULTS:
             raise
-        if isinstance(error, RuntimeError) and not any(sign in said for sign in _TORCH_DISK_FAULTS):
+        if isinstance(error, RuntimeError) and not any(words in said for words in _TORCH_DISK_FAULTS):
             raise
         cure = "check the disk's free space and permissions"
         if isinstance(error, PermissionError):

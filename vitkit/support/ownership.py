@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..framing import PROCESSOR_FILE
+from ..preprocessor import PROCESSOR_FILE
 from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, SHIPPED, expanded, is_our_code
 from ..repository import TRAINING_SET as TRAINING_SET
 
@@ -24,7 +24,7 @@ JOB_RECORD = ".vitkit-job.json"  # marks the folder of a large job
 MODEL_FILES = "config.json", PROCESSOR_FILE, "model.safetensors", *SHIPPED
 WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 CHECKPOINT = re.compile(r"checkpoint-\d+")
-_CARD_SIGNS = b"It was trained with vitkit", b"`vitkit optimize` chose"
+_CARD_MARKS = b"It was trained with vitkit", b"`vitkit optimize` chose"
 
 
 def owned_in_folder(folder: Path) -> set[str]:
@@ -83,7 +83,7 @@ def digest(file: Path) -> str:
 
 
 def is_our_card(content: bytes) -> bool:
-    return any(sign in content for sign in _CARD_SIGNS)
+    return any(mark in content for mark in _CARD_MARKS)
 
 
 def _recognised(folder: Path, names: set[str]) -> set[str]:

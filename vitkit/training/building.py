@@ -5,7 +5,7 @@ import statistics
 from contextlib import suppress
 from typing import Any
 
-from ..data.examining import FramedPixels
+from ..data.examining import DecodedPixels
 from ..data.splits import LabelledData, Split
 from ..formats.opening import open_model, read_architecture
 from ..formats.registration import ViTConfig, ViTForImageClassification
@@ -46,15 +46,15 @@ def build_model(
     return model
 
 
-def room_for_pixels(settings: Settings, model: str, searches: bool) -> FramedPixels | None:
-    """In the framing that `build_model` will choose, unless the images call for another."""
+def room_for_pixels(settings: Settings, model: str, searches: bool) -> DecodedPixels | None:
+    """In the preprocessing that `build_model` will choose, unless the images call for another."""
     if searches:  # A search plans by the time that its first images take, which must include their decoding.
         return None
     if settings.method not in ("auto", "head") or settings.image_size or model in PRESETS or settings.data is None:
         return None
     with suppress(OSError, ValueError):  # `build_model` says what is wrong with it.
         if processor := Checkpoint.find(model).processor():
-            return FramedPixels(
+            return DecodedPixels(
                 processor.whole(bool(settings.pad)) if settings.pad or processor.do_center_crop else processor
             )
     return None
@@ -68,7 +68,7 @@ def _bit_depth(found: int | None, known: int) -> int:
 
 
 def _is_worth_cropping(data: LabelledData, processor: VitkitImageProcessor) -> bool:
-    if processor.pads:  # A trained model's own framing, which cuts nothing off
+    if processor.pads:  # A trained model's own preprocessing, which cuts nothing off
         return True
     if "train" in data.splits and _typical_side(data.splits["train"]) < min(processor.output_size) / 2:
         logger.info("the images are thumbnails, so they are resized whole, without a centre crop")

@@ -12,7 +12,7 @@ from ..data.audit import Audit, content_hash
 from ..data.duplicates.fingerprints import fingerprints_of
 from ..data.duplicates.links import members
 from ..data.duplicates.sketches import Sketch
-from ..data.examining import FramedPixels
+from ..data.examining import DecodedPixels
 from ..data.guesses import require_checked_classes
 from ..data.holdout import held_out_indices
 from ..data.preparation import Prepared, prepare
@@ -42,7 +42,7 @@ class TrainingData:
     aspects: np.ndarray = field(default_factory=lambda: np.ones(1))  # of the training images: width over height
     fingerprints: np.ndarray | None = None  # of the training images, or of a sample
     teacher_has_learnt: np.ndarray | None = None  # digests, if it can tell
-    framed: FramedPixels | None = None
+    decoded: DecodedPixels | None = None
 
     @property
     def needs_padding(self) -> bool:
@@ -59,12 +59,12 @@ class TrainingData:
 
 
 def read_inputs(
-    source: Any, settings: Settings, room_for_pixels: Callable[[], FramedPixels | None] = lambda: None
+    source: Any, settings: Settings, room_for_pixels: Callable[[], DecodedPixels | None] = lambda: None
 ) -> TrainingData:
     if source is None:
         return TrainingData(LabelledData(named_classes=settings.classes), None, {}, {})
     reading = settings.reading
-    if not settings.finds_occasions:
+    if not settings.finds_groups:
         reading = replace(reading, group_column=reading.group_column or "none")
     data = load_data(source, reading, settings.classes or ())
     data.named_classes = settings.classes
@@ -75,8 +75,8 @@ def read_inputs(
     if settings.unlabelled:
         data.splits["unlabelled"] = load_unlabelled(settings.unlabelled)
     compared = ("train", "validation") if settings.groups_near_duplicates else ()
-    framed = room_for_pixels()  # It may ask the Hub, so only once the data has been found.
-    prepared = prepare(data, settings.skip_unreadable, compared, framed=framed)
+    decoded = room_for_pixels()  # It may ask the Hub, so only once the data has been found.
+    prepared = prepare(data, settings.skip_unreadable, compared, decoded=decoded)
     found = prepared.audit
     for warning in found.warnings:
         logger.warning(warning)
@@ -96,7 +96,7 @@ def read_inputs(
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())
     logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
     alike = _count_near_duplicates(prepared)
-    basis = _choose_what_to_score(data, prepared, settings.finds_occasions)
+    basis = _choose_what_to_score(data, prepared, settings.finds_groups)
     sketches, teacher_has_learnt = _sketches_of(data.splits["train"], found), None
     if settings.teacher:
         teacher, seen = str(settings.teacher), sketches | _sketches_of(data.splits.get("validation"), found)
@@ -113,7 +113,7 @@ def read_inputs(
         aspects=found.aspects_of(data.splits["train"]),
         fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]),
         teacher_has_learnt=teacher_has_learnt,
-        framed=framed,
+        decoded=decoded,
     )
 
 

@@ -32,7 +32,7 @@ def are_words(classes: list[str]) -> bool:
 
 
 def names_for(settings: Settings, classes: list[str], allow_pickle: bool) -> "ClassNames | None":
-    is_wanted = settings.classes or settings.effort.names
+    is_wanted = settings.classes or settings.uses_names
     return ClassNames(str(settings.model), classes, allow_pickle) if is_wanted else None
 
 

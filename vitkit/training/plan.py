@@ -11,12 +11,11 @@ import torch
 from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
 from ..support.presets import PRESETS
 from ..support.text import first_few
-from .effort import Effort
 from .methods import get_method
 from .methods.base import Method
 from .names import has_text_tower, require_text_tower
 from .recipe import Recipe
-from .settings import Settings
+from .settings import SEARCHED, Settings
 
 _FULL_FROM = 2000  # training images; with fewer, fine-tuning on a GPU is not worth its risk of overfitting
 _ABOUT_THE_DATA = {"balance_classes", "flip"}  # recipe settings that say nothing of a schedule
@@ -41,13 +40,13 @@ def plan(
     _require_usable(name, method, settings)
     if settings.classes:
         require_text_tower(model)
-    elif settings.effort.names and (from_scratch or not has_text_tower(model)):  # They were for another model.
-        settings = settings.with_effort(names=False)
+    elif settings.uses_names and (from_scratch or not has_text_tower(model)):  # They were for another model.
+        settings = settings.changed(uses_names=False)
     logger.info(f"model {model}, method {name} ({reason}), on {device.type}")
     if settings.model is None and model == default_backbone() and not settings.classes:
         logger.info(f"--model {small_backbone()} is {SMALL_ADVANTAGE}, but loses more under a change of scene")
-    if settings.effort.most_images:
-        logger.warning(f"training on at most {settings.effort.most_images} images, as the run that this repeats did")
+    if settings.most_images:
+        logger.warning(f"training on at most {settings.most_images} images, as the run that this repeats did")
 
     usual = settings.recipe or method.default_recipe(from_scratch, device)
     if method.follows_schedule:
@@ -62,7 +61,7 @@ def plan(
     return replace(settings, model=model, method=name, recipe=recipe, centre_crop=bool(settings.centre_crop))
 
 
-def with_framing(settings: Settings, needs_padding: bool) -> Settings:
+def with_padding(settings: Settings, needs_padding: bool) -> Settings:
     if settings.pad is not None:
         return settings
     pads = needs_padding and not settings.centre_crop
@@ -111,7 +110,8 @@ def carried_over(saved: Settings, now: Settings) -> tuple[Settings, dict[str, An
     if is_alike or saved.recipe is None:
         return now, {}
     kept = _ABOUT_THE_DATA if get_method(saved.method).writes_checkpoints else {"balance_classes"}
-    return replace(now, recipe=None, effort=Effort()), {name: getattr(saved.recipe, name) for name in kept}
+    unsearched = {name: getattr(Settings, name) for name in SEARCHED}
+    return now.changed(recipe=None, **unsearched), {name: getattr(saved.recipe, name) for name in kept}
 
 
 def _choose_method(

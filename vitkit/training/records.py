@@ -1,15 +1,14 @@
 """run.json, which records a run so that it can be resumed or repeated."""
 
-import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..repository import read_json
 from ..support.ownership import NEXT_RUN_FILE, RUN_FILE
-from .settings import Settings
+from .settings import SEARCHED, Settings
 
 RUN_FORMAT = 4
 Record = dict[str, Any]
@@ -17,7 +16,7 @@ logger = logging.getLogger("vitkit")
 
 
 def new_record(settings: Settings, data: dict[str, Any], skipped: dict[str, str]) -> Record:
-    return _as_saved({"format_version": RUN_FORMAT, "settings": asdict(settings), "data": data, "skipped": skipped})
+    return {"format_version": RUN_FORMAT, "settings": settings.record(), "data": data, "skipped": skipped}
 
 
 def latest_record_file(folder: Path) -> Path | None:
@@ -41,20 +40,17 @@ def migrated(record: Record) -> Record:
     switched_off = dict.fromkeys(("groups_near_duplicates", "finds_occasions", "pad"), False)
     saved = {"centre_crop": True, "bit_depth": 16, "bicubic_positions": True} | switched_off | record["settings"]
     saved["reading"] = {"exact_labels": True} | saved.get("reading", {})
-    if "effort" not in saved:
-        saved["effort"] = {name: saved.pop(name) for name in ("views", "most_images", "folds") if name in saved}
-    settings = Settings.from_dict(saved)
-    return record | {"settings": _as_saved(asdict(settings))}
+    return record | {"settings": Settings.of_record(saved).record()}
 
 
 def read_settings(path: Path) -> Settings:
-    return Settings.from_dict(read_record(path)["settings"])
+    return Settings.of_record(read_record(path)["settings"])
 
 
 def repeated_settings(record: Record, is_same_data: Callable[[Settings], bool]) -> Settings:
     """What `--settings` starts from. An earlier release's way to read and group images holds for its own data alone."""
-    saved = replace(Settings.from_dict(record["settings"]), bicubic_positions=False)
-    if saved.finds_occasions or is_same_data(saved):
+    saved = replace(Settings.of_record(record["settings"]), bicubic_positions=False)
+    if saved.finds_groups or is_same_data(saved):
         return saved
     logger.info("these are other images than that older run's, so they are read and grouped by today's rules")
     if saved.recipe and saved.recipe.flip is True:  # It was the default.
@@ -63,7 +59,7 @@ def repeated_settings(record: Record, is_same_data: Callable[[Settings], bool]) 
         saved,
         reading=replace(saved.reading, exact_labels=False),
         groups_near_duplicates=True,
-        finds_occasions=True,
+        finds_groups=True,
         centre_crop=saved.centre_crop and record["format_version"] > 1,
         pad=None,
         bit_depth=None,
@@ -72,14 +68,14 @@ def repeated_settings(record: Record, is_same_data: Callable[[Settings], bool]) 
 
 def resumed(asked: Settings, earlier: Record) -> Settings:
     """What is left open was settled when the run began, perhaps by a search, or by a release with other defaults."""
-    saved = Settings.from_dict(earlier["settings"])
+    saved = Settings.of_record(earlier["settings"])
     may_be_open = "model", "image_size", "recipe", "centre_crop", "pad", "bit_depth"
     left_open = [name for name in may_be_open if getattr(asked, name) is None]
     if asked.method == "auto":
         left_open.append("method")
     if asked.recipe and saved.recipe and asked.recipe.flip == "auto":
         asked = replace(asked, recipe=asked.recipe.changed(flip=saved.recipe.flip))
-    never_asked = "effort", "groups_near_duplicates", "finds_occasions", "bicubic_positions"
+    never_asked = *SEARCHED, "groups_near_duplicates", "finds_groups", "bicubic_positions"
     asked = replace(asked, reading=replace(asked.reading, exact_labels=saved.reading.exact_labels))
     return replace(asked, **{name: getattr(saved, name) for name in (*left_open, *never_asked)})
 
@@ -108,8 +104,3 @@ def _identity(record: Record) -> dict[str, Any]:
     places = "data", "unlabelled", "reading", "recipe"
     decisive = {name: value for name, value in settings.items() if name not in places}
     return decisive | {"group_column": settings["reading"]["group_column"]} | settings["recipe"] | record["data"]
-
-
-def _as_saved(content: dict[str, Any]) -> dict[str, Any]:
-    """Tuples become lists."""
-    return dict(json.loads(json.dumps(content)))

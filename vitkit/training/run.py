@@ -25,7 +25,7 @@ from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
 from .names import names_for
-from .plan import plan, require_open_to_search, starting_model, with_framing
+from .plan import plan, require_open_to_search, starting_model, with_padding
 from .proportions import shapes_vary
 from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
@@ -63,8 +63,8 @@ def train(
         room = partial(room_for_pixels, settings, starting_model(settings), searches=bool(options.time_limit))
         inputs = read_inputs(source, settings, room)
         if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
-            settings = settings.with_effort(most_images=None)
-        settings = with_framing(settings, inputs.needs_padding)
+            settings = settings.changed(most_images=None)
+        settings = with_padding(settings, inputs.needs_padding)
         settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
         if not (settings.recipe and settings.recipe.balance_classes):
             warn_of_imbalance(inputs.data)
@@ -128,7 +128,7 @@ def _job_maker(
         model = build_model(settings, inputs.data, options.allow_pickle, inputs.bit_depth)
         names = names_for(settings, inputs.data.classes, options.allow_pickle)
         return Job(
-            model, inputs.data, settings, teacher, names, inputs.unlabelled, output, options, device, inputs.framed
+            model, inputs.data, settings, teacher, names, inputs.unlabelled, output, options, device, inputs.decoded
         )
 
     return job_for

@@ -43,7 +43,7 @@ def save_run(
         results |= inputs.basis
     results |= {"model": settings.model, "method": settings.method, "classes": data.classes}
     results |= {"temperature": fitted.temperature, "output": str(job.output), "skipped": list(record["skipped"])}
-    results["mirrored"] = fitted.was_mirrored or "mirrored" in settings.effort.views
+    results["mirrored"] = fitted.was_mirrored or "mirrored" in settings.views
     if job.teacher is not None and job.teacher.accuracy is not None:
         results["teacher_accuracy"] = job.teacher.accuracy
     if scored is not None and scored.teacher_caveat:
@@ -92,7 +92,7 @@ def _training_set(
     if fitted.region:
         target = settings.target_accuracy
         abstainer = Abstainer.fit(job.data.task, fitted.region, scored.own_logits, labels, scored.distances, target)
-    has_other_sources = settings.teacher or settings.classes or settings.effort.names
+    has_other_sources = settings.teacher or settings.classes or settings.uses_names
     if get_method(settings.method).fits_head_only and not has_other_sources:
-        head_settings = HeadSettings(settings.effort.views, job.recipe.balance_classes, settings.target_accuracy)
+        head_settings = HeadSettings(list(settings.views), job.recipe.balance_classes, settings.target_accuracy)
     return TrainingSet(abstainer, np.asarray(fitted.trained_on.digests), fingerprints, head_settings)

@@ -1,24 +1,27 @@
 """What a run is asked to do, and how. Each option here is a flag of `vitkit train`, and a keyword in Python."""
 
 import csv
+import json
 import time
 from argparse import BooleanOptionalAction
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from ..data.options import ReadOptions
 from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
+from ..features.views import VIEWS
 from ..support.common_options import Device, ImageSize, Overwrite, Private, Seed, SkipUnreadable, TargetAccuracy
 from ..support.options import Option, checked, choice, declared, flag_of, number, path, switch, text, whole
 from ..support.text import clean_label, first_few
-from .effort import Effort
 from .recipe import Recipe, get_recipe
 
 # Each method, and its file in methods/
 METHODS = {"head": "head", "blocks": "blocks", "lora": "lora", "full": "fine_tune", "zero-shot": "zero_shot"}
+# Each setting that only a search sets, and its key in run.json
+SEARCHED = {"views": "views", "uses_names": "names", "most_images": "most_images", "folds": "folds"}
 
 
 def _class_names(classes: str | Sequence[str]) -> list[str] | None:
@@ -85,11 +88,15 @@ class Settings(Choices):
     _: KW_ONLY
     reading: ReadOptions = field(default_factory=ReadOptions)
     recipe: Recipe | None = None
-    centre_crop: bool | None = None  # the backbone's own framing, in place of the whole image
+    centre_crop: bool | None = None  # the backbone's own preprocessing, in place of the whole image
     groups_near_duplicates: bool = True  # The first releases kept only identical files together.
-    finds_occasions: bool = True  # Earlier ones grouped only by --group-column, and scored every validation image.
+    finds_groups: bool = True  # Earlier ones grouped only by --group-column, and scored every validation image.
     bicubic_positions: bool = False  # Earlier ones resized even a table with outliers that way.
-    effort: Effort = field(default_factory=Effort)
+    # No flag sets these; the search of a time limit does.
+    views: tuple[str, ...] = ("whole",)  # of each training image
+    uses_names: bool = False  # of the classes, as the head's prior
+    most_images: int | None = None
+    folds: int | None = None  # on which tuning is scored
 
     def __post_init__(self) -> None:
         checked(Choices, vars(self), flag_of)  # A run.json may have been edited.
@@ -98,18 +105,26 @@ class Settings(Choices):
         counts = Counter(name.casefold() for name in self.classes or ())
         if repeated := [name for name, count in counts.items() if count > 1]:
             raise ValueError(f"--classes names {first_few(repeated)} more than once; give each name once")
+        if self.views[:1] != ("whole",) or not set(self.views) <= set(VIEWS):
+            raise ValueError(f"views is {list(self.views)!r}; it must start with 'whole', and choose among {VIEWS}")
 
-    def with_effort(self, **changes: Any) -> "Settings":
-        return replace(self, effort=replace(self.effort, **changes))
+    def changed(self, **changes: Any) -> "Settings":
+        return replace(self, **changes)
+
+    def record(self) -> dict[str, Any]:
+        """Under the keys of run.json."""
+        saved = json.loads(json.dumps(asdict(self)))  # Tuples become lists.
+        saved["finds_occasions"] = saved.pop("finds_groups")
+        return saved | {"effort": {key: saved.pop(name) for name, key in SEARCHED.items()}}
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Settings":
-        nested: dict[str, Any] = {
-            "reading": ReadOptions(**saved.get("reading", {})),
-            "recipe": get_recipe(saved["recipe"]),
-            "effort": Effort(**saved["effort"]),
-        }
-        return cls(**saved | nested)
+    def of_record(cls, record: dict[str, Any]) -> "Settings":
+        saved = dict(record)
+        searched = saved.pop("effort", {})  # Format 1 has its keys among the others.
+        saved |= {name: searched[key] for name, key in SEARCHED.items() if key in searched}
+        saved["finds_groups"], saved["views"] = saved.pop("finds_occasions"), tuple(saved.get("views", cls.views))
+        saved["reading"], saved["recipe"] = ReadOptions(**saved["reading"]), get_recipe(saved["recipe"])
+        return cls(**saved)
 
 
 @dataclass(frozen=True, kw_only=True)

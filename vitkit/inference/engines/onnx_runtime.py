@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...formats.onnx_format import open_session
-from ...framing import Framing
+from ...preprocessor import Preprocessor
 from . import EngineOutputs
 from .workers import IMAGES_PER_WORKER, prepare_for_forks, worker_count, workers
 
@@ -20,11 +20,11 @@ class OnnxEngine:
 
     device = torch.device("cpu")
 
-    def __init__(self, graph: bytes | Path, framing: Framing, batch_size: int | None = None) -> None:
+    def __init__(self, graph: bytes | Path, processor: Preprocessor, batch_size: int | None = None) -> None:
         prepare_for_forks()
         self.session = open_session(graph, threads=1)
         self.batch_size = batch_size or IMAGES_PER_WORKER * worker_count()
-        self._offset, self._gain = framing.normalisation()
+        self._offset, self._gain = processor.normalisation()
 
     def __call__(self, pixels: Tensor) -> EngineOutputs:
         names = [output.name for output in self.session.get_outputs()]

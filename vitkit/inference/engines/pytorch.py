@@ -47,16 +47,16 @@ class TorchEngine:
                 "fp8 needs an Ada, Hopper or newer GPU, and a torch built for it; use --precision fp32 or bf16 here"
             )
         prepare_for_forks()
-        dtype, width, framing = _DTYPES[precision], model.config.hidden_size, model.image_processor
+        dtype, width, processor = _DTYPES[precision], model.config.hidden_size, model.image_processor
         self._compiles = compile and can_compile(device)
         model = model.to(device, dtype).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
         self.device = device
         self._features_only, self._tokens_before = features_only, tokens_before
         # Once, since a CUDA graph cannot copy them in.
-        self._offset, self._gain = (torch.from_numpy(each).to(device) for each in framing.normalisation())
+        self._offset, self._gain = (torch.from_numpy(each).to(device) for each in processor.normalisation())
         self._shares_out = device.type == "cpu" and not self._compiles and width >= _NARROWEST_SHARED
-        tokens = math.prod(patch_grid(framing.output_size, model.config.patch_size))
+        tokens = math.prod(patch_grid(processor.output_size, model.config.patch_size))
         per_worker = usual_batch_size(tokens, device)
         self.batch_size = batch_size or per_worker * (worker_count() if self._shares_out else 1)
         self.replays = self._compiles and device.type == "cuda"

@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers import default_data_collator
 
 from ...data.splits import Split
-from ...framing import DRAFT_MARGIN, stack_planes
 from ...heads.tasks import dense
 from ...image_processing import VitkitImageProcessor
 from ...image_reading import ImageError
+from ...preprocessor import DRAFT_MARGIN, stack_planes
 from ...support.machine import batched
 
 CACHE_BYTES = 2**30

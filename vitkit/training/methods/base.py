@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...data.examining import FramedPixels
+from ...data.examining import DecodedPixels
 from ...data.splits import LabelledData, Split
 from ...features.encoder import Encoder
 from ...features.probing import LogitsAndPooled
@@ -31,10 +31,10 @@ class Job:
     output: Path  # for checkpoints
     options: Options
     device: torch.device
-    framed: FramedPixels | None = None
+    decoded: DecodedPixels | None = None
 
     def encoder(self) -> Encoder:
-        return Encoder(self.model.eval(), self.device, framed=self.framed)
+        return Encoder(self.model.eval(), self.device, decoded=self.decoded)
 
     @property
     def recipe(self) -> Recipe:

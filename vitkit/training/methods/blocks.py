@@ -9,7 +9,7 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -49,7 +49,7 @@ class Blocks(Method):
 
     def fit(self, job: Job) -> Fitted:
         tuner = Tuner(job)
-        for _ in range(job.settings.effort.folds or tuner.useful_folds):
+        for _ in range(job.settings.folds or tuner.useful_folds):
             tuner.score_next_fold()
         return tuner.finish()
 
@@ -71,7 +71,7 @@ class Tuner:
     def useful_folds(self) -> int:
         """Groups count, not images: one fold of a few large ones may lack whole classes."""
         groups = np.unique(np.asarray(self.train.groups))
-        count = len(groups) if self.job.settings.finds_occasions else len(self.train)
+        count = len(groups) if self.job.settings.finds_groups else len(self.train)
         return min(FOLDS, math.ceil(_ENOUGH_SCORED * FOLDS / count))
 
     @property
@@ -111,12 +111,12 @@ class Tuner:
             )
         return Fitted(model, self.train, scored, temperature, region)
 
-    def _data(self, images: Split, views: list[str]) -> HeadData:
+    def _data(self, images: Split, views: Sequence[str]) -> HeadData:
         return HeadData(images, self.job.data.classes, self.job.data.task, views, self.job.recipe.balance_classes)
 
     def _tuned(self, train: Split, title: str) -> Probe:
         """A backbone that is tuned on these images, with an uncalibrated head."""
-        encoder, data = self.encoder.for_copy(), self._data(train, self.job.settings.effort.views)
+        encoder, data = self.encoder.for_copy(), self._data(train, self.job.settings.views)
         fit_starting_head(encoder, data)
         _tune(encoder, train, self.job, title, self.on_step)
         encoder.is_tuned = True
@@ -127,7 +127,7 @@ class _TokenEncoder(Encoder):
     """Keeps each image's tokens as they enter the tuned blocks, in a temporary file, and reads features from those."""
 
     def __init__(self, job: Job, on_step: Callable[[], None]) -> None:
-        config, train, views = job.model.config, job.data.splits["train"], job.settings.effort.views
+        config, train, views = job.model.config, job.data.splits["train"], job.settings.views
         self.start = max(config.num_hidden_layers - TUNED_BLOCKS, 0)  # the first block that is tuned
         super().__init__(job.model.eval(), job.device, tokens_before=self.start)
         self.views, self.is_tuned = views, False

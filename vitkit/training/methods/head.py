@@ -50,14 +50,14 @@ class HeadMethod(Method):
 def fit_probe(job: Job, encoder: Encoder) -> Probe:
     settings, balance = job.settings, job.recipe.balance_classes
     data = HeadData(
-        training_images(job), job.data.classes, job.data.task, settings.effort.views, balance, pseudo_labelled(job)
+        training_images(job), job.data.classes, job.data.task, settings.views, balance, pseudo_labelled(job)
     )
-    uses_names = settings.classes or settings.effort.names
+    uses_names = settings.classes or settings.uses_names
     return Probe.fit(encoder, data, job.names.head if job.names and uses_names else None)
 
 
 def training_images(job: Job) -> Split:
-    train, limit = job.data.splits["train"], job.settings.effort.most_images
+    train, limit = job.data.splits["train"], job.settings.most_images
     return train if limit is None else train.even_sample(limit, job.settings.seed)
 
 

@@ -25,8 +25,8 @@ class Handicap:
     def of(cls, settings: Settings, slowness: float) -> "Handicap":
         """`slowness` is its time to answer, over that of the search's first model."""
         factor = slowness**_PRICE_OF_SLOWNESS
-        allowance = backbone_named(str(settings.model)).robustness + _VIEW_ROBUSTNESS * (len(settings.effort.views) - 1)
-        if settings.effort.names:
+        allowance = backbone_named(str(settings.model)).robustness + _VIEW_ROBUSTNESS * (len(settings.views) - 1)
+        if settings.uses_names:
             allowance += _NAMES_ROBUSTNESS
         if settings.method == "blocks":
             return cls(factor * _TUNING_ON_FOLDS, allowance + _TUNING_ROBUSTNESS)

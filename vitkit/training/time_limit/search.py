@@ -78,8 +78,8 @@ class Search:
         for settings in self._frozen_candidates():
             self._try_frozen(settings)
         tuned = self._try_tuning()
-        larger = self._scaled(self._leader, _MORE_PIXELS).with_effort(views=["whole"])
-        is_open = self.first.settings.image_size is None and not larger.effort.most_images
+        larger = self._scaled(self._leader, _MORE_PIXELS).changed(views=("whole",))
+        is_open = self.first.settings.image_size is None and not larger.most_images
         if tuned is None and is_open and self._makes_mistakes and self._fits(larger):
             self._try_frozen(larger)
         best = self.best
@@ -110,9 +110,7 @@ class Search:
 
     def _variant(self, settings: Settings) -> Variant:
         usual = self._usual(str(settings.model))
-        return replace(
-            usual, image_size=pair(settings.image_size or usual.image_size), views=tuple(settings.effort.views)
-        )
+        return replace(usual, image_size=pair(settings.image_size or usual.image_size), views=settings.views)
 
     def _scaled(self, settings: Settings, factor: float) -> Settings:
         return replace(settings, image_size=list(self._variant(settings).scaled(factor).image_size))
@@ -145,7 +143,7 @@ class Search:
         """
         first = self.first.settings
         yield first if self._fits(first) else self._on_fewer_images(first)
-        if self._leader.effort.most_images:
+        if self._leader.most_images:
             yield from self._with_names()
             return
         padded = replace(first, pad=True)
@@ -160,14 +158,14 @@ class Search:
             yield from self._with_view(view, spare=self._seconds_to_keep_for_tuning())
 
     def _with_view(self, view: str, spare: float = 0.0) -> Iterator[Settings]:
-        settings = self._leader.with_effort(views=[*self._leader.effort.views, view])
-        is_new = view not in self._leader.effort.views and not self._was_tried(settings)
+        settings = self._leader.changed(views=(*self._leader.views, view))
+        is_new = view not in self._leader.views and not self._was_tried(settings)
         if is_new and self._fits(settings, spare) and (view != "mirrored" or self._is_mirroring_harmless()):
             yield settings
 
     def _with_names(self) -> Iterator[Settings]:
         """The names of the classes as a prior, where they alone already tell the training images apart."""
-        settings, data = self._leader.with_effort(names=True), self.first.data
+        settings, data = self._leader.changed(uses_names=True), self.first.data
         model = str(settings.model)
         may_tell = not self.first.data.task.is_multi_label and are_words(data.classes) and has_text_tower(model)
         if settings.classes or not may_tell:
@@ -217,9 +215,9 @@ class Search:
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
         train = training_images(replace(self.first, settings=settings))
-        rows = new = len(train) * len(settings.effort.views) + len(self.first.unlabelled or ())
+        rows = new = len(train) * len(settings.views) + len(self.first.unlabelled or ())
         if self._has_best_backbone(settings):
-            new = sum(len(self.best.probe.encoder.missing(train, view)) for view in settings.effort.views)
+            new = sum(len(self.best.probe.encoder.missing(train, view)) for view in settings.views)
         return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
 
     def _fits(self, settings: Settings, spare: float = 0.0) -> bool:
@@ -240,7 +238,7 @@ class Search:
             f"there is time for only {count} of the {images} images, drawn evenly from the classes; "
             f"all of them need --time-limit {minutes}"
         )
-        return settings.with_effort(most_images=count)
+        return settings.changed(most_images=count)
 
     # Tuning
 
@@ -261,16 +259,16 @@ class Search:
     def _to_tune(self) -> Settings | None:
         """With as many of the leader's views as there is time for, or None if tuning is not worth a try."""
         leader, train = self._leader, self._train
-        has_other_sources = leader.classes or leader.teacher or leader.effort.most_images
+        has_other_sources = leader.classes or leader.teacher or leader.most_images
         has_enough = min(train.counts().values()) >= 2 and 8 * FOLDS <= len(train) == len(self.best.probe.head.scored)
         if has_other_sources or not has_enough or not self._makes_mistakes:
             return None
-        views = leader.effort.views
+        views = leader.views
         models = [self._with_backbone(row.id) for row in backbones_for(Role.SMALL)]
         within_reach = _MOST_GAIN_FROM_TUNING * self.best.probe.head.out_of_fold.loss
         models = [each for each in models if self._losses.get(str(each.model), math.inf) <= within_reach]
         models.insert(0 if self._has_many_images else len(models), leader)
-        choices = (each.with_effort(views=views[:n], names=False) for each in models for n in range(len(views), 0, -1))
+        choices = (each.changed(views=views[:n], uses_names=False) for each in models for n in range(len(views), 0, -1))
         return next((each for each in choices if self._tuning_seconds(each) <= self.clock.left), None)
 
     def _seconds_to_keep_for_tuning(self) -> float:
@@ -307,7 +305,7 @@ class Search:
             frozen = [each[tuner.scored] for each in self._candidates]
             logits = cross_selected([tuned, *frozen], np.asarray(scored.groups))
             fitted = replace(fitted, scored=replace(fitted.scored, logits=logits))
-        return replace(job, settings=job.settings.with_effort(folds=tuner.folds_done)), fitted
+        return replace(job, settings=job.settings.changed(folds=tuner.folds_done)), fitted
 
     # Saying
 
@@ -331,10 +329,10 @@ class Search:
 
     def _describe(self, settings: Settings) -> str:
         height, width = self._variant(settings).image_size
-        parts = [f"{settings.model} at {height}x{width}", " + ".join(settings.effort.views)]
+        parts = [f"{settings.model} at {height}x{width}", " + ".join(settings.views)]
         if settings.pad:
             parts.append("padded")
-        if settings.effort.names:
+        if settings.uses_names:
             parts.append("with the class names")
         if settings.method == "blocks":
             parts.append("last blocks tuned")

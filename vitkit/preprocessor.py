@@ -21,7 +21,7 @@ LONGEST_SIDE = 8192
 _SIZE_KEYS = {"height", "width"}, {"shortest_edge"}, {"max_height", "max_width"}
 
 
-class Framing:
+class Preprocessor:
     """How a picture is resized, cropped and normalised.
 
     `size` is a side, {"height", "width"}, {"shortest_edge"} or {"max_height", "max_width"}.
@@ -100,12 +100,12 @@ class Framing:
         return {name: getattr(self, name) for name in SETTINGS} | {"do_center_crop": self._do_center_crop}
 
     @classmethod
-    def of(cls, saved: dict[str, Any]) -> "Framing":
+    def of(cls, saved: dict[str, Any]) -> "Preprocessor":
         return cls(**{name: value for name, value in saved.items() if name in SETTINGS})
 
     def pixels(self, source: Any, input_data_format: str | None = None) -> np.ndarray:
         """One image as (channels, height, width) uint8 of `output_size`, so that any of them make a batch."""
-        pixels = self._framed(source, input_data_format)
+        pixels = self._decoded(source, input_data_format)
         if pixels.shape[1:] != self.output_size:
             raise ImageError(
                 f"{image_name(source)}: it comes out at {pixels.shape[1:]}, not {self.output_size}; "
@@ -113,7 +113,7 @@ class Framing:
             )
         return pixels
 
-    def _framed(self, source: Any, input_data_format: str | None) -> np.ndarray:
+    def _decoded(self, source: Any, input_data_format: str | None) -> np.ndarray:
         min_side = DRAFT_MARGIN * max(self.size.values()) if self.do_resize else None
         return stack_planes([self._frame(plane) for plane in self.planes(source, min_side, input_data_format)])
 

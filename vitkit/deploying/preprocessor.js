@@ -1,4 +1,4 @@
-// framing.py, with Pillow's resampling. A canvas scales in a way of its own, which costs accuracy.
+// preprocessor.py, with Pillow's resampling. A canvas scales in a way of its own, which costs accuracy.
 
 const sinc = (x) => (x === 0 ? 1 : Math.sin(Math.PI * x) / (Math.PI * x));
 const cubic = (x) => (x < 1 ? (1.5 * x - 2.5) * x * x + 1 : ((2.5 - 0.5 * x) * x - 4) * x + 2);
@@ -11,27 +11,27 @@ const FILTERS = {
 };
 
 // (3, height, width) values in 0-255. For a grey model, the three channels are alike.
-async function pixelsOf(file, framing) {
-  const picture = await readImage(file, framing.bitDepth);
+async function pixelsOf(file, processor) {
+  const picture = await readImage(file, processor.bitDepth);
   try {
-    return framed(picture, framing);
+    return preprocessed(picture, processor);
   } finally {
     picture.bitmap.close();
   }
 }
 
-function framed(picture, framing) {
-  const [height, width] = framing.output;
-  const resized = resizedSize(picture, framing.size);
-  if (!framing.crops && (resized.width !== width || resized.height !== height)) {
+function preprocessed(picture, processor) {
+  const [height, width] = processor.output;
+  const resized = resizedSize(picture, processor.size);
+  if (!processor.crops && (resized.width !== width || resized.height !== height)) {
     throw new Error(`this model takes only images of ${width}x${height}; resize it first`);
   }
-  const across = taps(picture.width, resized.width, width, framing);
-  const down = taps(picture.height, resized.height, height, framing);
+  const across = taps(picture.width, resized.width, width, processor);
+  const down = taps(picture.height, resized.height, height, processor);
 
   const narrowed = new Uint8ClampedArray(3 * picture.height * width); // (3, the picture's height, width)
   for (const [y, rgba] of rowsOf(picture)) {
-    if (framing.isGrey) makeGrey(rgba);
+    if (processor.isGrey) makeGrey(rgba);
     for (let channel = 0; channel < 3; channel++) {
       const row = (channel * picture.height + y) * width;
       for (let x = 0; x < width; x++) narrowed[row + x] = blend(rgba, channel, 4, across[x]);
@@ -56,14 +56,14 @@ function resizedSize({ width, height }, size) {
 
 // Along one side: for each of the `kept` pixels, the first that it is blended from, and their weights.
 // One that lies outside the picture has none, and so is black.
-function taps(length, resized, kept, framing) {
+function taps(length, resized, kept, processor) {
   const scale = length / resized;
-  const start = cropStart((resized - kept) / 2, framing);
+  const start = cropStart((resized - kept) / 2, processor);
   return Array.from({ length: kept }, (_, index) => {
     if (start + index < 0 || start + index >= resized) return { first: 0, weights: new Float64Array() };
     const centre = (start + index + 0.5) * scale;
-    if (framing.filter === "nearest") return { first: Math.floor(centre), weights: Float64Array.of(1) };
-    const [{ reach, weigh }, stretch] = [FILTERS[framing.filter], Math.max(scale, 1)];
+    if (processor.filter === "nearest") return { first: Math.floor(centre), weights: Float64Array.of(1) };
+    const [{ reach, weigh }, stretch] = [FILTERS[processor.filter], Math.max(scale, 1)];
     const first = Math.max(0, Math.round(centre - reach * stretch));
     const end = Math.min(length, Math.round(centre + reach * stretch));
     const weights = Float64Array.from({ length: end - first }, (_, i) => weigh((first + i + 0.5 - centre) / stretch));
