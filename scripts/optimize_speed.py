@@ -54,7 +54,7 @@ def compare(model, fast, data):
     exact, chosen = open_model(model, as_transformers=True), open_model(fast, as_transformers=True)
     targets = test.targets(exact.config.labels, test.task)
     engine = Classifier(fast).engine
-    logits = outputs_for(test, engine, chosen.image_processor, "testing").logits.numpy()
+    logits = outputs_for(test, engine, chosen.image_processor, "testing").logits
     before, after = (100 * float((each.argmax(1) == targets).mean()) for each in (answers.logits, logits))
     peer, few = OnnxEngine(to_onnx(exact), exact.image_processor), test.sample(4 * worker_count())
     turns = (peer, pixels_of(few, exact)), (engine, pixels_of(few, chosen))

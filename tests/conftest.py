@@ -1,3 +1,4 @@
+import compileall
 import gc
 import json
 import os
@@ -18,6 +19,10 @@ from vitkit.cli import main
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_sessionstart():
+    compileall.compile_dir(vitkit.__path__[0], quiet=2)  # Or under PYTHONDONTWRITEBYTECODE every program would.
 
 
 def pytest_collection_finish():

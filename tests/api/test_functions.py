@@ -46,7 +46,7 @@ def test_predict_takes_images_in_memory(headed, photos, tmp_path, caplog):
 
 def test_the_first_answer_comes_before_the_last_image_is_taken(headed):
     images = iter([picture(COLOURS["red"], 0)] * 5000)
-    answers = running.each_answer(running.Predict.of({"model": headed, "images": images, "batch_size": 2}), Drift())
+    answers = running.each_answer(running.PredictArgs.of({"model": headed, "images": images, "batch_size": 2}), Drift())
     assert next(answers)["predictions"][0]["label"] == "red" and len(list(images)) > 4900
     answers.close()
 

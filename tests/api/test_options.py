@@ -62,7 +62,7 @@ vitkit.export("m", format="onnx", output="o").difference
     # Only the light modules are followed, which takes a second where torch would take a minute.
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\nfollow_imports = skip\nignore_missing_imports = True\n"
-        "[mypy-vitkit,vitkit.api.*,vitkit.*.options,vitkit.*.common_options,vitkit.training.settings]\n"
+        "[mypy-vitkit,vitkit.api.*,vitkit.results.*,vitkit.*.options,vitkit.*.common_options,vitkit.training.settings]\n"
         "follow_imports = silent\n"
     )
     env = {"MYPYPATH": str(Path(vitkit.__file__).parents[1])}

@@ -11,6 +11,7 @@ from vitkit.hub.exported_card import copy_card
 from vitkit.hub.scores import StoredScores
 from vitkit.pages.rendering import render
 from vitkit.pages.trying import describe_model
+from vitkit.results.scores import Scores
 from vitkit.support.ownership import SCORES_FILE
 
 RELEASED = Path(__file__).parents[1] / "format_2/model"
@@ -31,7 +32,7 @@ def test_a_pushed_model_has_its_scores_whatever_its_card_says(cli, hub, model):
     (model / "README.md").write_text("# Mine\n")
     with hub.in_this_process():
         cli("push", model, "me/x")
-        assert StoredScores.of_model("me/x") == StoredScores.of_results(results)
+        assert StoredScores.of_model("me/x") == StoredScores.of(Scores.of_record(results))
         assert said("me/x") == said(model) and f"interval {results['accuracy_interval'][0]:.1%} to" in said(model)
 
 

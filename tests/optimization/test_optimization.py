@@ -13,12 +13,12 @@ import vitkit
 from vitkit import Classifier, ViTForImageClassification
 from vitkit.data.options import ReadOptions
 from vitkit.features import encoder
-from vitkit.features.probing import LogitsAndPooled
+from vitkit.heads.features import LogitsAndPooled
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import reshaping, runner, search
 from vitkit.optimization.judges import JudgingData
-from vitkit.optimization.runner import Runner, Speed
+from vitkit.optimization.runner import Runner, Timing
 from vitkit.training.time_limit.clock import Clock
 
 
@@ -29,7 +29,7 @@ def speeds(monkeypatch):
     def use(**speedups):
         def race(candidate, exact):
             ratio = speedups.get(candidate.precision, 1.0)
-            return Speed(100 * ratio, (ratio, ratio), ratio, ratio > 1)
+            return Timing(100 * ratio, (ratio, ratio), ratio, ratio > 1)
 
         monkeypatch.setattr(search, "race", race)
         monkeypatch.setattr(search, "lower_precisions", lambda *_: list(speedups))

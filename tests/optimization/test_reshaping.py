@@ -20,7 +20,7 @@ from vitkit.features.encoder import Encoder
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.inference.training_set import TrainingSet
 from vitkit.optimization import reshaping, search
-from vitkit.optimization.runner import Runner, Speed
+from vitkit.optimization.runner import Runner, Timing
 from vitkit.training.time_limit.clock import Clock
 
 RATE = Runner.rate
@@ -32,7 +32,7 @@ def only_shapes(monkeypatch):
 
     def race(runner, exact):
         ratio = exact.model.vit.num_parameters() / runner.model.vit.num_parameters()
-        return Speed(100 * ratio, (ratio, ratio), ratio * (1 + (runner.precision == "int8")), ratio > 1)
+        return Timing(100 * ratio, (ratio, ratio), ratio * (1 + (runner.precision == "int8")), ratio > 1)
 
     monkeypatch.setattr(search, "lower_precisions", lambda *_: [])
     monkeypatch.setattr(search, "race", race)
@@ -156,7 +156,7 @@ def test_the_time_limit_holds_with_nothing_in_the_cache(cli, small, base, tmp_pa
     monkeypatch.setattr(search, "lower_precisions", lambda *_: ["bf16"])
     monkeypatch.setattr(Runner, "rate", RATE)
     speedups = itertools.count(1)
-    monkeypatch.setattr(search, "race", lambda *_: Speed(4, (4, 4), next(speedups), faster=True))
+    monkeypatch.setattr(search, "race", lambda *_: Timing(4, (4, 4), next(speedups), faster=True))
     result = cli("optimize", model, data, "--max-drop", 20, "--time-limit", minutes, "--output", tmp_path / "out")
     assert now[0] <= 60 * minutes and result["judged_on"] == "left out" and result["student"] != is_partial
     assert ("and the head stays as it is" in cli.err) == is_partial

@@ -83,7 +83,7 @@ def test_no_stray_key_decides(tab, photos, base, tmp_path):
         expect(tab.locator("dialog[open]")).to_have_count(1)
         for key in "d", "ArrowDown", "ArrowDown", "Escape":
             tab.keyboard.press(key)
-        expect(tab.locator("dialog[open]")).to_have_count(0)
+        expect(tab.locator("dialog[open], dialog:focus-within")).to_have_count(0)
         assert tab.inner_text("#tally") == ""
     for _ in range(12):
         tab.keyboard.down("d")

@@ -213,7 +213,7 @@ def test_an_optimized_model_says_what_its_score_was_measured_on(cli, hub, headed
         html = render("pages/trying.html.jinja", describe_model(source, "name"))
         return " ".join(html.partition('id="score">')[2].partition("</p>")[0].split())
 
-    monkeypatch.setattr(search.Search, "_try", lambda *_: None)
+    monkeypatch.setattr(search.BudgetSearch, "_try", lambda *_: None)
     model = optimized(photos)
     assert "of the 42 photos" in said(model) and "include training photos" in said(model)
 

@@ -6,7 +6,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import COLOURS, assert_same_weights, pairs, tiny_model, weights
+from helpers import COLOURS, assert_same_weights, make_photos, pairs, tiny_model, weights
 from timm.models._hub import save_for_hf
 from torch import nn
 
@@ -107,9 +107,9 @@ def test_convnet_with_other_classes_gets_a_head(cli, tmp_path, photos, base, lib
         hf.ConvNextImageProcessor(size={"shortest_edge": 32}).save_pretrained(teacher)
     elif library == "timm":
         save_for_hf(timm.create_model("test_resnet", num_classes=5), teacher, safe_serialization=True)
-    extra = shutil.copytree(photos / "red", tmp_path / "extra")
+    extra = shutil.copytree(photos / "red", tmp_path / "extra", ignore=shutil.ignore_patterns("??.png"))
     flags = "--model", base, "--teacher", teacher, "--epochs", 1, "--unlabelled", extra, "--distillation", "soft"
-    result = cli("train", photos, "--output", tmp_path / "out", *flags)
+    result = cli("train", make_photos(tmp_path / "few", 7), "--output", tmp_path / "out", *flags)
     assert result["teacher_accuracy"] == 1 and "teacher's validation accuracy: 100.0%" in cli.err
     assert "distillation_classifier.weight" in weights(tmp_path / "out")
 

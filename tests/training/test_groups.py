@@ -136,7 +136,7 @@ def test_validation_images_of_training_patients_are_not_scored(base, tmp_path):
     assert vitkit.evaluate(tmp_path / "mixed", pd.concat([train, same, new])).accuracy == mixed["accuracy"]
 
     none_new = vitkit.train(pd.concat([train, same]), tmp_path / "same", model=base)
-    assert none_new.scored_by == "cross-validation" and none_new.accuracy < 0.75
+    assert none_new.metrics["scored_by"] == "cross-validation" and none_new.accuracy < 0.75
     assert vitkit.evaluate(none_new.output, pd.concat([train, same])).metrics["shared_with_training"] == ["Patient ID"]
 
 

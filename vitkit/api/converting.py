@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ..data.options import ReadOptions
+from ..results.optimization import Optimization
+from ..results.sharing import Export
 from ..support.common_options import Device, ImageSize, Model, Overwrite, Seed, SkipUnreadable
 from ..support.costs import model_costs
 from ..support.options import choice, number, path, switch, text, whole
@@ -69,7 +71,7 @@ class OptimizeArgs(ReadOptions, Arguments):
 
 
 @command(OptimizeArgs)
-def optimize(args: OptimizeArgs) -> results.Optimization:
+def optimize(args: OptimizeArgs) -> Optimization:
     """Find the fastest variant in an accuracy budget."""
     started = time.monotonic()
     from ..optimization import search
@@ -79,8 +81,7 @@ def optimize(args: OptimizeArgs) -> results.Optimization:
 
     data = JudgingData(args.data, args, args.split, args.max_images, args.seed, args.skip_unreadable, args.unlabelled)
     output, clock = Path(args.output), Clock(args.time_limit, started, pick_device(args.device))
-    metrics = search.optimize(str(args.model), data, args.max_drop, output, clock, args.overwrite)
-    return results.Optimization(metrics, output)
+    return search.optimize(str(args.model), data, args.max_drop, output, clock, args.overwrite)
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class ExportArgs(Arguments):
 
 
 @command(ExportArgs)
-def export(args: ExportArgs) -> results.Export:
+def export(args: ExportArgs) -> Export:
     """Write a model for use without vitkit, and check it."""
     from ..deploying.site import export_site
     from ..deploying.standalone import export_standalone
@@ -107,4 +108,4 @@ def export(args: ExportArgs) -> results.Export:
         difference = export_standalone(args.model, output, args.overwrite)
     else:
         difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
-    return results.Export(args.format, difference, output=output)
+    return Export(args.format, difference, output=output)

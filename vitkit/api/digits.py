@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,10 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from ..evaluation.metrics import wilson_interval
+from ..evaluation.metrics import Scorecard
+from ..heads.tasks import SINGLE_LABEL
+from ..results.learning import Demo
+from ..results.scores import Scores
 from ..support.outputs import output_folder
 from ..support.ownership import CARD, MODEL_FILES, RUN_FILE, owned_in_folder
 from ..training.records import read_settings
@@ -23,7 +25,7 @@ _MODEL, _DATA = "vit-pico-28", "digits"
 _RECIPE = {"base": "quick", "epochs": 25, "batch_size": 64, "muon": True, "flip": False, "shift": 0.0, "crop": 0.8}
 
 
-def run_demo(output: Path, overwrite: bool) -> dict[str, Any]:
+def run_demo(output: Path, overwrite: bool) -> Demo:
     digits = load_digits()
     images = [Image.fromarray(np.rint(image * 255 / 16).astype(np.uint8)) for image in digits.images]
     pairs = list(zip(images, map(str, digits.target), strict=True))
@@ -40,16 +42,8 @@ def run_demo(output: Path, overwrite: bool) -> dict[str, Any]:
             for file in filter(Path.is_file, trained.iterdir()):
                 shutil.copyfile(file, draft / file.name)
             images[held_out[0]].save(draft / EXAMPLE)
-    accuracy = _accuracy(output, [pairs[i] for i in held_out])
-    return {
-        "accuracy": accuracy,
-        "accuracy_interval": wilson_interval(accuracy * len(held_out), len(held_out)),
-        "largest_class_share": float(np.bincount(digits.target[held_out]).max() / len(held_out)),
-        "count": len(held_out),
-        "validation_accuracy": validation.accuracy,
-        "output": str(output),
-        "example": str(output / EXAMPLE),
-    }
+    scores = _scores(output, [pairs[i] for i in held_out])
+    return Demo(validation.accuracy, str(output / EXAMPLE), scores=scores, output=output)
 
 
 def _holds_the_demo(output: Path) -> bool:
@@ -62,9 +56,11 @@ def _holds_the_demo(output: Path) -> bool:
 
 
 @torch.no_grad()
-def _accuracy(folder: Path, pairs: list[tuple[Image.Image, str]]) -> float:
+def _scores(folder: Path, pairs: list[tuple[Image.Image, str]]) -> Scores:
     model = AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=True)
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True)
     images, labels = zip(*pairs, strict=True)
-    guesses = model(**processor(images, return_tensors="pt")).logits.argmax(1).tolist()
-    return float(np.mean([model.config.id2label[guess] == label for guess, label in zip(guesses, labels, strict=True)]))
+    scorecard, ids = Scorecard(model.config.labels, SINGLE_LABEL), [model.config.label2id[label] for label in labels]
+    logits = model(**processor(images, return_tensors="pt")).logits.numpy()
+    scorecard.add(logits, SINGLE_LABEL.label_rows(np.array(ids), logits.shape[1]))
+    return scorecard.summary()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ..data.options import ReadOptions
+from ..results.learning import Calibration, Demo, Inspection, Review, Training
 from ..support.common_options import Device, Model, Overwrite, SkipUnreadable, TargetAccuracy
 from ..support.global_state import trainer_state_kept
 from ..support.options import Option, at_home, declared, part, path, switch, text
@@ -44,7 +45,7 @@ class TrainArgs(ReadOptions, Options, RecipeChanges, Choices, Arguments):
 
 
 @command(TrainArgs)
-def train(args: TrainArgs) -> results.Training:
+def train(args: TrainArgs) -> Training:
     """Turn labelled images into a Hub-ready model folder.
 
         result = vitkit.train("photos", output="my-model")
@@ -69,7 +70,7 @@ def train(args: TrainArgs) -> results.Training:
             )
         settings, changes = _settings_of(args, saved)
         source = _source(args, settings)
-        return results.Training(run.train(source, settings, Path(args.output), args, changes, repeated), args.output)
+        return run.train(source, settings, Path(args.output), args, changes, repeated)
 
 
 def _source(args: TrainArgs, settings: Settings) -> Any:
@@ -100,11 +101,11 @@ class DemoArgs(Arguments):
 
 
 @command(DemoArgs)
-def demo(args: DemoArgs) -> results.Demo:
+def demo(args: DemoArgs) -> Demo:
     """Train, save and reload a small model on bundled digits, offline."""
     from .digits import run_demo
 
-    return results.Demo(run_demo(Path(args.output), args.overwrite), args.output)
+    return run_demo(Path(args.output), args.overwrite)
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,8 @@ def evaluate(args: EvaluateArgs) -> results.Evaluation:
 
             similar = similar_to_mistakes(models[0], new, scored, name, train_data)
             write_report(draft, last_name(models[0]), last_name(args.data) + suffix, scored, similar, comparison)
-    return results.Evaluation(scored, name, source + suffix, comparison, output=page)
+    found = scored.drift.is_found, scored.sample.trained_on, list(scored.sample.skipped)
+    return results.Evaluation(name, source + suffix, *found, scored, comparison, scores=scored.scores, output=page)
 
 
 def metric(**options: Any) -> "Metric":
@@ -183,16 +185,14 @@ class CalibrateArgs(ReadOptions, Arguments):
 
 
 @command(CalibrateArgs)
-def calibrate(args: CalibrateArgs) -> results.Calibration:
+def calibrate(args: CalibrateArgs) -> Calibration:
     """Fit a model's scores, and the thresholds of --abstain, to labelled images."""
     if args.output is None and not Path(args.model).is_dir():
         raise ValueError(f"{args.model} is not a folder; for a model on the Hub, pass --output for a calibrated copy")
     from ..training.calibration import Calibrator
 
     options = args.split, args.target_accuracy, args.skip_unreadable, args.device
-    output = Path(args.output or args.model)
-    metrics = Calibrator(str(args.model), args.data, args, *options).run(output, args.overwrite)
-    return results.Calibration(metrics, output)
+    return Calibrator(str(args.model), args.data, args, *options).run(Path(args.output or args.model), args.overwrite)
 
 
 _CLASSES_TO_GIVE = replace(
@@ -217,7 +217,7 @@ class ReviewArgs(ReadOptions, Arguments):
 
 
 @command(ReviewArgs)
-def review(args: ReviewArgs) -> results.Review:
+def review(args: ReviewArgs) -> Review:
     """Find wrong labels, near-duplicates and outliers, and label new photos.
 
     for issue in vitkit.review("photos").label_issues:
@@ -226,9 +226,8 @@ def review(args: ReviewArgs) -> results.Review:
     from ..reviewing.run import Reviewer
 
     options = args.split, args.model, args.device, args.skip_unreadable
-    page = optional_path(args.report)
-    metrics = Reviewer(args.data, args.unlabelled, args.classes, args, *options).run(page, args.overwrite)
-    return results.Review(metrics, page)
+    reviewer = Reviewer(args.data, args.unlabelled, args.classes, args, *options)
+    return reviewer.run(optional_path(args.report), args.overwrite)
 
 
 @dataclass(frozen=True)
@@ -237,7 +236,7 @@ class InspectArgs(ReadOptions, Arguments):
 
 
 @command(InspectArgs, uses_torch=False)
-def inspect(args: InspectArgs) -> results.Inspection:
+def inspect(args: InspectArgs) -> Inspection:
     """Show what train would read, and what is wrong with it."""
     from ..data.audit import audit, imbalance, warn_of_imbalance
     from ..data.sources import load_data
@@ -248,7 +247,7 @@ def inspect(args: InspectArgs) -> results.Inspection:
         for warning in found.warnings:
             logger.warning(warning)
         warn_of_imbalance(data)
-    return results.Inspection(
+    return Inspection(
         layout=data.layout,
         columns=data.columns,
         classes=data.classes,

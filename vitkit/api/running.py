@@ -221,7 +221,7 @@ class EmbedArgs(JobOptions, InputOptions, SpeedOptions, Arguments):
 
 
 @command(EmbedArgs)
-def embed(args: EmbedArgs) -> results.Embeddings:
+def embed(args: EmbedArgs) -> results.EmbeddedImages:
     """Write one vector per image to Parquet.
 
     `images` are as for `predict`.
@@ -235,7 +235,9 @@ def embed(args: EmbedArgs) -> results.Embeddings:
     driver, output = Embedder(str(args.model), part(args.given, SpeedOptions)), Path(args.output)
     if args.is_job:
         counts, _ = _run_job(driver, args, output)
-        return results.Embeddings(counts.count, driver.width, StoredAnswers(output.absolute()), counts, output=output)
+        return results.EmbeddedImages(
+            counts.count, driver.width, StoredAnswers(output.absolute()), counts, output=output
+        )
     inputs = _inputs(args, has_output=True)
     images, has_ids = inputs.with_ids()
     count, failures = 0, list[Answer]()
@@ -248,7 +250,7 @@ def embed(args: EmbedArgs) -> results.Embeddings:
                 else:
                     logger.warning(f"{answered.input.name}: {answered.error}")
                     failures.append(answered.record())
-    return results.Embeddings(count, driver.width, failures, output=output)
+    return results.EmbeddedImages(count, driver.width, failures, output=output)
 
 
 @dataclass(frozen=True, kw_only=True)

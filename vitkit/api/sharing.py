@@ -1,13 +1,13 @@
 """The commands that prepare a model for other people."""
 
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
+from ..results.sharing import Push, Refresh
 from ..support.common_options import Private
 from ..support.options import path, switch, text
-from . import results
 from .arguments import Arguments, command
 
 _Folder = Annotated[str | Path, path("a model's folder", "DIR")]
@@ -24,7 +24,7 @@ class PushArgs(Arguments):
 
 
 @command(PushArgs)
-def push(args: PushArgs) -> results.Push:
+def push(args: PushArgs) -> Push:
     """Share a model folder on the Hugging Face Hub."""
     from ..deploying.space import built_site, space_upload
     from ..formats import registration  # noqa: F401  (so that an export loads too)
@@ -39,13 +39,8 @@ def push(args: PushArgs) -> results.Push:
     ):
         # It may refuse, so before any upload.
         space = space_upload(site, model.remote, args.overwrite) if site else None
-        model.send()
-        record, lines = model.record(), model.lines()
-        if space:
-            space.send()
-            record |= {f"space_{name}": value for name, value in space.record().items()}
-            lines += space.lines()
-    return results.Push(record, lines)
+        pushed = model.send()
+        return replace(pushed, space=space.send()) if space else pushed
 
 
 @dataclass(frozen=True)
@@ -54,8 +49,8 @@ class RefreshArgs(Arguments):
 
 
 @command(RefreshArgs)
-def refresh(args: RefreshArgs) -> results.Refresh:
+def refresh(args: RefreshArgs) -> Refresh:
     """Replace a saved model's code with this release's; its answers stay."""
     from ..hub.refresh import refresh
 
-    return results.Refresh(list(map(str, refresh(Path(args.folder)))), output=Path(args.folder))
+    return Refresh(list(map(str, refresh(Path(args.folder)))), output=Path(args.folder))

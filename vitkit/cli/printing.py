@@ -11,8 +11,9 @@ from typing import Any
 from .. import api
 from ..api import running
 from ..api.arguments import Arguments
-from ..api.learning import TrainArgs
+from ..api.learning import ReviewArgs, TrainArgs
 from ..data.options import ReadOptions
+from ..results.learning import Review, Training
 from ..support.answers import SOME_UNREADABLE, answer_text
 from ..support.machine import CACHE_LIMIT_VARIABLE, import_torch_quickly, keep_threads_to_cores
 from ..support.options import declared, flag_of
@@ -33,7 +34,7 @@ def demo(args: Arguments) -> Output:
     result = api.demo(**args.given)
     model, example, program = shlex.quote(str(result.output)), shlex.quote(result.example), _program()
     lines = [
-        f"Held-out digits: {tables.accuracy(result.metrics)}",
+        *tables.summary("Held-out digits", result.scores),
         f"That is {model}, as reloaded by AutoModelForImageClassification.",
         "Try next:",
         f"  {program} predict {model} {example}",
@@ -45,34 +46,33 @@ def demo(args: Arguments) -> Output:
 
 def train(args: TrainArgs, typed: list[str]) -> Output:
     result = api.train(**args.given)
-    metrics = result.metrics
-    if metrics:  # Of several processes, only the first has any.
-        advice = [*_what_to_review(args, metrics), *_what_may_do_better(args, typed, metrics)]
-        yield metrics, [*tables.training(metrics, result.output), *advice]
+    if result.is_main_process:
+        advice = [*_what_to_review(args, result), *_what_may_do_better(args, typed, result)]
+        yield result.metrics, [*tables.training(result), *advice]
 
 
-def _what_to_review(args: TrainArgs, metrics: dict[str, Any]) -> list[str]:
+def _what_to_review(args: TrainArgs, result: Training) -> list[str]:
     from ..features.backbones import default_backbone
 
-    if "doubtful_labels" not in metrics or args.data is None:
+    if result.doubtful_labels is None or result.scores is None or args.data is None:
         return []
     words = [_program(), "review", *([args.data] if isinstance(args.data, str) else args.data)]
     for name in *declared(ReadOptions), "skip_unreadable", "device":
         if value := getattr(args, name):
             words.append(flag_of(name) if value is True else f"{flag_of(name)}={value}")
     words += ["--report", "review.html"]
-    has_own_features = metrics["model"] != default_backbone() or args.crop or args.image_size or args.pad is not None
-    if has_own_features and get_method(metrics["method"]).fits_head_only:
+    has_own_features = result.model != default_backbone() or args.crop or args.image_size or args.pad is not None
+    if has_own_features and get_method(result.method).fits_head_only:
         words += ["--model", str(Path(args.output))]  # Its features are in the cache.
-    doubtful = f"{metrics['doubtful_labels']} of {metrics['count']} labels look doubtful"
+    doubtful = f"{result.doubtful_labels} of {result.scores.count} labels look doubtful"
     return [f"{doubtful}. To check the labels:", f"  {shlex.join(words)}"]
 
 
-def _what_may_do_better(args: TrainArgs, typed: list[str], metrics: dict[str, Any]) -> list[str]:
+def _what_may_do_better(args: TrainArgs, typed: list[str], result: Training) -> list[str]:
     """The command as it was typed, with a time limit."""
     schedule = args.settings, args.recipe, args.epochs, args.batch_size, args.learning_rate, args.distillation
     is_open = not (args.time_limit or any(schedule) or args.classes or args.teacher)
-    if not (is_open and get_method(metrics["method"]).fits_head_only):
+    if not (is_open and get_method(result.method).fits_head_only):
         return []
     typed = [word for word in typed if word not in ("--overwrite", "--resume")]
     end = typed.index("--") if "--" in typed else len(typed)
@@ -86,26 +86,22 @@ def _program() -> str:
 
 def evaluate(args: Arguments) -> Output:
     result = api.evaluate(**args.given)
-    scores = result.metrics
-    lines = [*tables.per_class(scores), "", f"{scores['data']}: {tables.headline(scores)}", *tables.notes(scores)]
-    lines += tables.abstention(scores)
+    lines = [*tables.per_class(result.scores), "", *tables.summary(result.data, result.scores)]
     if result.drift:
         lines.append("These photos are unlike the training photos. To do better on such photos, train on both.")
     if result.comparison:
         lines += ["", *tables.comparison(result.comparison)]
     if result.output:
         lines.append(f"Wrote {result.output}. It holds thumbnails of the photos, so share it as you would them.")
-    yield scores, lines
+    yield result.metrics, lines
 
 
 def calibrate(args: Arguments) -> Output:
     result = api.calibrate(**args.given)
     errors = f"{result.calibration_error_before:.1%} to {result.calibration_error:.1%}"
     lines = [
-        f"Answers as before: {tables.accuracy(result.metrics)}",
-        *tables.notes(result.metrics),
+        *tables.summary("Answers as before", result.scores),
         f"Temperature {result.temperature:.2f}, which takes the calibration error from {errors}",
-        *tables.abstention(result.metrics),
         f"Saved in {result.output}",
     ]
     yield result.metrics, lines
@@ -137,26 +133,26 @@ def _job(metrics: dict[str, Any], rows: str) -> Output:
 
 
 def review(args: ReviewArgs) -> Output:
-    metrics = api.review(**args.given).metrics
-    yield metrics, [*tables.review(metrics), "", *_after_review(args, metrics)]
+    result = api.review(**args.given)
+    yield result.metrics, [*tables.review(result), "", *_after_review(args, result)]
 
 
-def _after_review(args: ReviewArgs, metrics: dict[str, Any]) -> list[str]:
+def _after_review(args: ReviewArgs, result: Review) -> list[str]:
     if args.report is None:
         return ["--report FILE.html shows the photos, on a page where you give them their labels."]
     lines = [f"Open {args.report}. It holds thumbnails of the photos, so share it only as you would them."]
-    manifest = metrics["manifest"]
+    manifest = result.manifest
     if manifest is None:
         return lines
-    reading = [f"--group-column={args.group_column}"] if args.group_column and metrics["count"] else []
+    reading = [f"--group-column={args.group_column}"] if args.group_column and result.count else []
     reading += [flag_of(name) for name in ("exact_labels", "labels_checked") if getattr(args, name)]
     lines += [
         f"Save its manifest as {manifest}, and then:",
         f"  {shlex.join([_program(), 'train', manifest, *reading, '--output', 'my-model'])}",
     ]
-    if len(metrics.get("unlabelled_folders", ())) != 1:
+    if not result.unlabelled_folders or len(result.unlabelled_folders) > 1:
         return lines
-    again = [_program(), "review", manifest, *reading, "--unlabelled", *metrics["unlabelled_folders"]]
+    again = [_program(), "review", manifest, *reading, "--unlabelled", *result.unlabelled_folders]
     if args.classes:
         csv.writer(names := io.StringIO(), lineterminator="").writerow(args.classes)
         again.append(f"--classes={names.getvalue()}")
@@ -203,8 +199,8 @@ def embed(args: running.EmbedArgs) -> Output:
 
 
 def optimize(args: Arguments) -> Output:
-    found = api.optimize(**args.given).metrics
-    yield found, tables.optimization(found)
+    result = api.optimize(**args.given)
+    yield result.metrics, tables.optimization(result)
 
 
 def export(args: Arguments) -> Output:
@@ -218,7 +214,7 @@ def export(args: Arguments) -> Output:
 
 def push(args: Arguments) -> Output:
     result = api.push(**args.given)
-    yield result.metrics, list(result.lines)
+    yield result.metrics, result.lines()
 
 
 def refresh(args: Arguments) -> Output:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..api.results import Costs, Inspection
-from ..support.score_notes import score_notes
+from ..api.results import Costs
+from ..results.learning import Inspection, Review, Training
+from ..results.optimization import Loss, Optimization
+from ..results.scores import Abstention, Scores
 from ..support.text import first_few, printable
 
 if TYPE_CHECKING:
@@ -25,34 +27,27 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells]
 
 
-def accuracy(scores: dict[str, Any]) -> str:
-    low, high = scores["accuracy_interval"]
-    said = f"accuracy {scores['accuracy']:.1%} on {scores['count']} images (95% interval {low:.1%} to {high:.1%}"
-    if "largest_class_share" in scores:  # An older run.json lacks it.
-        said += f"; the largest class is {scores['largest_class_share']:.1%}"
-    return f"{said})"
+def accuracy(scores: Scores | Abstention, largest_class_share: float | None = None) -> str:
+    assert scores.accuracy_interval is not None
+    low, high = scores.accuracy_interval
+    largest = f"; the largest class is {largest_class_share:.1%}" if largest_class_share else ""
+    return f"accuracy {scores.accuracy:.1%} on {scores.count} images (95% interval {low:.1%} to {high:.1%}{largest})"
 
 
-def headline(scores: dict[str, Any]) -> str:
-    parts = [accuracy(scores)]
-    if "top5_accuracy" in scores and len(scores["per_class"]) > 5:
-        parts.append(f"top-5 {scores['top5_accuracy']:.1%}")
-    if "balanced_accuracy" in scores:  # An older run.json lacks it.
-        parts.append(f"balanced accuracy {scores['balanced_accuracy']:.1%}")
-    return ", ".join([*parts, f"macro F1 {scores['f1']:.1%}"])
-
-
-def notes(scores: dict[str, Any]) -> list[str]:
-    return list(map(printable, score_notes(scores)))
-
-
-def abstention(scores: dict[str, Any]) -> list[str]:
-    sure = scores.get("abstention")
-    if sure is None:
-        return []
-    if not sure["count"]:
-        return ["No answer is sure enough; train on more images, or with a lower --target-accuracy"]
-    return [f"{sure['answered']:.0%} of the answers are sure: {accuracy(sure)}"]
+def summary(title: str, scores: Scores | None) -> list[str]:
+    """The headline, what it rests on, and how many answers are sure."""
+    assert scores is not None
+    parts = [accuracy(scores, scores.largest_class_share)]
+    if scores.has_top5:
+        parts.append(f"top-5 {scores.top5_accuracy:.1%}")
+    if scores.balanced_accuracy is not None:
+        parts.append(f"balanced accuracy {scores.balanced_accuracy:.1%}")
+    lines = [f"{title}: {', '.join(parts)}, macro F1 {scores.f1:.1%}", *scores.notes()]
+    if (sure := scores.abstention) and sure.count:
+        lines.append(f"{sure.answered:.0%} of the answers are sure: {accuracy(sure)}")
+    elif sure:
+        lines.append("No answer is sure enough; train on more images, or with a lower --target-accuracy")
+    return lines
 
 
 def comparison(against: "Comparison") -> list[str]:
@@ -82,45 +77,42 @@ def _labels(label: str | list[str]) -> str:
     return label if isinstance(label, str) else " + ".join(label) or "(none)"
 
 
-def training(results: dict[str, Any], output: object) -> list[str]:
-    pushed = f" and pushed to {results['url']}" if "url" in results else ""
-    if "accuracy" not in results:
-        score = f"Made from {len(results['classes'])} names; `vitkit evaluate` scores it on labelled images"
-    elif results.get("scored_by") == "cross-validation":
-        score = f"Cross-validation: {headline(results)}"
+def training(result: Training) -> list[str]:
+    if result.scores is None:
+        lines = [f"Made from {len(result.classes)} names; `vitkit evaluate` scores it on labelled images"]
     else:
-        score = f"Validation: {headline(results)}"
-    lines = [score, *notes(results)]
-    if results.get("has_test_split") is False:
+        is_crossed = result.scores.basis.scored_by == "cross-validation"
+        lines = summary("Cross-validation" if is_crossed else "Validation", result.scores)
+    if result.has_test_split is False:
         lines.append("There is no test split, so this score holds only for photos taken like these.")
-    return [*lines, *abstention(results), f"Saved in {output}{pushed}"]
+    pushed = f" and pushed to {result.push.url}" if result.push else ""
+    return [*lines, f"Saved in {result.output}{pushed}"]
 
 
-def review(found: dict[str, Any]) -> list[str]:
+def review(found: Review) -> list[str]:
     lists = {
         "conflicts, with copies of one photo under different labels": [
-            first_few((f"{each['path']} is {_labels(each['label'])}" for each in group), 3)
-            for group in found["conflicts"]
+            first_few((f"{each['path']} is {_labels(each['label'])}" for each in group), 3) for group in found.conflicts
         ],
         "labels that the images disagree with": [
             f"{each['score']:.0%} likely wrong: {each['path']} is labelled {_labels(each['label'])}, "
             f"and looks like {_labels(each['suggested'])}"
-            for each in found["label_issues"]
+            for each in found.label_issues
         ],
-        "groups of near-duplicates": [first_few(group, 3) for group in found["near_duplicates"]],
-        "outliers": [each["path"] for each in found["outliers"]],
+        "groups of near-duplicates": [first_few(group, 3) for group in found.near_duplicates],
+        "outliers": [each["path"] for each in found.outliers],
         "pairs of classes that the images do not separate": [
             f"{' and '.join(each['classes'])}: {each['share']:.0%} of their images are taken for the other"
-            for each in found["confused_classes"]
+            for each in found.confused_classes
         ],
     }
-    to_check = f"{found['labels_to_check']} labels to check, of which {found['doubtful_labels']} look doubtful"
-    lines = [f"Reviewed {found['count']} images; {to_check}.", *_listed(lists, 10)] if found["count"] else []
-    if "unlabelled" not in found:
+    to_check = f"{found.labels_to_check} labels to check, of which {found.doubtful_labels} look doubtful"
+    lines = [f"Reviewed {found.count} images; {to_check}.", *_listed(lists, 10)] if found.count else []
+    if found.unlabelled is None:
         return lines
     new = [
         each["path"] if each["suggested"] is None else f"{each['path']} looks like {_labels(each['suggested'])}"
-        for each in found["unlabelled"]
+        for each in found.unlabelled
     ]
     return [*lines, *_listed({"photos to label, the most useful first": new}, 10)]
 
@@ -134,18 +126,14 @@ def _listed(lists: dict[str, list[str]], most: int) -> list[str]:
     return lines
 
 
-def per_class(scores: dict[str, Any]) -> list[str]:
-    classes, title = list(scores["per_class"].items()), "class"
+def per_class(scores: Scores | None) -> list[str]:
+    assert scores is not None
+    classes, title = list(scores.per_class.items()), "class"
     if len(classes) > _MOST_ROWS:
-        classes.sort(key=lambda item: (not item[1]["count"], item[1]["f1"]))
+        classes.sort(key=lambda item: (not item[1].count, item[1].f1))
         classes, title = classes[:_MOST_ROWS], "weakest classes (--json has all)"
     rows = [
-        [
-            name[:40],
-            f"{s['precision']:.1%}",
-            *(f"{s[key]:.1%}" if s["count"] else "-" for key in ("recall", "f1")),
-            s["count"],
-        ]
+        [name[:40], f"{s.precision:.1%}", *(f"{each:.1%}" if s.count else "-" for each in (s.recall, s.f1)), s.count]
         for name, s in classes
     ]
     return table([[title, "precision", "recall", "F1", "images"], *rows])
@@ -179,38 +167,38 @@ def costs(found: Costs) -> list[str]:
     return table([["grid", f"{found.grid_h} x {found.grid_w}"], *rows])
 
 
-def optimization(result: dict[str, Any]) -> list[str]:
-    lost = "points lost" if result["labelled"] else "% changed"
+def optimization(result: Optimization) -> list[str]:
+    lost = "points lost" if result.labelled else "% changed"
     rows: list[list[object]] = [["candidate", "img/s", "speed-up", "images", f"{lost} (95%)", "bound", ""]]
-    for each in result["candidates"]:
-        row = [each["name"], f"{each['images_per_second']:.1f}", f"{each['speedup']:.2f}x"]
-        loss = each["overall"]
+    for each in result.candidates:
+        row = [each.name, f"{each.timing.images_per_second:.1f}", f"{each.timing.speedup:.2f}x"]
+        loss = each.overall
         if loss is None:
             rows.append([*row, "", "", "", "too slow"])
         else:
-            verdict = "fits" if each["fits"] else "too lossy"
-            rows.append([*row, loss["count"], _drop(loss), f"{loss['most_drop']:.1f}", verdict])
+            verdict = "fits" if each.fits else "too lossy"
+            rows.append([*row, loss.count, _drop(loss), f"{loss.most_drop:.1f}", verdict])
     lines = [*table(rows), "", *_verdict(result, lost)]
-    if result["out_of_time"]:
+    if result.out_of_time:
         lines.append("The time ran out before a faster precision was found; raise --time-limit.")
-    elif result["too_few_images"]:
+    elif result.too_few_images:
         lines.append("The images are too few to vouch for a faster variant, so this is the safer one; more would tell.")
-    if result["skipped"]:
-        lines += _listed({"unreadable, and skipped": result["skipped"]}, _MOST_ROWS)
-    return [*lines, f"Saved in {result['output']}"]
+    if result.skipped:
+        lines += _listed({"unreadable, and skipped": result.skipped}, _MOST_ROWS)
+    return [*lines, f"Saved in {result.output}"]
 
 
-def _verdict(result: dict[str, Any], lost: str) -> list[str]:
-    if not result["improved"]:
+def _verdict(result: Optimization, lost: str) -> list[str]:
+    if not result.improved:
         return ["Nothing beats the exact model within this budget, so the output is the exact model."]
-    speed = f"{result['speedup']:.2f}x as fast"
-    measured = f"Chose {result['chosen']}: {speed}, {_drop(result)} {lost} on {result['images']} images"
-    if result["judged_on"] == "new":
-        return [f"{measured}; on new ones like them, expect at most {result['most_drop']:.1f}."]
+    speed = f"{result.speedup:.2f}x as fast"
+    measured = f"Chose {result.chosen}: {speed}, {_drop(result)} {lost} on {result.images} images"
+    if result.judged_on == "new":
+        return [f"{measured}; on new ones like them, expect at most {result.most_drop:.1f}."]
     advice = "To know the loss on other photos, run `vitkit evaluate NEW PHOTOS --against OLD`."
-    return [f"{measured}.", f"{_WHY_NO_PROMISE[result['judged_on']]} {advice}"]
+    return [f"{measured}.", f"{_WHY_NO_PROMISE[result.judged_on]} {advice}"]
 
 
-def _drop(loss: dict[str, Any]) -> str:
-    low, high = loss["interval"]
-    return f"{loss['drop']:.1f} ({low:.1f} to {high:.1f})"
+def _drop(loss: Loss | Optimization) -> str:
+    low, high = loss.interval
+    return f"{loss.drop:.1f} ({low:.1f} to {high:.1f})"

@@ -7,10 +7,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from ..results.scores import Basis
 from .grouping import Grouping, finest_first, repeats
 from .preparation import Prepared
 from .splits import GroupKey, LabelledData, Split
@@ -57,14 +57,13 @@ class Scorable:
     def left_out(self) -> dict[str, int]:
         return {"copies": self.copies, "same_occasion": self.same_group, "unchecked": self.unchecked}
 
-    def record(self) -> dict[str, Any]:
-        """Under the keys of the JSON."""
-        return {
-            "grouped_by": _names_of(self.grouping.keys),
-            "one_occasion": self.grouping.only_one,
-            "left_out": self.left_out,
-            "shared_with_training": _names_of(self.shared),
-        }
+    def basis(self) -> Basis:
+        return Basis(
+            grouped_by=_names_of(self.grouping.keys),
+            one_occasion=self.grouping.only_one,
+            left_out=self.left_out,
+            shared_with_training=_names_of(self.shared),
+        )
 
 
 def scorable(prepared: Prepared, name: str, learnt: Sequence[np.ndarray | None] = (None,)) -> Scorable:

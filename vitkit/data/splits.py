@@ -193,7 +193,7 @@ class Split:
             else:
                 yield buffer.pop(rng.integers(len(buffer)))
 
-    @property
+    @cached_property
     def task(self) -> Task:
         several = any(names is not None and len(names) != 1 for names in self.labels)
         return MULTI_LABEL if several else SINGLE_LABEL

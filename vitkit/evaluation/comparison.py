@@ -9,7 +9,7 @@ import numpy as np
 from ..data.spellings import preferred_spellings
 from ..data.splits import Labels, Split
 from ..inference.classifier import Classifier
-from ..support.serialising import to_dict
+from ..results.serialising import to_dict
 from ..support.text import clean_label, first_few
 from .metrics import class_ids, grouped_interval
 from .paired import PairedDifference, paired_difference

@@ -2,49 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, eye_array, vstack
 
 from ..heads.tasks import Task, dense
-
-Interval = tuple[float, float]  # of 95% confidence
-
-
-@dataclass(frozen=True)
-class ClassScores:
-    precision: float
-    recall: float
-    f1: float
-    count: int
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Fractions. `balanced_accuracy` and `f1` are means over the classes in the labels: others have no recall."""
-
-    accuracy: float
-    balanced_accuracy: float
-    f1: float
-    count: int
-    accuracy_interval: Interval
-    largest_class_share: float
-    calibration_error: float
-    per_class: dict[str, ClassScores]
-    top5_accuracy: float | None = None  # with one label an image
-
-
-@dataclass(frozen=True)
-class Abstention:
-    """The share of the images that get a sure answer, and how good those answers are."""
-
-    answered: float
-    count: int
-    accuracy: float | None = None
-    accuracy_interval: Interval | None = None
-    unknown: float | None = None  # the share that are unlike any training image
+from ..results.scores import Abstention, ClassScores, Interval, Scores, wilson_interval
 
 
 class Judged(NamedTuple):
@@ -54,13 +18,6 @@ class Judged(NamedTuple):
     predicted: csr_array
     right: np.ndarray
     confidence: np.ndarray
-
-
-def wilson_interval(right: float, count: float) -> Interval:
-    """Of a proportion."""
-    z = 1.959964
-    centre, half = right + z * z / 2, z * (right * (count - right) / count + z * z / 4) ** 0.5
-    return max(0.0, (centre - half) / (count + z * z)), min(1.0, (centre + half) / (count + z * z))
 
 
 def grouped_interval(
@@ -148,6 +105,7 @@ class Scorecard:
     def summary(self, groups: np.ndarray | None = None) -> Scores:
         per_class, accuracy = self._per_class(), float(self.right.mean())
         labelled = [each for each in per_class.values() if each.count]
+        task_scores: dict[str, Any] = {name: total / self.count for name, total in self._task_totals.items()}
         return Scores(
             accuracy=accuracy,
             balanced_accuracy=float(np.mean([each.recall for each in labelled])) if labelled else 0.0,
@@ -157,7 +115,7 @@ class Scorecard:
             largest_class_share=max(Counter(map(tuple, class_ids(self.truth))).values()) / self.count,
             calibration_error=sum(abs(sure - right) * n for sure, right, n in self.calibration()) / self.count,
             per_class=per_class,
-            **{name: total / self.count for name, total in self._task_totals.items()},
+            **task_scores,
         )
 
     def abstention(self, is_sure: np.ndarray, groups: np.ndarray | None = None) -> Abstention:

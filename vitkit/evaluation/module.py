@@ -7,7 +7,7 @@ import numpy as np
 from datasets import Features, List, Value
 
 from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL
-from ..support.serialising import to_dict
+from ..results.serialising import to_dict
 from .metrics import Scorecard
 
 _FROM_ANSWERS = "accuracy", "balanced_accuracy", "f1"

@@ -13,12 +13,12 @@ from tqdm.auto import tqdm
 from ..data.sources import describe, is_several
 from ..data.splits import Split
 from ..pages.rendering import render, thumbnail
+from ..results.scores import Interval
+from ..results.serialising import to_dict
 from ..support.machine import map_ahead
-from ..support.score_notes import score_notes
-from ..support.serialising import to_dict
 from .comparison import Comparison
 from .confusion import Confusion
-from .metrics import Interval, class_ids, f1_interval, grouped_interval
+from .metrics import class_ids, f1_interval, grouped_interval
 from .scoring import MOST_MISTAKES, Scored
 from .similar import Similar
 
@@ -51,7 +51,6 @@ def write_report(
         model=model,
         data=data,
         scored=scored,
-        notes=score_notes(scored.record()),
         headlines=_headlines(scored),
         against=comparison,
         old_model=comparison and last_name(comparison.model),

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from ..data.scorable import Scorable, scorable, splits_to_compare
 from ..data.splits import LabelledData, Split
 from ..inference.classifier import Classifier
 from ..inference.learnt import learnt_digests
+from ..results.scores import Basis
 from ..support.text import first_few
 
 logger = logging.getLogger("vitkit")
@@ -20,8 +20,9 @@ logger = logging.getLogger("vitkit")
 @dataclass(frozen=True)
 class Sample:
     images: Split  # readable, and grouped
-    basis: dict[str, Any]  # how they were chosen
+    basis: Basis
     skipped: dict[str, str]  # file -> why
+    trained_on: int | None = None  # how many of them are the very files that a model learnt, if it can tell
     train: Split | None = None  # the readable images of the data's train split, if those were compared with
     learnt: np.ndarray | None = None  # the digests of the first model's training images, and of copies of them
 
@@ -53,5 +54,5 @@ def fair_sample(data: LabelledData, name: str, models: Sequence[Classifier], ski
         )
     if lost := sorted(split.counts().keys() - found.images.counts().keys()):
         logger.warning(f"that leaves no image of {first_few(lost)}, so the score says nothing of that")
-    basis = found.record() | {"trained_on": trained_on, "copies_scored": copies_scored}
-    return Sample(found.images, basis, prepared.audit.unreadable, prepared.splits.get("train"), known[0])
+    basis = replace(found.basis(), copies_scored=copies_scored)
+    return Sample(found.images, basis, prepared.audit.unreadable, trained_on, prepared.splits.get("train"), known[0])

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from ..heads.abstainer import SURE, UNKNOWN
 from ..heads.out_of_distribution import Drift
 from ..heads.tasks import Task
 from ..inference.classifier import Classifier
-from ..support.serialising import to_dict
-from .metrics import Abstention, Scorecard, Scores
+from ..results.scores import Basis, Scores
+from .metrics import Scorecard
 from .sampling import Sample, fair_sample
 
 MOST_MISTAKES = 5000  # whose vectors are kept
@@ -47,15 +47,12 @@ class Scored:
 
     @cached_property
     def scores(self) -> Scores:
-        return self.scorecard.summary(self.split.groups)
-
-    @cached_property
-    def abstention(self) -> Abstention | None:
+        scores = replace(self.scorecard.summary(self.split.groups), basis=self.sample.basis)
         if not self.statuses:
-            return None
+            return scores
         statuses = np.array(self.statuses)
         abstention = self.scorecard.abstention(statuses == SURE, self.split.groups)
-        return replace(abstention, unknown=float((statuses == UNKNOWN).mean()))
+        return replace(scores, abstention=replace(abstention, unknown=float((statuses == UNKNOWN).mean())))
 
     @cached_property
     def answers(self) -> list[LabelledAnswer]:
@@ -65,10 +62,6 @@ class Scored:
             {"file": self.split.describe(index), "label": label, "predicted": predicted, "score": score}
             for index, (label, predicted, score) in enumerate(rows)
         ]
-
-    def record(self) -> dict[str, Any]:
-        record = to_dict(self.scores) | self.sample.basis | {"drift": self.drift.is_found}
-        return record | {"abstention": to_dict(self.abstention)} if self.abstention else record
 
 
 def task_to_score(classifier: Classifier, subject: str = "this is") -> Task:
@@ -82,7 +75,7 @@ def choose_images(classifiers: Sequence[Classifier], data: LabelledData, name: s
     first = classifiers[0]
     task_to_score(first).labels(data.splits[name], first.labels)  # Names a label that it lacks, before the long work.
     if first.channels not in (1, 3):  # Arrays of bands cannot be compared as pictures are.
-        return Sample(data.splits[name], {}, {})
+        return Sample(data.splits[name], Basis(), {})
     return fair_sample(data, name, classifiers, skip_unreadable)
 
 

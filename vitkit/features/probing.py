@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from scipy.sparse import csr_array, vstack
 
 from ..data.splits import Split
 from ..heads.class_means import MOST_IN_ALL_MEANS, ClassMeans
-from ..heads.features import MOST_WHOLE_ROWS, Features, ScaledFeatures, join_each
+from ..heads.features import MOST_WHOLE_ROWS, Features, LogitsAndPooled, ScaledFeatures, join_each
 from ..heads.linear import LinearHead
 from ..heads.ridge import Linear, Problem, rows_to_score, solve_unscaled
 from ..heads.tasks import Task
@@ -22,11 +21,6 @@ from .encoder import Encoder
 
 _BASIS_IMAGES = 1024
 _STARTING_PENALTY = 1.0
-
-
-class LogitsAndPooled(NamedTuple):
-    logits: np.ndarray
-    pooled: np.ndarray
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 MOST_WHOLE_ROWS = 4000  # Past this a head's cost would grow with its square, so features are projected as they come.
+
+
+class LogitsAndPooled(NamedTuple):
+    logits: np.ndarray
+    pooled: np.ndarray
 
 
 @dataclass(frozen=True)

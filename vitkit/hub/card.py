@@ -8,9 +8,11 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from ..data.splits import LabelledData, Split
 from ..modeling import ViTForImageClassification
+from ..results.learning import Training
+from ..results.optimization import Optimization
+from ..results.scores import Scores
 from ..support.ownership import CARD, CURVES_CHART
 from ..support.presets import PRESETS
-from ..support.score_notes import score_notes
 from ..support.text import printable
 from .card_text import LOCAL_DATA, LOCAL_MODEL, TRAINING_SET_NOTE, Card, fill_in, literal, use_section, use_section_of
 from .earlier_cards import bring_up_to_date
@@ -24,25 +26,23 @@ _METRICS = {"accuracy": "Accuracy", "f1": "Macro F1", "top5_accuracy": "Top-5 ac
 class CardFacts:
     data: LabelledData
     trained_on: Split | None
-    scored_on: Split | None
     record: dict[str, Any]  # run.json
-    results: dict[str, Any]
+    result: Training
     used_settings: dict[str, Any]  # the part of the recipe that had an effect
 
 
 def write_card(folder: Path, name: str, model: ViTForImageClassification, training: CardFacts) -> None:
     """And its scores, for programs to read."""
-    data, settings, results = training.data, training.record["settings"], training.results
+    data, settings, scores = training.data, training.record["settings"], training.result.scores
     lineage = lineage_of(settings["model"], folder)
-    has_top5 = "top5_accuracy" in results and model.config.num_labels > 5
     metadata = ModelCardData(
         datasets=[data.hub_id.partition(":")[0]] if data.hub_id else None,
         library_name="transformers",
         pipeline_tag="image-classification",
         tags=["vitkit", "vision-transformer", "image-classification"],
-        metrics=["accuracy", "f1"] if training.scored_on else None,
+        metrics=["accuracy", "f1"] if scores else None,
         model_name=printable(name),
-        eval_results=_eval_results(training, has_top5) if training.scored_on else None,
+        eval_results=_eval_results(data, scores) if scores else None,
         **lineage.metadata(),
     )
     card = fill_in(
@@ -61,20 +61,19 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         size=model.image_processor.output_size,
         crops=model.image_processor.do_center_crop,
         trained_counts=training.trained_on.counts() if training.trained_on else {},
-        per_class=results.get("per_class", {}),
+        scores=scores,
+        per_class=scores.per_class if scores else {},
         multi_label=data.task.is_multi_label,
-        has_top5=has_top5,
-        notes=score_notes(results),
         has_curves=(folder / CURVES_CHART).exists(),
         settings=settings,
         **vars(training),
     )
     (folder / CARD).write_text(card, "utf-8")
-    if scores := StoredScores.of_results(results):
-        scores.save(folder)
+    if scores:
+        StoredScores.of(scores).save(folder)
 
 
-def write_optimized_card(folder: Path, name: str, source: str, result: dict[str, Any], student: str | None) -> None:
+def write_optimized_card(folder: Path, name: str, source: str, result: Optimization, student: str | None) -> None:
     """A `student` is the backbone that has taken the place of the source's own."""
     lineage = lineage_of(student or source, folder)
     metadata = ModelCardData(
@@ -100,10 +99,9 @@ def for_repository(card: str, repo: str, folder: Path) -> str:
     return str(edited)
 
 
-def _eval_results(training: CardFacts, has_top5: bool) -> list[EvalResult]:
+def _eval_results(data: LabelledData, scores: Scores) -> list[EvalResult]:
     """With the dataset and the split that gave the scores, by the names that they have there."""
-    data, results = training.data, training.results
-    split = "validation" if results["scored_by"] == "validation" else "train"
+    split = "validation" if scores.basis.scored_by == "validation" else "train"
     dataset, _, configuration = (data.hub_id or "").partition(":")
     return [
         EvalResult(
@@ -114,10 +112,10 @@ def _eval_results(training: CardFacts, has_top5: bool) -> list[EvalResult]:
             dataset_split=data.published_names.get(split, split),
             metric_type=key,
             metric_name=title,
-            metric_value=round(results[key], 4),
+            metric_value=round(getattr(scores, key), 4),
         )
         for key, title in _METRICS.items()
-        if key != "top5_accuracy" or has_top5
+        if key != "top5_accuracy" or scores.has_top5
     ]
 
 

@@ -22,6 +22,10 @@ TRAINING_SET_NOTE = (
 ANY_TRAINING_SET_NOTE = re.compile(r"(?m)^  `vitkit predict --abstain` flags such pictures.*\n")  # of any release
 _HEADER = re.compile(r"\ufeff?\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 _LOCATION = re.compile(r'^repo = ("(?:[^"\\\n]|\\["\\bfnrt]|\\u[0-9a-f]{4}|\\x60)*")$', re.MULTILINE)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("vitkit.hub", "."), trim_blocks=True, keep_trailing_newline=True
+)
+_TEMPLATES.filters.update(text=markdown, percent="{:.1%}".format)
 
 
 def read_card(source: str | Path) -> str | None:
@@ -38,11 +42,7 @@ def card_metadata(source: str | Path) -> dict[str, Any]:
 
 
 def fill_in(template: str, **values: Any) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("vitkit.hub", "."), trim_blocks=True, keep_trailing_newline=True
-    )
-    templates.filters.update(text=markdown, percent="{:.1%}".format)
-    return templates.get_template(template).render(**values)
+    return _TEMPLATES.get_template(template).render(**values)
 
 
 def use_section(library: str, name: str, multi_label: bool = False) -> str:

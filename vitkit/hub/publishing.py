@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..modeling import ViTModel
 from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, RETIRED, expanded
+from ..results.sharing import Push
 from ..support.ownership import (
     CARD,
     CONFUSION_CHART,
@@ -29,12 +29,6 @@ from .staging import WriteSummary, require_portable, stage, with_receipt
 
 # Left in a repository, these and any weights would be taken for a part of the new model.
 _MODEL_PARTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINING_SET, SCORES_FILE
-_AUDIENCES = {
-    Visibility.PRIVATE: "only you, or your organisation, can see it",
-    Visibility.GATED: "anyone can see it, and those who are granted access can download it",
-    Visibility.PROTECTED: "anyone can use its page, and download the model from there",
-    Visibility.PUBLIC: "anyone can see and download it",
-}
 logger = logging.getLogger("vitkit")
 
 
@@ -46,24 +40,9 @@ class Upload:
     files: dict[str, Path]
     deletions: set[str]
 
-    def send(self) -> None:
+    def send(self) -> Push:
         self.remote.commit(self.files, self.deletions)
-
-    def record(self) -> dict[str, Any]:
-        return {
-            "url": self.remote.url,
-            "visibility": self.remote.visibility.value,
-            "files": sorted(self.files),
-            "deleted": sorted(self.deletions),
-        }
-
-    def lines(self) -> list[str]:
-        visibility = self.remote.visibility
-        lines = [f"Pushed to {self.remote.url}, which is {visibility}: {_AUDIENCES[visibility]}"]
-        lines.append(f"  Files: {', '.join(sorted(self.files))}")
-        if self.deletions:
-            lines.append(f"  Deleted: {first_few(sorted(self.deletions), 30)}")
-        return lines
+        return Push(self.remote.url, self.remote.visibility.value, sorted(self.files), sorted(self.deletions))
 
 
 @contextmanager

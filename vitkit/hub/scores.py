@@ -3,12 +3,11 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from ..repository import ADAPTER_CONFIG, find_file, read_json, read_tensors
+from ..results.scores import Scores
 from ..support.outputs import write_json
 from ..support.ownership import RUN_FILE, SCORES_FILE, TRAINING_SET, digest
-from ..support.score_notes import score_notes
 from .card_text import Card, card_metadata
 
 _SCORED_ON = {
@@ -29,17 +28,10 @@ class StoredScores:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of_results(cls, results: dict[str, Any]) -> "StoredScores | None":
-        """Of a run, if it scored any images."""
-        if not results.keys() >= {"accuracy", "count"}:
-            return None
-        return cls(
-            results["accuracy"],
-            results.get("accuracy_interval"),
-            results.get("plain_head_accuracy"),
-            _SCORED_ON[results.get("scored_by", "validation")].format(results["count"]),
-            tuple(score_notes(results)),
-        )
+    def of(cls, scores: Scores) -> "StoredScores":
+        scored_on = _SCORED_ON[scores.basis.scored_by or "validation"].format(scores.count)
+        interval, notes = list(scores.accuracy_interval), tuple(scores.notes())
+        return cls(scores.accuracy, interval, scores.plain_head_accuracy, scored_on, notes)
 
     @classmethod
     def of_model(cls, source: str | Path) -> "StoredScores | None":
@@ -48,7 +40,10 @@ class StoredScores:
             return cls._read(file)
         record = find_file(source, RUN_FILE)
         results = read_json(record).get("results") if record else None
-        return cls.of_results(results) if results else cls._of_metadata(source)
+        if not results:
+            return cls._of_metadata(source)
+        scores = Scores.of_record(results)
+        return cls.of(scores) if scores else None
 
     def save(self, folder: Path) -> None:
         write_json(folder / SCORES_FILE, asdict(self))

@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from ..architecture import Architecture
 from ..formats.opening import int8_graph, open_model, optimized_precision, read_architecture, read_processor
 from ..heads.abstainer import Abstainer
+from ..heads.features import LogitsAndPooled
 from ..heads.out_of_distribution import Drift
 from ..heads.predictions import ranked
 from ..heads.tasks import task_if_any
@@ -138,6 +138,5 @@ class Classifier:
         """A batch at a time."""
         return all_readable(with_progress(self.batches(split), title, len(split)), split)
 
-    def logits_and_pooled(self, split: "Split", title: str) -> tuple[np.ndarray, np.ndarray]:
-        outputs = outputs_for(split, self.engine, self.processor, title)
-        return outputs.logits.numpy(), outputs.pooled.numpy()
+    def logits_and_pooled(self, split: "Split", title: str) -> LogitsAndPooled:
+        return outputs_for(split, self.engine, self.processor, title)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..heads.features import LogitsAndPooled, join_each
 from ..image_reading import ImageError
 from ..preprocessor import Preprocessor
 from ..support.machine import batched, map_ahead
@@ -86,16 +87,9 @@ def rows_for(
         yield from outputs.rows()
 
 
-def outputs_for(split: "Split", engine: Engine, processor: Preprocessor, title: str) -> EngineOutputs:
-    """Of the whole split, without holding any twice."""
-    whole, start = EngineOutputs(), 0
-    for outputs in all_readable(with_progress(stream_batches(engine, processor, split), title, len(split)), split):
-        if not start:
-            whole = outputs.map(lambda each: torch.empty(len(split), *each.shape[1:]))
-        for stack, each in zip(whole, outputs, strict=True):
-            stack[start : start + len(each)] = each
-        start += outputs.size
-    return whole
+def outputs_for(split: "Split", engine: Engine, processor: Preprocessor, title: str) -> LogitsAndPooled:
+    batches = all_readable(with_progress(stream_batches(engine, processor, split), title, len(split)), split)
+    return LogitsAndPooled(*join_each(((each.logits.numpy(), each.pooled.numpy()) for each in batches), len(split)))
 
 
 def require_finite(outputs: Tensor) -> Tensor:

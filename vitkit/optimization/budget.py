@@ -1,33 +1,18 @@
 """How much accuracy a candidate loses against the exact model, and how much it may lose on new images."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit
 
 from ..evaluation.paired import paired_difference
 from ..heads.tasks import Task
+from ..results.optimization import Loss
 
 _SOFTNESS = 0.5  # in logits: an answer this near to changing counts as partly changed
 _STANDARD_ERRORS = 1.5  # A one-sided 93%, since there is more than one try at 90%.
 _UNSEEN_CHANGES = 0.5  # Where no answer has changed yet, some still may.
-
-
-@dataclass(frozen=True)
-class Loss:
-    """In points of accuracy, or without labels in percent of the answers."""
-
-    count: int  # of images
-    changed: float
-    accuracy: float | None
-    drop: float
-    interval: tuple[float, float]  # 95%
-    most_drop: float  # what the budget is held against
-
-    def record(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -54,7 +39,7 @@ class Reference:
         drop, low, high = (100 * each for each in (test.difference, *test.difference_interval))
         changed = 100 * float((self.task.decide(logits) != self.task.decide(self.logits)).any(1).mean())
         accuracy = None if self.labels is None else float(is_right.mean())
-        return Loss(len(logits), changed, accuracy, drop, (low, high), high - min(drop, 0))
+        return Loss(len(logits), changed, drop, (low, high), high - min(drop, 0), accuracy)
 
     def rounding_loss(self, moves: np.ndarray, are_given: bool) -> Loss:
         """Of a lower precision, which moves the logits only a little. A count could not vouch for that on few images.

@@ -20,6 +20,7 @@ from ..inference.engines.layers import light_copy
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
 from ..positions import refit_positions
+from ..results.optimization import ShapeVerdict
 from ..training.time_limit.clock import Clock
 from .judges import FEWEST_A_CLASS
 from .scenes import SHARE_SHOWN, accuracy_elsewhere, sample_for_scenes
@@ -38,7 +39,7 @@ class Reshaper:
     data: HeadData
     max_drop: float
     clock: Clock
-    tried: list[dict[str, Any]]
+    tried: list[ShapeVerdict]
 
     def cheapest(self) -> Shape | None:
         """Of those that fit the budget, both on the judging images and under a change of scene."""
@@ -111,8 +112,7 @@ class Reshaper:
         fits = max(loss.most_drop, drop_elsewhere / SHARE_SHOWN) <= self.max_drop
 
         saving = 1 - variant.cost / original.variant.cost
-        verdict = {"name": name, "saving": saving, "drop_elsewhere": drop_elsewhere, "fits": fits}
-        self.tried.append(verdict | loss.record())
+        self.tried.append(ShapeVerdict(name, saving, drop_elsewhere, fits, loss))
         measured = f"{loss.drop:.1f} lost, bound {loss.most_drop:.1f}, and {drop_elsewhere:.1f} under a change of scene"
         logger.info(f"{name}: {measured}; it {'fits' if fits else 'does not fit'}")
         if not fits:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..data.splits import Split
-from ..features.probing import LogitsAndPooled
 from ..formats.network_graph import ACTIVATIONS
 from ..formats.onnx_format import require_onnx, to_engine_graph
+from ..heads.features import LogitsAndPooled
 from ..inference.engines import Engine
 from ..inference.engines.choice import engine_for, warm_up
 from ..inference.engines.fp8 import has_fp8
@@ -22,6 +22,7 @@ from ..inference.engines.onnx_runtime import OnnxEngine
 from ..inference.engines.workers import worker_count
 from ..inference.streaming import outputs_for
 from ..modeling import ViTForImageClassification
+from ..results.optimization import Timing
 from ..support.machine import fast_half_precision, map_ahead
 from .int8 import CALIBRATION_IMAGES, to_int8
 
@@ -72,8 +73,7 @@ class Runner:
         return engine
 
     def answers(self, images: Split) -> LogitsAndPooled:
-        outputs = outputs_for(images, self.engine, self.model.image_processor, self.precision)
-        return LogitsAndPooled(outputs.logits.numpy(), outputs.pooled.numpy())
+        return outputs_for(images, self.engine, self.model.image_processor, self.precision)
 
     def rate(self) -> float:
         """Images a second. A CPU is at work with an image a core, and a longer turn would tell little more."""
@@ -84,14 +84,6 @@ class Runner:
             self.engine(batch)
             count += size
         return count / (time.perf_counter() - start)
-
-
-@dataclass(frozen=True)
-class Timing:
-    images_per_second: float
-    speed_range: tuple[float, float]
-    speedup: float  # over the exact model
-    faster: bool  # in all rounds but one, and by more than noise
 
 
 def race(runner: Runner, exact: Runner) -> Timing:

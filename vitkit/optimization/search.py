@@ -1,28 +1,27 @@
 """Try a short list of candidates, and save the fastest that stays inside an accuracy budget."""
 
 import logging
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..features.encoder import Encoder
-from ..features.probing import LogitsAndPooled
 from ..features.variant import Variant
 from ..formats.destination import model_paths, require_apart
 from ..formats.opening import note_precision, open_model
 from ..heads.abstainer import Abstainer
+from ..heads.features import LogitsAndPooled
 from ..hub.card import write_optimized_card
 from ..inference.training_set import TrainingSet
 from ..repository import keep_records_at_home
+from ..results.optimization import Loss, Optimization, ShapeVerdict, Timing, Verdict
 from ..support.outputs import output_folder, write_json
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, SEARCH_RECORD, TRAINING_SET
 from ..training.time_limit.clock import Clock
-from .budget import Loss
 from .judges import FEWEST_IMAGES, JudgedOn, JudgingData
 from .reshaping import Reshaper
-from .runner import Runner, Timing, lower_precisions, race
+from .runner import Runner, lower_precisions, race
 from .shapes import Original, Shape
 
 _SHARE_FOR_EXACT = 0.45  # of the time, at most
@@ -45,10 +44,6 @@ class Candidate:
         name = ", ".join(filter(None, [self.shape.name, self.precision]))
         return "exact" if name == "fp32" else name
 
-    def record(self) -> dict[str, Any]:
-        verdict = {"overall": self.loss and self.loss.record(), "fits": self.fits}
-        return {"name": self.name, "precision": self.precision} | asdict(self.speed) | verdict
-
     def save(self, folder: Path) -> None:
         self.shape.model.save_pretrained(folder)
         note_precision(folder, self.precision)
@@ -60,21 +55,21 @@ class Candidate:
 
 def optimize(
     source: str, data: JudgingData, max_drop: float, output: Path, clock: Clock, overwrite: bool = False
-) -> dict[str, Any]:
+) -> Optimization:
     """Save the winner, or else the exact model."""
     require_apart(output, [*data.paths, *model_paths(source)])
     files = *MODEL_FILES, CARD, SEARCH_RECORD, INT8_GRAPH, TRAINING_SET
     with output_folder(output, overwrite, files, inputs=[source, *data.paths]) as folder:
         search = BudgetSearch.begin(source, data, max_drop, output, clock)
         search.run()
-        winner, record = search.best, search.record()
+        winner, result = search.best, search.result()
         with folder.replacing() as draft:
             winner.save(draft)
-            write_json(draft / SEARCH_RECORD, record)
-            write_optimized_card(draft, output.resolve().name, source, record, winner.shape.student)
+            write_json(draft / SEARCH_RECORD, result.metrics)
+            write_optimized_card(draft, output.resolve().name, source, result, winner.shape.student)
         keep_records_at_home(output)
     # optimized.json is shared, so it has no paths.
-    return record | {"output": str(output), "skipped": search.original.judges.skipped}
+    return replace(result, output=output, skipped=search.original.judges.skipped)
 
 
 @dataclass
@@ -85,7 +80,7 @@ class BudgetSearch:
     clock: Clock
     seed: int
     tried: list[Candidate] = field(default_factory=list)  # the exact model first
-    shapes: list[dict[str, Any]] = field(default_factory=list)
+    shapes: list[ShapeVerdict] = field(default_factory=list)
     ran_out: bool = False
 
     @classmethod
@@ -159,35 +154,34 @@ class BudgetSearch:
         graph = runner.int8_graph if candidate.precision == "int8" else None
         return replace(candidate, shape=shape, loss=loss, fits=loss.most_drop <= self.max_drop, int8_graph=graph)
 
-    def record(self) -> dict[str, Any]:
+    def result(self) -> Optimization:
         winner, judges = self.best, self.original.judges
         model, loss = winner.shape.model, winner.loss
         assert loss is not None
         rejected = [each.loss for each in self.tried if each.loss and not each.fits]
-        return {
-            "chosen": winner.name,
-            "improved": winner is not self.tried[0],
-            "precision": winner.precision,
-            "token_merging": 0,
-            "student": winner.shape.student is not None,
-            "blocks": model.config.num_hidden_layers,
-            "image_size": list(model.image_processor.output_size),
-            "speedup": winner.speed.speedup,
-            "drop": loss.drop,
-            "interval": list(loss.interval),
-            "judged_on": judges.kind.value,
-            "most_drop": loss.most_drop if judges.kind is JudgedOn.NEW else None,  # on new images
-            "max_drop": self.max_drop,
-            # Some candidate seems to lose little, and only the uncertainty rules it out.
-            "too_few_images": any(each.drop <= self.max_drop / 2 for each in rejected),
-            "out_of_time": self.ran_out and winner.precision == "fp32",
-            "labelled": loss.accuracy is not None,
-            "device": self.clock.device.type,
-            "images": loss.count,
-            "skipped_images": len(judges.skipped),
-            "candidates": [candidate.record() for candidate in self.tried],
-            "shapes": self.shapes,
-        }
+        return Optimization(
+            chosen=winner.name,
+            improved=winner is not self.tried[0],
+            precision=winner.precision,
+            token_merging=0,
+            student=winner.shape.student is not None,
+            blocks=model.config.num_hidden_layers,
+            image_size=list(model.image_processor.output_size),
+            speedup=winner.speed.speedup,
+            drop=loss.drop,
+            interval=loss.interval,
+            judged_on=judges.kind.value,
+            most_drop=loss.most_drop if judges.kind is JudgedOn.NEW else None,
+            max_drop=self.max_drop,
+            too_few_images=any(each.drop <= self.max_drop / 2 for each in rejected),
+            out_of_time=self.ran_out and winner.precision == "fp32",
+            labelled=loss.accuracy is not None,
+            device=self.clock.device.type,
+            images=loss.count,
+            skipped_images=len(judges.skipped),
+            candidates=[Verdict(each.name, each.precision, each.loss, each.fits, each.speed) for each in self.tried],
+            shapes=self.shapes,
+        )
 
 
 def _allowing_for(abstainer: Abstainer, before: LogitsAndPooled, after: LogitsAndPooled) -> Abstainer:

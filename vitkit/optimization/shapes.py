@@ -6,8 +6,9 @@ import numpy as np
 
 from ..data.splits import Split
 from ..features.encoder import Encoder
-from ..features.probing import HeadData, LogitsAndPooled, Probe, answers_for
+from ..features.probing import HeadData, Probe, answers_for
 from ..features.variant import Variant
+from ..heads.features import LogitsAndPooled
 from ..heads.tasks import task_of
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification

@@ -11,13 +11,14 @@ from PIL import Image
 from ..image_reading import read_image
 from ..support.text import printable
 
+_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("vitkit", "."), autoescape=True)
+_TEMPLATES.filters.update(percent="{:.1%}".format, text=printable)
+_TEMPLATES.globals.update(source_of=lambda name: files("vitkit").joinpath(name).read_text("utf-8"))
+
 
 def render(template: str, content: Any, **values: Any) -> str:
     """`template` is a path within the package. The page's scripts get `content`, under that name."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("vitkit", "."), autoescape=True)
-    templates.filters.update(percent="{:.1%}".format, text=printable)
-    templates.globals.update(source_of=lambda name: files("vitkit").joinpath(name).read_text("utf-8"))
-    return templates.get_template(template).render(content=content, **values)
+    return _TEMPLATES.get_template(template).render(content=content, **values)
 
 
 def thumbnail(source: Any, side: int = 200) -> str:

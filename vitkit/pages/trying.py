@@ -10,6 +10,7 @@ from ..formats.opening import read_architecture
 from ..heads.tasks import MULTI_LABEL, task_if_any
 from ..hub.scores import StoredScores, was_trained_further
 from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json
+from ..results.scores import wilson_interval
 from ..support.answers import USUAL_TOP_K
 from ..support.image_files import UNSUPPORTED_SUFFIXES
 from ..support.ownership import SEARCH_RECORD
@@ -56,10 +57,8 @@ def _optimized_score(source: str | Path) -> dict[str, Any] | None:
     }
     if "accuracy" not in measured:  # The photos had no labels.
         return basis | {"changed": measured["changed"] / 100}
-    from scipy.stats import binomtest  # Slow to import.
-
-    interval = binomtest(round(measured["accuracy"] * count), count).proportion_ci(method="wilson")
-    return basis | {"accuracy": measured["accuracy"], "accuracy_interval": [float(end) for end in interval]}
+    interval = wilson_interval(measured["accuracy"] * count, count)
+    return basis | {"accuracy": measured["accuracy"], "accuracy_interval": interval}
 
 
 def _stored_score(source: str | Path) -> dict[str, Any] | None:

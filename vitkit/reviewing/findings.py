@@ -17,6 +17,7 @@ from ..features.encoder import Encoder
 from ..features.probing import HeadData, encode_for_head
 from ..heads.label_noise import DOUBTFUL, judge_labels
 from ..repository import find_file
+from ..results.learning import Review
 from ..support.machine import pick_device
 from ..support.ownership import TRAINING_SET
 from ..support.presets import PRESETS
@@ -78,7 +79,7 @@ class Findings:
     def _is_conflict(self, group: list[int]) -> bool:
         return len({frozenset(self.labels[index]) for index in group}) > 1
 
-    def record(self) -> dict[str, Any]:
+    def result(self) -> Review:
         path, labels, task = self.images.describe, self.labels, self.reviewed.task
         in_conflict = set(chain(*self.conflicts))
         issues = [
@@ -91,21 +92,20 @@ class Findings:
             }
             for i in self.suspects
         ]
-        return {
-            "conflicts": [
-                [{"path": path(i), "label": task.as_json(labels[i])} for i in each] for each in self.conflicts
-            ],
-            "label_issues": issues,
-            "near_duplicates": [list(map(path, group)) for group in self.near_duplicates],
-            "outliers": [{"path": path(index), "score": score} for index, score in self.outliers.items()],
-            "confused_classes": confused_classes(labels, self.suggested),
-            "labels_to_check": len(self.to_check),
-            "doubtful_labels": sum(self.chance_wrong[index] > DOUBTFUL for index in self.suspects),
-            "checked_labels": len(self.checked),
-            "count": len(self.images),
-            "splits": list(self.reviewed.splits),
-            "skipped": self.skipped,
-        }
+        return Review(
+            conflicts=[[{"path": path(i), "label": task.as_json(labels[i])} for i in each] for each in self.conflicts],
+            label_issues=issues,
+            near_duplicates=[list(map(path, group)) for group in self.near_duplicates],
+            outliers=[{"path": path(index), "score": score} for index, score in self.outliers.items()],
+            confused_classes=confused_classes(labels, self.suggested),
+            labels_to_check=len(self.to_check),
+            doubtful_labels=sum(self.chance_wrong[index] > DOUBTFUL for index in self.suspects),
+            checked_labels=len(self.checked),
+            count=len(self.images),
+            splits=list(self.reviewed.splits),
+            skipped=self.skipped,
+            manifest=None,
+        )
 
 
 def examine(

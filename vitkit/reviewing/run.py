@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from ..data.sources import describe, is_several, load_data, load_unlabelled
 from ..data.spellings import preferred_spellings
 from ..data.splits import LabelledData, Labels, Split
 from ..features.backbones import default_backbone
+from ..results.learning import Review
 from ..support.outputs import output_file
 from ..support.text import clean_label, first_few
 from .findings import Findings, examine
@@ -32,24 +33,24 @@ class Reviewer:
     device: str | None
     skip_unreadable: bool
 
-    def run(self, page: Path | None, overwrite: bool) -> dict[str, Any]:
+    def run(self, page: Path | None, overwrite: bool) -> Review:
         labelled, folders = self._sources()
         data = self._read(labelled)
         pool = Split.unlabelled([file for folder in folders for file in load_unlabelled(folder).files()])
         model, options = str(self.model or default_backbone()), (self.device, self.skip_unreadable)
         with output_file(page, overwrite, chain(data.files(), pool.files())) if page else nullcontext() as draft:
             findings = examine(data, describe(labelled), self.split, model, *options) if data.splits else Findings()
-            record, new = findings.record(), NewPhotos()
+            result, new = replace(findings.result(), output=page), NewPhotos()
             if folders:
                 new = look_at_new(pool, data, findings, model, *options)
-                record |= {"unlabelled": new.record(data.task), "unlabelled_folders": folders}
-                record["skipped"] = findings.skipped + new.skipped
+                result.unlabelled, result.unlabelled_folders = new.record(data.task), folders
+                result.skipped = findings.skipped + new.skipped
             if page and draft:
                 paths = Paths.for_page(page, data, pool)
                 title = " + ".join(map(_short_name, [*_each(labelled), *folders]))
                 can_save = write_page(draft, data, findings, new, paths, title, self.classes or ())
-                record["manifest"] = str(paths.manifest) if can_save else None
-        return record
+                result.manifest = str(paths.manifest) if can_save else None
+        return result
 
     def _sources(self) -> tuple[Any, list[str]]:
         """The labelled data, if any, and the folders of photos to label."""

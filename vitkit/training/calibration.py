@@ -27,9 +27,10 @@ from ..inference.classifier import Classifier
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_config
+from ..results.learning import Calibration
+from ..results.scores import Basis
 from ..support.outputs import output_folder
 from ..support.ownership import INT8_GRAPH, MODEL_FILES, TRAINING_SET, owned_in_folder
-from ..support.serialising import to_dict
 from ..support.text import first_few
 from .methods.tuning import divide_logits
 
@@ -50,7 +51,7 @@ class Calibrator:
     skip_unreadable: bool
     device: str | None
 
-    def run(self, output: Path, overwrite: bool) -> dict[str, Any]:
+    def run(self, output: Path, overwrite: bool) -> Calibration:
         """`output` may be the model's own folder."""
         in_place = output.exists() and Path(self.model).exists() and output.samefile(self.model)
         if in_place and (not is_vitkit_model(output) or (output / ADAPTER_CONFIG).exists()):
@@ -58,16 +59,16 @@ class Calibrator:
                 f"{output} holds an adapter or another library's model; pass --output for a calibrated copy"
             )
         with output_folder(output, overwrite or in_place, [*MODEL_FILES, TRAINING_SET]) as folder:
-            results, known = self._fit()
+            result, known = self._fit()
             with folder.replacing(keep=owned_in_folder(output) if in_place else ()) as draft:
-                _save_divided(self.model, results["temperature"], draft)
+                _save_divided(self.model, result.temperature, draft)
                 known.save(draft)
                 if not in_place:
                     copy_card(self.model, draft)
             keep_records_at_home(output)
-        return results | {"output": str(output)}
+        return replace(result, output=output)
 
-    def _fit(self) -> tuple[dict[str, Any], TrainingSet]:
+    def _fit(self) -> tuple[Calibration, TrainingSet]:
         classifier = Classifier(self.model, device=self.device)
         if classifier.task is None:
             raise ValueError(f"{self.model} is a regression model, and has no scores to calibrate; give a classifier")
@@ -95,19 +96,14 @@ class Calibrator:
         known = replace(known, abstainer=abstainer, head_settings=head_settings)
 
         abstention = after.abstention(abstainer.is_sure(logits / temperature, distances), judges.groups)
-        results = to_dict(after.summary(judges.groups)) | basis
-        results |= {
-            "abstention": to_dict(abstention) | {"target_accuracy": self.target_accuracy},
-            "temperature": temperature,
-            "calibration_error_before": before.summary().calibration_error,
-            "split": name,
-            "skipped": list(prepared.audit.unreadable),
-        }
-        return results, known
+        abstention = replace(abstention, target_accuracy=self.target_accuracy)
+        scores = replace(after.summary(judges.groups), abstention=abstention, basis=basis)
+        error_before, skipped = before.summary().calibration_error, list(prepared.audit.unreadable)
+        return Calibration(temperature, error_before, name, skipped, scores=scores), known
 
     def _unseen_images(
         self, data: LabelledData, prepared: Prepared, learnt: np.ndarray | None
-    ) -> tuple[str, Split, dict[str, Any]]:
+    ) -> tuple[str, Split, Basis]:
         """A model is too sure of the images that it has learnt from. Where those are not known, train comes last."""
         source = describe(self.data)
         usual = ("validation", "test", "train") if learnt is None else ("validation", "train", "test")
@@ -118,7 +114,7 @@ class Calibrator:
             found = scorable(prepared, name, [learnt])
             if len(found) >= FEWEST_TO_CALIBRATE:
                 logger.info(f"calibrating on {len(found)} of the {len(data.splits[name])} {name} images")
-                return name, found.images, found.record()
+                return name, found.images, found.basis()
         raise ValueError(
             f"{source} has fewer than {FEWEST_TO_CALIBRATE} images that {self.model} was not trained on; give more"
         )

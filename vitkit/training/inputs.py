@@ -21,6 +21,7 @@ from ..data.sources import describe, load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
+from ..results.scores import Basis
 from ..support.global_state import logging_off
 from ..support.text import first_few
 from .proportions import needs_padding
@@ -38,7 +39,7 @@ class TrainingData:
     has_test_split: bool = False
     near_duplicates: int = 0  # training images that have one
     bit_depth: int | None = None  # what their 16-bit files use, if there are any
-    basis: dict[str, Any] = field(default_factory=dict)  # how the images to score were chosen
+    basis: Basis = field(default_factory=Basis)
     aspects: np.ndarray = field(default_factory=lambda: np.ones(1))  # of the training images: width over height
     fingerprints: np.ndarray | None = None  # of the training images, or of a sample
     teacher_has_learnt: np.ndarray | None = None  # digests, if it can tell
@@ -130,20 +131,20 @@ def has_facts(source: Any, settings: Settings, facts: dict[str, Any]) -> bool:
     return False
 
 
-def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out: bool) -> dict[str, Any]:
-    """Group the images of `data`, and keep of its validation split what can judge the model. Returns the record."""
+def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out: bool) -> Basis:
+    """Group the images of `data`, and keep of its validation split what can judge the model."""
     unchecked = sum(prepared.unchecked.get(name, 0) for name in ("train", "validation"))
     train = replace(Scorable.all_of(prepared, "train"), unchecked=unchecked)
     data.splits["train"] = train.images
     if "validation" not in data.splits:
-        return train.record()
+        return train.basis()
     count, found = len(data.splits["validation"]), replace(scorable(prepared, "validation"), unchecked=unchecked)
     if not may_leave_out:
         if len(found) < count or found.shared:
             logger.warning(
                 "the validation split overlaps the training images, so the score of this older run is too high"
             )
-        return {}
+        return Basis()
     is_mixed_in = not found.is_apart and any(key in train.grouping.keys for key in found.shared)
     same_group = count - found.copies if is_mixed_in else found.same_group
     overlap = (
@@ -154,11 +155,11 @@ def _choose_what_to_score(data: LabelledData, prepared: Prepared, may_leave_out:
         logger.warning(f"{overlap}, so the training images are scored in their place")
         del data.splits["validation"]
         left_out = replace(found, same_group=same_group).left_out
-        return train.record() | {"left_out": left_out, "validation_set_aside": True}
+        return replace(train.basis(), left_out=left_out, validation_set_aside=True)
     if len(found) < count:
         logger.warning(f"{overlap}, so only the other {len(found)} are scored")
     data.splits["validation"] = found.images
-    return found.record()
+    return found.basis()
 
 
 def _count_near_duplicates(prepared: Prepared) -> int:

@@ -40,13 +40,11 @@ def is_harmless(train: Split, targets: Any, classes: list[str], task: Task | Non
 def by_model(model: ViTForImageClassification, device: torch.device) -> BothViews:
     def both_views(pixels: Tensor) -> EngineOutputs:
         views = (model.outputs(each, with_summaries=True) for each in (pixels, pixels.flip(3)))
-        parts = [_parts(view.pooled, view.summaries) for view in views]
-        return EngineOutputs(summaries=torch.stack(parts, dim=1))
+        return EngineOutputs(torch.stack([_parts(view.pooled, view.summaries) for view in views], dim=1))
 
     def encode(split: Split) -> tuple[np.ndarray, np.ndarray]:
-        model.to(device).eval()
-        engine = FunctionEngine(both_views, model.image_processor, device)
-        views = outputs_for(split, engine, model.image_processor, "trying mirror images").summaries.numpy()
+        engine = FunctionEngine(both_views, model.to(device).eval().image_processor, device)
+        views, _ = outputs_for(split, engine, model.image_processor, "trying mirror images")
         return views[:, 0], views[:, 1]
 
     return encode

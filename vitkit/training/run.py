@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from ..data.audit import warn_of_imbalance
 from ..formats.downloading import download_weights
 from ..hub import publishing
 from ..inference.training_set import write_published
+from ..results.learning import Training
+from ..results.sharing import Push
 from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
@@ -45,11 +48,8 @@ def train(
     options: Options,
     changes: dict[str, Any],
     repeated: Record | None = None,
-) -> dict[str, Any]:
-    """Train, calibrate, save and perhaps push. `changes` alter the recipe, and `repeated` gave the settings.
-
-    Returns the validation scores; of several processes, only the first does.
-    """
+) -> Training:
+    """Train, calibrate, save and perhaps push. `changes` alter the recipe, and `repeated` gave the settings."""
     processes, device = _start_processes(options)
     with _claim(output, settings, options) if processes.is_main_process else nullcontext():
         earlier = _earlier_run(output, options)
@@ -74,14 +74,16 @@ def train(
 
         if earlier and "results" in earlier and (output / "config.json").exists():
             logger.info(f"{output} is already finished")
-            results = earlier["results"]
+            result: Training | None = replace(Training.of_record(earlier), output=output)
         else:
             job_for = _job_maker(settings, inputs, output, options, device)
             job, search = _first_job(job_for, settings, asked, changes, inputs, options, device)
-            results = _carry_out(job, search, inputs, record, processes, is_new=earlier is None)
-        if not processes.is_main_process:
-            return {}
-        return results | _push(output, options)
+            result = _carry_out(job, search, inputs, record, processes, is_new=earlier is None)
+        if result is None or not processes.is_main_process:
+            return Training(
+                str(settings.model), settings.method, inputs.data.classes, is_main_process=False, output=output
+            )
+        return replace(result, push=_push(output, options))
 
 
 def _start_processes(options: Options) -> tuple[PartialState, torch.device]:
@@ -159,19 +161,19 @@ def _first_job(
 
 def _carry_out(
     job: Job, search: Search | None, inputs: TrainingData, record: Record, processes: PartialState, is_new: bool
-) -> dict[str, Any]:
+) -> Training | None:
     method = get_method(job.settings.method)
     processes.wait_for_everyone()  # All have seen the folder as it was.
     if processes.is_main_process and is_new:
         _begin(job.output, record, method.writes_checkpoints)
     processes.wait_for_everyone()
     if not (processes.is_main_process or method.writes_checkpoints):
-        return {}
+        return None
     job, fitted = search.run() if search else (job, method.fit(job))
     if not processes.is_main_process:
-        return {}
+        return None
     record = new_record(job.settings, record["data"], record["skipped"])
-    return save_run(job, fitted, inputs, record, search.tried if search else [])
+    return save_run(job, fitted, inputs, record, search.tried if search else None)
 
 
 def _begin(output: Path, record: Record, writes_checkpoints: bool) -> None:
@@ -191,14 +193,14 @@ def _prepare_push(settings: Settings, output: Path, options: Options, is_finishe
     publishing.prepare_for_training(options.push_to_hub, options.private, sources, output)
 
 
-def _push(output: Path, options: Options) -> dict[str, Any]:
+def _push(output: Path, options: Options) -> Push | None:
     if not options.push_to_hub:
-        return {}
+        return None
     try:
         with publishing.prepared(output, options.push_to_hub, options.private, write_published) as upload:
-            upload.send()
+            pushed = upload.send()
     except OSError as error:
         raise OSError(f"{error}. The model is safe in {output}") from error
-    for line in upload.lines():
+    for line in pushed.lines():
         logger.info(line)
-    return upload.record()
+    return pushed

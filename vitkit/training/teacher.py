@@ -70,7 +70,7 @@ class Teacher:
         self.answers: np.ndarray | None = None  # for a run's unlabelled images, which a search needs again and again
         self.has_learnt: np.ndarray | None = None  # the digests of its training images, if it can tell
         self.was_tuned = True  # or only its head has learnt from those
-        self._stored: dict[int, Tensor] = {}  # `_features`, by digest
+        self._stored: dict[int, np.ndarray] = {}  # `_features`, by digest
 
     @classmethod
     def load(cls, source: str | Path, allow_pickle: bool = False) -> "Teacher":
@@ -125,7 +125,7 @@ class Teacher:
         if columns is None:
             logits = self._fit_head(train, held_out, len(classes), task)
         elif held_out is not None:
-            logits = self._outputs(self._logits, held_out[0], "checking the teacher").numpy()[:, columns]
+            logits = self._outputs(self._logits, held_out[0], "checking the teacher")[:, columns]
         if held_out is not None and logits is not None:
             self.accuracy = task.accuracy(logits, task.label_rows(held_out.targets, len(classes)))
             level = logging.INFO if logger.handlers else logging.WARNING  # So that a notebook shows it too.
@@ -153,7 +153,7 @@ class Teacher:
         for fold in np.unique(fold_of).tolist():
             rows = np.flatnonzero(fold_of[chosen] != fold)
             head = _ridge_head(features[rows], task.labels(train.select(chosen[rows]), classes), task)
-            yield fold, task.chances(head(others.numpy()))
+            yield fold, task.chances(head(others))
 
     def _columns_for(self, classes: list[str]) -> list[int] | slice | None:
         """Where the student's classes are among the network's outputs, if they all are."""
@@ -185,27 +185,27 @@ class Teacher:
         self.head = _ridge_head(features, task.label_rows(targets[chosen], classes), task)
         if held_out is None:
             return None
-        return self.head(self._outputs(self._features, held_out.split, "checking the teacher").numpy())
+        return self.head(self._outputs(self._features, held_out.split, "checking the teacher"))
 
     def chances(self, split: Split, task: Task) -> np.ndarray:
         """For each image as the teacher's own processor frames it, in the student's classes."""
         title = "asking the teacher"
         if self.head is not None:
-            logits = self.head(self._features_of(split, title).numpy())
+            logits = self.head(self._features_of(split, title))
         elif isinstance(self.network, ViTForImageClassification):
             model = self.network.cpu()
             logits = answers_for(model, Encoder(model, self.device), split, title).logits[:, self.columns]
         else:
-            logits = self._outputs(self._answer, split, title).numpy()
+            logits = self._outputs(self._answer, split, title)
         return task.chances(logits)
 
-    def _cached_features(self, split: Split, title: str) -> Tensor:
+    def _cached_features(self, split: Split, title: str) -> np.ndarray:
         """What a vitkit model's own head reads."""
         assert isinstance(self.network, ViTForImageClassification)
         features = Encoder(self.network, self.device).encode(split, title=title)
-        return self.network.head_features(torch.from_numpy(features.pooled), torch.from_numpy(features.summaries))
+        return self.network.head_features(*map(torch.from_numpy, (features.pooled, features.summaries))).numpy()
 
-    def _features_of(self, split: Split, title: str) -> Tensor:
+    def _features_of(self, split: Split, title: str) -> np.ndarray:
         """No image that has a digest is encoded twice."""
         if split.digests is None:
             return self._outputs(self._features, split, title)
@@ -213,9 +213,9 @@ class Teacher:
         if new := [index for index, digest in enumerate(digests) if digest not in self._stored]:
             features = self._outputs(self._features, split.select(new), title)
             self._stored |= zip((digests[index] for index in new), features, strict=True)
-        return torch.stack([self._stored[digest] for digest in digests])
+        return np.stack([self._stored[digest] for digest in digests])
 
-    def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> Tensor:
+    def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> np.ndarray:
         engine = FunctionEngine(lambda pixels: EngineOutputs(function(pixels)), self.own, self.device)
         return outputs_for(split, engine, self.own, title).logits
 
@@ -256,8 +256,8 @@ class Teacher:
         return seen["x"].float() if seen and seen["y"].shape == logits.shape else logits.flatten(1)
 
 
-def _ridge_head(features: Tensor, labels: Any, task: Task) -> Linear:
-    return solve_unscaled(features.numpy(), Problem.of(task, labels)).linear
+def _ridge_head(features: np.ndarray, labels: Any, task: Task) -> Linear:
+    return solve_unscaled(features, Problem.of(task, labels)).linear
 
 
 def _own_processor(network: Any) -> VitkitImageProcessor | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from transformers import TrainerCallback
 
-from ...evaluation.metrics import wilson_interval
+from ...results.scores import wilson_interval
 from .batches import TrainingBatches
 from .optimiser import MovingAverage
 

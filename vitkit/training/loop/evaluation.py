@@ -13,8 +13,8 @@ from ...architecture import Architecture, problem_type_of
 from ...evaluation.metrics import Scorecard
 from ...heads.tasks import task_if_any
 from ...modeling import task_loss
+from ...results.serialising import to_dict
 from ...support.machine import batched, map_ahead
-from ...support.serialising import to_dict
 from ..objective import label_rows
 from .examples import Examples, Item, Loaded
 

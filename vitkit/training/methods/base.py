@@ -11,8 +11,8 @@ import torch
 from ...data.examining import DecodedPixels
 from ...data.splits import LabelledData, Split
 from ...features.encoder import Encoder
-from ...features.probing import LogitsAndPooled
 from ...heads.class_means import KnownRegion
+from ...heads.features import LogitsAndPooled
 from ...modeling import ViTForImageClassification
 from ..names import ClassNames
 from ..recipe import Recipe
@@ -51,8 +51,8 @@ class Predictions:
     logits: np.ndarray  # to score by
     own_logits: np.ndarray  # as the saved model would give them, which may be a less fair score
     distances: np.ndarray | None  # to the nearest class mean of other images, if there are enough of those
-    plain_logits: np.ndarray | None = None
-    teacher_caveat: str | None = None  # one of those in `score_notes`
+    plain_logits: np.ndarray | None = None  # if it also has a summary head
+    teacher_caveat: str | None = None  # for `Basis`
 
     @classmethod
     def of_new(

@@ -41,9 +41,8 @@ class HeadMethod(Method):
             left_out, own_logits = fair, fair.logits
             divide_logits(model, fair.temperature)
         distances = means.left_out_distances(probe.pooled[head.scored], groups) if means else None
-        scored = Predictions(
-            "cross-validation", images, left_out.logits, own_logits, distances, left_out.plain_logits, left_out.caveat
-        )
+        plain = left_out.plain_logits if head.summary else None
+        scored = Predictions("cross-validation", images, left_out.logits, own_logits, distances, plain, left_out.caveat)
         return Fitted(model, train, scored, head.temperature * left_out.temperature, region)
 
 

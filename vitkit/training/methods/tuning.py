@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split
-from ...features.probing import HeadData, LogitsAndPooled, class_means_of, fit_starting_head
+from ...features.probing import HeadData, class_means_of, fit_starting_head
 from ...heads.calibration import fit_temperature
-from ...heads.features import unit_length
+from ...heads.features import LogitsAndPooled, unit_length
 from ...inference.engines import EngineOutputs
 from ...inference.engines.function import FunctionEngine
 from ...inference.streaming import outputs_for
@@ -99,8 +99,7 @@ def _answers(model: ViTForImageClassification, split: Split, device: torch.devic
         return EngineOutputs(outputs.logits, outputs.pooled)
 
     engine = FunctionEngine(respond, model.to(device).eval().image_processor, device)
-    outputs = outputs_for(split, engine, model.image_processor, "encoding")
-    return LogitsAndPooled(outputs.logits.numpy(), outputs.pooled.numpy())
+    return outputs_for(split, engine, model.image_processor, "encoding")
 
 
 @torch.no_grad()

@@ -1,0 +1,93 @@
+"""Of the commands that read labelled images."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .base import Result, ScoredResult
+from .scores import Scores
+from .serialising import INLINE, from_dict
+from .sharing import Push
+
+
+@dataclass(repr=False, eq=False)
+class Training(ScoredResult):
+    model: str
+    method: str
+    classes: list[str]
+    temperature: float | None = field(default=None, repr=False)
+    skipped: list[str] | None = field(default=None, repr=False)
+    mirrored: bool | None = field(default=None, repr=False)
+    doubtful_labels: int | None = None  # among the scored images
+    near_duplicates: int | None = None  # training images that have one
+    has_test_split: bool | None = field(default=None, repr=False)
+    teacher_accuracy: float | None = None
+    tried: list[dict[str, Any]] | None = None  # by the search of a time limit
+    push: Push | None = field(default=None, metadata=INLINE)
+    is_main_process: bool = field(default=True, repr=False)  # Of several, only that one has scores.
+
+    @classmethod
+    def of_record(cls, record: dict[str, Any]) -> "Training":
+        """From a run.json of any release."""
+        results = record["results"]
+        return from_dict(cls, record["settings"] | results | {"scores": Scores.of_record(results)})
+
+    def _shown(self) -> dict[str, Any]:
+        return super()._shown() | {"url": self.push and self.push.url}
+
+
+@dataclass(repr=False, eq=False)
+class Demo(ScoredResult):
+    validation_accuracy: float | None
+    example: str  # an image to try the model on
+
+
+@dataclass(repr=False, eq=False)
+class Calibration(ScoredResult):
+    temperature: float
+    calibration_error_before: float | None
+    split: str
+    skipped: list[str]
+
+    @property
+    def calibration_error(self) -> float | None:
+        return self.scores.calibration_error if self.scores else None
+
+
+@dataclass(repr=False, eq=False)
+class Inspection(Result):
+    layout: str
+    columns: dict[str, dict[str, list[str]]] = field(repr=False)  # table -> role -> the columns used
+    classes: list[str]
+    images: dict[str, int]  # by split
+    splits: dict[str, dict[str, int]]  # the images of each class, by split
+    multi_label: bool
+    imbalance: float
+    ignored: dict[str, str]  # path -> why
+    unreadable: dict[str, str]
+    duplicates_across_splits: list[list[str]]
+    duplicates_across_labels: list[list[str]]
+    warnings: list[str]
+
+
+@dataclass(repr=False, eq=False)
+class Review(Result):
+    """Each list has its worst entry first. docs/review.md has the keys of the entries."""
+
+    conflicts: list[list[dict[str, Any]]]
+    label_issues: list[dict[str, Any]]
+    near_duplicates: list[list[str]]
+    outliers: list[dict[str, Any]]
+    confused_classes: list[dict[str, Any]]
+    labels_to_check: int
+    doubtful_labels: int
+    checked_labels: int
+    count: int
+    splits: list[str]
+    skipped: list[str]
+    manifest: str | None  # where the page's is to be saved, if it can make one
+    unlabelled: list[dict[str, Any]] | None = None  # the most useful first
+    unlabelled_folders: list[str] | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        """As in the JSON."""
+        return self.metrics[key]
