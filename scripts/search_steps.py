@@ -22,7 +22,6 @@ STEPS = {  # changes to the settings of the default's run.json
     "mirrored": {"effort": {"views": ["whole", "close", "mirrored"]}},
     "zoomed": {"effort": {"views": ["whole", "close", "zoomed"]}},
     "names": {"effort": {"names": True}},
-    "padded": {"pad": True},
     "small": {"model": small_backbone()},
     "large": {"model": "google/siglip2-large-patch16-256"},
     "pixels": {"image_size": [320, 320]},

@@ -40,14 +40,10 @@ class TrainingData:
     near_duplicates: int = 0  # training images that have one
     bit_depth: int | None = None  # what their 16-bit files use, if there are any
     basis: Basis = field(default_factory=Basis)
-    aspects: np.ndarray = field(default_factory=lambda: np.ones(1))  # of the training images: width over height
+    needs_padding: bool = False
     fingerprints: np.ndarray | None = None  # of the training images, or of a sample
     teacher_has_learnt: np.ndarray | None = None  # digests, if it can tell
     decoded: DecodedPixels | None = None
-
-    @property
-    def needs_padding(self) -> bool:
-        return "train" in self.data.splits and needs_padding(self.data.splits["train"], self.aspects)
 
     def images_to_tune_on(self, seed: int) -> int:
         """The training images, less any that a method with checkpoints would hold out."""
@@ -111,7 +107,7 @@ def read_inputs(
         near_duplicates=alike,
         bit_depth=found.bit_depth,
         basis=basis,
-        aspects=found.aspects_of(data.splits["train"]),
+        needs_padding=needs_padding(data.splits["train"], found.aspects_of(data.splits["train"])),
         fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]),
         teacher_has_learnt=teacher_has_learnt,
         decoded=decoded,

@@ -13,16 +13,11 @@ _WIDEST_CAMERA = math.log(1.8)
 _CLEAR = 4  # standard errors
 
 
-def shapes_vary(aspects: np.ndarray) -> bool:
-    """`aspects` are widths over heights."""
-    return _range(np.log(aspects)) > _ALIKE
-
-
 def needs_padding(train: Split, aspects: np.ndarray) -> bool:
-    """Where stretching would hide what may tell the classes apart."""
+    """Where stretching would hide what may tell the classes apart. `aspects` are widths over heights."""
     shapes = np.log(aspects)
     is_one_camera = _range(abs(shapes)) < _ALIKE / 2 and np.median(abs(shapes)) < _WIDEST_CAMERA  # held either way
-    if not shapes_vary(aspects) or is_one_camera:
+    if _range(shapes) <= _ALIKE or is_one_camera:
         return False
     return _range(shapes) > _FAR_APART or _differ_by_class(shapes, train) or _differ_by_class(abs(shapes), train)
 

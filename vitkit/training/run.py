@@ -29,7 +29,6 @@ from .methods import get_method
 from .methods.base import Job
 from .names import names_for
 from .plan import plan, require_open_to_search, starting_model, with_padding
-from .proportions import shapes_vary
 from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
@@ -77,7 +76,7 @@ def train(
             result: Training | None = replace(Training.of_record(earlier), output=output)
         else:
             job_for = _job_maker(settings, inputs, output, options, device)
-            job, search = _first_job(job_for, settings, asked, changes, inputs, options, device)
+            job, search = _first_job(job_for, settings, asked, changes, options, device)
             result = _carry_out(job, search, inputs, record, processes, is_new=earlier is None)
         if result is None or not processes.is_main_process:
             return Training(
@@ -141,7 +140,6 @@ def _first_job(
     settings: Settings,
     asked: Settings,
     changes: dict[str, Any],
-    inputs: TrainingData,
     options: Options,
     device: torch.device,
 ) -> tuple[Job, Search | None]:
@@ -155,8 +153,7 @@ def _first_job(
         download_weights(str(settings.model), with_text_tower=bool(settings.classes))
     job = job_for(settings)
     may_change_model = asked.model is None and not (settings.classes or settings.image_size)
-    may_pad = asked.pad is None and not (settings.pad or settings.centre_crop) and shapes_vary(inputs.aspects)
-    return job, Search(job, clock, job_for, may_change_model, may_pad, may_mirror=changes.get("flip", True))
+    return job, Search(job, clock, job_for, may_change_model, may_mirror=changes.get("flip", True))
 
 
 def _carry_out(

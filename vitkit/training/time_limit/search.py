@@ -58,7 +58,6 @@ class Search:
     clock: Clock
     job_for: Callable[[Settings], Job]
     may_change_model: bool
-    may_pad: bool
     may_mirror: bool
     tried: list[dict[str, Any]] = field(default_factory=list)
     _candidates: list[OutOfFold] = field(default_factory=list)
@@ -116,7 +115,7 @@ class Search:
         return replace(settings, image_size=list(self._variant(settings).scaled(factor).image_size))
 
     def _with_backbone(self, model: str) -> Settings:
-        return replace(self.first.settings, model=model, pad=self._leader.pad)
+        return replace(self.first.settings, model=model)
 
     def _slowness(self, settings: Settings) -> float:
         return self._variant(settings).cost / self._variant(self.first.settings).cost
@@ -146,9 +145,6 @@ class Search:
         if self._leader.most_images:
             yield from self._with_names()
             return
-        padded = replace(first, pad=True)
-        if self.may_pad and self._makes_mistakes and self._fits(padded):
-            yield padded
         yield from self._with_view("close")
         yield from self._with_names()
         if self._makes_mistakes:
@@ -330,8 +326,6 @@ class Search:
     def _describe(self, settings: Settings) -> str:
         height, width = self._variant(settings).image_size
         parts = [f"{settings.model} at {height}x{width}", " + ".join(settings.views)]
-        if settings.pad:
-            parts.append("padded")
         if settings.uses_names:
             parts.append("with the class names")
         if settings.method == "blocks":
@@ -365,4 +359,4 @@ class Search:
 
 
 def _backbone_of(settings: Settings) -> tuple[object, ...]:
-    return settings.model, settings.image_size, settings.pad
+    return settings.model, settings.image_size
