@@ -7,13 +7,14 @@ import os
 import shutil
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SHIPPED = (
     *("modeling.py", "configuration.py"),  # transformers' classes
@@ -42,7 +43,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
 DEEPEST = 32  # levels of JSON. Python copies, compares and prints such values by recursion.
 _MOST_JSON_BYTES = 2**26
-State = dict[str, torch.Tensor]
+State = dict[str, "Tensor"]
 
 
 class NeedsVitkit(ImportError):
@@ -188,6 +189,8 @@ def _read_shards(source: str | Path, index: Path, **hub: Any) -> State:
 
 def read_tensors(path: Path, pickled: bool | None = None, unread: tuple[str, ...] = ()) -> State:
     """By default, the name tells whether the file is a pickle. Safetensors that start with `unread` are passed over."""
+    import torch  # Reading data needs the rest of this file, but not torch.
+
     if pickled is None:
         pickled = path.suffix == ".bin"
     try:
@@ -198,6 +201,8 @@ def read_tensors(path: Path, pickled: bool | None = None, unread: tuple[str, ...
 
 def _read_safetensors(path: Path, unread: tuple[str, ...]) -> State:
     """Unmapped where safetensors can (from 0.8), so that a tensor that is converted or packed frees its memory."""
+    from safetensors.torch import load_file
+
     options: Any = {"backend": "pread"} if "backend" in inspect.signature(load_file).parameters else {}
     with safe_open(path, "pt", **options) as file:
         names = file.keys()

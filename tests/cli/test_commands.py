@@ -79,6 +79,11 @@ def test_demo_reaches_95_percent_offline(tmp_path):
     assert result["accuracy"] >= 0.95 and result["count"] == 360 and (tmp_path / result["example"]).exists()
 
 
+def test_inspect_starts_without_torch(photos):
+    code = "import sys, vitkit; print(vitkit.inspect(sys.argv[1]).classes); assert 'torch' not in sys.modules"
+    assert python("-c", code, photos).stdout.strip() == "['blue', 'green', 'red']"
+
+
 def test_a_tilde_is_the_home_folder(cli, headed, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)

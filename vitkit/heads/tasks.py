@@ -170,7 +170,7 @@ class MultiLabel(Task):
         return 2
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(0, -logits))
+        return np.exp(-_softplus(-logits))
 
     def logits_of(self, chances: np.ndarray) -> np.ndarray:
         return np.log(chances.clip(1e-12) / (1 - chances).clip(1e-12))
@@ -192,7 +192,7 @@ class MultiLabel(Task):
         return np.where(self.applying(labels), logits, -logits).min(1)
 
     def log_losses(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return (np.logaddexp(0, logits) - labels * logits).mean(1)
+        return (_softplus(logits) - labels * logits).mean(1)
 
     def metrics(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         return {}
@@ -242,6 +242,11 @@ def dense(rows: Any) -> np.ndarray:
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _softplus(logits: np.ndarray) -> np.ndarray:
+    """`np.logaddexp(0, logits)`, which takes several times as long."""
+    return logits.clip(0) + np.log1p(np.exp(-abs(logits)))
 
 
 def _above_the_rest(logits: np.ndarray) -> np.ndarray:
