@@ -71,8 +71,9 @@ def print_table(rows, names):
 
 
 def minutes_of(contender, row):
-    """A peer stands at the time that it was given, so one that overruns is not marked down for it."""
-    return PEERS[contender][1] if contender in PEERS else mean(row, "seconds") / 60
+    """A peer that overruns is not marked down for it."""
+    used = mean(row, "seconds") / 60
+    return min(used, PEERS[contender][1]) if contender in PEERS else used
 
 
 def plot(rows, path):

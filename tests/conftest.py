@@ -25,8 +25,10 @@ def pytest_sessionstart():
     compileall.compile_dir(vitkit.__path__[0], quiet=2)  # Or under PYTHONDONTWRITEBYTECODE every program would.
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would otherwise walk the millions of objects of the libraries.
+def pytest_runtest_logstart():
+    """Or each collection that Trainer asks for would walk the millions of objects of the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """One of the two processes that test_trainer.py launches."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from helpers import pairs
 from test_trainer import trainer_for
 from transformers import modeling_utils
 
+gc.freeze()  # as in conftest.py
 folder, rank = Path(sys.argv[1]), os.environ["RANK"]
 save = modeling_utils.safe_save_file
 modeling_utils.safe_save_file = lambda *args, **kwargs: (folder / f"wrote-{rank}").touch() or save(*args, **kwargs)
