@@ -5,12 +5,19 @@ from enum import Enum
 from numbers import Real
 from typing import Any
 
-FORMAT_VERSION = 3
+from .quantity import Quantity
+
+FORMAT_VERSION = 4
 PRECISION_KEY = "optimized_precision"
 MOST_BLOCKS, MOST_WIDTH, MOST_PATCHES = 256, 65_536, 65_536
 _POOLINGS = "cls", "mean", "cls_mean", "attention"
 _LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
+FITTED_OPTIONS = "patch_blocks", "normal_label", "measured", "operating_points"  # They hold for one head alone.
 _ADDED_IN_FORMAT = dict.fromkeys(("summary_head", *_LATER_BACKBONE_OPTIONS), 2) | {"plain_head": 3}
+_ADDED_IN_FORMAT |= dict.fromkeys(FITTED_OPTIONS, 4)
+CENTROIDS = 64  # of each block that a patch head reads
+TOP_PATCHES = 5  # An image's logit from a patch head is the mean of this many patches'.
+ANOMALY = "anomaly"  # the second class of a model that has seen only normal images
 
 
 class ProblemType(Enum):
@@ -69,6 +76,11 @@ class Architecture:
     norm_before_blocks: bool = False  # CLIP
     rotary_base: float | None = None  # DINOv3
     gated_mlp: bool = False
+    patch_blocks: list[int] | None = None  # The head scores each patch, as it leaves these blocks, counted from 1.
+    normal_label: str | None = None  # the class whose patches it knows as usual
+    measured: dict[str, Any] | None = None  # the fields of a regression's `Quantity`
+    # For a label, the "recall" that was asked, and the "shift" of its logit for that, which is already in the head
+    operating_points: dict[str, dict[str, float]] | None = None
 
     @property
     def num_head_tokens(self) -> int:
@@ -104,6 +116,22 @@ class Architecture:
         return self.pooled_width + self.num_hidden_layers * self.summary_count * self.hidden_size
 
     @property
+    def reads_blocks(self) -> bool:
+        """Whether the head needs more than the pooled vector."""
+        return self.summary_head or bool(self.patch_blocks)
+
+    @property
+    def summary_shape(self) -> tuple[int, int, int]:
+        """Of one image's summaries. For a patch head, a block's summary is all of its patches."""
+        if self.patch_blocks:
+            return len(self.patch_blocks), self.patch_count, self.hidden_size
+        return self.num_hidden_layers, self.summary_count, self.hidden_size
+
+    @property
+    def quantity(self) -> Quantity | None:
+        return None if self.measured is None else Quantity(**self.measured)
+
+    @property
     def has_later_encoder(self) -> bool:
         """Whether, before pooling, it has a part that ViT, DeiT and DINOv2 lack."""
         return any(getattr(self, name) != getattr(Architecture, name) for name in _LATER_BACKBONE_OPTIONS)
@@ -122,7 +150,7 @@ class Architecture:
 
     @property
     def has_two_heads(self) -> bool:
-        return self.use_distillation_token and self.use_distillation_head and not self.summary_head
+        return self.use_distillation_token and self.use_distillation_head and not self.reads_blocks
 
     @property
     def keeps_plain_head(self) -> bool:
@@ -172,6 +200,13 @@ class Architecture:
         require("num_labels", self.num_labels > 0, "at least 1; for a model with no head, use ViTModel")
         ids = sorted(map(str, self.id2label or ()))
         require("id2label", ids == sorted(map(str, range(len(ids)))), "numbered from 0 with no gaps")
+        if blocks := self.patch_blocks:
+            are_blocks = blocks == [block for block in range(1, layers + 1) if block in blocks]
+            require("patch_blocks", are_blocks, f"rising numbers from 1 to {layers}")
+            require("patch_blocks", not (self.summary_head or self.merges_tokens), "None with summary_head or merging")
+        is_regression = self.problem_type == ProblemType.REGRESSION.value
+        are_fields = (self.measured or {}).keys() <= Quantity.__annotations__.keys()
+        require("measured", are_fields and (self.quantity is None or is_regression), "None, or a regression's Quantity")
         is_tiled = all(side % patch == 0 for side, patch in _beside(self.image_size, self.patch_size))
         require("image_size", is_tiled, f"a multiple of the patch size (patch_size={self.patch_size})")
         require("image_size", self.patch_count <= MOST_PATCHES, f"small enough for at most {MOST_PATCHES:,} patches")

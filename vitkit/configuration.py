@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers.activations import ACT2FN
 
-from .architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
+from .architecture import FITTED_OPTIONS, OPTIONS, PRECISION_KEY, Architecture, require_whole
 from .repository import converters_for, expanded, hub_options, read_config, require_room
 
 BaseConfig: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig  # Renamed in 5.0.
@@ -158,7 +158,8 @@ class VitkitConfig(Architecture, BaseConfig):
         settings["label2id"] = _label2id(self.id2label)
         settings["out_indices"] = settings.pop("_out_indices", None)
         settings["out_features"] = self.out_features if settings["out_indices"] else None
-        settings["format_version"] = 3 if self.summary_head else 2 if self.has_later_backbone else 1
+        needs = {4: self.patch_blocks or self.measured, 3: self.summary_head, 2: self.has_later_backbone, 1: True}
+        settings["format_version"] = max(version for version, is_needed in needs.items() if is_needed)
         return settings
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -181,11 +182,13 @@ def _relabelled(
     if id2label is not None and num_labels not in (None, len(id2label)):
         raise ValueError(f"num_labels={num_labels} disagrees with the {len(id2label)} names in id2label; drop one")
     old = {int(index): name for index, name in (settings.get("id2label") or {}).items()}
+    reopened: dict[str, Any] = dict.fromkeys(("problem_type", "measured", "operating_points"))
+    plain = reopened | dict.fromkeys(FITTED_OPTIONS) | {"summary_head": False}
     if id2label is not None and {int(index): name for index, name in id2label.items()} != old:
         is_mostly_new = 2 * len(set(id2label.values()) - set(old.values())) > len(id2label)
-        return {"id2label": id2label, "problem_type": None} | ({"summary_head": False} if is_mostly_new else {})
+        return {"id2label": id2label} | (plain if is_mostly_new or settings.get("patch_blocks") else reopened)
     if num_labels not in (None, len(old)):
-        return {"id2label": None, "num_labels": num_labels, "problem_type": None, "summary_head": False}
+        return {"id2label": None, "num_labels": num_labels} | plain
     return {}
 
 

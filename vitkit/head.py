@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .architecture import Architecture
+from .architecture import CENTROIDS, Architecture
 from .vit import Head
 
 ANSWERING_HEADS = "classifier", "distillation_classifier"
-HEAD_PARTS = tuple(f"{name}." for name in (*ANSWERING_HEADS, "summary_scaler", "plain_head"))  # how their keys start
+HEAD_PARTS = tuple(f"{name}." for name in (*ANSWERING_HEADS, "summary_scaler", "plain_head", "usual_patches"))
 _FORMAT_2_SUMMARY_HEAD = {
     "summary_classifier.weight": "classifier.weight",
     "summary_classifier.bias": "classifier.bias",
@@ -22,6 +22,8 @@ _FORMAT_2_SUMMARY_HEAD = {
 def new_head(config: Architecture) -> nn.Module:
     if config.summary_head:
         return Head(config.summary_width, config.num_labels)
+    if config.patch_blocks:
+        return Head(len(config.patch_blocks) * (1 + config.hidden_size), config.num_labels)
     if config.head_hidden_size is None:
         return Head(config.pooled_size, config.num_labels)
     hidden = nn.Linear(config.pooled_size, config.head_hidden_size)
@@ -45,6 +47,26 @@ class Scaler(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.centre) * self.gain
+
+
+class UsualPatches(nn.Module):
+    """The centroids of the normal class's patches, in each block that a patch head reads."""
+
+    centroids: Tensor
+
+    def __init__(self, blocks: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("centroids", torch.zeros(blocks, CENTROIDS, width))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """From (batch, blocks, patches, width) to what the head reads of each: (batch, patches, features).
+
+        That is its mean squared distance to the nearest centroid in each block, and then the patch itself in each.
+        """
+        exact, centroids = patches.float(), self.centroids.float()
+        nearest = (centroids.square().sum(-1)[:, None] - 2 * exact @ centroids.transpose(1, 2)).amin(-1)
+        distances = (exact.square().sum(-1) + nearest) / patches.shape[-1]  # (batch, blocks, patches)
+        return torch.cat([distances.transpose(1, 2).to(patches.dtype), patches.transpose(1, 2).flatten(2)], dim=2)
 
 
 class PlainHead(nn.Module):

@@ -43,6 +43,7 @@ from .network import Network, Trunk, initialise_part
 from .pipelines import VitkitClassificationPipeline  # noqa: F401
 from .positions import refit_positions  # noqa: F401
 from .preprocessor import PROCESSOR_FILE
+from .quantity import Quantity  # noqa: F401
 from .repository import ADAPTER_CONFIG, expanded, files_in_the_way, read_json, require_room, ship_code
 from .vit import has_hooks, pair, patch_grid
 from .weights import Checkpoint, fit_state, wanted_config, with_distillation_token
@@ -56,7 +57,7 @@ class ViTEncoderOutput(BaseModelOutputWithPooling):
     """What a classifier gets from its encoder. After merging, `token_sizes` says how many patches each token holds."""
 
     token_sizes: Tensor | None = None
-    block_summaries: Tensor | None = None  # for the summary head
+    block_summaries: Tensor | None = None  # for a summary head or a patch head
 
 
 @dataclass
@@ -254,7 +255,7 @@ class VitkitModel(Trunk, ViTPreTrainedModel):
         encoding = self.encode(
             self._fit_pixels(pixel_values, interpolate_pos_encoding),
             head_only=for_heads and not has_hooks(self, self.norm),
-            with_summaries=for_heads and self.config.summary_head,
+            with_summaries=for_heads and self.config.reads_blocks,
             noise=drop_path_noise,
             with_states=self._asked("output_hidden_states", output_hidden_states),
             with_weights=self._asked("output_attentions", output_attentions),
@@ -300,11 +301,12 @@ class VitkitForImageClassification(Network, ViTPreTrainedModel):
     def _make_room_for(self, head: nn.Module) -> None:
         """Give a head of the user's own the features that it is made for, and keep the config true to it."""
         config, layers = self.config, [layer for layer in head.modules() if isinstance(layer, nn.Linear)]
-        if layers and config.summary_head and layers[0].in_features == config.pooled_size:
+        if layers and config.reads_blocks and layers[0].in_features == config.pooled_size:
             config.use_distillation_head &= not config.use_distillation_token
             self.drop_summary_head()
         if layers and layers[-1].out_features != config.num_labels:
             self.num_labels = config.num_labels = layers[-1].out_features
+        config.measured = config.operating_points = None
         self.drop_plain_head()
 
     def add_distillation_head(self) -> None:

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .architecture import Architecture
-from .head import PlainHead, Scaler, join_heads, migrate_heads, new_head, split_heads
+from .architecture import TOP_PATCHES, Architecture
+from .head import PlainHead, Scaler, UsualPatches, join_heads, migrate_heads, new_head, split_heads
 from .preprocessor import Preprocessor
-from .vit import Block, Embeddings, Encoding, Merge, Transformer, initialise, patch_grid, resize_positions
+from .vit import Block, Embeddings, Encoding, Merge, Summarise, Transformer, initialise, patch_grid, resize_positions
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -78,9 +78,8 @@ class Trunk(nn.Module):
         config = self.config
         merges = plan_merges(config.token_merging, config.num_hidden_layers, config.num_prefix_tokens)
         keep = config.num_head_tokens if head_only and config.pooling == "cls" else None
-        if with_summaries:
-            options["summarise"] = partial(summarise, prefix=config.num_prefix_tokens, has_cls=config.use_cls_token)
-        return self.encoder(x, keep=keep, merges=merges, **options)
+        summarisers = plan_summaries(config) if with_summaries else ()
+        return self.encoder(x, keep=keep, merges=merges, summarisers=summarisers, **options)
 
     def final_tokens(self, tokens: Tensor) -> Tensor:
         """The last block's output as `last_hidden_state`."""
@@ -108,7 +107,7 @@ class Trunk(nn.Module):
 class Outputs(NamedTuple):
     logits: Tensor  # (batch, labels): the model's answer
     pooled: Tensor  # (batch, `pooled_width`)
-    summaries: Tensor | None  # (batch, blocks, `summary_count`, width), if they were computed
+    summaries: Tensor | None  # (batch, *`summary_shape`), if they were computed
     head_logits: Tensor  # (batch, heads, labels), whose mean is `logits`
 
 
@@ -120,6 +119,7 @@ class Network(nn.Module):
     distillation_classifier: nn.Module | None
     summary_scaler: Scaler | None  # if `classifier` is a summary head
     plain_head: PlainHead | None
+    usual_patches: UsualPatches | None  # if `classifier` is a patch head
 
     def __init__(self, architecture: Architecture, trunk: Trunk | None = None, **for_base_class: Any) -> None:
         super().__init__(**for_base_class)
@@ -133,7 +133,9 @@ class Network(nn.Module):
         config = self.config
         self.add_module("classifier", new_head(config))
         self.distillation_classifier = new_head(config) if config.has_two_heads else None
-        self.summary_scaler = self.plain_head = None
+        self.summary_scaler = self.plain_head = self.usual_patches = None
+        if config.patch_blocks:
+            self.usual_patches = UsualPatches(len(config.patch_blocks), config.hidden_size)
         if config.summary_head:
             self.summary_scaler = Scaler(torch.zeros(config.summary_width), torch.ones(config.summary_width))
         if config.keeps_plain_head:
@@ -162,7 +164,8 @@ class Network(nn.Module):
 
     def set_plain_head(self, weight: Tensor, bias: Tensor) -> None:
         """Answer with a linear head on the pooled vector. `weight` is (labels, `plain_width`)."""
-        self.config.summary_head, self.config.head_hidden_size = False, None
+        self.config.summary_head = False
+        self.config.head_hidden_size = self.config.patch_blocks = self.config.normal_label = None
         self._replace_heads(split_heads(weight, bias, self.config.pooled_size))
 
     def set_summary_head(self, weight: Tensor, bias: Tensor, centre: Tensor, gain: Tensor) -> None:
@@ -173,12 +176,18 @@ class Network(nn.Module):
         state |= {"summary_scaler.centre": centre, "summary_scaler.gain": gain}
         self._replace_heads(state | {"plain_head.weight": plain_weight, "plain_head.bias": plain_bias})
 
+    def set_patch_head(self, weight: Tensor, bias: Tensor, centroids: Tensor) -> None:
+        """Answer with a head on each patch of the config's `patch_blocks`."""
+        self._replace_heads(
+            {"classifier.weight": weight, "classifier.bias": bias, "usual_patches.centroids": centroids}
+        )
+
     def drop_summary_head(self) -> None:
-        """Leave the answers to the plain head. Where none was kept, it starts from zero and has to be trained."""
+        """Or a patch head. The plain head then answers. If none was kept, it starts from zero and has to be trained."""
         config = self.config
         if self.plain_head is not None:
             self.set_plain_head(self.plain_head.weight, self.plain_head.bias)
-        elif config.summary_head:
+        elif config.reads_blocks:
             self.set_plain_head(torch.zeros(config.num_labels, config.plain_width), torch.zeros(config.num_labels))
 
     def drop_plain_head(self) -> None:
@@ -193,22 +202,33 @@ class Network(nn.Module):
         return self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1))
 
     def answer(self, pooled: Tensor, summaries: Tensor | None = None) -> Outputs:
-        """What the heads make of the trunk's features, flattened or not. Only a summary head needs the summaries."""
+        """What the heads make of the trunk's features, flattened or not. A plain head needs no summaries."""
         pooled = pooled.flatten(1)
-        features = self.head_features(pooled, summaries)
-        inputs = (features,) if self.config.summary_head else features.split(self.config.pooled_size, dim=1)
-        head_logits = torch.stack([head(inputs[i]) for i, head in enumerate(self.heads)], dim=1)
+        if self.usual_patches is not None:
+            by_patch = self.patch_logits(summaries)
+            head_logits = by_patch.topk(min(TOP_PATCHES, by_patch.shape[1]), dim=1).values.mean(1, keepdim=True)
+        else:
+            features = self.head_features(pooled, summaries)
+            inputs = (features,) if self.config.summary_head else features.split(self.config.pooled_size, dim=1)
+            head_logits = torch.stack([head(inputs[i]) for i, head in enumerate(self.heads)], dim=1)
+        if quantity := self.config.quantity:  # Snapping and clipping would leave little gradient to learn by.
+            head_logits = quantity.unscaled(head_logits) if self.training else quantity.values(head_logits, torch)
         return Outputs(head_logits.mean(1), pooled, summaries, head_logits)
 
+    def patch_logits(self, patches: Tensor | None) -> Tensor:
+        """(batch, patches, labels), by a patch head."""
+        assert self.usual_patches is not None
+        return self.classifier(self.usual_patches(patches))
+
     def plain_logits(self, pooled: Tensor) -> Tensor | None:
-        """The answer from the pooled vector alone, unless there is only a summary head."""
-        if self.summary_scaler is None:
+        """The answer from the pooled vector alone, unless there is no plain head."""
+        if not self.config.reads_blocks:
             return self.answer(pooled).logits
         return None if self.plain_head is None else self.plain_head(pooled)
 
     def outputs(self, x: Tensor, with_summaries: bool = False, **options: Any) -> Outputs:
-        """From pixels, or from whatever else `Trunk.encode` takes. A summary head always gets its summaries."""
-        with_summaries = with_summaries or self.config.summary_head
+        """From pixels, or from whatever else `Trunk.encode` takes. A head that needs summaries always gets them."""
+        with_summaries = with_summaries or self.config.reads_blocks
         encoding = self.vit.encode(x, head_only=True, with_summaries=with_summaries, **options)
         return self.answer(self.vit.pool(encoding), encoding.summaries)
 
@@ -225,6 +245,8 @@ def initialise_part(module: nn.Module, std: float) -> None:
     elif isinstance(module, Scaler):
         nn.init.zeros_(module.centre)
         nn.init.ones_(module.gain)
+    elif isinstance(module, UsualPatches):
+        nn.init.zeros_(module.centroids)
     elif isinstance(module, PlainHead):
         nn.init.normal_(module.weight, std=std)
         nn.init.zeros_(module.bias)
@@ -271,6 +293,18 @@ class AttentionPool(nn.Module):
         attended = F.scaled_dot_product_attention(query, keys, values, bias)  # (batch, heads, 1, head width)
         x = self.proj(attended.transpose(1, 2).flatten(2))
         return x + self.fc2(self.activation(self.fc1(self.norm(x))))
+
+
+def plan_summaries(config: Architecture) -> list[Summarise | None]:
+    """What the head reads of each block."""
+    prefix, blocks = config.num_prefix_tokens, range(1, config.num_hidden_layers + 1)
+    if config.patch_blocks:
+        return [partial(each_patch, prefix=prefix) if block in config.patch_blocks else None for block in blocks]
+    return [partial(summarise, prefix=prefix, has_cls=config.use_cls_token)] * len(blocks)
+
+
+def each_patch(tokens: Tensor, sizes: Tensor | None, *, prefix: int) -> Tensor:
+    return F.layer_norm(tokens[:, prefix:], tokens.shape[-1:])
 
 
 def summarise(tokens: Tensor, sizes: Tensor | None, *, prefix: int, has_cls: bool) -> Tensor:

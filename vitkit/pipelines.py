@@ -34,6 +34,9 @@ class VitkitClassificationPipeline(_ReadsFilesItself, ImageClassificationPipelin
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         if not model_outputs["logits"].isfinite().all():
             raise FloatingPointError("the model's outputs are not finite; load it in float32, or restore its weights")
+        if quantity := getattr(self.model.config, "quantity", None):
+            value = model_outputs["logits"].item()
+            return [{"label": self.model.config.id2label[0], "score": value, **quantity.estimate(value)}]
         return super().postprocess(model_outputs, **options)
 
 

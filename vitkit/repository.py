@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 SHIPPED = (
     *("modeling.py", "configuration.py"),  # transformers' classes
-    *("architecture.py", "network.py", "head.py", "vit.py"),  # the network
+    *("architecture.py", "network.py", "head.py", "quantity.py", "vit.py"),  # the network
     *("image_processing.py", "preprocessor.py", "image_reading.py", "pipelines.py"),  # from files to pixels
     *("weights.py", "positions.py", "repository.py"),  # loading and saving
 )

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 Size = int | Sequence[int]
 # (tokens, keys, sizes) -> (fewer tokens, their sizes, where each old token went)
 Merge = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor]]
+Summarise = Callable[[Tensor, Tensor | None], Tensor]  # of a block's tokens and their sizes
 
 
 def pair(size: Size) -> tuple[int, int]:
@@ -204,7 +205,7 @@ class Encoding(NamedTuple):
     hidden_states: tuple[Tensor, ...] | None  # the embeddings, then each block's output
     attentions: tuple[Tensor, ...] | None  # per block, (batch, heads, tokens, tokens)
     moves: tuple[Tensor | None, ...]  # per block that merges, (batch, tokens): each token's new index
-    summaries: Tensor | None = None  # (batch, blocks, ...): what `summarise` made of each block's output
+    summaries: Tensor | None = None  # (batch, blocks, ...): what the `summarisers` made of their blocks' outputs
 
 
 class Transformer(nn.Module):
@@ -240,7 +241,7 @@ class Transformer(nn.Module):
         noise: Tensor | None = None,
         with_states: bool = False,
         with_weights: bool = False,
-        summarise: Callable[[Tensor, Tensor | None], Tensor] | None = None,  # of a block's tokens and their sizes
+        summarisers: Sequence[Summarise | None] = (),
     ) -> Encoding:
         """Encode (batch, channels, height, width) pixels, or with `start`, the tokens that enter that block.
 
@@ -250,7 +251,7 @@ class Transformer(nn.Module):
         `noise` is (batch, blocks, 2) in [0, 1) and decides drop path; left out, it is drawn here.
         """
         last = self.blocks[-1]
-        if with_states or with_weights or summarise or has_hooks(self, *last.modules()):
+        if with_states or with_weights or summarisers or has_hooks(self, *last.modules()):
             keep = None
         grid = self.embeddings.grid
         if start is None:
@@ -276,7 +277,7 @@ class Transformer(nn.Module):
                 sizes = trace.sizes
             if with_states:
                 states.append(x)
-            if summarise:
+            if summarisers and (summarise := summarisers[i]):
                 summaries.append(summarise(x, sizes))
         attentions = tuple(trace.weights for trace in traces if trace.weights is not None)
         moves = tuple(trace.moves for trace in traces)

@@ -300,7 +300,9 @@ def _fit_embeddings(body: State, saved: ViTConfig, wanted: ViTConfig, bicubic_po
 
 def _known_rows(saved: ViTConfig, wanted: ViTConfig) -> dict[int, int]:
     """For each wanted label that the saved head can answer, its row there."""
-    if (saved.pooling, saved.head_hidden_size) != (wanted.pooling, wanted.head_hidden_size):
+    if any(getattr(saved, name) != getattr(wanted, name) for name in ("pooling", "head_hidden_size", "patch_blocks")):
+        return {}
+    if saved.measured and not wanted.measured:
         return {}
     if saved.summary_head and not (wanted.summary_head or saved.keeps_plain_head):
         return {}

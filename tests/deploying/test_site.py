@@ -20,7 +20,7 @@ from vitkit.heads.abstainer import Abstainer
 from vitkit.heads.class_means import KnownRegion
 from vitkit.heads.features import unit_length
 from vitkit.heads.out_of_distribution import OutOfDistribution
-from vitkit.heads.tasks import task_of
+from vitkit.heads.tasks import classification_of
 from vitkit.support.answers import STATUSES
 
 WIDE = {"hidden_size": 128, "intermediate_size": 512}
@@ -65,7 +65,7 @@ def test_the_graph_is_small_and_near_for_any_batch(changes):
 @pytest.mark.parametrize("labels", [2, 5])
 def test_the_status_graph_follows_the_rule(problem_type, labels):
     config = tiny_model(id2label=dict(enumerate("abcde"[:labels])), problem_type=problem_type).config
-    task, rng = task_of(config), np.random.default_rng(0)
+    task, rng = classification_of(config), np.random.default_rng(0)
     logits, means = (
         3 * rng.standard_normal((300, labels), np.float32),
         unit_length(rng.standard_normal((3, 32), np.float32)),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ..data.options import ReadOptions
 from ..results.learning import Calibration, Demo, Inspection, Review, Training
-from ..support.common_options import Device, Model, Overwrite, SkipUnreadable, TargetAccuracy
+from ..support.common_options import Device, Model, Overwrite, Recall, SkipUnreadable, TargetAccuracy
 from ..support.global_state import trainer_state_kept
 from ..support.options import Option, at_home, declared, part, path, switch, text
 from ..training.recipe import Recipe, get_recipe
@@ -130,9 +130,10 @@ def evaluate(args: EvaluateArgs) -> results.Evaluation:
 
     `data` is as for `train`.
     """
-    from ..data.sources import describe, load_data, pick_split
+    from ..data.sources import describe, load_data_for, pick_split
     from ..evaluation.comparison import Comparison, Rival
-    from ..evaluation.scoring import choose_images, score, task_to_score
+    from ..evaluation.scoring import Scored, choose_images, estimate, score, task_to_score
+    from ..formats.opening import open_model
     from ..inference.classifier import Classifier
     from ..support.outputs import output_file
     from ..support.ownership import model_files
@@ -141,7 +142,9 @@ def evaluate(args: EvaluateArgs) -> results.Evaluation:
         raise ValueError("--train-data goes with --report FILE.html; add that, or drop it")
     models = [str(each) for each in (args.model, args.against) if each is not None]
     new, *others = classifiers = [Classifier(each, **part(args.given, SpeedOptions)) for each in models]
-    read = partial(load_data, options=args, classes=new.labels, multi_label=task_to_score(new).is_multi_label)
+    if others:
+        task_to_score(new)
+    read = partial(load_data_for, new.config, options=args)
     images, train_data = read(args.data), None if args.train_data is None else read(args.train_data)
     source, page = describe(args.data), optional_path(args.report)
     name = pick_split(images, args.split, source)
@@ -149,16 +152,26 @@ def evaluate(args: EvaluateArgs) -> results.Evaluation:
     suffix = f" ({name})" if len(images.splits) > 1 else ""
     inputs = chain(*map(model_files, models), images.files(), train_data.files() if train_data else ())
     with output_file(page, args.overwrite, inputs) if page else nullcontext() as draft:
-        scored = score(new, choose_images(classifiers, images, name, args.skip_unreadable))
-        comparison = Comparison.of(new, scored, rival) if rival else None
+        sample = choose_images(classifiers, images, name, args.skip_unreadable)
+        scored = score(new, sample) if new.task else estimate(new, sample)
+        comparison = Comparison.of(new, scored, rival) if rival and isinstance(scored, Scored) else None
         if draft:
-            from ..evaluation.report import last_name, write_report
+            from ..evaluation.report import last_name, write_report, write_values_report
             from ..evaluation.similar import similar_to_mistakes
 
-            similar = similar_to_mistakes(models[0], new, scored, name, train_data)
-            write_report(draft, last_name(models[0]), last_name(args.data) + suffix, scored, similar, comparison)
-    found = scored.drift.is_found, scored.sample.trained_on, list(scored.sample.skipped)
-    return results.Evaluation(name, source + suffix, *found, scored, comparison, scores=scored.scores, output=page)
+            model, shown = last_name(models[0]), last_name(args.data) + suffix
+            if isinstance(scored, Scored):
+                similar = similar_to_mistakes(models[0], new, scored, name, train_data)
+                mapper = open_model(models[0], as_transformers=True) if new.config.patch_blocks else None
+                write_report(draft, model, shown, scored, similar, comparison, mapper)
+            else:
+                write_values_report(draft, model, f"They are from {shown}.", scored, sample.skipped)
+    found = sample.trained_on, list(sample.skipped), scored, comparison
+    if isinstance(scored, Scored):
+        return results.Evaluation(
+            name, source + suffix, scored.drift.is_found, *found, scores=scored.scores, output=page
+        )
+    return results.Evaluation(name, source + suffix, None, *found, errors=scored.errors, output=page)
 
 
 def metric(**options: Any) -> "Metric":
@@ -179,6 +192,7 @@ class CalibrateArgs(ReadOptions, Arguments):
     output: Annotated[str | Path | None, path("default: the model's own folder", "DIR")] = None
     split: Annotated[str | None, text("default: validation, or else images that the model was not trained on")] = None
     target_accuracy: TargetAccuracy = Choices.target_accuracy
+    recall: Recall = None
     overwrite: Overwrite = False
     skip_unreadable: SkipUnreadable = False
     device: Device = None
@@ -186,12 +200,12 @@ class CalibrateArgs(ReadOptions, Arguments):
 
 @command(CalibrateArgs)
 def calibrate(args: CalibrateArgs) -> Calibration:
-    """Fit a model's scores, and the thresholds of --abstain, to labelled images."""
+    """Fit a model's scores, the thresholds of --abstain, and any --recall to labelled images."""
     if args.output is None and not Path(args.model).is_dir():
         raise ValueError(f"{args.model} is not a folder; for a model on the Hub, pass --output for a calibrated copy")
     from ..training.calibration import Calibrator
 
-    options = args.split, args.target_accuracy, args.skip_unreadable, args.device
+    options = args.split, args.target_accuracy, args.recall, args.skip_unreadable, args.device
     return Calibrator(str(args.model), args.data, args, *options).run(Path(args.output or args.model), args.overwrite)
 
 
@@ -239,6 +253,7 @@ class InspectArgs(ReadOptions, Arguments):
 def inspect(args: InspectArgs) -> Inspection:
     """Show what train would read, and what is wrong with it."""
     from ..data.audit import audit, imbalance, warn_of_imbalance
+    from ..data.measurements import describe_values
     from ..data.sources import load_data
 
     with _warnings_noted() as warnings:
@@ -255,6 +270,7 @@ def inspect(args: InspectArgs) -> Inspection:
         images={name: len(split) for name, split in data.splits.items()},
         multi_label=data.task.is_multi_label,
         imbalance=imbalance(data),
+        values=describe_values(data),
         ignored=data.ignored,
         unreadable=found.unreadable,
         duplicates_across_splits=found.across_splits,

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ..evaluation.comparison import Comparison
-    from ..evaluation.scoring import LabelledAnswer, Scored
+    from ..evaluation.estimates import Estimates
+    from ..evaluation.metrics import Scorecard
+    from ..evaluation.scoring import Scored
     from ..jobs.run import JobCounts
 
 _MOST_ROWS = 30
@@ -25,10 +27,10 @@ _MOST_ROWS = 30
 class Evaluation(ScoredResult):
     split: str
     data: str
-    drift: bool  # whether the images, taken together, are unlike the training images
+    drift: bool | None  # whether the images, taken together, are unlike the training images; None for a regression
     trained_on: int | None  # how many of them are the very files that a model learnt, if it can tell
     skipped: list[str]
-    _scored: "Scored" = field(repr=False)
+    _scored: "Scored | Estimates" = field(repr=False)
     comparison: "Comparison | None" = field(repr=False)
 
     @cached_property
@@ -42,29 +44,37 @@ class Evaluation(ScoredResult):
         return self.metrics.get("against")
 
     @property
-    def answers(self) -> list["LabelledAnswer"]:
-        """The file, label, predicted label and score of each image. `pandas.DataFrame` takes them."""
+    def answers(self) -> list[Any]:
+        """The file, label, predicted label and any score of each image. `pandas.DataFrame` takes them."""
         return self._scored.answers
 
     @property
     def classes(self) -> list[str]:
         """The rows and columns of the confusion matrix. With several labels an image, the last is "(no label)"."""
-        card = self._scored.scorecard
+        card = self._scorecard
         return [*card.classes, "(no label)"] if card.task.is_multi_label else card.classes
+
+    @property
+    def _scorecard(self) -> "Scorecard":
+        from ..evaluation.scoring import Scored
+
+        if isinstance(self._scored, Scored):
+            return self._scored.scorecard
+        raise AttributeError("a regression has no classes; see `mae` and `answers`")
 
     @cached_property
     def confusion_matrix(self) -> "np.ndarray":
         """Counts, with a row for each true class and a column for each predicted one."""
         from ..evaluation.confusion import Confusion
 
-        return Confusion(self._scored.scorecard).matrix(range(len(self.classes)))
+        return Confusion(self._scorecard).matrix(range(len(self.classes)))
 
     def _shown(self) -> dict[str, Any]:
         against = self.comparison and " ".join([f"{self.comparison.model}.", *self.comparison.notes()])
         return super()._shown() | {"against": against}
 
     def _repr_html_(self) -> str:
-        if len(self.classes) > _MOST_ROWS:
+        if self.errors or len(self.classes) > _MOST_ROWS:
             return super()._repr_html_()
         rows = ([name, *counts] for name, counts in zip(self.classes, self.confusion_matrix.tolist(), strict=True))
         return super()._repr_html_() + html_table([["true \\ predicted", *self.classes], *rows])

@@ -173,11 +173,10 @@ class ExplainArgs(ReadOptions, Arguments):
 @command(ExplainArgs)
 def explain(args: ExplainArgs) -> results.Explanation:
     """Draw where a model looked."""
-    from ..data.sources import load_data
+    from ..data.sources import load_data_for
     from ..evaluation.explanation import explained, find_label, with_similar
     from ..evaluation.similar import given_photos
     from ..formats.opening import open_model, read_architecture
-    from ..heads.tasks import task_if_any
     from ..inference.training_set import TrainingSet
     from ..support.machine import pick_device
     from ..support.outputs import output_file
@@ -189,14 +188,13 @@ def explain(args: ExplainArgs) -> results.Explanation:
     if args.label is not None and args.method == "rollout":
         raise ValueError("rollout is the same for every class; drop --label, or use --method gradient")
     architecture, data = read_architecture(source), None
-    labels, task = architecture.labels, task_if_any(architecture)
-    target = None if args.label is None else find_label(args.label, labels)
+    target = None if args.label is None else find_label(args.label, architecture.labels)
     if args.train_data is not None:
-        data = load_data(args.train_data, args, labels, multi_label=task is not None and task.is_multi_label)
+        data = load_data_for(architecture, args.train_data, args)
     with output_file(output, args.overwrite, chain([file], model_files(source), data.files() if data else ())) as draft:
         model = open_model(source, as_transformers=True).to(pick_device(args.device))
         found = explained(model, file, args.method, target)
-        result = results.Explanation(found.label, found.score, args.method, found.heat.tolist(), output=output)
+        result = results.Explanation(found.label, found.score, found.method, found.heat.tolist(), output=output)
         picture = found.picture
         if data:
             photos = given_photos(data, source, TrainingSet.if_any(source))

@@ -11,7 +11,7 @@ from typing import Any
 from .. import api
 from ..api import running
 from ..api.arguments import Arguments
-from ..api.learning import ReviewArgs, TrainArgs
+from ..api.learning import CalibrateArgs, ReviewArgs, TrainArgs
 from ..data.options import ReadOptions
 from ..results.learning import Review, Training
 from ..support.answers import SOME_UNREADABLE, answer_text
@@ -54,7 +54,8 @@ def train(args: TrainArgs, typed: list[str]) -> Output:
 def _what_to_review(args: TrainArgs, result: Training) -> list[str]:
     from ..features.backbones import default_backbone
 
-    if result.doubtful_labels is None or result.scores is None or args.data is None:
+    scores = result.scores or result.errors
+    if result.doubtful_labels is None or scores is None or args.data is None:
         return []
     words = [_program(), "review", *([args.data] if isinstance(args.data, str) else args.data)]
     for name in *declared(ReadOptions), "skip_unreadable", "device":
@@ -64,7 +65,7 @@ def _what_to_review(args: TrainArgs, result: Training) -> list[str]:
     has_own_features = result.model != default_backbone() or args.crop or args.image_size or args.pad is not None
     if has_own_features and get_method(result.method).fits_head_only:
         words += ["--model", str(Path(args.output))]  # Its features are in the cache.
-    doubtful = f"{result.doubtful_labels} of {result.scores.count} labels look doubtful"
+    doubtful = f"{result.doubtful_labels} of {scores.count} labels look doubtful"
     return [f"{doubtful}. To check the labels:", f"  {shlex.join(words)}"]
 
 
@@ -86,7 +87,10 @@ def _program() -> str:
 
 def evaluate(args: Arguments) -> Output:
     result = api.evaluate(**args.given)
-    lines = [*tables.per_class(result.scores), "", *tables.summary(result.data, result.scores)]
+    if result.errors:
+        lines = tables.errors(result.data, result.errors)
+    else:
+        lines = [*tables.per_class(result.scores), "", *tables.summary(result.data, result.scores)]
     if result.drift:
         lines.append("These photos are unlike the training photos. To do better on such photos, train on both.")
     if result.comparison:
@@ -96,11 +100,11 @@ def evaluate(args: Arguments) -> Output:
     yield result.metrics, lines
 
 
-def calibrate(args: Arguments) -> Output:
+def calibrate(args: CalibrateArgs) -> Output:
     result = api.calibrate(**args.given)
     errors = f"{result.calibration_error_before:.1%} to {result.calibration_error:.1%}"
     lines = [
-        *tables.summary("Answers as before", result.scores),
+        *tables.summary("With the new operating points" if args.recall else "Answers as before", result.scores),
         f"Temperature {result.temperature:.2f}, which takes the calibration error from {errors}",
         f"Saved in {result.output}",
     ]
@@ -139,7 +143,7 @@ def review(args: ReviewArgs) -> Output:
 
 def _after_review(args: ReviewArgs, result: Review) -> list[str]:
     if args.report is None:
-        return ["--report FILE.html shows the photos, on a page where you give them their labels."]
+        return ["--report FILE.html shows the photos, on a page where any classes can be corrected."]
     lines = [f"Open {args.report}. It holds thumbnails of the photos, so share it only as you would them."]
     manifest = result.manifest
     if manifest is None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..api.results import Costs
 from ..results.learning import Inspection, Review, Training
 from ..results.optimization import Loss, Optimization
-from ..results.scores import Abstention, Scores
+from ..results.scores import Abstention, Errors, Scores
 from ..support.text import first_few, printable
 
 if TYPE_CHECKING:
@@ -42,12 +42,19 @@ def summary(title: str, scores: Scores | None) -> list[str]:
         parts.append(f"top-5 {scores.top5_accuracy:.1%}")
     if scores.balanced_accuracy is not None:
         parts.append(f"balanced accuracy {scores.balanced_accuracy:.1%}")
-    lines = [f"{title}: {', '.join(parts)}, macro F1 {scores.f1:.1%}", *scores.notes()]
+    parts.append(f"macro F1 {scores.f1:.1%}")
+    if scores.auroc is not None:
+        parts.append(f"AUROC {scores.auroc:.3f}")
+    lines = [f"{title}: {', '.join(parts)}", *scores.notes()]
     if (sure := scores.abstention) and sure.count:
         lines.append(f"{sure.answered:.0%} of the answers are sure: {accuracy(sure)}")
     elif sure:
         lines.append("No answer is sure enough; train on more images, or with a lower --target-accuracy")
     return lines
+
+
+def errors(title: str, found: Errors) -> list[str]:
+    return [f"{title}: {found.headline()}", *found.notes()]
 
 
 def comparison(against: "Comparison") -> list[str]:
@@ -73,16 +80,24 @@ def similar(photos: Sequence[dict[str, Any]], are_learnt: bool) -> list[str]:
     return [title, *lines] if lines else []
 
 
-def _labels(label: str | list[str]) -> str:
+def _labels(label: str | list[str] | float) -> str:
+    if isinstance(label, float):
+        return f"{label:.12g}"
     return label if isinstance(label, str) else " + ".join(label) or "(none)"
 
 
 def training(result: Training) -> list[str]:
-    if result.scores is None:
-        lines = [f"Made from {len(result.classes)} names; `vitkit evaluate` scores it on labelled images"]
+    def title(scores: Scores | Errors) -> str:
+        return "Cross-validation" if scores.basis.scored_by == "cross-validation" else "Validation"
+
+    if result.scores:
+        lines = summary(title(result.scores), result.scores)
+    elif result.errors:
+        lines = errors(title(result.errors), result.errors)
+    elif result.alarms:
+        lines = result.alarms.notes()
     else:
-        is_crossed = result.scores.basis.scored_by == "cross-validation"
-        lines = summary("Cross-validation" if is_crossed else "Validation", result.scores)
+        lines = [f"Made from {len(result.classes)} names; `vitkit evaluate` scores it on labelled images"]
     if result.has_test_split is False:
         lines.append("There is no test split, so this score holds only for photos taken like these.")
     pushed = f" and pushed to {result.push.url}" if result.push else ""
@@ -144,6 +159,8 @@ def inspection(found: Inspection) -> list[str]:
     lines = table([["class", *found.splits], *rows, ["(images)", *found.images.values()]])
     kind = "multi-label" if found.multi_label else "one label an image"
     lines += ["", f"{len(rows)} classes, {kind}; imbalance (largest class over smallest) {found.imbalance:.1f}"]
+    if found.values:
+        lines[-1] = "numbers, from {least:g} to {most:g}, with a median of {median:g}".format_map(found.values)
     lists = {
         "unreadable": [f"{name}: {why}" for name, why in found.unreadable.items()],
         "ignored": [f"{name}: {why}" for name, why in found.ignored.items()],

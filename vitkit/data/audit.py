@@ -107,7 +107,8 @@ def require_readable(data: LabelledData, found: Audit, skip: bool) -> None:
 
 def content_hash(split: Split) -> str:
     """Changes when an image's content, label or place in the order does, but not when the folder moves."""
-    return hashlib.sha256(np.asarray(split.digests).tobytes() + ascii(list(split.labels)).encode()).hexdigest()[:16]
+    labels = ascii(list(split.labels) if split.values is None else split.values.tolist())
+    return hashlib.sha256(np.asarray(split.digests).tobytes() + labels.encode()).hexdigest()[:16]
 
 
 def _find_bit_depth(data: LabelledData, depths: dict[str, dict[int, int]], found: Audit) -> None:

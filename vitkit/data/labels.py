@@ -1,18 +1,16 @@
 """From labels as they are written to classes: merge what is plainly one, leave out what is unlabelled, or stop."""
 
 import logging
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from ..architecture import ANOMALY
 from ..support.text import first_few
-from .spellings import as_number, placeholders, preferred_spellings
+from .spellings import placeholders, preferred_spellings
 from .splits import LabelledData, Labels, Split
 
 _STRAY_SHARE = 0.05  # Up to this share of the rows, an oddity is a slip; past it, it may be meant.
-_MOST_GRADES, _FEWEST_SERIALS = 20, 10
-_MEASUREMENT = re.compile(r"[$€£]?[+-]?\d*[.,]\d*[1-9]0*(e[+-]?\d+| ?\D{0,3})", re.IGNORECASE)
 logger = logging.getLogger("vitkit")
 
 
@@ -125,24 +123,11 @@ def leave_out_unlabelled_images(data: LabelledData) -> None:
         data.ignored |= dict.fromkeys(left_out, "no label")
 
 
-def refuse_measurements(data: LabelledData, classes: Collection[str]) -> None:
-    """Weights, prices and serial numbers would each become a class of an image or two."""
-    counts = _counts(data.learned_splits)
-    new = [name for name in counts if name not in classes]
-    numbers = [name for name in new if as_number(name) is not None or _MEASUREMENT.fullmatch(name)]
-    if not data.columns or len(numbers) < 0.8 * len(counts):
-        return
-    is_sparse = 2 * len(counts) > counts.total()
-    fractions = list(filter(_MEASUREMENT.fullmatch, numbers))
-    is_continuous = len(fractions) > 1 and (len(numbers) > _MOST_GRADES or (is_sparse and len(numbers) > 2))
-    if is_continuous or (is_sparse and len(numbers) >= _FEWEST_SERIALS):
-        source, roles = next(iter(data.columns.items()))
-        if len(roles["label"]) == 1:
-            raise ValueError(
-                f"the column {roles['label'][0]!r} of {source} holds numbers, not classes ({len(counts)} different "
-                f"ones in {counts.total()} rows, such as {first_few(fractions or numbers, 2)}); sort them into a few "
-                "named ranges, pass --label-column for another column, or --exact-labels to make a class of each"
-            )
+def pool_as_anomaly(data: LabelledData, classes: Collection[str]) -> None:
+    """For a model that has learnt only what is normal, whatever else an image is called is its other class."""
+    if others := [name for name in data.classes if name not in classes]:
+        logger.info(f"counting {first_few(others)} as {ANOMALY}")
+        _rename(data, {name: ANOMALY if name in others else name for name in data.classes})
 
 
 def _counts(splits: Iterable[Split]) -> Counter[str]:

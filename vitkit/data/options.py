@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from ..support.options import path, switch, text
+from ..support.options import choice, path, switch, text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,9 @@ class ReadOptions:
     heading = "reading DATA (found out by default)"
 
     image_column: Annotated[str | None, text()] = None
+    task: Annotated[str | None, choice(("classification", "regression"), "whether labels are classes or numbers")] = (
+        None
+    )
     label_column: Annotated[str | None, text("or one-hot, for a column of 0 and 1 per class")] = None
     split_column: Annotated[str | None, text("or none")] = None
     label_separator: Annotated[str | None, text("between several labels in a cell, or none", "TEXT")] = None

@@ -9,10 +9,12 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from ..architecture import ANOMALY, Architecture
+from ..heads.tasks import classification_if_any
 from ..image_reading import as_list
 from ..support.options import at_home
 from ..support.text import clean_label, first_few
-from . import labels
+from . import labels, measurements
 from .agreement import reconcile
 from .files import is_named_as_picture, is_picture, walk_images
 from .group_keys import add_subfolder_keys
@@ -70,10 +72,12 @@ def load_data(
         leave_out_guesses(data, name)
     data.group_column = options.group_column
     _question_guesses(data, classes, shows_guesses)
+    may_measure = options.task is None and not options.exact_labels
+    are_values = options.task == "regression" or (may_measure and measurements.are_measurements(data, classes))
     if not options.exact_labels:
-        _settle_names(data, options, classes)
+        _settle_names(data, options, classes, are_values)
     reconcile(data)
-    if not options.exact_labels:
+    if not (options.exact_labels or are_values):
         _settle_rows(data, multi_label)
     labels.leave_out_unlabelled_images(data)
     if not data.splits:
@@ -84,6 +88,27 @@ def load_data(
         raise ValueError(f"--image-folder needs a table of files, and {name} has none; give the manifest as the data")
     for line in _describe_reading(data):
         logger.info(line)
+    if are_values:
+        measurements.read_values(data)
+    return data
+
+
+def load_data_for(model: Architecture, source: Any, options: ReadOptions) -> LabelledData:
+    """With the labels read as that model's."""
+    task = classification_if_any(model)
+    if options.task == ("regression" if task else "classification"):
+        raise ValueError(f"the model was not made for {options.task}; drop --task")
+    if task is None:
+        data = load_data(source, replace(options, task="regression"))
+        if model.quantity and data.unit and model.quantity.unit not in ("", data.unit):
+            raise ValueError(
+                f"the values of {describe(source)} are in {data.unit}, and the model's in {model.quantity.unit}; "
+                "convert them"
+            )
+        return data
+    data = load_data(source, options, model.labels, multi_label=task.is_multi_label)
+    if model.normal_label and ANOMALY in model.labels:
+        labels.pool_as_anomaly(data, model.labels)
     return data
 
 
@@ -99,9 +124,11 @@ def _question_guesses(data: LabelledData, classes: Collection[str], shows_guesse
             logger.warning(doubt)
 
 
-def _settle_names(data: LabelledData, options: ReadOptions, classes: Collection[str]) -> None:
-    labels.refuse_measurements(data, classes)
-    labels.merge_spellings(data, classes)
+def _settle_names(data: LabelledData, options: ReadOptions, classes: Collection[str], are_values: bool) -> None:
+    if are_values:  # Not even -1 is then a placeholder.
+        classes = measurements.numbers_among(data.classes)
+    else:
+        labels.merge_spellings(data, classes)
     if options.layout != "class-folders":
         labels.clear_placeholders(data, classes)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL, Task, dense
+from ..heads.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Classification, Task, dense
 from ..image_reading import ImageError
 from ..support.text import clean_label, first_few
 from .files import natural_order
@@ -82,6 +82,7 @@ class Split:
     digests: np.ndarray | None = None  # of each image's content, once it has been checked
     groups: np.ndarray | None = None  # images of one group stay on one side of any split that we make
     group_keys: dict[GroupKey, np.ndarray] = field(default_factory=dict)  # A group shares a number other than 0.
+    values: np.ndarray | None = None  # For regression. Each image's one label then names what was measured.
 
     @classmethod
     def of(cls, images: Any, labels: Sequence[Labels | None]) -> "Split":
@@ -104,22 +105,27 @@ class Split:
 
     def __add__(self, other: "Split") -> "Split":
         places = np.concatenate([self.places, other.places + np.array([len(self.parts), 0])])
-        digests, groups = (
+        digests, groups, values = (
             None if ours is None or theirs is None else np.concatenate([ours, theirs])
-            for ours, theirs in ((self.digests, other.digests), (self.groups, other.groups))
+            for ours, theirs in (
+                (self.digests, other.digests),
+                (self.groups, other.groups),
+                (self.values, other.values),
+            )
         )
         keys = self.group_keys | other.group_keys
         keys = {key: np.concatenate([self.numbers(key), other.numbers(key)]) for key in keys}
-        return Split(self.parts + other.parts, places, [*self.labels, *other.labels], digests, groups, keys)
+        return Split(self.parts + other.parts, places, [*self.labels, *other.labels], digests, groups, keys, values)
 
     def numbers(self, key: GroupKey) -> np.ndarray:
         return self.group_keys.get(key, np.zeros(len(self), np.uint64))
 
     def select(self, indices: Iterable[int]) -> "Split":
         chosen = sorted(indices)
-        digests, groups = (None if each is None else each[chosen] for each in (self.digests, self.groups))
+        columns = self.digests, self.groups, self.values
+        digests, groups, values = (None if each is None else each[chosen] for each in columns)
         keys = {key: numbers[chosen] for key, numbers in self.group_keys.items()}
-        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups, keys)
+        return Split(self.parts, self.places[chosen], [self.labels[i] for i in chosen], digests, groups, keys, values)
 
     def among(self, digests: np.ndarray | None) -> "Split":
         """The images that have one of these digests."""
@@ -194,9 +200,16 @@ class Split:
                 yield buffer.pop(rng.integers(len(buffer)))
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> Classification:
         several = any(names is not None and len(names) != 1 for names in self.labels)
         return MULTI_LABEL if several else SINGLE_LABEL
+
+    @cached_property
+    def label_texts(self) -> list[Labels]:
+        """To show: each image's labels, or its value."""
+        if self.values is None:
+            return [names or () for names in self.labels]
+        return [(f"{value:.12g}",) for value in self.values]
 
     def files(self) -> Iterator[str]:
         """The images that are files."""
@@ -211,7 +224,7 @@ class Split:
         counts = Counter(name for names in self.labels for name in names or ())
         return {name: counts[name] for name in natural_order(counts)}
 
-    def targets(self, classes: Sequence[str], task: Task) -> Any:
+    def targets(self, classes: Sequence[str], task: Classification) -> Any:
         """Class ids, or sparse multi-hot rows, matched by name. An unlabelled image is -1, or a row that starts so."""
         multi_label = task.is_multi_label
         ids = {clean_label(name): i for i, name in reversed(list(enumerate(classes)))}
@@ -261,6 +274,7 @@ class LabelledData:
     ignored: dict[str, str] = field(default_factory=dict)  # path -> why
     tables: list[Path] = field(default_factory=list)  # the manifests and Parquet files that were read
     named_classes: Sequence[str] | None = None  # by the user, who may name more than have images
+    unit: str = ""  # of the values, if they were written with one
     hub_id: str | None = None
     published_names: dict[str, str] = field(default_factory=dict)  # a split's name in a dataset, such as "dev"
     layout: str = ""  # its name in the table of layouts
@@ -282,8 +296,17 @@ class LabelledData:
 
     @property
     def task(self) -> Task:
+        if any(split.values is not None for split in self.splits.values()):
+            return REGRESSION
         several = any(split.task.is_multi_label for split in self.learned_splits)
         return MULTI_LABEL if several else SINGLE_LABEL
+
+    @property
+    def classification(self) -> Classification:
+        """The task, for whatever needs classes."""
+        if isinstance(self.task, Classification):
+            return self.task
+        raise ValueError("these labels are read as numbers, and that needs classes; pass --task classification")
 
     def files(self) -> Iterator[str | Path]:
         yield from self.tables

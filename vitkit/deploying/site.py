@@ -81,6 +81,7 @@ def _plan(model: Network, folder: Path) -> dict[str, Any]:
         "downloads": {part: _download(folder, file) for part, file in files.items() if (folder / file).exists()},
         "labels": model.config.labels,
         "problemType": model.config.problem_type,
+        "quantity": model.config.measured,
         "statuses": STATUSES,
         "processor": processor_plan(model.image_processor),
     }

@@ -19,6 +19,7 @@ _SOURCES = {
     "image_files.py": "support/image_files.py",
     "image_reading.py": "image_reading.py",
     "predictions.py": "heads/predictions.py",
+    "quantity.py": "quantity.py",
     "runtime.py": "formats/runtime.py",
     "tasks.py": "heads/tasks.py",
     "architecture.py": "architecture.py",

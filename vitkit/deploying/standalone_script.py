@@ -8,10 +8,11 @@ from typing import Any
 
 from ..data.files import expand_folders
 from ..formats.runtime import import_onnxruntime
-from ..heads.predictions import ranked
+from ..heads.predictions import answers_of
 from ..image_reading import ImageError
 from ..preprocessor import Preprocessor
-from ..support.answers import SOME_UNREADABLE, STATUSES, Answer
+from ..quantity import Quantity
+from ..support.answers import SOME_UNREADABLE, STATUSES
 
 
 def open_graph(graph: Path) -> Any:
@@ -36,6 +37,7 @@ def main() -> None:
     status_rule = open_graph(status_graph) if abstains else None
     notes = session.get_modelmeta().custom_metadata_map
     labels, task, settings = (json.loads(notes[name]) for name in ("labels", "problem_type", "preprocessing"))
+    quantity = Quantity(**json.loads(notes["measured"])) if "measured" in notes else None
     processor = Preprocessor.of(settings)
     offset, gain = processor.normalisation()
 
@@ -44,12 +46,12 @@ def main() -> None:
         try:
             pixel_values = processor.pixels(path)[None] * gain + offset
             logits, pooled = session.run(["logits", "pooled"], {"pixel_values": pixel_values})
-            record = Answer(path=path, predictions=ranked(logits, labels, task, args.top_k)[0])
+            record = {"path": path, **answers_of(logits, labels, task, quantity, args.top_k)[0]}
             if status_rule:
                 (status,) = status_rule.run(None, {"logits": logits, "pooled": pooled})
                 record["status"] = STATUSES[int(status[0])]
         except ImageError as error:
-            record = Answer(path=path, error=str(error).removeprefix(f"{path}: "))
+            record = {"path": path, "error": str(error).removeprefix(f"{path}: ")}
             failures += 1
         print(json.dumps(record), flush=True)
     if failures:

@@ -28,17 +28,19 @@ def status_graph(abstainer: Abstainer, config: Architecture) -> bytes:
     logits, pooled = g.input("logits", (1, config.num_labels)), g.input("pooled", (1, config.pooled_width))
     direction = g("Div", pooled, g("Max", g("ReduceL2", pooled), 1e-12))
     distance = g("Sub", 1.0, g("ReduceMax", g("MatMul", direction, torch.tensor(abstainer.region.means.T))))
-    is_sure = g("GreaterOrEqual", _CONFIDENCES[abstainer.task](g, logits), float(abstainer.least_confidence))
+    best = g("ArgMax", logits, axis=1, keepdims=0)
+    least_confidence = g("Gather", torch.tensor(abstainer.least_confidence).float(), best)
+    is_sure = g("GreaterOrEqual", _CONFIDENCES[abstainer.task](g, logits), least_confidence)
     if detector := abstainer.out_of_distribution:
-        is_sure = g("And", is_sure, g("LessOrEqual", _score(g, logits, distance, detector), float(detector.threshold)))
+        is_usual = g("LessOrEqual", _score(g, logits, best, distance, detector), float(detector.threshold))
+        is_sure = g("And", is_sure, is_usual)
     is_unknown = g("Greater", distance, float(abstainer.region.radius))
     sure, unsure, unknown = map(float, range(len(STATUSES)))
     g.output("status", g("Where", is_unknown, unknown, g("Where", is_sure, sure, unsure)), (1,))
     return g.serialised()
 
 
-def _score(g: Graph, logits: Value, distance: Value, detector: OutOfDistribution) -> Value:
-    best = g("ArgMax", logits, axis=1, keepdims=0)
+def _score(g: Graph, logits: Value, best: Value, distance: Value, detector: OutOfDistribution) -> Value:
     misfit = g("ReduceL2", _GAPS[detector.task](g, logits, best, detector))
     signals = g("Concat", misfit, g("Log", g("Max", distance, LEAST_DISTANCE)), axis=1)
     excess = g("Sub", signals, g("Gather", torch.tensor(detector.usual).float(), best))

@@ -65,12 +65,22 @@ async function answer(file) {
   const pixels = await pixelsOf(file, plan.processor);
   const values = Float32Array.from(pixels, (value, i) => value * gain[Math.floor(i / area)] + offset[Math.floor(i / area)]);
   const outputs = await model.run({ pixel_values: new ort.Tensor(values, [1, 3, ...output]) });
-  const record = { predictions: ranked([...outputs.logits.data]) };
+  const logits = [...outputs.logits.data];
+  const record = plan.quantity ? measured(logits[0]) : { predictions: ranked(logits) };
   if (statusRule) record.status = plan.statuses[(await statusRule.run(outputs)).status.data[0]];
   return record;
 }
 
-// As in support/answers.py.
+// As in quantity.py.
+function measured(value) {
+  const { root, margin, least, most } = plan.quantity;
+  const unscaled = (end) => (root === 1 ? end : Math.max(end, 0) ** root);
+  const clipped = (end) => Math.min(Math.max(end, least ?? -Infinity), most ?? Infinity);
+  const interval = [-margin, margin].map((step) => clipped(unscaled(value ** (1 / root) + step)));
+  return { value, interval, predictions: [{ label: plan.labels[0], score: value, value, interval }] };
+}
+
+// As in heads/predictions.py.
 function ranked(logits) {
   const scores = toScores(logits);
   const order = [...logits.keys()].sort((a, b) => logits[b] - logits[a]);

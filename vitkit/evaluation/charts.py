@@ -1,4 +1,4 @@
-"""Charts for model cards, and the photos under a heat map."""
+"""Charts for model cards and reports, and the photos under a heat map."""
 
 import io
 import logging
@@ -16,6 +16,8 @@ from PIL import Image
 
 from ..support.text import first_few, printable
 from .confusion import Confusion
+from .curves import Curve
+from .estimates import Estimates
 from .metrics import Scorecard
 
 MOST_CLASSES = 30
@@ -104,6 +106,34 @@ def confusion(scorecard: Scorecard) -> Figure:
     return figure
 
 
+def found_against_false_alarms(curve: Curve) -> Figure:
+    figure, axes = _figure(4.6, 4.2)
+    axes.plot(*curve.points())
+    axes.plot(curve.false_alarms, curve.found, "o", color="tab:red", markersize=9, clip_on=False)
+    axes.set(xlabel="false alarms", ylabel="found", xlim=(-0.02, 1), ylim=(0, 1.02))
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def predicted_against_true(estimates: Estimates) -> Figure:
+    figure, axes = _figure(5.4, 5)
+    truth = estimates.truth
+    colours = np.where(estimates.are_covered, "tab:blue", "tab:red") if estimates.quantity else "tab:blue"
+    axes.scatter(truth, estimates.predicted, s=18, c=colours, alpha=0.45, linewidths=0)
+    axes.axline((truth[0], truth[0]), slope=1, color="grey", linewidth=1)
+    axes.set(xlabel="true", ylabel="predicted", aspect="equal")
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def as_png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
 def photo_row(photos: list[Image.Image], labels: list[str], title: str, width: int) -> Image.Image:
     """A picture of that width, with the photos side by side over their numbers and labels."""
     captions = [f"{number}. {printable(label)}" for number, label in enumerate(labels, 1)]
@@ -117,6 +147,4 @@ def photo_row(photos: list[Image.Image], labels: list[str], title: str, width: i
         axes.imshow(photo)
         axes.set(xticks=[], yticks=[], anchor="N")
         axes.set_xlabel(textwrap.fill(caption, 20, max_lines=3), size=9, family=families, parse_math=False)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return Image.open(buffer).convert("RGB")
+    return Image.open(io.BytesIO(as_png(figure))).convert("RGB")

@@ -11,8 +11,9 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
+from ..architecture import problem_type_of
 from ..heads.predictions import to_scores
-from ..heads.tasks import task_if_any
+from ..heads.tasks import SINGLE_LABEL, task_for
 from ..image_reading import read_image
 from ..inference.streaming import require_finite
 from ..modeling import ViTForImageClassification
@@ -32,6 +33,7 @@ class Explained(NamedTuple):
     heat: Tensor
     label: str
     score: float
+    method: str
 
 
 def heat_map(
@@ -45,10 +47,13 @@ def heat_map(
     config, prefix = model.config, model.config.num_prefix_tokens
     with torch.enable_grad(), _keys_and_values(model) as projected:
         pixels = pixel_values[None].to(model.vit.norm.weight.device, copy=True).requires_grad_()
-        encoding = model.vit.encode(pixels, with_summaries=config.summary_head, with_weights=True)
-        logits = model.answer(model.vit.pool(encoding), encoding.summaries).logits[0]
+        encoding = model.vit.encode(pixels, with_summaries=config.reads_blocks, with_weights=True)
+        outputs = model.answer(model.vit.pool(encoding), encoding.summaries)
+        logits = rising = outputs.logits[0]
+        if config.quantity:  # A value that is snapped or clipped has no slope.
+            rising = model.classifier(model.head_features(outputs.pooled, encoding.summaries))[0]
         attentions = encoding.attentions or ()
-        logit = logits[logits.argmax() if target is None else target] if method == "gradient" else None
+        logit = rising[logits.argmax() if target is None else target] if method == "gradient" else None
         pooling = (
             _pooler_attention(model.vit.pooler, projected[0], encoding.sizes, prefix, logit) if projected else None
         )
@@ -72,13 +77,25 @@ def heat_map(
         read[0] = 1
     if config.plain_width > config.pooled_size:
         read[1] = 1
-    if "mean" in config.pooling or config.summary_head:
+    if "mean" in config.pooling or config.reads_blocks:
         read[prefix:] = sizes[prefix:] / sizes[prefix:].sum()
     relevance = (read @ (flow - direct))[prefix:]
     if pooling is not None:  # It chooses among the patches, so here a patch's own place counts too.
         relevance = relevance + (pooling @ flow[prefix:])[prefix:]
     grid = patch_grid(pixel_values.shape[1:], config.patch_size)
     return relevance.view(grid), logits.detach().cpu()
+
+
+@torch.no_grad()
+def patch_scores(model: ViTForImageClassification, pixel_values: Tensor, target: int | None) -> tuple[Tensor, Tensor]:
+    """As `heat_map`, for a patch head: how far each patch lies above the threshold of that defect, or else of any."""
+    config = model.config
+    outputs = model.outputs(pixel_values[None].to(model.vit.norm.weight.device))
+    by_patch = model.patch_logits(outputs.summaries)[0].cpu()
+    normal = config.labels.index(config.normal_label or config.labels[0])
+    defects = [i for i in range(config.num_labels) if i != normal] if target in (None, normal) else [target]
+    scores = by_patch[:, defects].amax(1) - by_patch[:, normal]
+    return scores.view(patch_grid(pixel_values.shape[1:], config.patch_size)), outputs.logits[0].cpu()
 
 
 @contextmanager
@@ -105,15 +122,18 @@ def _pooler_attention(
     return weights.detach().mean(1).cpu()
 
 
-def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...]) -> Image.Image:
-    """`seen` is the (left, top, right, bottom) that the model saw, as shares of the image; the rest is dimmed."""
+def overlay(image: Image.Image, heat: Tensor, seen: tuple[float, ...], span: tuple[float, float]) -> Image.Image:
+    """`seen` is the (left, top, right, bottom) that the model saw, as shares of the image; the rest is dimmed.
+
+    `span` is the heat of the darkest colour, and of the brightest.
+    """
     scale = min(max(max(image.size), _SIDES[0]), _SIDES[1]) / max(image.size)
     image = image.resize(
         (max(1, round(image.width * scale)), max(1, round(image.height * scale))), Image.Resampling.BICUBIC
     )
     left, top, right, bottom = (round(share * side) for share, side in zip(seen, image.size * 2, strict=True))
     box = left, top, max(right, left + 1), max(bottom, top + 1)
-    levels = (heat - heat.min()) / (heat.max() - heat.min()).clamp(min=1e-20)
+    levels = (heat - span[0]) / max(span[1] - span[0], 1e-20)
     smooth = Image.fromarray(levels.numpy()).resize((box[2] - left, box[3] - top), Image.Resampling.BICUBIC)
     colours = Image.fromarray(COLOURS(np.asarray(smooth).clip(0, 1), bytes=True)[..., :3])
     picture = Image.blend(image, Image.new("RGB", image.size, "white"), 0.7)
@@ -125,13 +145,20 @@ def explained(
     model: ViTForImageClassification, file: Any, method: str = "gradient", target: int | None = None
 ) -> Explained:
     image, processor = read_image(file, min_side=_SIDES[1], bit_depth=None), model.image_processor
-    heat, logits = heat_map(model, processor(file, return_tensors="pt").pixel_values[0], method, target)
+    pixel_values = processor(file, return_tensors="pt").pixel_values[0]
+    if model.config.patch_blocks and method != "rollout":
+        method, (heat, logits) = "patches", patch_scores(model, pixel_values, target)
+        usual = min(heat.median().item(), -1.0)
+        span = usual, max(heat.max().item(), -usual / 2)  # An image that stays under the threshold stays dim.
+    else:
+        heat, logits = heat_map(model, pixel_values, method, target)
+        span = heat.min().item(), heat.max().item()
     size, box = processor.geometry(*image.size)
     seen = tuple(edge / side for edge, side in zip(box, size * 2, strict=True))
     (scores,) = to_scores(require_finite(logits).numpy()[None], model.config.problem_type)
     target = int(logits.argmax()) if target is None else target
-    picture = overlay(image, require_finite(heat), seen)
-    return Explained(picture, heat, model.config.labels[target], float(scores[target]))
+    picture = overlay(image, require_finite(heat), seen, span)
+    return Explained(picture, heat, model.config.labels[target], float(scores[target]), method)
 
 
 @torch.no_grad()
@@ -146,15 +173,15 @@ def with_similar(
     indices = sorted(index for index, _ in nearest)
     sources = dict(zip(indices, photos.select(indices), strict=True))
     images = [read_image(sources[index], min_side=_SIDES[0], bit_depth=None) for index, _ in nearest]
-    labels = [list(photos.labels[index] or ()) for index, _ in nearest]
+    labels = [list(photos.label_texts[index]) for index, _ in nearest]
     captions = [" + ".join(names) or "no label" for names in labels]
     title = "Similar training photos" if given.are_learnt else "Similar photos, not known as training photos"
     row = photo_row(images, captions, title, max(picture.width, _LEAST_ROW_WIDTH))
     whole = Image.new("RGB", (row.width, picture.height + row.height), "white")
     whole.paste(picture, ((row.width - picture.width) // 2, 0))
     whole.paste(row, (0, picture.height))
-    task = task_if_any(model.config)
-    if not (task and task.is_multi_label):  # The photos may still have several labels.
+    task = task_for(problem_type_of(model.config))
+    if task is SINGLE_LABEL:  # The photos may still have several labels.
         task = photos.task
     return whole, [
         {"file": photos.describe(index), "label": task.as_json(names), "similarity": similarity}

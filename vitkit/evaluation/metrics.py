@@ -1,14 +1,17 @@
 """Scores for a classifier, gathered batch by batch with a few bytes per image. They need no network."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, eye_array, vstack
 
-from ..heads.tasks import Task, dense
-from ..results.scores import Abstention, ClassScores, Interval, Scores, wilson_interval
+from ..architecture import Architecture
+from ..heads.operating_points import recall_in
+from ..heads.tasks import Classification, classification_of, dense
+from ..results.scores import Abstention, ClassScores, Interval, OperatingPoint, Scores, wilson_interval
+from .curves import Curve
 
 
 class Judged(NamedTuple):
@@ -55,14 +58,28 @@ def class_ids(rows: csr_array) -> list[list[int]]:
 class Scorecard:
     """What was true and what was predicted for each image so far."""
 
-    def __init__(self, classes: Sequence[str], task: Task) -> None:
-        self.classes, self.task = list(classes), task
+    def __init__(
+        self,
+        classes: Sequence[str],
+        task: Classification,
+        recall: Mapping[str, float] | None = None,
+        normal: str | None = None,
+    ) -> None:
+        """`recall` is what was asked of some classes."""
+        self.classes, self.task, self._recall, self._normal = list(classes), task, dict(recall or {}), normal
+        is_either_or = len(classes) == 2 and not task.is_multi_label
+        self._watched = [i for i, name in enumerate(classes) if is_either_or or name in self._recall or name == normal]
+        self._leads: list[np.ndarray] = []  # of those classes
         self.count = 0
         self._batches: list[Judged] = []
         self._task_totals = Counter[str]()
         # Two classes with one name (ImageNet's "crane") are one class to labels that are matched by name.
         first = {name: i for i, name in reversed(list(enumerate(classes)))}
         self._to_first = eye_array(len(classes), dtype=bool, format="csr")[[first[name] for name in classes]]
+
+    @classmethod
+    def of(cls, model: Architecture) -> "Scorecard":
+        return cls(model.labels, classification_of(model), recall_in(model), model.normal_label)
 
     def add(self, logits: np.ndarray, labels: Any) -> Judged:
         if not np.isfinite(logits).all():
@@ -72,6 +89,8 @@ class Scorecard:
         for name, values in self.task.metrics(logits, (truth @ self._to_first.T).toarray()).items():
             self._task_totals[name] += values.sum().item()
         self._batches.append(Judged(truth, predicted, (truth != predicted).sum(1) == 0, self.task.confidence(logits)))
+        if self._watched:
+            self._leads.append(self.task.leads(logits)[:, self._watched])
         self.count += len(logits)
         return self._batches[-1]
 
@@ -102,11 +121,40 @@ class Scorecard:
         masks = (bands == band for band in np.unique(bands))
         return [(float(confidences[mask].mean()), float(right[mask].mean()), int(mask.sum())) for mask in masks]
 
+    def curves(self) -> list[Curve]:
+        """Of whatever is not normal, and of each class with an operating point; or else of the rarer of two classes."""
+        watched = self._watched_curves()
+        chosen = {name: watched[name] for name in self._recall}
+        if self._normal:
+            others = [name for name in self.classes if name != self._normal]
+            name, normal = others[0] if len(others) == 1 else f"not {self._normal}", watched[self._normal]
+            chosen = {name: Curve(name, ~normal.is_sought, -normal.leads)} | chosen
+        curves = list(chosen.values()) or sorted(watched.values(), key=lambda each: each.is_sought.sum())[:1]
+        return [each for each in curves if 0 < each.is_sought.sum() < self.count]
+
+    def _watched_curves(self) -> dict[str, Curve]:
+        if not self._watched:
+            return {}
+        names, truth = [self.classes[i] for i in self._watched], self.truth[:, self._watched].toarray() > 0
+        return dict(zip(names, map(Curve, names, truth.T, np.concatenate(self._leads).T), strict=True))
+
+    def _operating_points(self) -> dict[str, OperatingPoint]:
+        points, watched = {}, self._watched_curves()
+        for name, asked in self._recall.items():
+            if examples := int(watched[name].is_sought.sum()):
+                false_alarms = watched[name].false_alarms if examples < self.count else None
+                points[name] = OperatingPoint(asked, watched[name].found, examples, false_alarms)
+        return points
+
     def summary(self, groups: np.ndarray | None = None) -> Scores:
         per_class, accuracy = self._per_class(), float(self.right.mean())
         labelled = [each for each in per_class.values() if each.count]
         task_scores: dict[str, Any] = {name: total / self.count for name, total in self._task_totals.items()}
+        curves, normal = self.curves(), per_class.get(self._normal or "")
         return Scores(
+            auroc=curves[0].area if curves else None,
+            false_alarms=1 - normal.recall if normal and normal.count else None,
+            operating_points=self._operating_points() or None,
             accuracy=accuracy,
             balanced_accuracy=float(np.mean([each.recall for each in labelled])) if labelled else 0.0,
             f1=float(np.mean([each.f1 for each in labelled])) if labelled else 0.0,

@@ -1,7 +1,7 @@
 // The report's tables, and the photos behind their numbers. Classes are known by their ids.
 "use strict";
 
-const { classes, multiLabel, isCompared, perClass, matrix, photos, training } = content;
+const { classes, multiLabel, isCompared, perClass, matrix, photos, finds, training } = content;
 const NO_LABEL = classes.length;
 const CARDS_AT_ONCE = 500;
 const COMMONEST_CELLS = 5;
@@ -139,7 +139,7 @@ function card(each) {
   const caption = element("figcaption", {}, ...lines, element("small", {}, each.name));
   const similar = each.similar?.map((place) => trainingPhoto(training[place], named(each.truth)));
   const picture = each.picture && photo(each.picture, each.name);
-  return element("figure", { className: "card" }, picture, caption, similar && element("div", { className: "similar" }, ...similar));
+  return element("figure", { className: "card" }, picture, each.map && photo(each.map, `Patch scores of ${each.name}`), caption, similar && element("div", { className: "similar" }, ...similar));
 }
 
 function trainingPhoto({ name, labels, picture }, ownLabels) {
@@ -228,4 +228,5 @@ byId("back").onclick = () => {
   origin.focus({ preventScroll: true });
   origin.scrollIntoView({ block: "center", inline: "nearest" });
 };
+byId("finds")?.append(...finds.map(({ name, map }) => element("figure", { className: "card" }, photo(map, name), element("small", {}, name))));
 show({ kind: "wrong" });

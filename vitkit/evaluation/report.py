@@ -2,22 +2,28 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
 from ..data.sources import describe, is_several
 from ..data.splits import Split
-from ..pages.rendering import render, thumbnail
+from ..modeling import ViTForImageClassification
+from ..pages.rendering import data_url, render, thumbnail
 from ..results.scores import Interval
 from ..results.serialising import to_dict
+from ..support.answers import figure
 from ..support.machine import map_ahead
+from . import charts
 from .comparison import Comparison
 from .confusion import Confusion
+from .estimates import Estimates
+from .explanation import explained
 from .metrics import class_ids, f1_interval, grouped_interval
 from .scoring import MOST_MISTAKES, Scored
 from .similar import Similar
@@ -27,12 +33,22 @@ _MATRIX_CLASSES = 40
 _PIXELS, _TRAINING_PIXELS = 50e6, 25e6
 _LONGEST_SIDE = 512
 _DEEPEST_NAME = 3
+_LARGEST_ERRORS = 60
+_MAPPED_MISTAKES, _MAPPED_FINDS = 100, 12  # Each map takes another pass through the model.
 
 
 def write_report(
-    path: Path, model: str, data: str, scored: Scored, similar: Similar | None, comparison: Comparison | None
+    path: Path,
+    model: str,
+    data: str,
+    scored: Scored,
+    similar: Similar | None,
+    comparison: Comparison | None,
+    patch_model: ViTForImageClassification | None,
 ) -> None:
-    skipped, photos = scored.sample.skipped, _photos(scored, comparison)
+    """`patch_model` draws the maps of a model that scores each patch."""
+    photos = _photos(scored, comparison)
+    finds = _add_maps(photos, scored, patch_model) if patch_model and scored.split.digests is not None else []
     if similar:
         for mistake, neighbours in zip(scored.mistakes, similar.nearest, strict=True):
             photos[mistake.place]["similar"] = [each.place for each in neighbours]
@@ -43,6 +59,7 @@ def write_report(
         "perClass": _per_class(scored),
         "matrix": _matrix(scored),
         "photos": list(photos.values()),
+        "finds": finds,
         "training": _training_photos(similar) if similar else {},
     }
     page = render(
@@ -52,13 +69,68 @@ def write_report(
         data=data,
         scored=scored,
         headlines=_headlines(scored),
+        curves=[(each, _url(charts.found_against_false_alarms(each))) for each in scored.scorecard.curves()],
+        has_maps=patch_model is not None,
         against=comparison,
         old_model=comparison and last_name(comparison.model),
         are_learnt=similar and similar.are_learnt,
         searched=len(similar.photos) if similar else 0,
-        skipped=zip(_short_names(skipped), skipped.values(), strict=True) if skipped else None,
+        skipped=_skipped(scored.sample.skipped),
     )
     path.write_text(page, "utf-8")
+
+
+def write_values_report(path: Path, title: str, about: str, estimates: Estimates, skipped: Mapping[str, str]) -> None:
+    images, quantity = estimates.images, estimates.quantity
+    worst = np.argsort(-estimates.misses, kind="stable")[:_LARGEST_ERRORS].tolist()
+    pictures, names = _thumbnails(images, worst, _PIXELS / 4), _short_names(map(images.describe, range(len(images))))
+    content = [
+        {
+            "name": names[place],
+            "picture": pictures.get(place),
+            "truth": images.label_texts[place][0],
+            "said": figure(estimates.predicted[place]),
+            "interval": quantity and " to ".join(map(figure, quantity.intervals(estimates.predicted[place]))),
+        }
+        for place in worst
+    ]
+    page = render(
+        "evaluation/values.html.jinja",
+        content,
+        title=title,
+        about=about,
+        name=next(iter(images.counts())),
+        unit=quantity and quantity.unit,
+        errors=estimates.errors,
+        chart=_url(charts.predicted_against_true(estimates)),
+        skipped=_skipped(skipped),
+    )
+    path.write_text(page, "utf-8")
+
+
+def _url(chart: Figure) -> str:
+    return data_url(charts.as_png(chart), "png")
+
+
+def _skipped(faults: Mapping[str, str]) -> list[tuple[str, str]]:
+    return list(zip(_short_names(faults), faults.values(), strict=True))
+
+
+def _add_maps(
+    photos: dict[int, dict[str, Any]], scored: Scored, model: ViTForImageClassification
+) -> list[dict[str, Any]]:
+    """To the first of the photos. Returns some defects that were found, from the clearest to the faintest."""
+    card, split = scored.scorecard, scored.split
+    order, right = np.argsort(-card.confidence, kind="stable").tolist(), card.right
+    found = [place for place in order if right[place] and split.labels[place] != (model.config.normal_label,)]
+    finds = found[:: math.ceil(len(found) / _MAPPED_FINDS) or 1]
+    places = sorted({*list(photos)[:_MAPPED_MISTAKES], *finds})
+    images = tqdm(split.select(places), "drawing maps", len(places), unit="img", leave=False, delay=2)
+    maps = dict(zip(places, (thumbnail(explained(model, each).picture, _LONGEST_SIDE) for each in images), strict=True))
+    for place in photos.keys() & maps.keys():
+        photos[place]["map"] = maps[place]
+    names = _short_names(map(split.describe, range(card.count)))
+    return [{"name": names[place], "map": maps[place]} for place in finds]
 
 
 def _headlines(scored: Scored) -> list[tuple[str, float, Interval]]:

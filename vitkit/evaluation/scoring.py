@@ -1,4 +1,4 @@
-"""Score a classifier on a labelled split."""
+"""Score a model on a labelled split."""
 
 import heapq
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ import numpy as np
 from ..data.splits import LabelledData, Split
 from ..heads.abstainer import SURE, UNKNOWN
 from ..heads.out_of_distribution import Drift
-from ..heads.tasks import Task
+from ..heads.tasks import Classification
 from ..inference.classifier import Classifier
 from ..results.scores import Basis, Scores
+from .estimates import Estimates
 from .metrics import Scorecard
 from .sampling import Sample, fair_sample
 
@@ -64,16 +65,19 @@ class Scored:
         ]
 
 
-def task_to_score(classifier: Classifier, subject: str = "this is") -> Task:
+def task_to_score(classifier: Classifier, subject: str = "this is") -> Classification:
     if classifier.task is None:
-        raise ValueError(f"{subject} a regression model, and evaluate scores classes; use `vitkit predict`")
+        raise ValueError(f"{subject} a regression model, and only classifiers are compared; evaluate each alone")
     return classifier.task
 
 
 def choose_images(classifiers: Sequence[Classifier], data: LabelledData, name: str, skip_unreadable: bool) -> Sample:
     """Those of the named split that can judge all the models. The first must know every label."""
     first = classifiers[0]
-    task_to_score(first).labels(data.splits[name], first.labels)  # Names a label that it lacks, before the long work.
+    if first.task:
+        first.task.labels(data.splits[name], first.labels)  # Names a label that it lacks, before the long work.
+    elif len(first.labels) > 1:
+        raise ValueError(f"{first.source} gives several values, and evaluate scores one; use `vitkit predict`")
     if first.channels not in (1, 3):  # Arrays of bands cannot be compared as pictures are.
         return Sample(data.splits[name], Basis(), {})
     return fair_sample(data, name, classifiers, skip_unreadable)
@@ -81,7 +85,7 @@ def choose_images(classifiers: Sequence[Classifier], data: LabelledData, name: s
 
 def score(classifier: Classifier, sample: Sample) -> Scored:
     task, abstainer = task_to_score(classifier), classifier.abstainer
-    scored = Scored(sample, Scorecard(classifier.labels, task))
+    scored = Scored(sample, Scorecard.of(classifier.config))
     labels = task.labels(sample.images, classifier.labels)
     for outputs in classifier.outputs(sample.images, "evaluating"):
         logits, pooled, start = outputs.logits.numpy(), outputs.pooled.numpy(), scored.scorecard.count
@@ -92,3 +96,10 @@ def score(classifier: Classifier, sample: Sample) -> Scored:
         wrong = [Mistake(float(judged.confidence[i]), start + i, pooled[i].copy()) for i in places]
         scored.mistakes = heapq.nlargest(MOST_MISTAKES, scored.mistakes + wrong)
     return scored
+
+
+def estimate(regressor: Classifier, sample: Sample) -> Estimates:
+    values = np.concatenate(
+        [outputs.logits.numpy()[:, 0] for outputs in regressor.outputs(sample.images, "evaluating")]
+    )
+    return Estimates(sample.images, values, regressor.config.quantity, sample.basis)

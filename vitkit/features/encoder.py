@@ -39,10 +39,8 @@ class Encoder:
         """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
         self.backbone, self.device, self._tokens_before, self._decoded = backbone, device, tokens_before, decoded
         config = backbone.config
-        summary_shape = config.num_hidden_layers, config.summary_count, config.hidden_size
-        self.record = np.dtype(
-            [("pooled", np.float32, (config.pooled_width,)), ("summaries", np.float32, summary_shape)]
-        )
+        summaries = "summaries", np.float16 if config.patch_blocks else np.float32, config.summary_shape
+        self.record = np.dtype([("pooled", np.float32, (config.pooled_width,)), summaries])
         # The head that is fitted to these features answers as well from exact ones.
         self.precision = "bf16" if not exact and openvino.suits(backbone, device, "bf16") else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
@@ -110,6 +108,7 @@ class Encoder:
     def _store(self, view: str) -> Store:
         config = self.backbone.config
         shaping = [getattr(config, name) for name in (*_SHAPING_OPTIONS, "token_merging", "num_register_tokens")]
+        shaping += config.patch_blocks or ()
         preprocessing = self._processor(view).settings()
         return Store("features", [_VERSION, self._weights_digest, shaping, preprocessing, view, self.precision])
 

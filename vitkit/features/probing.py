@@ -1,7 +1,7 @@
 """Fit a linear head to the features of some images, and put it in the model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import chain
 
@@ -14,7 +14,8 @@ from ..heads.class_means import MOST_IN_ALL_MEANS, ClassMeans
 from ..heads.features import MOST_WHOLE_ROWS, Features, LogitsAndPooled, ScaledFeatures, join_each
 from ..heads.linear import LinearHead
 from ..heads.ridge import Linear, Problem, rows_to_score, solve_unscaled
-from ..heads.tasks import Task
+from ..heads.tasks import Classification, Task
+from ..heads.values import ValueHead
 from ..inference.engines.layers import light_copy
 from ..modeling import ViTForImageClassification
 from .encoder import Encoder
@@ -34,19 +35,27 @@ class HeadData:
     balance: bool = False
     pseudo_labelled: tuple[Split, np.ndarray] | None = None  # with a teacher's chances
     scores_all: bool = False  # With many images and classes, only a sample is scored otherwise.
+    unit: str = ""  # of any values
 
     @property
     def parts(self) -> list[tuple[Split, str]]:
         more = [(self.pseudo_labelled[0], "whole")] if self.pseudo_labelled else []
         return [(self.images, view) for view in self.views] + more
 
+    @property
+    def groups(self) -> np.ndarray:
+        return np.concatenate([np.asarray(images.groups) for images, _ in self.parts])
+
+    @property
+    def scored(self) -> np.ndarray:
+        return np.arange(len(self.images)) if self.scores_all else rows_to_score(len(self.images), len(self.classes))
+
     @cached_property
     def problem(self) -> Problem:
+        assert isinstance(self.task, Classification)
         more = [csr_array(self.pseudo_labelled[1])] if self.pseudo_labelled else []
         labels = vstack([self.task.labels(self.images, self.classes)] * len(self.views) + more, format="csr")
-        groups = np.concatenate([np.asarray(images.groups) for images, _ in self.parts])
-        scored = np.arange(len(self.images)) if self.scores_all else rows_to_score(len(self.images), len(self.classes))
-        return Problem(self.task, labels, groups, scored, self.balance)
+        return Problem(self.task, labels, self.groups, self.scored, self.balance)
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Probe:
 
     encoder: Encoder
     data: HeadData
-    head: LinearHead
+    head: LinearHead | ValueHead
     pooled: np.ndarray  # of the labelled images
 
     @classmethod
@@ -67,19 +76,28 @@ class Probe:
         penalty: float | None = None,
     ) -> "Probe":
         """`prior` makes a head to start from, given some pooled vectors."""
-        features, problem = encode_for_head(encoder, data.parts), data.problem
-        start = prior(features.pooled) if prior else None
-        head = LinearHead(data.task, data.balance, start, penalty, encoder.backbone.config.plain_width)
-        head.fit(features, problem.labels, problem.groups, problem.scored)
+        features = encode_for_head(encoder, data.parts)
+        head: LinearHead | ValueHead
+        if isinstance(data.task, Classification):
+            start = prior(features.pooled) if prior else None
+            head = LinearHead(data.task, data.balance, start, penalty, encoder.backbone.config.plain_width)
+            head.fit(features, data.problem.labels, data.groups, data.scored)
+        else:
+            values = np.tile(data.task.labels(data.images, data.classes), (len(data.views), 1))
+            head = ValueHead(data.unit).fit(features, values, data.groups, data.scored)
         return cls(encoder, data, head, features.pooled[: len(data.images)])
 
     def model(self) -> ViTForImageClassification:
         """A light copy of the backbone, with this head."""
         model = light_copy(self.encoder.backbone)
-        model.set_plain_head(*map(torch.from_numpy, self.head.plain))
+        if isinstance(self.head, LinearHead):
+            model.set_plain_head(*map(torch.from_numpy, self.head.plain))
         if self.head.summary:
             scaling, linear = self.head.summary
             model.set_summary_head(*map(torch.from_numpy, (*linear, scaling.centre, scaling.gain)))
+        if isinstance(self.head, ValueHead):
+            model.drop_plain_head()
+            model.config.measured = asdict(self.head.quantity)
         return model
 
 

@@ -108,6 +108,10 @@ def _require_expressible(model: ViTForImageClassification) -> None:
         raise NotImplementedError("registers, rotary positions, a gated MLP or a norm before the blocks")
     if bit_depth != 16:
         raise NotImplementedError(f"the reading of {bit_depth}-bit images (bit_depth)")
+    if config.patch_blocks:
+        raise NotImplementedError("a head that scores each patch")
+    if config.quantity:
+        raise NotImplementedError("the scale and the interval of a value")
     if config.summary_head and not config.keeps_plain_head:
         raise NotImplementedError("a summary head with no plain head beside it")
     if config.merges_tokens:
@@ -118,7 +122,7 @@ def _require_expressible(model: ViTForImageClassification) -> None:
 
 def _weigh_plain_head(source: str | Path, target: str, is_accepted: bool) -> None:
     scores = StoredScores.of_model(source)
-    if scores is None or scores.plain_head_accuracy is None:
+    if scores is None or scores.accuracy is None or scores.plain_head_accuracy is None:
         cost, is_slight = "has no score of its own, and may be far less accurate", False
     else:
         cost = f"scored {scores.plain_head_accuracy:.1%} where the model scored {scores.accuracy:.1%}"

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..head import Scaler
+from ..architecture import TOP_PATCHES
+from ..head import Scaler, UsualPatches
 from ..network import AttentionPool, Network
+from ..quantity import SNAPS, Quantity
 from ..vit import Block, Residual, patch_grid, resize_positions
 from .graph import Graph, Value
 
@@ -60,16 +62,23 @@ class NetworkGraph:
 
     def give_summaries(self, first_block: int = 0) -> None:
         shape = 1, len(self._states) - 1 - first_block, self._config.summary_count, self._width
-        self.graph.output("summaries", self._summaries(first_block), shape)
+        if self._config.patch_blocks:
+            self.graph.output("summaries", self._each_patch(), (1, *self._config.summary_shape))
+        else:
+            self.graph.output("summaries", self._summaries(first_block), shape)
 
     def give_logits(self) -> None:
         g, model = self.graph, self._model
         if model.summary_scaler is not None:
             logits = self._summary_head(model.summary_scaler, model.classifier)
+        elif model.usual_patches is not None:
+            logits = self._patch_head(model.usual_patches, model.classifier)
         else:
             size = self._config.pooled_size
             parts = [self._slice(self._pooled, i * size, (i + 1) * size, axis=2) for i in range(len(model.heads))]
             logits = g("Mean", *map(self._head, model.heads, parts))
+        if quantity := self._config.quantity:
+            logits = self._values(quantity, logits)
         g.output("logits", logits, (1, self._config.num_labels))
 
     # Layers
@@ -248,6 +257,30 @@ class NetworkGraph:
         is_read[self._config.pooled_width :].view(self._config.num_hidden_layers, -1)[:first] = False
         scaled = g("Mul", g("Sub", features, scaler.centre[is_read]), scaler.gain[is_read])
         return self._affine(scaled, head.weight[:, is_read], head.bias)
+
+    def _each_patch(self) -> Value:
+        """(blocks, patches, width), as `network.each_patch` gives them."""
+        g, ones = self.graph, torch.ones(self._width)
+        read = (self._patches(self._states[block]).values for block in self._config.patch_blocks or ())
+        return g("Concat", *(g("LayerNormalization", patches, ones) for patches in read), axis=0)
+
+    def _patch_head(self, usual: UsualPatches, head: Any) -> Value:
+        """Its weights are never rounded: they are few, and the patches that they multiply are not centred."""
+        g, patches, count = self.graph, self._each_patch(), math.prod(self._grid)
+        gaps = g("Add", g("MatMul", patches, -2 * usual.centroids.mT), usual.centroids.square().sum(-1)[:, None])
+        squares = g("Add", g("ReduceMin", gaps, [2]), g("ReduceSumSquare", patches, [2]))
+        parts = g("Div", squares, float(self._width)), patches
+        features = g("Concat", *(g("Reshape", g("Transpose", x, perm=[1, 0, 2]), [count, -1]) for x in parts), axis=1)
+        by_patch = g("Add", g("MatMul", head.weight, g("Transpose", features)), head.bias[:, None])
+        return g("ReduceMean", g.several(2, "TopK", by_patch, [min(TOP_PATCHES, count)])[0], [1])
+
+    def _values(self, quantity: Quantity, outputs: Value) -> Value:
+        """As `Quantity.values`."""
+        g = self.graph
+        values = outputs if quantity.root == 1 else g("Pow", g("Relu", outputs), float(quantity.root))
+        for _ in range(SNAPS if quantity.snaps else 0):
+            values = g("Sub", values, g("Div", g("Sin", g("Mul", values, math.tau)), math.tau))
+        return g("Clip", values, *map(float, quantity.bounds))
 
     def _head(self, head: Any, pooled: Value) -> Value:
         if isinstance(head, nn.Linear):

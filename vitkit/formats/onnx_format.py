@@ -91,6 +91,7 @@ def _notes(model: Network) -> dict[str, str]:
         "problem_type": model.config.problem_type,
         "preprocessing": model.image_processor.settings(),
     }
+    notes |= {"measured": model.config.measured} if model.config.measured else {}
     return {name: json.dumps(value) for name, value in notes.items()}
 
 

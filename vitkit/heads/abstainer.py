@@ -1,6 +1,7 @@
 """Whether an answer is sure, unsure or unknown. deploying/status_graph.py writes the same rule as a graph."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from ..support.answers import STATUSES
 from .class_means import KnownRegion
 from .out_of_distribution import Drift, OutOfDistribution
-from .tasks import Task
+from .tasks import Classification, dense
 
 SURE, UNSURE, UNKNOWN = STATUSES
+_PAST_A_TIE = 1e-6
 _NO_DOUBT_UP_TO = 0.8  # Past this target accuracy, each point more casts doubt on a point more of the usual photos.
 
 
@@ -18,15 +20,15 @@ _NO_DOUBT_UP_TO = 0.8  # Past this target accuracy, each point more casts doubt 
 class Abstainer:
     """It holds statistics of whole classes and nothing of any one image, so it may be published as it is."""
 
-    task: Task
+    task: Classification
     region: KnownRegion  # An image outside it is unknown.
-    least_confidence: float  # Below this an answer is unsure.
+    least_confidence: np.ndarray  # by the class with the highest logit. Below this an answer is unsure.
     out_of_distribution: OutOfDistribution | None  # None with very few images, and from model format 2
 
     @classmethod
     def fit(
         cls,
-        task: Task,
+        task: Classification,
         region: KnownRegion,
         logits: np.ndarray,
         labels: Any,
@@ -35,7 +37,8 @@ class Abstainer:
     ) -> "Abstainer":
         """From images that the head has not learnt from, and if possible their distances to means of other images."""
         right = task.is_right(logits, labels)
-        least = least_confidence(task.confidence(logits), right, target_accuracy)
+        overall = least_confidence(task.confidence(logits), right, target_accuracy)
+        least = _for_each_true_class(task, logits, dense(labels), overall, target_accuracy)
         if distances is None:
             return cls(task, region, least, None)
         detector = OutOfDistribution.fit(task, logits, right, distances, target_accuracy - _NO_DOUBT_UP_TO)
@@ -50,7 +53,7 @@ class Abstainer:
         return np.where(self.region.holds(pooled), if_known, UNKNOWN).tolist()
 
     def is_sure(self, logits: np.ndarray, distances: np.ndarray | None) -> np.ndarray:
-        is_sure = self.task.confidence(logits) >= self.least_confidence
+        is_sure = self.task.confidence(logits) >= self.least_confidence[logits.argmax(1)]
         if distances is not None and (detector := self.out_of_distribution):
             is_sure &= detector.score_samples(logits, distances) <= detector.threshold
         return is_sure
@@ -68,3 +71,26 @@ def least_confidence(confidences: np.ndarray, right: np.ndarray, target: float) 
     high = 2 * target - 1
     is_high = confidences >= high
     return min(threshold, high) if right[is_high].sum() >= target * is_high.sum() and high > 0.5 else threshold
+
+
+def _for_each_true_class(
+    task: Classification, logits: np.ndarray, labels: np.ndarray, overall: float, target: float
+) -> np.ndarray:
+    """Raise the threshold of whatever a class is taken for, until its sure answers also reach the target.
+
+    Among many classes, some fall short by luck alone, so each may miss by as much as the unluckiest would.
+    """
+    classes, confidences, best = logits.shape[1], task.confidence(logits), logits.argmax(1)
+    has_class = task.applying(labels)
+    is_missed = has_class & ~task.decide(logits)
+    least, luck = np.full(classes, overall), NormalDist().inv_cdf(1 - 1 / max(classes, 2))
+    while True:
+        is_sure = confidences >= least[best]
+        sure, missed = has_class[is_sure].sum(0), is_missed[is_sure].sum(0)
+        falls_short = missed > (1 - target) * sure + luck * np.sqrt(target * (1 - target) * sure) + 1e-9
+        if not falls_short.any():
+            return least
+        mistakes = np.flatnonzero(is_sure & is_missed[:, falls_short].any(1))
+        weakest = mistakes[confidences[mistakes].argmin()]
+        raised = slice(None) if task.is_multi_label else best[weakest]  # A missed label may be missed beside any other.
+        least[raised] = confidences[weakest] + _PAST_A_TIE

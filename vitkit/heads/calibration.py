@@ -5,13 +5,13 @@ import math
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 
-from .tasks import Task
+from .tasks import Classification
 
 _LOG_TEMPERATURES, _COMMON_SHIFTS, _RARITY_SLOPES = (-3, 3), (-20, 20), (-3, 3)
 _SHORT_OF_A_TIE = 0.95
 
 
-def fit_temperature(logits: np.ndarray, labels: np.ndarray, task: Task) -> float:
+def fit_temperature(logits: np.ndarray, labels: np.ndarray, task: Classification) -> float:
     """The divisor of the logits that minimises their log loss. It changes no answer."""
     if not len(logits):
         return 1.0
@@ -24,7 +24,7 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray, task: Task) -> float
 
 
 def fit_temperature_and_shifts(
-    logits: np.ndarray, labels: np.ndarray, task: Task, counts: np.ndarray, weights: np.ndarray
+    logits: np.ndarray, labels: np.ndarray, task: Classification, counts: np.ndarray, weights: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """The divisor of the logits, and each class's shift after it, that minimise their weighted log loss.
 
@@ -50,7 +50,7 @@ def fit_temperature_and_shifts(
     return math.exp(best[0]), (best[1:] @ basis).astype(np.float32)
 
 
-def headroom(logits: np.ndarray, labels: np.ndarray, classes: np.ndarray, task: Task) -> float:
+def headroom(logits: np.ndarray, labels: np.ndarray, classes: np.ndarray, task: Classification) -> float:
     """How far the logits of the masked `classes` can rise, and take no right answer from an image of the others."""
     if task.is_multi_label:
         gaps = -logits[:, classes][labels[:, classes] < 0.5]
@@ -59,7 +59,7 @@ def headroom(logits: np.ndarray, labels: np.ndarray, classes: np.ndarray, task: 
     return _SHORT_OF_A_TIE * max(float(gaps.min()), 0.0) if len(gaps) else 0.0
 
 
-def _smoothed(labels: np.ndarray, images: float, task: Task) -> np.ndarray:
+def _smoothed(labels: np.ndarray, images: float, task: Classification) -> np.ndarray:
     """As in Platt scaling, n images can vouch for no more than (n + 1) / (n + 2).
 
     So a few images with no mistakes do not drive the temperature to zero.

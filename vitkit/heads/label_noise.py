@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from .ridge import Problem, solve
-from .tasks import Task
+from .tasks import Classification
 
 DOUBTFUL = 0.5
 _SCALES = np.exp(np.linspace(-1, 2, 16))
@@ -15,7 +15,7 @@ _LEAST_CHANCE = 1e-12
 _ROUNDS, _LEAST_TRUST = 3, 0.05
 
 
-def chance_wrong(logits: np.ndarray, labels: np.ndarray, task: Task) -> np.ndarray:
+def chance_wrong(logits: np.ndarray, labels: np.ndarray, task: Classification) -> np.ndarray:
     """Per image, from its left-out logits.
 
     The share of wrong labels is not known, and nor is the logits' true scale, since wrong labels make calibration too

@@ -7,16 +7,16 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .features import Features, ScaledFeatures, Scaling
-from .ridge import Linear, Problem, Solution, rows_to_score, solve, solve_unscaled
+from .ridge import Linear, Problem, Solution, rows_to_score, solve, solve_unscaled, unprojected
 from .selection import FEW_MISTAKES, OutOfFold
-from .tasks import Task
+from .tasks import Classification
 
 _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
 
 
 @dataclass
 class LinearHead:
-    task: Task
+    task: Classification
     balance: bool = False
     prior: Linear | None = None  # on the pooled vector: a head for the images to refine
     penalty: float | None = None  # Given one, nothing is chosen or calibrated, and the summaries are always read.
@@ -82,9 +82,6 @@ class LinearHead:
 
 
 def _solve_scaled(features: ScaledFeatures, problem: Problem) -> tuple[Scaling, Solution]:
-    """Any projection is folded into the weights."""
-    scaling, solution = features.scaling, solve(features.vectors, problem)
-    if scaling.basis is None:
-        return scaling, solution
-    linear = Linear(solution.linear.weight @ scaling.basis.T, solution.linear.bias)
-    return replace(scaling, basis=None), replace(solution, linear=linear)
+    solution = solve(features.vectors, problem)
+    scaling, linear = unprojected(features.scaling, solution.linear)
+    return scaling, replace(solution, linear=linear)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .tasks import Task
+from .tasks import Classification
 
 FEWEST_FOR_DRIFT = 30  # photos
 LEAST_DISTANCE, _LEAST_SPREAD = 1e-4, 1e-2
@@ -28,7 +28,7 @@ _ONE_SIDED_95 = 1.645
 class OutOfDistribution:
     """An answer's signals are its misfit, and the log of its distance to the nearest class mean."""
 
-    task: Task
+    task: Classification
     heights: np.ndarray  # (2,): for the task's `misfit`
     usual: np.ndarray  # (classes, 2): the signals of right answers
     counts: np.ndarray  # (classes,): how many answers those come from
@@ -38,7 +38,7 @@ class OutOfDistribution:
 
     @classmethod
     def fit(
-        cls, task: Task, logits: np.ndarray, right: np.ndarray, distances: np.ndarray, contamination: float
+        cls, task: Classification, logits: np.ndarray, right: np.ndarray, distances: np.ndarray, contamination: float
     ) -> "OutOfDistribution | None":
         """From answers to unseen images, of which that share will pass the threshold. None if too few are right."""
         if right.sum() < _FEWEST_RIGHT:
@@ -61,7 +61,7 @@ class OutOfDistribution:
         return excess @ self.weights - self.centre
 
 
-def _signals(task: Task, logits: np.ndarray, distances: np.ndarray, heights: np.ndarray) -> np.ndarray:
+def _signals(task: Classification, logits: np.ndarray, distances: np.ndarray, heights: np.ndarray) -> np.ndarray:
     return np.stack([task.misfit(logits, heights), np.log(distances.clip(LEAST_DISTANCE))], axis=1)
 
 

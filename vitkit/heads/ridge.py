@@ -1,6 +1,6 @@
 """Ridge regression on fixed vectors, scored by leaving each group of images out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import starmap
 from typing import NamedTuple
@@ -9,9 +9,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .calibration import fit_temperature, fit_temperature_and_shifts, headroom
-from .features import unit_gain
+from .features import Scaling, unit_gain
 from .selection import OutOfFold
-from .tasks import Task, dense
+from .tasks import Classification, dense
 
 PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for vectors whose mean squared length is 1
 _PRIOR_SHARES = 0.25, 0.5, 1.0
@@ -30,6 +30,13 @@ class Linear(NamedTuple):
         return vectors @ self.weight.T + self.bias
 
 
+def unprojected(scaling: Scaling, linear: Linear) -> tuple[Scaling, Linear]:
+    """With any projection folded into the weights."""
+    if scaling.basis is None:
+        return scaling, linear
+    return replace(scaling, basis=None), Linear(linear.weight @ scaling.basis.T, linear.bias)
+
+
 def rows_to_score(images: int, classes: int) -> np.ndarray:
     """Every image is fitted. With many classes, a sample is enough to choose, calibrate and score by."""
     return np.sort(np.random.default_rng(0).permutation(images)[: max(_FEWEST_SCORED, _MOST_SCORED_LOGITS // classes)])
@@ -39,7 +46,7 @@ def rows_to_score(images: int, classes: int) -> np.ndarray:
 class Problem:
     """What to fit. Its first rows are the labelled images themselves; views of them and other images may follow."""
 
-    task: Task
+    task: Classification
     labels: csr_array  # (rows, classes)
     groups: np.ndarray  # (rows,): rows of one group, such as copies or views of an image, are left out together
     scored: np.ndarray  # the labelled images to answer for, ascending
@@ -49,7 +56,7 @@ class Problem:
     trust: np.ndarray | None = None  # (rows,): how much each one counts
 
     @classmethod
-    def of(cls, task: Task, labels: csr_array, groups: np.ndarray | None = None) -> "Problem":
+    def of(cls, task: Classification, labels: csr_array, groups: np.ndarray | None = None) -> "Problem":
         """By default each image is a group of its own."""
         groups = np.arange(labels.shape[0]) if groups is None else groups
         return cls(task, labels, groups, rows_to_score(*labels.shape))

@@ -1,6 +1,7 @@
 """What a model is asked for each image, and so what its logits mean.
 
 `logits` and `labels` are (images, classes). A row of labels has ones for its classes, or a teacher's chances.
+For regression, both are one column of values.
 """
 
 from abc import ABC, abstractmethod
@@ -20,6 +21,28 @@ if TYPE_CHECKING:
 class Task(ABC):
     problem_type: ProblemType
     is_multi_label: bool
+
+    @abstractmethod
+    def labels(self, images: "Split", classes: Sequence[str]) -> Any: ...
+
+    @abstractmethod
+    def as_json(self, names: Sequence[str]) -> Any:
+        """One image's labels, from their text."""
+
+
+class Regression(Task):
+    """Each image has a value. Its one class is the name of what was measured."""
+
+    problem_type, is_multi_label = ProblemType.REGRESSION, False
+
+    def labels(self, images: "Split", classes: Sequence[str]) -> np.ndarray:
+        return np.asarray(images.values)[:, None]
+
+    def as_json(self, names: Sequence[str]) -> float:
+        return float(names[0])
+
+
+class Classification(Task):
     headline_metric: str
 
     def labels(self, images: "Split", classes: Sequence[str]) -> "csr_array":
@@ -44,10 +67,6 @@ class Task(ABC):
         return [tuple(classes[i] for i in np.flatnonzero(row).tolist()) for row in self.decide(logits)]
 
     @abstractmethod
-    def as_json(self, names: Sequence[str]) -> str | list[str]:
-        """One image's labels."""
-
-    @abstractmethod
     def choices(self, classes: int) -> int:
         """How many outcomes a chance is shared among."""
 
@@ -60,6 +79,10 @@ class Task(ABC):
     @abstractmethod
     def decide(self, logits: np.ndarray) -> np.ndarray:
         """True for each class of an image's answer."""
+
+    @abstractmethod
+    def leads(self, logits: np.ndarray) -> np.ndarray:
+        """For each class, how far its logit lies above the point at which it joins the answer."""
 
     @abstractmethod
     def applying(self, labels: np.ndarray) -> np.ndarray:
@@ -98,7 +121,7 @@ class Task(ABC):
         """(images, decisions): the chance of each label as a true one, and as a slip, if that share are slips."""
 
 
-class SingleLabel(Task):
+class SingleLabel(Classification):
     """Each image has exactly one class."""
 
     problem_type, is_multi_label, headline_metric = ProblemType.SINGLE_LABEL, False, "accuracy"
@@ -117,6 +140,10 @@ class SingleLabel(Task):
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return np.arange(logits.shape[1]) == logits.argmax(1, keepdims=True)
+
+    def leads(self, logits: np.ndarray) -> np.ndarray:
+        second, best = np.partition(logits, -2)[:, -2:].T[..., None]
+        return logits - np.where(self.decide(logits), second, best)
 
     def applying(self, labels: np.ndarray) -> np.ndarray:
         return self.decide(labels)
@@ -158,7 +185,7 @@ class SingleLabel(Task):
         return belief * (1 - redrawn * (1 - drawn)), (1 - belief) * redrawn * drawn
 
 
-class MultiLabel(Task):
+class MultiLabel(Classification):
     """Each class applies to an image or not, whatever the others do."""
 
     problem_type, is_multi_label, headline_metric = ProblemType.MULTI_LABEL, True, "f1"
@@ -177,6 +204,9 @@ class MultiLabel(Task):
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits > 0
+
+    def leads(self, logits: np.ndarray) -> np.ndarray:
+        return logits
 
     def applying(self, labels: np.ndarray) -> np.ndarray:
         return labels > 0.5
@@ -212,25 +242,23 @@ class MultiLabel(Task):
         return belief * (1 - flipped), (1 - belief) * flipped
 
 
-SINGLE_LABEL, MULTI_LABEL = TASKS = SingleLabel(), MultiLabel()
+SINGLE_LABEL, MULTI_LABEL, REGRESSION = TASKS = SingleLabel(), MultiLabel(), Regression()
 
 
-def task_for(problem_type: ProblemType) -> Task | None:
-    """Regression has none. Such a model can predict, but it decides nothing."""
-    if problem_type is ProblemType.REGRESSION:
-        return None
+def task_for(problem_type: ProblemType) -> Task:
     for task in TASKS:
         if task.problem_type is problem_type:
             return task
     raise ValueError(f"this vitkit knows no task for {problem_type.value}; upgrade it")
 
 
-def task_if_any(config: Any) -> Task | None:
-    return task_for(problem_type_of(config))
+def classification_if_any(config: Any) -> Classification | None:
+    task = task_for(problem_type_of(config))
+    return task if isinstance(task, Classification) else None
 
 
-def task_of(config: Any) -> Task:
-    if task := task_if_any(config):
+def classification_of(config: Any) -> Classification:
+    if task := classification_if_any(config):
         return task
     raise ValueError("this is a regression model, and that needs classes; give a classifier")
 

@@ -35,6 +35,8 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
     """And its scores, for programs to read."""
     data, settings, scores = training.data, training.record["settings"], training.result.scores
     lineage = lineage_of(settings["model"], folder)
+    others = training.result.errors or training.result.alarms
+    stored = StoredScores.of(scores) if scores else StoredScores.in_words(others) if others else None
     metadata = ModelCardData(
         datasets=[data.hub_id.partition(":")[0]] if data.hub_id else None,
         library_name="transformers",
@@ -49,7 +51,7 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         "card.md.jinja",
         metadata=metadata.to_yaml(line_break="\n"),
         name=name,
-        use=use_section("vitkit", name, data.task.is_multi_label),
+        use=use_section("vitkit", name, model.config.to_dict()),
         lineage=lineage,
         base=_public_name(settings["model"]),
         teacher=settings["teacher"] and _public_name(settings["teacher"]),
@@ -62,6 +64,7 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         crops=model.image_processor.do_center_crop,
         trained_counts=training.trained_on.counts() if training.trained_on else {},
         scores=scores,
+        notes=stored.notes if stored else (),
         per_class=scores.per_class if scores else {},
         multi_label=data.task.is_multi_label,
         has_curves=(folder / CURVES_CHART).exists(),
@@ -69,8 +72,8 @@ def write_card(folder: Path, name: str, model: ViTForImageClassification, traini
         **vars(training),
     )
     (folder / CARD).write_text(card, "utf-8")
-    if scores:
-        StoredScores.of(scores).save(folder)
+    if stored:
+        stored.save(folder)
 
 
 def write_optimized_card(folder: Path, name: str, source: str, result: Optimization, student: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import jinja2
 import yaml
 
-from ..architecture import ProblemType
+from ..architecture import FITTED_OPTIONS, ProblemType
 from ..repository import find_file, read_config
 from ..support.ownership import CARD
 from ..support.text import markdown, printable
@@ -45,14 +46,18 @@ def fill_in(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(**values)
 
 
-def use_section(library: str, name: str, multi_label: bool = False) -> str:
+def use_section(library: str, name: str, config: Mapping[str, Any] | None = None) -> str:
+    """`config` is as in config.json."""
+    config = config or {}
     repo = literal(f"local-dir:{name}" if library == "timm" else name)
-    return fill_in("use.md.jinja", library=library, repo=repo, multi_label=multi_label)
+    multi_label = config.get("problem_type") == ProblemType.MULTI_LABEL.value
+    is_fitted = any(map(config.get, FITTED_OPTIONS))
+    return fill_in("use.md.jinja", library=library, repo=repo, multi_label=multi_label, is_fitted=is_fitted)
 
 
 def use_section_of(source: str | Path, name: str) -> str:
     """For a saved vitkit model, under another name."""
-    return use_section("vitkit", name, read_config(source).get("problem_type") == ProblemType.MULTI_LABEL.value)
+    return use_section("vitkit", name, read_config(source))
 
 
 def literal(text: str) -> str:

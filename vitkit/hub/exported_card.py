@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..repository import find_file
+from ..results.scores import Scores
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, LICENCE, SEARCH_RECORD, is_our_card
 from ..support.text import markdown
 from .card_text import ANY_TRAINING_SET_NOTE, Card, read_card, use_section
@@ -20,6 +21,19 @@ def copy_card(source: str | Path, folder: Path) -> None:
     """As it is, with all that goes with it, for a vitkit model that gives the same answers."""
     _copy_files(source, folder, [CARD, *_LINKED, SEARCH_RECORD])
     copy_scores(source, folder)
+
+
+def restate_results(source: str | Path, folder: Path, scores: Scores) -> None:
+    """For a copy of the model with other operating points, and so with other answers."""
+    stored = StoredScores.of(scores)
+    stored.save(folder)
+    if content := read_card(source):
+        card = Card.parse(content)
+        said = (
+            f"Its operating points were fitted to {scores.count} images. Its accuracy on them is {scores.accuracy:.1%}."
+        )
+        _replace_results(card, [said, *map(markdown, stored.notes)], accuracy=None)
+        (folder / CARD).write_text(str(card), "utf-8")
 
 
 def write_exported_card(
@@ -72,8 +86,13 @@ def _score_plain_head(card: Card, scores: StoredScores | None) -> None:
         score = "It has not been scored."
     else:
         score = f"Its accuracy was {accuracy:.1%}, on {markdown(scores.scored_on)}."
-    card.replace_section("Results", f"## Results\n\n{said}\n\n{score}\n\n")
     card.replace(r"(?<=^\| the head reads \| the pooled vector) and a summary of every block", "")
+    _replace_results(card, [said, score], accuracy)
+
+
+def _replace_results(card: Card, paragraphs: list[str], accuracy: float | None) -> None:
+    """Every score and chart gives way to these. An `accuracy` is on the same images as before."""
+    card.replace_section("Results", "\n\n".join(["## Results", *paragraphs, ""]))
     card.replace(r"^\| calibration temperature .*\n", "")
     classes = re.search(r"(?m)^\| Class \|.* F1 \|\n(?:\|.*\n)+", card.text)
     if classes:

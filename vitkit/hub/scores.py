@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..repository import ADAPTER_CONFIG, find_file, read_json, read_tensors
-from ..results.scores import Scores
+from ..results.scores import Errors, FalseAlarms, Scores
 from ..support.outputs import write_json
 from ..support.ownership import RUN_FILE, SCORES_FILE, TRAINING_SET, digest
 from .card_text import Card, card_metadata
@@ -21,7 +21,7 @@ _SCORED_ON = {
 class StoredScores:
     """They are published, so they hold nothing that the card does not say."""
 
-    accuracy: float
+    accuracy: float | None  # None for a regression, and with no defects to score. The notes then say what is known.
     accuracy_interval: list[float] | None = None
     plain_head_accuracy: float | None = None  # on the same images, if the model has a summary head
     scored_on: str = "the photos that it was scored on"
@@ -30,8 +30,13 @@ class StoredScores:
     @classmethod
     def of(cls, scores: Scores) -> "StoredScores":
         scored_on = _SCORED_ON[scores.basis.scored_by or "validation"].format(scores.count)
-        interval, notes = list(scores.accuracy_interval), tuple(scores.notes())
+        interval, notes = list(scores.accuracy_interval), (*scores.notes(), *scores.caveats())
         return cls(scores.accuracy, interval, scores.plain_head_accuracy, scored_on, notes)
+
+    @classmethod
+    def in_words(cls, scores: Errors | FalseAlarms) -> "StoredScores":
+        headline = [f"It had a {scores.headline()}."] if isinstance(scores, Errors) else []
+        return cls(None, notes=(*headline, *scores.notes()))
 
     @classmethod
     def of_model(cls, source: str | Path) -> "StoredScores | None":
@@ -52,9 +57,9 @@ class StoredScores:
     def _read(cls, file: Path) -> "StoredScores":
         stored = read_json(file)
         try:
-            interval, plain = stored["accuracy_interval"], stored["plain_head_accuracy"]
+            accuracy, interval, plain = stored["accuracy"], stored["accuracy_interval"], stored["plain_head_accuracy"]
             return cls(
-                float(stored["accuracy"]),
+                None if accuracy is None else float(accuracy),
                 None if interval is None else [float(end) for end in interval],
                 None if plain is None else float(plain),
                 str(stored["scored_on"]),
@@ -69,8 +74,9 @@ class StoredScores:
         try:
             card = Card(card_metadata(source), "")
             stated = {metric["type"]: metric["value"] for metric in card.results[0]["metrics"]}
-            scores = cls(float(stated["accuracy"]), notes=("Its card says how that was measured.",))
-            return scores if "vitkit" in card.metadata["tags"] and 0 <= scores.accuracy <= 1 else None
+            accuracy = float(stated["accuracy"])
+            scores = cls(accuracy, notes=("Its card says how that was measured.",))
+            return scores if "vitkit" in card.metadata["tags"] and 0 <= accuracy <= 1 else None
         except (LookupError, TypeError, ValueError):
             return None
 

@@ -48,6 +48,7 @@ def answer_file(
 def csv_writer(path: Path, driver: Driver, has_ids: bool) -> Iterator[Write]:
     """A row for each prediction or error."""
     columns = [*_CSV_COLUMNS, *(name for name in _CSV_EXTRAS if name in driver.keys or (name == "id" and has_ids))]
+    columns += ["value", "low", "high"] if "value" in driver.keys else []
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()
@@ -61,6 +62,8 @@ def _csv_rows(answered: Answered) -> list[dict[str, Any]]:
     record = answered.record()
     ranks = enumerate(record.get("predictions", ()), 1)
     rows = [as_text({**record, **each}) | {"rank": rank, "score": f"{each['score']:.6g}"} for rank, each in ranks]
+    if "interval" in record:
+        rows[0] |= dict(zip(("low", "high"), record["interval"], strict=True))
     return rows or [as_text(record)]
 
 
@@ -95,6 +98,7 @@ def job_schema(keys: list[str], has_integer_ids: bool) -> "pa.Schema":
         answer = {"embedding": pa.list_(pa.float32())}  # Parquet's readers stumble on a null among lists of fixed size.
     else:
         best = {"label": pa.string(), "score": pa.float32()} | ({"applies": pa.bool_()} if "applies" in keys else {})
+        best |= {"value": pa.float64(), "interval": pa.list_(pa.float64())} if "value" in keys else {}
         answer = best | {"predictions": pa.list_(pa.struct(best)), "status": pa.string()}
     key = pa.int64() if has_integer_ids else pa.string()
     return pa.schema({"id": key, **answer, "error": pa.string(), "source": pa.string(), "row": pa.int64()})

@@ -13,8 +13,8 @@ from ..formats.opening import int8_graph, open_model, optimized_precision, read_
 from ..heads.abstainer import Abstainer
 from ..heads.features import LogitsAndPooled
 from ..heads.out_of_distribution import Drift
-from ..heads.predictions import ranked
-from ..heads.tasks import task_if_any
+from ..heads.predictions import answers_of
+from ..heads.tasks import classification_if_any
 from ..image_reading import ImageError, each_image
 from ..preprocessor import Preprocessor
 from ..repository import expanded
@@ -55,7 +55,7 @@ class Classifier:
         name_or_folder = expanded(name_or_folder)
         self.source, self._gpu_decode = name_or_folder, gpu_decode
         self.engine: Engine
-        self._architecture: Architecture
+        self.config: Architecture
         self.processor: Preprocessor
         chosen = optimized_precision(name_or_folder)
         if (precision or chosen) == "int8":
@@ -64,8 +64,8 @@ class Classifier:
             self._open_model(pick_device(device), precision, chosen, batch_size, compile)
         if gpu_decode and self.engine.device.type != "cuda":
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
-        self.labels: list[str] = self._architecture.labels
-        self.task = task_if_any(self._architecture)
+        self.labels: list[str] = self.config.labels
+        self.task = classification_if_any(self.config)
         self.channels = self.processor.num_channels
 
     def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
@@ -74,7 +74,7 @@ class Classifier:
             raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
         if compile:
             logger.warning(f"{source} is int8, which ONNX Runtime runs, so --compile has no effect")
-        self._architecture, self.processor = read_architecture(source), read_processor(source)
+        self.config, self.processor = read_architecture(source), read_processor(source)
         self.engine = OnnxEngine(graph, self.processor, batch_size)
 
     def _open_model(
@@ -84,7 +84,7 @@ class Classifier:
             logger.info(f"{self.source} was optimised for bf16, which this device lacks; computing in fp32")
             chosen = "fp32"
         model = open_model(self.source)
-        self._architecture, self.processor = model.config, model.image_processor
+        self.config, self.processor = model.config, model.image_processor
         self.engine = engine_for(model, device, asked or chosen, compile, batch_size)
 
     @cached_property
@@ -99,6 +99,7 @@ class Classifier:
         """For each image, [{"label", "score"}, ...], best first. An unreadable image raises ValueError.
 
         A multi-label model adds "applies" to each, and gives every label that applies, even past `top_k`.
+        A regression gives one of them, with "value" and "interval".
         With `abstain`, each answer is {"predictions": that list, "status": "sure", "unsure" or "unknown"}.
         """
         answers = []
@@ -126,13 +127,13 @@ class Classifier:
     def answers(
         self, outputs: EngineOutputs, top_k: int, abstainer: Abstainer | None, drift: Drift | None = None
     ) -> list[dict[str, Any]]:
-        """Each image's "predictions", and with an abstainer its "status"."""
+        """Each image's "predictions" and any value, and with an abstainer its "status"."""
         logits = outputs.logits.numpy()
-        predictions = ranked(logits, self.labels, self._architecture.problem_type, top_k)
+        answers = answers_of(logits, self.labels, self.config.problem_type, self.config.quantity, top_k)
         if abstainer is None:
-            return [{"predictions": each} for each in predictions]
+            return answers
         statuses = abstainer.statuses(logits, outputs.pooled.numpy(), drift)
-        return [{"predictions": each, "status": status} for each, status in zip(predictions, statuses, strict=True)]
+        return [each | {"status": status} for each, status in zip(answers, statuses, strict=True)]
 
     def outputs(self, split: "Split", title: str) -> Iterator[EngineOutputs]:
         """A batch at a time."""

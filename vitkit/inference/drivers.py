@@ -11,7 +11,7 @@ from ..data.inputs import Input
 from ..formats.opening import open_model, optimized_precision, read_architecture
 from ..heads.abstainer import Abstainer
 from ..heads.out_of_distribution import Drift
-from ..heads.tasks import task_if_any
+from ..heads.tasks import classification_if_any
 from ..image_reading import ImageError, image_name
 from ..preprocessor import Preprocessor
 from ..support.answers import Answer
@@ -91,8 +91,9 @@ class Predictor(Driver):
 
     @cached_property
     def keys(self) -> list[str]:
-        task = task_if_any(read_architecture(self.model))
-        optional = {"applies": task and task.is_multi_label, "status": self.abstainer}
+        config = read_architecture(self.model)
+        task = classification_if_any(config)
+        optional = {"applies": task and task.is_multi_label, "status": self.abstainer, "value": config.quantity}
         return ["label", "score", "predictions", *(key for key, is_given in optional.items() if is_given)]
 
     def settings(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..formats.opening import open_model, read_architecture
 from ..heads.abstainer import Abstainer
 from ..heads.class_means import FEWEST_IN_A_MEAN, ClassMeans, KnownRegion
 from ..heads.out_of_distribution import OutOfDistribution
-from ..heads.tasks import Task, task_of
+from ..heads.tasks import Classification, classification_if_any, classification_of
 from ..hub.scores import was_trained_further
 from ..repository import find_file, read_tensors
 from ..support.ownership import TRAINING_SET, digest
@@ -42,7 +42,7 @@ class HeadSettings:
 class TrainingSet:
     """Only its abstainer is ever published."""
 
-    abstainer: Abstainer | None  # None if there were too few images to hide each among the others
+    abstainer: Abstainer | None  # None for values, with no defects to judge by, or with too few images to hide each
     digests: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # none, if it was trained elsewhere
     fingerprints: np.ndarray | None = None  # for `data.duplicates.fingerprints`
     head_settings: HeadSettings | None = None
@@ -65,8 +65,9 @@ class TrainingSet:
         if self.fingerprints is not None:
             tensors["fingerprints"] = self.fingerprints
         if abstainer := self.abstainer:
-            notes |= {"farthest": abstainer.region.radius, "least_confidence": abstainer.least_confidence}
-            tensors |= {"vectors": abstainer.region.means, "is_summary": np.array(True)}
+            least = abstainer.least_confidence
+            notes |= {"farthest": abstainer.region.radius, "least_confidence": float(least.max())}
+            tensors |= {"vectors": abstainer.region.means, "is_summary": np.array(True), "least_confidences": least}
             if detector := abstainer.out_of_distribution:
                 tensors |= {key: np.array(getattr(detector, name), np.float32) for name, key in _DETECTOR.items()}
                 tensors["habits.means"] = abstainer.region.means
@@ -103,10 +104,14 @@ def abstainer_of(source: str | Path) -> Abstainer | None:
 
 
 def require_abstainer(source: str | Path) -> Abstainer:
+    config = read_architecture(source)
+    if classification_if_any(config) is None:
+        raise ValueError(f"{source} predicts values, which have an interval and no status; drop --abstain")
     try:
         if abstainer := TrainingSet.of_model(source).abstainer:
             return abstainer
         cause = f"{source} has learnt from fewer than {FEWEST_IN_A_MEAN} images"
+        cause = f"{source} has seen no defects, so it cannot tell when it is sure" if config.normal_label else cause
     except NoTrainingSet as error:
         cause = str(error)
     raise ValueError(f"{cause}; run `vitkit calibrate MODEL DATA`, or drop --abstain")
@@ -119,7 +124,8 @@ def write_published(folder: Path, file: Path, weights: Path) -> None:
 
 
 def _abstainer_in(tensors: dict[str, np.ndarray], notes: dict[str, Any], source: str | Path) -> Abstainer | None:
-    task, detector = task_of(read_architecture(source)), None
+    config = read_architecture(source)
+    task, detector = classification_of(config), None
     if "habits.means" in tensors:
         saved: dict[str, Any] = {name: tensors[key][()] for name, key in _DETECTOR.items()}
         detector = OutOfDistribution(task, **saved)
@@ -127,7 +133,8 @@ def _abstainer_in(tensors: dict[str, np.ndarray], notes: dict[str, Any], source:
     region: KnownRegion | None = KnownRegion(tensors.get("habits.means", vectors), notes["farthest"])
     if "is_summary" not in tensors and _has_a_row_a_photo(tensors):
         region = _migrated_region(vectors, tensors.get("habits.means"), notes["farthest"], source, task)
-    return Abstainer(task, region, notes["least_confidence"], detector) if region else None
+    least = tensors.get("least_confidences", np.full(config.num_labels, notes["least_confidence"]))
+    return Abstainer(task, region, least, detector) if region else None
 
 
 # Releases before run format 4 kept each photo's vector at home, and published class means under the same name.
@@ -152,7 +159,7 @@ def _has_a_row_a_photo(tensors: dict[str, np.ndarray]) -> bool:
 
 
 def _migrated_region(
-    vectors: np.ndarray, means: np.ndarray | None, radius: float, source: str | Path, task: Task
+    vectors: np.ndarray, means: np.ndarray | None, radius: float, source: str | Path, task: Classification
 ) -> KnownRegion | None:
     """Any `means` stay, since two sets of them that differ by one image would give that image away."""
     classes = _answered_classes(vectors, source, task) if means is None else (vectors @ means.T).argmax(1).tolist()
@@ -164,7 +171,7 @@ def _migrated_region(
 
 
 @torch.no_grad()
-def _answered_classes(vectors: np.ndarray, source: str | Path, task: Task) -> list[Any]:
+def _answered_classes(vectors: np.ndarray, source: str | Path, task: Classification) -> list[Any]:
     """The vectors were stored with no labels, and without their length, which a final norm makes alike for all."""
     model = open_model(source)
     blank = model.outputs(torch.zeros(1, model.config.num_channels, *pair(model.config.image_size))).pooled

@@ -22,7 +22,7 @@ DRAFT = f".{UNFINISHED}"  # `datasets` takes any file that is not hidden for a p
 SAVE_SECONDS = 5
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 1000, 50_000, 2**24
 _NAME, _NOTE = re.compile(r"part-(\d+)\.parquet"), "vitkit"
-_KEY_COLUMNS = ["id", "source", "row"]
+_KEY_COLUMNS, _ANSWER_COLUMNS = ["id", "source", "row"], ["value", "interval", "predictions", "status", "error"]
 
 
 class Chunk(NamedTuple):
@@ -50,7 +50,7 @@ class StoredAnswers:
     def __iter__(self) -> Iterator[Answer]:
         for file in part_files(self.folder):
             with pq.ParquetFile(file) as part:
-                for batch in part.iter_batches(_FEWEST_ROWS, columns=[*_KEY_COLUMNS, "predictions", "status", "error"]):
+                for batch in part.iter_batches(_FEWEST_ROWS, columns=[*_KEY_COLUMNS, *_ANSWER_COLUMNS]):
                     for row in batch.to_pylist():
                         cells = {name: cell for name, cell in row.items() if cell is not None}
                         yield cast(Answer, {"path": str(row["id"]), **cells})

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from ..evaluation.paired import paired_difference
-from ..heads.tasks import Task
+from ..heads.tasks import Classification
 from ..results.optimization import Loss
 
 _SOFTNESS = 0.5  # in logits: an answer this near to changing counts as partly changed
@@ -19,7 +19,7 @@ _UNSEEN_CHANGES = 0.5  # Where no answer has changed yet, some still may.
 class Reference:
     """The exact model's answers, as if it had learnt from none of the images."""
 
-    task: Task
+    task: Classification
     logits: np.ndarray
     labels: np.ndarray | None
     groups: np.ndarray

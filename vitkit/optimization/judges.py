@@ -14,12 +14,12 @@ from ..data.layouts.folders import NoLabels
 from ..data.options import ReadOptions
 from ..data.preparation import prepare
 from ..data.scorable import scorable, splits_to_compare
-from ..data.sources import describe, is_several, load_data, load_unlabelled, load_unlabelled_splits, pick_split
+from ..data.sources import describe, is_several, load_data_for, load_unlabelled, load_unlabelled_splits, pick_split
 from ..data.splits import LabelledData, Split
 from ..features.encoder import Encoder
 from ..formats.destination import require_apart
 from ..heads.features import MOST_WHOLE_ROWS
-from ..heads.tasks import task_of
+from ..heads.tasks import classification_of
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from .int8 import CALIBRATION_IMAGES
@@ -113,8 +113,9 @@ class JudgingData:
         return judges if train else judges.at_most(self.most_images)
 
     def _load(self, config: Architecture) -> LabelledData:
+        classification_of(config)  # Refuses any other model, before the long work.
         try:
-            return load_data(self.source, self.reading, config.labels, multi_label=task_of(config).is_multi_label)
+            return load_data_for(config, self.source, self.reading)
         except NoLabels:
             if not isinstance(self.source, str):
                 raise

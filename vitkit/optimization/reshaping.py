@@ -124,7 +124,7 @@ class Reshaper:
         return self._elsewhere(self.original.encoder)
 
     def _elsewhere(self, encoder: Encoder) -> float:
-        images, task = sample_for_scenes(self.data.images), self.data.task
+        images, task = sample_for_scenes(self.data.images), self.data.problem.task
         labels = task.labels(images, self.data.classes).toarray()
         return accuracy_elsewhere(encoder.encode(images).scaled().vectors, labels, task)
 
@@ -137,7 +137,7 @@ class Reshaper:
             return replace(known, abstainer=None)
         distances = means.left_out_distances(probe.pooled, np.asarray(data.images.groups))
         target = known.head_settings.target_accuracy
-        abstainer = Abstainer.fit(data.task, means.region(), logits, data.problem.truth, distances, target)
+        abstainer = Abstainer.fit(data.problem.task, means.region(), logits, data.problem.truth, distances, target)
         return replace(known, abstainer=abstainer)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..data.splits import Split
 from ..heads.calibration import fit_temperature
-from ..heads.tasks import Task
+from ..heads.tasks import Classification
 from .budget import soft_rightness
 
 SHARE_SHOWN = 1 / 3  # of a real loss in other scenes, roughly, for a backbone that is nearly as good
@@ -20,7 +20,7 @@ def sample_for_scenes(images: Split) -> Split:
     return images.even_sample(_MOST_IMAGES, seed=0)
 
 
-def accuracy_elsewhere(vectors: np.ndarray, labels: np.ndarray, task: Task) -> float:
+def accuracy_elsewhere(vectors: np.ndarray, labels: np.ndarray, task: Classification) -> float:
     """In percent. The vectors are centred, and their mean squared length is 1."""
     gram, targets = vectors @ vectors.T, _TARGET * (labels - labels.mean(0))
     distances = gram.diagonal() - 2 * gram  # in each row, up to a constant

@@ -9,7 +9,7 @@ from ..features.encoder import Encoder
 from ..features.probing import HeadData, Probe, answers_for
 from ..features.variant import Variant
 from ..heads.features import LogitsAndPooled
-from ..heads.tasks import task_of
+from ..heads.tasks import classification_of
 from ..inference.training_set import TrainingSet
 from ..modeling import ViTForImageClassification
 from .budget import Reference
@@ -39,7 +39,7 @@ class Original:
 
     @classmethod
     def of(cls, variant: Variant, encoder: Encoder, known: TrainingSet | None, judges: Judges) -> "Original":
-        model, images, task = encoder.backbone, judges.images, task_of(variant.config)
+        model, images, task = encoder.backbone, judges.images, classification_of(variant.config)
         labels = task.labels(images, model.config.labels).toarray() if has_labels(images) else None
         answers = answers_for(model, encoder, images, "the exact model")
         logits, data = answers.logits, None

@@ -86,6 +86,7 @@ function answer(record, multiLabel = false) {
   if (record.error) made.append(status("error", record.error));
   if (record.status) made.append(status(record.status, STATUSES[record.status]));
   if (record.error || record.status === "unknown") return made;
+  if (record.predictions[0].interval) return estimate(record.predictions[0]);
 
   const applying = labelsThatApply(record, multiLabel);
   const guesses = record.predictions.map(({ label, score }) => {
@@ -101,6 +102,12 @@ function answer(record, multiLabel = false) {
   made.append(...guesses);
   if (others.length) made.append(element("details", {}, element("summary", {}, `${others.length} more`), ...others));
   return made;
+}
+
+function estimate({ label, value, interval }) {
+  const figure = (number) => (Math.abs(number) < 1000 ? Number(number.toPrecision(4)) : Math.round(number));
+  const said = element("div", { className: "guess applies" }, element("span", {}, label), element("span", { className: "number" }, figure(value)));
+  return element("div", { className: "answer" }, said, element("div", { className: "note" }, `90% interval ${interval.map(figure).join(" to ")}`));
 }
 
 // Rows of cells, as a CSV file. Spreadsheets run a cell that starts like a formula, unless an apostrophe leads.

@@ -9,10 +9,11 @@ import jinja2
 from PIL import Image
 
 from ..image_reading import read_image
+from ..support.answers import figure
 from ..support.text import printable
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("vitkit", "."), autoescape=True)
-_TEMPLATES.filters.update(percent="{:.1%}".format, text=printable)
+_TEMPLATES.filters.update(percent="{:.1%}".format, figure=figure, text=printable)
 _TEMPLATES.globals.update(source_of=lambda name: files("vitkit").joinpath(name).read_text("utf-8"))
 
 
@@ -23,7 +24,11 @@ def render(template: str, content: Any, **values: Any) -> str:
 
 def thumbnail(source: Any, side: int = 200) -> str:
     """As a URL that holds the picture."""
-    return f"data:image/jpeg;base64,{base64.b64encode(as_jpeg(shrunk(source, side, 2 * side))).decode()}"
+    return data_url(as_jpeg(shrunk(source, side, 2 * side)), "jpeg")
+
+
+def data_url(picture: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
 
 
 def shrunk(source: Any, side: int, decoded_side: int) -> Image.Image:

@@ -73,12 +73,13 @@ function tableOf(photos) {
   const columns = ["path", "rank", "label", "score", "error"];
   if (content.can_abstain) columns.push("status");
   if (content.multi_label) columns.push("applies");
+  if (content.has_interval) columns.push("value", "low", "high");
   const rows = photos.flatMap(({ name: path, record: { predictions, status, error } }) => {
     if (error) return { path, error };
     const applying = labelsThatApply({ predictions }, content.multi_label).length;
-    return predictions.slice(0, Math.max(content.top_k, applying)).map(({ label, score }, index) => {
+    return predictions.slice(0, Math.max(content.top_k, applying)).map(({ label, score, value, interval: [low, high] = [] }, index) => {
       const applies = index < applying ? "True" : "False";
-      return { path, rank: index + 1, label, score: Number(score.toPrecision(6)), status, applies };
+      return { path, rank: index + 1, label, score: Number(score.toPrecision(6)), status, applies, value, low, high };
     });
   });
   return [columns, ...rows.map((row) => columns.map((column) => row[column]))];
@@ -132,17 +133,19 @@ class Card {
     const { file, name } = this.photo;
     const row = element("div", { className: "row" });
     for (const label of this.backend.explain ? classesOf(this.photo) : []) {
-      const button = element("button", { type: "button" }, `Why ${label}?`);
+      const question = content.has_patch_scores ? "Show the map" : `Why ${label}?`;
+      const meaning = content.has_patch_scores ? "look most like a defect" : `did most to raise the score of ${label}`;
+      const button = element("button", { type: "button" }, question);
       button.onclick = async () => {
         if (button.ariaBusy === "true") return;
         Object.assign(button, { ariaBusy: "true", textContent: "Drawing…" });
         try {
           const url = this.#kept(await this.backend.explain(file, label));
-          enlarge(url, `${name}: the brightest parts did most to raise the score of ${label}.`);
+          enlarge(url, `${name}: the brightest parts ${meaning}.`);
         } catch (error) {
           showFault(`No heat map for ${name}: ${error.message}`);
         }
-        Object.assign(button, { ariaBusy: "false", textContent: printable(`Why ${label}?`) });
+        Object.assign(button, { ariaBusy: "false", textContent: printable(question) });
       };
       row.append(button);
     }

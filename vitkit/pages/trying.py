@@ -7,9 +7,9 @@ from typing import Any
 from ..architecture import PRECISION_KEY, problem_type_of
 from ..data.files import IMAGE_SUFFIXES, LITTER
 from ..formats.opening import read_architecture
-from ..heads.tasks import MULTI_LABEL, task_if_any
+from ..heads.tasks import MULTI_LABEL, classification_if_any
 from ..hub.scores import StoredScores, was_trained_further
-from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json
+from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json, read_tensors
 from ..results.scores import wilson_interval
 from ..support.answers import USUAL_TOP_K
 from ..support.image_files import UNSUPPORTED_SUFFIXES
@@ -27,12 +27,15 @@ _JUDGING_PHOTOS = {
 def describe_model(source: str | Path, name: str) -> dict[str, Any]:
     """The `content` of `trying.html.jinja`. It holds no path, since the page may be published."""
     architecture, was_changed = read_architecture(source), was_trained_further(source)
+    thresholds = find_file(source, TRAINING_SET)
     return {
         "name": name,
         "labels": architecture.labels,
         "task": problem_type_of(architecture).value,
-        "multi_label": task_if_any(architecture) is MULTI_LABEL,
-        "can_abstain": find_file(source, TRAINING_SET) is not None and not was_changed,
+        "multi_label": classification_if_any(architecture) is MULTI_LABEL,
+        "can_abstain": thresholds is not None and "vectors" in read_tensors(thresholds) and not was_changed,
+        "has_interval": architecture.quantity is not None,
+        "has_patch_scores": bool(architecture.patch_blocks),
         "score": None if was_changed else _optimized_score(source) or _stored_score(source),
         "top_k": USUAL_TOP_K,
         "suffixes": sorted(IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES),

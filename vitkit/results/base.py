@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..support.text import first_few, html_table, printable
-from .scores import Scores
+from .scores import Errors, Scores
 from .serialising import INLINE, to_dict
 
 
@@ -40,12 +40,19 @@ class Result:
 @dataclass(repr=False, eq=False)
 class ScoredResult(Result):
     scores: Scores | None = field(default=None, kw_only=True, metadata=INLINE)  # None if there were no images to score
+    errors: Errors | None = field(default=None, kw_only=True, metadata=INLINE)  # in their place, for a regression
 
     @property
     def accuracy(self) -> float | None:
         return self.scores.accuracy if self.scores else None
 
+    @property
+    def mae(self) -> float | None:
+        return self.errors.mae if self.errors else None
+
     def _shown(self) -> dict[str, Any]:
+        if self.errors:
+            return {"error": self.errors.headline(), "notes": " ".join(self.errors.notes()) or None} | super()._shown()
         return (_score_rows(self.scores) if self.scores else {}) | super()._shown()
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .base import Result, ScoredResult
-from .scores import Scores
+from .scores import Basis, Errors, FalseAlarms, Scores
 from .serialising import INLINE, from_dict
 from .sharing import Push
 
@@ -21,6 +21,7 @@ class Training(ScoredResult):
     near_duplicates: int | None = None  # training images that have one
     has_test_split: bool | None = field(default=None, repr=False)
     teacher_accuracy: float | None = None
+    alarms: FalseAlarms | None = field(default=None, metadata=INLINE)  # in place of scores, if it saw no defects
     tried: list[dict[str, Any]] | None = None  # by the search of a time limit
     push: Push | None = field(default=None, metadata=INLINE)
     is_main_process: bool = field(default=True, repr=False)  # Of several, only that one has scores.
@@ -29,10 +30,14 @@ class Training(ScoredResult):
     def of_record(cls, record: dict[str, Any]) -> "Training":
         """From a run.json of any release."""
         results = record["results"]
-        return from_dict(cls, record["settings"] | results | {"scores": Scores.of_record(results)})
+        scores, flat = Scores.of_record(results), results | {"basis": from_dict(Basis, results)}
+        errors = from_dict(Errors, flat) if "mae" in results else None
+        alarms = from_dict(FalseAlarms, flat) if "false_alarms" in results and not scores else None
+        return from_dict(cls, record["settings"] | results | {"scores": scores, "errors": errors, "alarms": alarms})
 
     def _shown(self) -> dict[str, Any]:
-        return super()._shown() | {"url": self.push and self.push.url}
+        notes = {"notes": " ".join(self.alarms.notes())} if self.alarms else {}
+        return notes | super()._shown() | {"url": self.push and self.push.url}
 
 
 @dataclass(repr=False, eq=False)
@@ -67,6 +72,7 @@ class Inspection(Result):
     duplicates_across_splits: list[list[str]]
     duplicates_across_labels: list[list[str]]
     warnings: list[str]
+    values: dict[str, float] | None = None  # for a regression, their "least", "median" and "most"
 
 
 @dataclass(repr=False, eq=False)

@@ -1,12 +1,15 @@
-"""A classifier's scores, and what they rest on, in the same words for the terminal, the report and the card."""
+"""A model's scores, and what they rest on, in the same words for the terminal, the report and the card."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..support.answers import figure
 from ..support.text import first_few
 from .serialising import INLINE, from_dict
 
 Interval = tuple[float, float]  # of 95% confidence
+RECALL_ASSURANCE = 0.8  # the chance that an operating point finds at least what was asked
 _LEFT_OUT = {
     "copies": "{} copies of training images are not scored.",
     "same_occasion": "{} images from the same groups as training images are not scored.",
@@ -29,6 +32,11 @@ def wilson_interval(right: float, count: float) -> Interval:
     z = 1.959964
     centre, half = right + z * z / 2, z * (right * (count - right) / count + z * z / 4) ** 0.5
     return max(0.0, (centre - half) / (count + z * z)), min(1.0, (centre + half) / (count + z * z))
+
+
+def examples_needed(recall: float) -> int:
+    """With this many, the lowest of their scores is low enough for a threshold."""
+    return math.ceil(math.log(1 - RECALL_ASSURANCE) / math.log(recall))
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,71 @@ class Abstention:
 
 
 @dataclass(frozen=True)
+class OperatingPoint:
+    asked: float  # the recall
+    found: float
+    examples: int
+    false_alarms: float | None = None  # the share of the other images, if there are any
+
+    def note(self, name: str) -> str:
+        cost = (
+            "" if self.false_alarms is None else f", with false alarms on {self.false_alarms:.1%} of the other images"
+        )
+        return f"Set to find {100 * self.asked:g}% of {name}, it finds {self.found:.1%} of these {self.examples}{cost}."
+
+    def caveat(self, name: str) -> str | None:
+        """If it was fitted to these images."""
+        if (needed := examples_needed(self.asked)) <= self.examples:
+            return None
+        return (
+            f"{self.examples} images of {name} are too few to promise a recall of {100 * self.asked:g}%, so its "
+            f"threshold is an estimate; that needs {needed}."
+        )
+
+
+@dataclass(frozen=True)
+class FalseAlarms:
+    """All that can be measured of a model that has seen no defects."""
+
+    false_alarms: float
+    count: int
+    aim: float
+    basis: Basis = field(default=Basis(), metadata=INLINE)
+
+    def notes(self) -> list[str]:
+        raised = f"it raised {round(self.false_alarms * self.count)} on {self.count} normal images that it had not seen"
+        return [
+            f"Its threshold is set for {100 * self.aim:.3g}% false alarms; {raised}.",
+            "It has seen no defects, so it cannot know how many it will miss, and its answers have no status.",
+            *self.basis.notes(),
+        ]
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Of a regression, in the unit of its values."""
+
+    mae: float  # the mean absolute error
+    mae_interval: Interval
+    median_mae: float  # that of always answering these images' median
+    count: int
+    coverage: float | None = None  # the share of the values that lie in their intervals
+    basis: Basis = field(default=Basis(), metadata=INLINE)
+
+    def notes(self) -> list[str]:
+        covered = [] if self.coverage is None else [f"The 90% interval holds {self.coverage:.1%} of the values."]
+        is_useless = self.mae >= self.median_mae
+        return covered + ["That is no better than answering the median."] * is_useless + self.basis.notes()
+
+    def headline(self) -> str:
+        mae, low, high, median = map(figure, (self.mae, *self.mae_interval, self.median_mae))
+        return (
+            f"mean absolute error {mae} on {self.count} images (95% interval {low} to {high}; "
+            f"always answering the median gives {median})"
+        )
+
+
+@dataclass(frozen=True)
 class Scores:
     """Fractions. `balanced_accuracy` and `f1` are means over the classes in the labels: others have no recall."""
 
@@ -99,6 +172,9 @@ class Scores:
     calibration_error: float | None = None
     top5_accuracy: float | None = None  # with one label an image
     plain_head_accuracy: float | None = None  # from `train`, for a model with a summary head
+    auroc: float | None = None  # with two classes, a normal one, or an operating point
+    false_alarms: float | None = None  # the share of the normal class's images that get another answer
+    operating_points: dict[str, OperatingPoint] | None = None
     abstention: Abstention | None = None
     basis: Basis = field(default=Basis(), metadata=INLINE)
 
@@ -107,7 +183,9 @@ class Scores:
         """The results in a run.json of any release, if it scored any images."""
         if "accuracy" not in record:
             return None
+        points = record.get("operating_points")
         nested = {
+            "operating_points": points and {name: from_dict(OperatingPoint, each) for name, each in points.items()},
             "per_class": {name: from_dict(ClassScores, each) for name, each in record["per_class"].items()},
             "abstention": from_dict(Abstention, record["abstention"]) if "abstention" in record else None,
             "basis": from_dict(Basis, record),
@@ -120,7 +198,13 @@ class Scores:
         return self.top5_accuracy is not None and len(self.per_class) > 5
 
     def notes(self) -> list[str]:
-        return self._weakest_class() + self.basis.notes()
+        alarms = [] if self.false_alarms is None else [f"False alarms: {self.false_alarms:.1%} of the normal images."]
+        points = [point.note(name) for name, point in (self.operating_points or {}).items()]
+        return alarms + points + self._weakest_class() + self.basis.notes()
+
+    def caveats(self) -> list[str]:
+        """Of operating points that were fitted to these images."""
+        return [caveat for name, point in (self.operating_points or {}).items() if (caveat := point.caveat(name))]
 
     def _weakest_class(self) -> list[str]:
         """A rare class can be missed often under a high accuracy."""

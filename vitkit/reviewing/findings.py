@@ -13,11 +13,17 @@ from ..data.duplicates.links import members
 from ..data.preparation import prepare
 from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
+from ..evaluation.estimates import Estimates
 from ..features.encoder import Encoder
 from ..features.probing import HeadData, encode_for_head
+from ..heads.features import Features, ScaledFeatures
 from ..heads.label_noise import DOUBTFUL, judge_labels
+from ..heads.tasks import REGRESSION
+from ..heads.values import FEWEST_VALUES, ValueHead, chance_of_slip
 from ..repository import find_file
 from ..results.learning import Review
+from ..results.scores import Basis
+from ..support.answers import figure
 from ..support.machine import pick_device
 from ..support.ownership import TRAINING_SET
 from ..support.presets import PRESETS
@@ -28,6 +34,7 @@ from ..training.settings import Settings
 from .outliers import find_outliers
 
 _LEAST_CONFUSED_SHARE, _FEWEST_CONFUSED = 0.2, 3
+_WORTH_A_LOOK = 0.2  # the chance that a value is wrong
 
 logger = logging.getLogger("vitkit")
 
@@ -49,10 +56,11 @@ class Findings:
     checked: frozenset[int] = frozenset()
     skipped: list[str] = field(default_factory=list)
     encoder: Encoder | None = None  # None if there are no labelled images
+    estimates: Estimates | None = None  # of any values, each by a fit without its image
 
-    @cached_property
+    @property
     def labels(self) -> list[Labels]:
-        return [names or () for names in self.images.labels]
+        return self.images.label_texts
 
     @cached_property
     def conflicts(self) -> list[list[int]]:
@@ -97,7 +105,7 @@ class Findings:
             label_issues=issues,
             near_duplicates=[list(map(path, group)) for group in self.near_duplicates],
             outliers=[{"path": path(index), "score": score} for index, score in self.outliers.items()],
-            confused_classes=confused_classes(labels, self.suggested),
+            confused_classes=[] if self.estimates else confused_classes(labels, self.suggested),
             labels_to_check=len(self.to_check),
             doubtful_labels=sum(self.chance_wrong[index] > DOUBTFUL for index in self.suspects),
             checked_labels=len(self.checked),
@@ -114,10 +122,11 @@ def examine(
     """`data` may name more classes than have images."""
     chosen = _splits_to_review(data, split, source)
     reviewed = LabelledData({name: data.splits[name] for name in chosen}, group_column=data.group_column)
+    are_values = reviewed.task is REGRESSION
     set_aside = {name: each for name, each in data.splits.items() if name not in chosen}
     if set_aside and split is None:
         logger.info("the test split is not reviewed; --split all includes it")
-    if len(reviewed.classes) < 2 and not data.named_classes:
+    if len(reviewed.classes) < 2 and not (data.named_classes or are_values):
         raise ValueError(
             f"{source} has one class, {first_few(reviewed.classes)}; give data that holds two or more, "
             "or name the others with --classes to label --unlabelled photos"
@@ -130,11 +139,16 @@ def examine(
     pads = needs_padding(images, found.aspects_of(images))
     encoder = encoder_for(model, replace(reviewed, named_classes=data.named_classes), device, found.bit_depth, pads)
     head_data = HeadData(images, reviewed.classes, reviewed.task, scores_all=True)
-    features = encode_for_head(encoder, head_data.parts).scaled()
-    suggested, chance_wrong = [names or () for names in images.labels], [0.0] * len(images)
-    if len(reviewed.classes) > 1:
+    features = encode_for_head(encoder, head_data.parts)
+    suggested, chance_wrong, estimates = images.label_texts, [0.0] * len(images), None
+    if are_values:
+        estimates, chance_wrong = _judge_values(features, images, data.unit, source)
+        rows = zip(suggested, estimates.predicted.tolist(), chance_wrong, strict=True)
+        suggested = [(figure(said),) if chance > _WORTH_A_LOOK else given for given, said, chance in rows]
+    elif len(reviewed.classes) > 1:
+        features = features.scaled()
         logits, doubts = judge_labels(features.vectors, head_data.problem)
-        suggested, chance_wrong = head_data.task.answers(logits, reviewed.classes), doubts.tolist()
+        suggested, chance_wrong = reviewed.classification.answers(logits, reviewed.classes), doubts.tolist()
     return Findings(
         reviewed,
         set_aside,
@@ -146,7 +160,28 @@ def examine(
         checked,
         list(found.unreadable),
         encoder,
+        estimates,
     )
+
+
+def _judge_values(
+    features: Features | ScaledFeatures, images: Split, unit: str, source: str
+) -> tuple[Estimates, list[float]]:
+    """Their left-out estimates, and the chance that each is wrong.
+
+    A slip of the decimal point would mislead the head about every other image, so it is fitted again without those.
+    """
+    values, groups, rows = REGRESSION.labels(images, ()), np.asarray(images.groups), np.arange(len(images))
+    if len(values) < FEWEST_VALUES or not np.ptp(values):
+        raise ValueError(f"{source} has too few values to compare; give {FEWEST_VALUES} or more, not all the same")
+    trusted = values
+    for _ in range(2):
+        head = ValueHead(unit).fit(features, trusted, groups, rows)
+        left_out = head.out_of_fold.logits
+        chances = chance_of_slip(head.quantity, left_out, values)
+        mended = np.where(chances[:, None] > DOUBTFUL, left_out, values)
+        trusted = mended if np.ptp(mended) else values
+    return Estimates(images, left_out[:, 0], head.quantity, Basis()), chances.tolist()
 
 
 def _splits_to_review(data: LabelledData, asked: str | None, source: str) -> list[str]:

@@ -14,7 +14,7 @@ from ..data.splits import LabelledData, Labels, Split
 from ..features.encoder import Encoder
 from ..features.probing import HeadData, encode_for_head
 from ..heads.ridge import solve
-from ..heads.tasks import Task
+from ..heads.tasks import Classification
 from ..training.names import ClassNames, are_words, has_text_tower
 from ..training.proportions import needs_padding
 from .findings import Findings, encoder_for
@@ -33,7 +33,7 @@ class NewPhotos:
     runners_up: list[str] = field(default_factory=list)  # the second likeliest class, if each photo has one label
     skipped: list[str] = field(default_factory=list)
 
-    def record(self, task: Task) -> list[dict[str, Any]]:
+    def record(self, task: Classification) -> list[dict[str, Any]]:
         return [
             {
                 "path": self.images.describe(index),
@@ -57,7 +57,7 @@ def look_at_new(
     encoder = findings.encoder
     if encoder is None:
         encoder = encoder_for(model, data, device, found.bit_depth, needs_padding(images, found.aspects_of(images)))
-    ranked = rank_new(encoder, findings.images, images, data.classes, data.task, _names(model, data))
+    ranked = rank_new(encoder, findings.images, images, data.classes, data.classification, _names(model, data))
     if ranked.basis is None:
         logger.info(f"the names of the classes tell {model} nothing, so it suggests none until two have some labels")
     return replace(ranked, skipped=list(found.unreadable))
@@ -83,12 +83,17 @@ def _without_known(pool: Split, known: set[int]) -> Split:
 
 
 def _names(model: str, data: LabelledData) -> ClassNames | None:
-    can_read = data.named_classes and not data.task.is_multi_label and are_words(data.classes)
+    can_read = data.named_classes and not data.classification.is_multi_label and are_words(data.classes)
     return ClassNames(model, data.classes) if can_read and has_text_tower(model) else None
 
 
 def rank_new(
-    encoder: Encoder, labelled: Split, new: Split, classes: list[str], task: Task, names: ClassNames | None = None
+    encoder: Encoder,
+    labelled: Split,
+    new: Split,
+    classes: list[str],
+    task: Classification,
+    names: ClassNames | None = None,
 ) -> NewPhotos:
     """`labelled` may be empty."""
     known = len(labelled)
@@ -114,7 +119,7 @@ def rank_new(
     return _with_suggestions(NewPhotos(new, order, "labels"), logits, classes, task)
 
 
-def _with_suggestions(new: NewPhotos, logits: np.ndarray, classes: list[str], task: Task) -> NewPhotos:
+def _with_suggestions(new: NewPhotos, logits: np.ndarray, classes: list[str], task: Classification) -> NewPhotos:
     scores, _ = task.closest_call(logits)
     runners_up = [] if task.is_multi_label else [classes[index] for index in np.argsort(-logits)[:, 1]]
     return replace(new, suggested=task.answers(logits, classes), scores=scores.tolist(), runners_up=runners_up)

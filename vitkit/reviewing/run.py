@@ -12,7 +12,9 @@ from ..data.options import ReadOptions
 from ..data.sources import describe, is_several, load_data, load_unlabelled
 from ..data.spellings import preferred_spellings
 from ..data.splits import LabelledData, Labels, Split
+from ..evaluation.report import write_values_report
 from ..features.backbones import default_backbone
+from ..heads.tasks import REGRESSION
 from ..results.learning import Review
 from ..support.outputs import output_file
 from ..support.text import clean_label, first_few
@@ -43,11 +45,14 @@ class Reviewer:
             result, new = replace(findings.result(), output=page), NewPhotos()
             if folders:
                 new = look_at_new(pool, data, findings, model, *options)
-                result.unlabelled, result.unlabelled_folders = new.record(data.task), folders
+                result.unlabelled, result.unlabelled_folders = new.record(data.classification), folders
                 result.skipped = findings.skipped + new.skipped
-            if page and draft:
+            title = " + ".join(map(_short_name, [*_each(labelled), *folders]))
+            if draft and findings.estimates:
+                about = "Each is answered by a fit that had not seen it."
+                write_values_report(draft, title, about, findings.estimates, dict.fromkeys(findings.skipped, "skipped"))
+            elif page and draft:
                 paths = Paths.for_page(page, data, pool)
-                title = " + ".join(map(_short_name, [*_each(labelled), *folders]))
                 can_save = write_page(draft, data, findings, new, paths, title, self.classes or ())
                 result.manifest = str(paths.manifest) if can_save else None
         return result
@@ -84,6 +89,8 @@ class Reviewer:
         if len(set(preferred_spellings(dict.fromkeys(named, 1), ()).values())) < len(self.classes or ()):
             raise ValueError("--classes names a class more than once; give each name once")
         data = LabelledData() if labelled is None else load_data(labelled, self.reading, named)
+        if data.task is REGRESSION and (self.unlabelled or named):
+            raise ValueError("new photos are labelled with classes, and these labels are numbers; use `vitkit predict`")
         if self.unlabelled is not None:
             _take_out(data, Path(self.unlabelled))
         if not (data.splits or named):

@@ -37,6 +37,8 @@ class HubPrediction(BaseModel):
     label: str = Field(description="The name of a class.")
     score: float = Field(description="Its probability, or for a regression model its value.")
     applies: bool | None = Field(None, description="From a multi-label model: whether the score is above 0.5.")
+    value: float | None = Field(None, description="From a regression model: the same as its score.")
+    interval: list[float] | None = Field(None, description="Where the true value lies, nine times in ten.")
     status: Literal["sure", "unsure", "unknown"] | None = Field(
         None, description="Of the whole answer, if the model can abstain. Scores mean nothing when it is unknown."
     )

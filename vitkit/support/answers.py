@@ -11,6 +11,8 @@ class Prediction(TypedDict):
     label: str
     score: float
     applies: NotRequired[bool]  # from a multi-label model
+    value: NotRequired[float]  # These two are from a regression, whose label is the name of what it measures.
+    interval: NotRequired[list[float]]
 
 
 class Answer(TypedDict):
@@ -21,6 +23,8 @@ class Answer(TypedDict):
     source: NotRequired[str]
     row: NotRequired[int]
     predictions: NotRequired[list[Prediction]]
+    value: NotRequired[float]
+    interval: NotRequired[list[float]]
     status: NotRequired[str]
     sorted_to: NotRequired[list[str]]
     error: NotRequired[str]
@@ -29,10 +33,18 @@ class Answer(TypedDict):
 def answer_text(answer: Answer) -> str:
     if "error" in answer:
         return f"error: {answer['error']}"
+    if "value" in answer:
+        value, low, high = map(figure, [answer["value"], *answer["interval"]])
+        return f"{answer['predictions'][0]['label']} {value} (90% interval {low} to {high})"
     said = _listed([each for each in answer["predictions"] if each.get("applies", True)]) or "no label"
     if others := _listed([each for each in answer["predictions"] if not each.get("applies", True)]):
         said += f" | not: {others}"
     return f"{said} ({answer['status']})" if "status" in answer else said
+
+
+def figure(value: float) -> str:
+    """Four significant digits, or all of a large number's whole part."""
+    return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
 
 
 def _listed(predictions: list[Prediction]) -> str:

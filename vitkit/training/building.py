@@ -5,6 +5,7 @@ import statistics
 from contextlib import suppress
 from typing import Any
 
+from ..architecture import FITTED_OPTIONS
 from ..data.examining import DecodedPixels
 from ..data.splits import LabelledData, Split
 from ..formats.opening import open_model, read_architecture
@@ -50,7 +51,8 @@ def room_for_pixels(settings: Settings, model: str, searches: bool) -> DecodedPi
     """In the preprocessing that `build_model` will choose, unless the images call for another."""
     if searches:  # A search plans by the time that its first images take, which must include their decoding.
         return None
-    if settings.method not in ("auto", "head") or settings.image_size or model in PRESETS or settings.data is None:
+    has_own_size = settings.image_size or settings.normal
+    if settings.method not in ("auto", "head") or has_own_size or model in PRESETS or settings.data is None:
         return None
     with suppress(OSError, ValueError):  # `build_model` says what is wrong with it.
         if processor := Checkpoint.find(model).processor():
@@ -89,7 +91,7 @@ def _pretrained(source: str, options: dict[str, Any], allow_pickle: bool) -> ViT
     _say_what_is_dropped(source, saved.labels, list(options["id2label"].values()))
     if not saved.use_cls_token:  # With no token to copy, its one head learns from the teacher too.
         options.pop("use_distillation_token", None)
-    options |= {"token_merging": 0, "summary_head": False}
+    options |= {"token_merging": 0, "summary_head": False} | dict.fromkeys(FITTED_OPTIONS)
     model = open_model(source, as_transformers=True, head="optional", allow_pickle=allow_pickle, **options)
     return model.requires_grad_(True)
 

@@ -1,13 +1,16 @@
 """A run's images, read and checked before any of them is trained on."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..architecture import ANOMALY
 from ..data.audit import Audit, content_hash
 from ..data.duplicates.fingerprints import fingerprints_of
 from ..data.duplicates.links import members
@@ -15,16 +18,22 @@ from ..data.duplicates.sketches import Sketch
 from ..data.examining import DecodedPixels
 from ..data.guesses import require_checked_classes
 from ..data.holdout import held_out_indices
+from ..data.labels import pool_as_anomaly
+from ..data.layouts.folders import NoLabels
+from ..data.measurements import suggest_regression
+from ..data.options import ReadOptions
 from ..data.preparation import Prepared, prepare
 from ..data.scorable import MOST_COMPARED, Scorable, scorable
 from ..data.sources import describe, load_data, load_unlabelled
 from ..data.splits import LabelledData, Split
+from ..heads.operating_points import require_classes
+from ..heads.tasks import REGRESSION, SINGLE_LABEL
+from ..heads.values import FEWEST_VALUES
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
 from ..results.scores import Basis
 from ..support.global_state import logging_off
 from ..support.text import first_few
-from .proportions import needs_padding
 from .settings import Settings
 
 logger = logging.getLogger("vitkit")
@@ -40,7 +49,7 @@ class TrainingData:
     near_duplicates: int = 0  # training images that have one
     bit_depth: int | None = None  # what their 16-bit files use, if there are any
     basis: Basis = field(default_factory=Basis)
-    needs_padding: bool = False
+    aspects: np.ndarray = field(default_factory=lambda: np.empty(0))  # of the training images: width over height
     fingerprints: np.ndarray | None = None  # of the training images, or of a sample
     teacher_has_learnt: np.ndarray | None = None  # digests, if it can tell
     decoded: DecodedPixels | None = None
@@ -63,7 +72,7 @@ def read_inputs(
     reading = settings.reading
     if not settings.finds_groups:
         reading = replace(reading, group_column=reading.group_column or "none")
-    data = load_data(source, reading, settings.classes or ())
+    data = _load(source, reading, settings)
     data.named_classes = settings.classes
     if "train" not in data.splits:
         raise ValueError(f"{describe(source)} has only a {first_few(data.splits)} split; add a train split")
@@ -83,15 +92,10 @@ def read_inputs(
         facts[f"{name}_fingerprint"] = content_hash(split)
     unlabelled = data.splits.pop("unlabelled", None)
 
-    classes = settings.classes or list(data.splits["train"].counts())
-    if len(classes) < 2:
-        raise ValueError(
-            f"{describe(source)} has one class, {first_few(classes)}; give the folder that holds two or more"
-        )
-    for split in data.splits.values():
-        split.targets(classes, data.task)  # Names any label that is not among them.
+    settle = _settle_values if data.task is REGRESSION else _settle_classes
+    labels = settle(data, describe(source), settings)
     sizes = " and ".join(f"{len(split)} {name}" for name, split in data.splits.items())
-    logger.info(f"{len(classes)} classes, {sizes} images; {len(data.ignored)} other files ignored")
+    logger.info(f"{labels}, {sizes} images; {len(data.ignored)} other files ignored")
     alike = _count_near_duplicates(prepared)
     basis = _choose_what_to_score(data, prepared, settings.finds_groups)
     sketches, teacher_has_learnt = _sketches_of(data.splits["train"], found), None
@@ -107,11 +111,69 @@ def read_inputs(
         near_duplicates=alike,
         bit_depth=found.bit_depth,
         basis=basis,
-        needs_padding=needs_padding(data.splits["train"], found.aspects_of(data.splits["train"])),
+        aspects=found.aspects_of(data.splits["train"]),
         fingerprints=fingerprints_of(list(sketches.values())[:MOST_COMPARED]),
         teacher_has_learnt=teacher_has_learnt,
         decoded=decoded,
     )
+
+
+def _load(source: Any, reading: ReadOptions, settings: Settings) -> LabelledData:
+    """With a normal class, a folder of loose images holds that class."""
+    if settings.normal is None:
+        return load_data(source, reading, settings.classes or ())
+    try:
+        return load_data(source, reading, [settings.normal])
+    except NoLabels:
+        if not isinstance(source, str) or any(Path(source).glob("[!.]*/")):
+            raise
+    images = load_unlabelled(source)
+    logger.info(f"taking all {len(images)} images of {source} for {settings.normal}")
+    return LabelledData({"train": images.with_labels([(settings.normal,)] * len(images))})
+
+
+def _settle_values(data: LabelledData, source: str, settings: Settings) -> str:
+    """Returns a few words on the labels."""
+    values = np.asarray(data.splits["train"].values)
+    if settings.normal or settings.recall:
+        raise ValueError(f"the labels of {source} are numbers; drop --normal and --recall, which need classes")
+    if len(values) < FEWEST_VALUES or not np.ptp(values):
+        raise ValueError(
+            f"{source} has {len(values)} training images, with {len(np.unique(values))} different values; "
+            f"to predict a value, give at least {FEWEST_VALUES} images, and not all with the same one"
+        )
+    return f"{len(np.unique(values))} different values"
+
+
+def _settle_classes(data: LabelledData, source: str, settings: Settings) -> str:
+    if settings.normal:
+        _settle_normal(data, source, settings.normal)
+    classes = data.named_classes or list(data.splits["train"].counts())
+    if len(classes) < 2:
+        raise ValueError(
+            f"{source} has one class, {first_few(classes)}; give the folder that holds two or more, "
+            f"or to find whatever is unlike these images, pass --normal {shlex.quote(''.join(classes))}"
+        )
+    for split in data.splits.values():
+        split.targets(classes, data.classification)  # Names any label that is not among them.
+    require_classes(settings.recall or {}, classes)
+    if data.task is SINGLE_LABEL and settings.reading.task is None:
+        suggest_regression(classes)
+    return f"{len(classes)} classes"
+
+
+def _settle_normal(data: LabelledData, source: str, normal: str) -> None:
+    classes, validation = list(data.splits["train"].counts()), data.splits.get("validation")
+    if data.task is not SINGLE_LABEL:
+        raise ValueError(f"--normal needs one label an image, and {source} has several; drop it, and use --recall")
+    if normal not in classes or classes == [ANOMALY]:
+        raise ValueError(f"--normal {normal!r} must be the good images' class, and {source} has {first_few(classes)}")
+    if classes == [normal]:
+        pool_as_anomaly(data, classes)
+        data.named_classes = [normal, ANOMALY]
+    elif validation and list(validation.counts()) == [normal]:
+        logger.warning("the validation split has no defects, so the training images are scored in its place")
+        del data.splits["validation"]
 
 
 def _sketches_of(split: Split | None, found: Audit) -> dict[int, Sketch]:

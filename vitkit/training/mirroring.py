@@ -16,7 +16,7 @@ from ..data.splits import Split, has_label
 from ..features.encoder import Encoder
 from ..heads.features import join_each, unit_gain
 from ..heads.ridge import Problem, solve
-from ..heads.tasks import Task
+from ..heads.tasks import Classification
 from ..inference.engines import EngineOutputs
 from ..inference.engines.function import FunctionEngine
 from ..inference.streaming import outputs_for
@@ -30,7 +30,7 @@ logger = logging.getLogger("vitkit")
 BothViews = Callable[[Split], tuple[np.ndarray, np.ndarray]]  # (images, parts, width) as they are, and mirrored
 
 
-def is_harmless(train: Split, targets: Any, classes: list[str], task: Task | None, encode: BothViews) -> bool:
+def is_harmless(train: Split, targets: Any, classes: list[str], task: Classification | None, encode: BothViews) -> bool:
     """Says what it finds. Regression has no `task`."""
     doubt = _doubt(train, targets, classes, task, encode)
     logger.info(f"not mirroring the images, since {doubt}" if doubt else "mirroring the images, which is harmless here")
@@ -65,7 +65,9 @@ def _parts(pooled: Tensor, summaries: Any) -> Tensor:
     return torch.cat([pooled.unflatten(-1, (-1, summaries.shape[-1])), summaries.mean(-3)], dim=-2)
 
 
-def _doubt(train: Split, targets: Any, classes: list[str], task: Task | None, encode: BothViews) -> str | None:
+def _doubt(
+    train: Split, targets: Any, classes: list[str], task: Classification | None, encode: BothViews
+) -> str | None:
     if task is None or targets.dtype.kind == "f":
         return "the labels are not classes"
     order = train.even_order(seed=0)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.splits import has_label
-from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL, Task
+from ..heads.tasks import MULTI_LABEL, SINGLE_LABEL, Classification
 from .recipe import Recipe
 
 
@@ -59,7 +59,7 @@ class _Sigmoid:
         return (rows.shape[0] - marked).clip(1) / marked.clip(1)
 
 
-_IN_TORCH: dict[Task, _Softmax | _Sigmoid] = {SINGLE_LABEL: _Softmax(), MULTI_LABEL: _Sigmoid()}
+_IN_TORCH: dict[Classification, _Softmax | _Sigmoid] = {SINGLE_LABEL: _Softmax(), MULTI_LABEL: _Sigmoid()}
 
 
 def training_loss(
@@ -69,7 +69,7 @@ def training_loss(
     teacher: Tensor | None,
     recipe: Recipe,
     weights: Tensor | None = None,
-    task: Task = SINGLE_LABEL,
+    task: Classification = SINGLE_LABEL,
 ) -> Tensor:
     """(1 - alpha) x loss(class head, labels) + alpha x distillation(distillation head, teacher), as a batch mean.
 
@@ -90,14 +90,14 @@ def training_loss(
     return (supervised + objective.loss(second, labels, weights)) / 2
 
 
-def label_rows(labels: Tensor, classes: int, task: Task = SINGLE_LABEL) -> tuple[Tensor, Tensor]:
+def label_rows(labels: Tensor, classes: int, task: Classification = SINGLE_LABEL) -> tuple[Tensor, Tensor]:
     """Labels as (batch, classes) floats, and (batch, 1) ones for those that exist; -1 gives zeros in both."""
     labels = labels.reshape(len(labels), -1)
     labelled = (labels[:, :1] >= 0).float()
     return _IN_TORCH[task].rows(labels.clamp(min=0), classes).float() * labelled, labelled
 
 
-def distillation_loss(student: Tensor, teacher: Tensor, recipe: Recipe, task: Task) -> Tensor:
+def distillation_loss(student: Tensor, teacher: Tensor, recipe: Recipe, task: Classification) -> Tensor:
     """Hard: the loss against the teacher's decision. Soft: T^2 x KL(teacher || student), divided by the batch."""
     objective = _IN_TORCH[task]
     if recipe.distillation == "hard":
@@ -107,6 +107,6 @@ def distillation_loss(student: Tensor, teacher: Tensor, recipe: Recipe, task: Ta
     return recipe.temperature**2 * (objective.loss(student, belief) - objective.loss(teacher, belief))
 
 
-def class_weights(targets: Any, classes: int, task: Task) -> Tensor:
+def class_weights(targets: Any, classes: int, task: Classification) -> Tensor:
     """Weights that make the classes count alike. They average 1 over the data, so batches still add up."""
     return torch.tensor(_IN_TORCH[task].class_weights(targets, classes), dtype=torch.float32)

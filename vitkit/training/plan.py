@@ -64,19 +64,23 @@ def plan(
 def with_padding(settings: Settings, needs_padding: bool) -> Settings:
     if settings.pad is not None:
         return settings
-    pads = needs_padding and not settings.centre_crop
+    pads = needs_padding and not (settings.centre_crop or settings.normal)
     if pads:
         logger.info("the proportions of the images may tell the classes apart, so they are padded, not stretched")
     return replace(settings, pad=pads)
 
 
 def starting_model(settings: Settings) -> str:
-    """A teacher's student is there to be small and fast."""
-    is_student = settings.teacher and not settings.classes
-    return str(settings.model or (small_backbone() if is_student else default_backbone()))
+    """A teacher's student is there to be small and fast. The small backbone's patches are also the finer ones."""
+    is_small = settings.normal or (settings.teacher and not settings.classes)
+    return str(settings.model or (small_backbone() if is_small else default_backbone()))
 
 
 def require_open_to_search(settings: Settings, changes: dict[str, Any]) -> None:
+    if settings.normal:
+        raise ValueError(
+            "--normal has nothing to search for; drop --time-limit, and for more patches raise --image-size"
+        )
     schedule = sorted(changes.keys() - _ABOUT_THE_DATA)
     may_start = settings.method == "auto" or get_method(settings.method).fits_head_only
     if schedule or settings.recipe or not may_start or settings.model in PRESETS:
@@ -87,6 +91,15 @@ def require_open_to_search(settings: Settings, changes: dict[str, Any]) -> None:
 
 
 def _require_usable(name: str, method: Method, settings: Settings) -> None:
+    if bool(settings.normal) != (name == "patches"):
+        raise ValueError("--normal CLASS and --method patches go together; give the first, and drop --method")
+    if settings.reading.task == "regression" and (name != "head" or settings.teacher or settings.classes):
+        raise ValueError(
+            "numbers are learnt by a head on a pretrained model; drop --method, --teacher, --classes, a preset and "
+            "the flags of a recipe, and for a better model give --time-limit"
+        )
+    if settings.recall and settings.data is None:
+        raise ValueError("--recall is fitted to images; give DATA, or use `vitkit calibrate` later")
     if settings.teacher and not method.takes_teacher:
         raise ValueError(f"--method {name} cannot learn from a teacher; use --method head, full or lora")
     if settings.teacher and not (method.follows_schedule or settings.unlabelled):
@@ -120,6 +133,8 @@ def _choose_method(
     """The method, and why."""
     if settings.method != "auto":
         return settings.method, "as asked"
+    if settings.normal:
+        return "patches", "a normal class was given"
     if searches and settings.data is not None:
         return "head", "to start the search"
     if settings.classes:
@@ -130,7 +145,7 @@ def _choose_method(
         return "full", "a training schedule was given"
     if settings.teacher and not (settings.unlabelled and device.type != "cuda"):
         return "full", "a teacher was given"
-    if device.type != "cuda":
+    if device.type != "cuda" or settings.reading.task == "regression":
         return "head", "the quickest"
     if images >= _FULL_FROM:
         return "full", f"there is a GPU and {images} images"

@@ -1,4 +1,4 @@
-"""Whether to pad images, which keeps their proportions, or to stretch them, which uses every pixel."""
+"""Whether to pad images or to stretch them, which uses every pixel; and the grid of patches that suits them."""
 
 import math
 from collections import defaultdict
@@ -6,11 +6,15 @@ from collections import defaultdict
 import numpy as np
 
 from ..data.splits import Split
+from ..image_reading import read_image
+from ..preprocessor import LONGEST_SIDE
 
 _ALIKE = math.log(1.1)  # Shapes within this factor are stretched alike, so nothing is lost.
 _FAR_APART = math.log(3)  # Past this, a round thing in one image is stretched beyond a long one in another.
 _WIDEST_CAMERA = math.log(1.8)
 _CLEAR = 4  # standard errors
+_USUAL_PATCHES, _MOST_PATCHES, _SIZED_IMAGES = 640, 1600, 16
+_MOST_SCALING = 4  # of an image's area. Enlarging it more shows nothing new, and shrinking it more hides small defects.
 
 
 def needs_padding(train: Split, aspects: np.ndarray) -> bool:
@@ -20,6 +24,19 @@ def needs_padding(train: Split, aspects: np.ndarray) -> bool:
     if _range(shapes) <= _ALIKE or is_one_camera:
         return False
     return _range(shapes) > _FAR_APART or _differ_by_class(shapes, train) or _differ_by_class(abs(shapes), train)
+
+
+def size_for_patches(train: Split, aspects: np.ndarray, patch: tuple[int, int]) -> list[int]:
+    """The [height, width] for a patch head, in the images' proportions. Large ones get more patches."""
+    side = math.isqrt(_MOST_SCALING * _MOST_PATCHES * math.prod(patch))
+    areas = [math.prod(read_image(image, min_side=side, bit_depth=None).size) for image in train.peek(_SIZED_IMAGES)]
+    own = np.median(areas) / math.prod(patch)
+    count = min(np.clip(_USUAL_PATCHES, own / _MOST_SCALING, own * _MOST_SCALING), _MOST_PATCHES)
+    aspect = math.exp(np.log(aspects).mean()) * patch[0] / patch[1]
+    rows, columns = (
+        np.clip(round(math.sqrt(count * each)), 2, LONGEST_SIDE // max(patch)) for each in (1 / aspect, aspect)
+    )
+    return [int(rows) * patch[0], int(columns) * patch[1]]
 
 
 def _range(values: np.ndarray) -> float:

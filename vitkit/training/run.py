@@ -15,6 +15,8 @@ from transformers import set_seed
 
 from ..data.audit import warn_of_imbalance
 from ..formats.downloading import download_weights
+from ..formats.opening import read_architecture
+from ..heads.tasks import REGRESSION
 from ..hub import publishing
 from ..inference.training_set import write_published
 from ..results.learning import Training
@@ -22,6 +24,8 @@ from ..results.sharing import Push
 from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
+from ..support.presets import PRESETS
+from ..vit import pair
 from .building import build_model, room_for_pixels
 from .inputs import TrainingData, read_inputs
 from .loop.checkpoints import list_checkpoints
@@ -29,6 +33,7 @@ from .methods import get_method
 from .methods.base import Job
 from .names import names_for
 from .plan import plan, require_open_to_search, starting_model, with_padding
+from .proportions import needs_padding, size_for_patches
 from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
@@ -63,9 +68,9 @@ def train(
         inputs = read_inputs(source, settings, room)
         if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
             settings = settings.changed(most_images=None)
-        settings = with_padding(settings, inputs.needs_padding)
+        settings = _suited_to_data(settings, inputs)
         settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
-        if not (settings.recipe and settings.recipe.balance_classes):
+        if not (settings.normal or (settings.recipe and settings.recipe.balance_classes)):
             warn_of_imbalance(inputs.data)
         record = new_record(settings, inputs.facts, inputs.skipped)
         if earlier:
@@ -83,6 +88,17 @@ def train(
                 str(settings.model), settings.method, inputs.data.classes, is_main_process=False, output=output
             )
         return replace(result, push=_push(output, options))
+
+
+def _suited_to_data(settings: Settings, inputs: TrainingData) -> Settings:
+    train, model = inputs.data.splits.get("train"), starting_model(settings)
+    if inputs.data.task is REGRESSION:
+        settings = settings.changed(reading=replace(settings.reading, task="regression"))
+    if train and settings.normal and not settings.image_size and model not in PRESETS:
+        height, width = size = size_for_patches(train, inputs.aspects, pair(read_architecture(model).patch_size))
+        logger.info(f"reading the images at {height}x{width}; a larger --image-size finds smaller defects, more slowly")
+        settings = settings.changed(image_size=size)
+    return with_padding(settings, train is not None and needs_padding(train, inputs.aspects))
 
 
 def _start_processes(options: Options) -> tuple[PartialState, torch.device]:

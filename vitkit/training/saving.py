@@ -1,5 +1,6 @@
 """A fitted model as a folder that is ready for the Hub: its scores, charts, card and record."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,29 @@ import numpy as np
 
 from ..data.splits import LabelledData
 from ..evaluation import charts
+from ..evaluation.estimates import Estimates
 from ..evaluation.metrics import Scorecard
 from ..heads.abstainer import Abstainer
 from ..heads.label_noise import DOUBTFUL, chance_wrong
+from ..heads.operating_points import as_option, fit_shifts
+from ..heads.patches import FALSE_ALARMS
+from ..heads.tasks import REGRESSION, dense
+from ..heads.values import chance_of_slip
 from ..hub.card import CardFacts, write_card
 from ..inference.training_set import HeadSettings, TrainingSet
+from ..modeling import ViTForImageClassification
 from ..repository import keep_records_at_home
 from ..results.learning import Training
-from ..results.scores import Basis, Scores
+from ..results.scores import Basis, FalseAlarms, Scores
 from ..support.outputs import OutputFolder, write_json
 from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
 from .inputs import TrainingData
 from .methods import get_method
 from .methods.base import Fitted, Job, Predictions
+from .methods.tuning import divide_logits
 from .records import Record
+
+logger = logging.getLogger("vitkit")
 
 
 def save_run(
@@ -42,12 +52,21 @@ def save_run(
     )
     scorecard = known = None
     if scored is not None:
-        scorecard, labels = Scorecard(data.classes, data.task), data.task.labels(scored.split, data.classes).toarray()
-        scorecard.add(scored.logits, labels)
-        known = _training_set(job, fitted, scored, labels, inputs.fingerprints)
-        result.scores = _scores(job, scored, labels, scorecard, known.abstainer, inputs.basis)
-        result.doubtful_labels = _doubtful_labels(data, scored, labels)
+        basis = replace(inputs.basis, scored_by=scored.how, teacher_caveat=scored.teacher_caveat)
         result.near_duplicates, result.has_test_split = inputs.near_duplicates, inputs.has_test_split
+        result.doubtful_labels = None if settings.normal else _doubtful_labels(data, fitted, scored)
+        scored, abstainer = _at_operating_points(job, fitted.model, scored), None
+        if data.task is REGRESSION:
+            result.errors = Estimates(scored.split, scored.logits[:, 0], fitted.model.config.quantity, basis).errors
+        elif list(scored.split.counts()) == [settings.normal]:
+            result.alarms = _false_alarms(job, scored, basis)
+        else:
+            scorecard, abstainer = Scorecard.of(fitted.model.config), _abstainer(job, fitted, scored)
+            result.scores = _scores(job, scored, scorecard, abstainer, basis)
+            for caveat in result.scores.caveats():
+                logger.warning(caveat)
+        assert fitted.trained_on is not None
+        known = TrainingSet(abstainer, np.asarray(fitted.trained_on.digests), inputs.fingerprints, _head_settings(job))
 
     method, recipe = get_method(settings.method), job.recipe.changed(flip=fitted.was_mirrored)
     used_settings = recipe.in_effect(method.follows_schedule, job.teacher is not None, method.has_adapters)
@@ -67,33 +86,59 @@ def save_run(
     return result
 
 
-def _scores(
-    job: Job, scored: Predictions, labels: np.ndarray, scorecard: Scorecard, abstainer: Abstainer | None, basis: Basis
-) -> Scores:
-    groups, plain = scored.split.groups, scored.plain_logits
+def _labels(data: LabelledData, scored: Predictions) -> np.ndarray:
+    return dense(data.task.labels(scored.split, data.classes))
+
+
+def _at_operating_points(job: Job, model: ViTForImageClassification, scored: Predictions) -> Predictions:
+    """The model is changed in place. Its plain head then has no score, since the shifts were not fitted to that."""
+    data, recall = job.data, job.settings.recall
+    if not recall:
+        return scored
+    shifts = fit_shifts(data.classification, scored.own_logits, _labels(data, scored), data.classes, recall)
+    divide_logits(model, 1.0, shifts)
+    model.config.operating_points = as_option(data.classes, recall, shifts)
+    return replace(scored, logits=scored.logits + shifts, own_logits=scored.own_logits + shifts, plain_logits=None)
+
+
+def _false_alarms(job: Job, scored: Predictions, basis: Basis) -> FalseAlarms:
+    accuracy = job.data.classification.accuracy(scored.logits, _labels(job.data, scored))
+    aim = min([FALSE_ALARMS, *(1 - share for share in (job.settings.recall or {}).values())])
+    return FalseAlarms(1 - accuracy, len(scored.split), aim, basis)
+
+
+def _scores(job: Job, scored: Predictions, scorecard: Scorecard, abstainer: Abstainer | None, basis: Basis) -> Scores:
+    groups, plain, labels = scored.split.groups, scored.plain_logits, _labels(job.data, scored)
+    scorecard.add(scored.logits, labels)
     is_sure = abstainer.is_sure(scored.logits, scored.distances) if abstainer else np.zeros(len(labels), bool)
     return replace(
         scorecard.summary(groups),
-        plain_head_accuracy=None if plain is None else job.data.task.accuracy(plain, labels),
+        plain_head_accuracy=None if plain is None else scorecard.task.accuracy(plain, labels),
         abstention=replace(scorecard.abstention(is_sure, groups), target_accuracy=job.settings.target_accuracy),
-        basis=replace(basis, scored_by=scored.how, teacher_caveat=scored.teacher_caveat),
+        basis=basis,
     )
 
 
-def _doubtful_labels(data: LabelledData, scored: Predictions, labels: np.ndarray) -> int:
+def _doubtful_labels(data: LabelledData, fitted: Fitted, scored: Predictions) -> int:
+    if quantity := fitted.model.config.quantity:
+        chances = chance_of_slip(quantity, scored.logits, _labels(data, scored))
+    else:
+        chances = chance_wrong(scored.logits, _labels(data, scored), data.classification)
     are_unchecked = np.array([file not in data.checked for file in scored.split.file_names()])
-    return int(((chance_wrong(scored.logits, labels, data.task) > DOUBTFUL) & are_unchecked).sum())
+    return int(((chances > DOUBTFUL) & are_unchecked).sum())
 
 
-def _training_set(
-    job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray, fingerprints: np.ndarray | None
-) -> TrainingSet:
-    assert fitted.trained_on is not None
-    settings, abstainer, head_settings = job.settings, None, None
-    if fitted.region:
-        target = settings.target_accuracy
-        abstainer = Abstainer.fit(job.data.task, fitted.region, scored.own_logits, labels, scored.distances, target)
-    has_other_sources = settings.teacher or settings.classes or settings.uses_names
-    if get_method(settings.method).fits_head_only and not has_other_sources:
-        head_settings = HeadSettings(list(settings.views), job.recipe.balance_classes, settings.target_accuracy)
-    return TrainingSet(abstainer, np.asarray(fitted.trained_on.digests), fingerprints, head_settings)
+def _abstainer(job: Job, fitted: Fitted, scored: Predictions) -> Abstainer | None:
+    if fitted.region is None:
+        return None
+    task, labels, target = job.data.classification, _labels(job.data, scored), job.settings.target_accuracy
+    return Abstainer.fit(task, fitted.region, scored.own_logits, labels, scored.distances, target)
+
+
+def _head_settings(job: Job) -> HeadSettings | None:
+    """Only where they would give the same head again."""
+    settings = job.settings
+    has_more_to_it = settings.teacher or settings.classes or settings.uses_names or settings.recall
+    if has_more_to_it or not get_method(settings.method).fits_head_only:
+        return None
+    return HeadSettings(list(settings.views), job.recipe.balance_classes, settings.target_accuracy)

@@ -13,13 +13,14 @@ from typing import Annotated, Any
 from ..data.options import ReadOptions
 from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
 from ..features.views import VIEWS
-from ..support.common_options import Device, ImageSize, Overwrite, Private, Seed, SkipUnreadable, TargetAccuracy
+from ..support.common_options import Device, ImageSize, Overwrite, Private, Recall, Seed, SkipUnreadable, TargetAccuracy
 from ..support.options import Option, checked, choice, declared, flag_of, number, path, switch, text, whole
 from ..support.text import clean_label, first_few
 from .recipe import Recipe, get_recipe
 
 # Each method, and its file in methods/
-METHODS = {"head": "head", "blocks": "blocks", "lora": "lora", "full": "fine_tune", "zero-shot": "zero_shot"}
+METHODS = {"head": "head", "blocks": "blocks", "lora": "lora", "full": "fine_tune"}
+METHODS |= {"zero-shot": "zero_shot", "patches": "patches"}
 # Each setting that only a search sets, and its key in run.json
 SEARCHED = {"views": "views", "uses_names": "names", "most_images": "most_images", "folds": "folds"}
 
@@ -38,9 +39,15 @@ _CLASSES = Option(
     _class_names,
     {"metavar": "NAMES"},
 )
+_NORMAL = Option(
+    "find defects: learn what this class's images are like, from those alone if there are no others",
+    "the name of a class",
+    lambda name: clean_label(name) or None,
+    {"metavar": "CLASS"},
+)
 _MODEL = path(
     f"the folder or Hub id to start from (default: {default_backbone()}). {small_backbone()} is {SMALL_ADVANTAGE}, "
-    "and is the default with --teacher. A preset, such as deit-small, trains from scratch",
+    "and is the default with --teacher or --normal. A preset, such as deit-small, trains from scratch",
     "MODEL",
 )
 _EPOCHS = replace(
@@ -64,6 +71,8 @@ class Choices:
     heading = "what to train (chosen for the data and hardware by default)"
 
     classes: Annotated[Sequence[str] | None, _CLASSES] = None
+    normal: Annotated[str | None, _NORMAL] = None
+    recall: Recall = None
     model: Annotated[str | Path | None, _MODEL] = None
     method: Annotated[str, choice(("auto", *METHODS), "which weights learn")] = "auto"
     teacher: Annotated[str | Path | None, path("any image classifier to learn from: a folder or Hub id", "T")] = None

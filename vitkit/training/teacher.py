@@ -22,7 +22,7 @@ from ..formats.opening import open_model
 from ..formats.registration import ViTForImageClassification
 from ..heads.features import MOST_WHOLE_ROWS
 from ..heads.ridge import Linear, Problem, solve_unscaled
-from ..heads.tasks import SINGLE_LABEL, Task
+from ..heads.tasks import SINGLE_LABEL, Classification
 from ..image_processing import VitkitImageProcessor
 from ..inference.engines import EngineOutputs
 from ..inference.engines.function import FunctionEngine
@@ -111,7 +111,7 @@ class Teacher:
         device: torch.device,
         train: Labelled | None,
         held_out: Labelled | None,
-        task: Task = SINGLE_LABEL,
+        task: Classification = SINGLE_LABEL,
     ) -> None:
         """Match classes by name, or else fit a head to the data; then report the accuracy."""
         self.student, self.own = student, (self.processor or student).changed(bit_depth=student.bit_depth)
@@ -144,7 +144,7 @@ class Teacher:
         self.classes, self.has_learnt = [], np.empty(0, np.uint64)
 
     def without_each_fold(
-        self, train: Split, fold_of: np.ndarray, unlabelled: Split, classes: Sequence[str], task: Task
+        self, train: Split, fold_of: np.ndarray, unlabelled: Split, classes: Sequence[str], task: Classification
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each fold, and the `chances` of a head that has learnt from the other folds."""
         chosen = np.sort(train.even_order(seed=0)[:MOST_WHOLE_ROWS])
@@ -168,7 +168,7 @@ class Teacher:
         return [names.index(name) for name in wanted] if all(counts[name] == 1 for name in wanted) else None
 
     def _fit_head(
-        self, train: Labelled | None, held_out: Labelled | None, classes: int, task: Task
+        self, train: Labelled | None, held_out: Labelled | None, classes: int, task: Classification
     ) -> np.ndarray | None:
         """Returns the new head's logits on `held_out`."""
         if train is None:
@@ -187,7 +187,7 @@ class Teacher:
             return None
         return self.head(self._outputs(self._features, held_out.split, "checking the teacher"))
 
-    def chances(self, split: Split, task: Task) -> np.ndarray:
+    def chances(self, split: Split, task: Classification) -> np.ndarray:
         """For each image as the teacher's own processor frames it, in the student's classes."""
         title = "asking the teacher"
         if self.head is not None:
@@ -256,7 +256,7 @@ class Teacher:
         return seen["x"].float() if seen and seen["y"].shape == logits.shape else logits.flatten(1)
 
 
-def _ridge_head(features: np.ndarray, labels: Any, task: Task) -> Linear:
+def _ridge_head(features: np.ndarray, labels: Any, task: Classification) -> Linear:
     return solve_unscaled(features, Problem.of(task, labels)).linear
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...support.text import clean_label
 from ..group_keys import number_of
+from ..measurements import numbers_among
 from ..options import ReadOptions
 from ..splits import GroupKey, Labels, Split, split_named
 from .columns import Columns, as_flag, is_blank, is_named
@@ -67,7 +68,7 @@ def labels_of_cells(
 
     With `may_lack`, a blank cell is the format's way to say that nobody has labelled the image, and gives None.
     """
-    separator = options.label_separator
+    separator = "none" if options.task == "regression" else options.label_separator
     vectors = None if separator == "none" else _read_vectors(cells)
     if vectors:
         logger.warning(f"reading {column!r} as one-hot vectors, so the classes are named by their place: 0, 1, ...")
@@ -145,10 +146,20 @@ def names_in(cell: Any, separator: str = "none") -> Labels | None:
     return tuple(dict.fromkeys(names)) if all(names) else None
 
 
+def _are_numbers(cells: set[str], column: str) -> bool:
+    """With a decimal comma or a unit. In a column named for labels, 1,3 may rather be two classes; 3,3 and 1,05 not."""
+    if not any("," in cell or " " in cell for cell in cells) or len(numbers_among(cells)) < 0.8 * len(cells):
+        return False
+    are_no_pairs = any(re.search(r"^(\d+),\1$|,0\d|[^\d, ]", cell) for cell in cells)
+    return are_no_pairs or not is_named(column, "label|class|category|target|tag")
+
+
 def _guess_separator(cells: set[str], column: str, options: ReadOptions) -> str:
     """Names hold commas and spaces too ("tench, Tinca tinca"), so those split only on good evidence."""
     plural = is_named(column, "labels|tags|classes|categories")
     cells = {cell.strip() for cell in cells if not cell.lstrip().startswith("[")}
+    if not plural and _are_numbers(cells, column):
+        return "none"
     for separator in ";|, ":
         joined = sorted(cell for cell in cells if separator in cell)
         if not joined:

@@ -117,7 +117,7 @@ class OpenVinoEngine:
         return features if self._features_only else self._answer(features)
 
     def _answer(self, features: EngineOutputs) -> EngineOutputs:
-        summaries = None
+        summaries = features.summaries
         if self.model.config.summary_head:
             unread = self.model.config.num_hidden_layers - features.summaries.shape[1]
             summaries = torch.nn.functional.pad(features.summaries, (0, 0, 0, 0, unread, 0))
@@ -129,7 +129,7 @@ class OpenVinoEngine:
         model = self.model
         network = NetworkGraph(model, _DISGUISED.get(model.config.hidden_act) if self._precision == "fp32" else None)
         network.give_pooled()
-        if self._features_only:
+        if self._features_only or model.config.patch_blocks:
             network.give_summaries()
         elif model.config.summary_head:
             network.give_summaries(first_block_read(model))

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ...configuration import ViTConfig
-from ...heads.tasks import task_if_any
+from ...heads.tasks import classification_if_any
 from ...image_processing import VitkitImageProcessor
 from ...support.machine import batched, map_ahead, send
 from ..objective import label_rows
@@ -107,7 +107,7 @@ class TrainingBatches(IterableDataset[dict[str, Batch]]):
             if update < done:
                 continue
             rng = np.random.default_rng([self.seed, 1, epoch, update])
-            mix = Mix.draw(rng, self.examples.size, self.recipe) if task_if_any(self.config) else None
+            mix = Mix.draw(rng, self.examples.size, self.recipe) if classification_if_any(self.config) else None
             seed = int(rng.integers(2**62))
             draws = rng.random((size + 1, DRAWS + 2 * self.config.num_hidden_layers))
             for part in range(self.accumulation):
@@ -128,7 +128,7 @@ class TrainingBatches(IterableDataset[dict[str, Batch]]):
         if self.recipe.erase:
             x = erase(x, batch.draws, self.recipe.erase, batch.seed)
         labelled = None
-        if task := task_if_any(self.config):
+        if task := classification_if_any(self.config):
             labels, labelled = label_rows(labels, self.config.num_labels, task)
             if batch.mix:
                 x = batch.mix.pixels(x)

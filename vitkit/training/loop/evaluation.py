@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...architecture import Architecture, problem_type_of
 from ...evaluation.metrics import Scorecard
-from ...heads.tasks import task_if_any
+from ...heads.tasks import classification_if_any
 from ...modeling import task_loss
 from ...results.serialising import to_dict
 from ...support.machine import batched, map_ahead
@@ -45,7 +45,7 @@ class RunningScores:
     """The scores of the batches so far."""
 
     def __init__(self, config: Architecture, keep_logits: bool) -> None:
-        self.problem_type, self.keep_logits, task = problem_type_of(config), keep_logits, task_if_any(config)
+        self.problem_type, self.keep_logits, task = problem_type_of(config), keep_logits, classification_if_any(config)
         self.scorecard = Scorecard(config.labels, task) if task else None
         self.count = 0
         self._losses: list[float] = []  # the sum over each labelled batch

@@ -11,7 +11,7 @@ from ...data.in_memory import images_and_cells
 from ...data.sources import load_unlabelled
 from ...data.splits import Split
 from ...data.tables.cells import names_in
-from ...heads.tasks import MULTI_LABEL, SINGLE_LABEL, task_if_any, task_of
+from ...heads.tasks import MULTI_LABEL, SINGLE_LABEL, classification_if_any, classification_of
 from ...support.text import clean_label
 
 
@@ -28,7 +28,7 @@ def labelled_images(dataset: Any, config: ViTConfig) -> tuple[Split, np.ndarray 
         return images, None
     if not any(map(_has_text, cells)):
         targets = _numeric_targets(cells, config)
-        are_hidden = task_if_any(config) and (targets == -1).all()  # as in a competition's test set
+        are_hidden = classification_if_any(config) and (targets == -1).all()  # as in a competition's test set
         return images, None if are_hidden else targets
     named = images.with_labels([names_in(cell) for cell in cells])
     return named, _named_targets(named, classes, config)
@@ -58,14 +58,14 @@ def _named_targets(split: Split, stated_classes: list[str] | None, config: ViTCo
         config.label2id = {name: i for i, name in enumerate(names)}
     if config.problem_type is None and split.task.is_multi_label:
         config.problem_type = split.task.problem_type.value
-    return split.targets(config.labels, task_of(config))
+    return split.targets(config.labels, classification_of(config))
 
 
 def _numeric_targets(cells: list[Any], config: ViTConfig) -> np.ndarray:
     first = next(cell for cell in cells if cell is not None)
     blank = np.full_like(first, -1).tolist()
     targets = np.array([blank if cell is None else cell for cell in cells])
-    are_class_ids = targets.ndim == 1 and targets.dtype.kind == "i" and task_if_any(config) is SINGLE_LABEL
+    are_class_ids = targets.ndim == 1 and targets.dtype.kind == "i" and classification_if_any(config) is SINGLE_LABEL
     if are_class_ids and targets.max() >= config.num_labels:
         raise ValueError(
             f"row {targets.argmax() + 1} has class id {targets.max()}, but the model has {config.num_labels} classes; "

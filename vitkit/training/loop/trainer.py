@@ -16,7 +16,7 @@ from ...architecture import ProblemType
 from ...data.splits import has_label
 from ...formats.importing import convert_preprocessing
 from ...formats.registration import ViTForImageClassification
-from ...heads.tasks import Task, task_if_any
+from ...heads.tasks import Classification, classification_if_any
 from ...image_processing import VitkitImageProcessor
 from ...inference.engines import EngineOutputs
 from ...inference.engines.function import FunctionEngine
@@ -134,9 +134,9 @@ class VitkitTrainer(AtomicTrainer):
         return mirroring.is_harmless(*train, self._classifier.config.labels, self.task, encode)
 
     @property
-    def task(self) -> Task | None:
+    def task(self) -> Classification | None:
         """None for regression."""
-        return task_if_any(self._classifier.config)
+        return classification_if_any(self._classifier.config)
 
     # Data
 

@@ -112,7 +112,9 @@ class Tuner:
         return Fitted(model, self.train, scored, temperature, region)
 
     def _data(self, images: Split, views: Sequence[str]) -> HeadData:
-        return HeadData(images, self.job.data.classes, self.job.data.task, views, self.job.recipe.balance_classes)
+        return HeadData(
+            images, self.job.data.classes, self.job.data.classification, views, self.job.recipe.balance_classes
+        )
 
     def _tuned(self, train: Split, title: str) -> Probe:
         """A backbone that is tuned on these images, with an uncalibrated head."""
@@ -185,7 +187,7 @@ def _tune(encoder: _TokenEncoder, train: Split, job: Job, title: str, on_step: C
     optimiser = torch.optim.AdamW(groups, fused=True)
     batches = list(_batches(len(train), recipe, job.settings.seed))
     schedule = get_cosine_schedule_with_warmup(optimiser, math.ceil(recipe.warmup * len(batches)), len(batches))
-    task = job.data.task
+    task = job.data.classification
     targets = train.targets(job.data.classes, task)
     weights = class_weights(targets, config.num_labels, task).to(device) if recipe.balance_classes else None
     rows, rng = encoder.rows(train), np.random.default_rng([job.settings.seed, 1])

@@ -41,15 +41,15 @@ class HeadMethod(Method):
             left_out, own_logits = fair, fair.logits
             divide_logits(model, fair.temperature)
         distances = means.left_out_distances(probe.pooled[head.scored], groups) if means else None
-        plain = left_out.plain_logits if head.summary else None
+        plain = left_out.plain_logits if model.plain_head else None
         scored = Predictions("cross-validation", images, left_out.logits, own_logits, distances, plain, left_out.caveat)
         return Fitted(model, train, scored, head.temperature * left_out.temperature, region)
 
 
 def fit_probe(job: Job, encoder: Encoder) -> Probe:
-    settings, balance = job.settings, job.recipe.balance_classes
+    settings, balance, classes, task = job.settings, job.recipe.balance_classes, job.data.classes, job.data.task
     data = HeadData(
-        training_images(job), job.data.classes, job.data.task, settings.views, balance, pseudo_labelled(job)
+        training_images(job), classes, task, settings.views, balance, pseudo_labelled(job), unit=job.data.unit
     )
     uses_names = settings.classes or settings.uses_names
     return Probe.fit(encoder, data, job.names.head if job.names and uses_names else None)

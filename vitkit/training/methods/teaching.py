@@ -9,6 +9,7 @@ from ...data.holdout import assign_folds
 from ...data.splits import Split
 from ...features.probing import Probe
 from ...heads.calibration import fit_temperature
+from ...heads.linear import LinearHead
 from ...heads.selection import cross_selected
 from ..teacher import Knowledge, Labelled, Teacher
 from .base import Job
@@ -30,11 +31,12 @@ def pseudo_labelled(job: Job) -> tuple[Split, np.ndarray] | None:
     data, teacher = job.data, job.teacher
     if teacher.answers is None:
         labelled = {
-            name: Labelled(each, job.data.task.labels(each, data.classes)) for name, each in data.splits.items()
+            name: Labelled(each, job.data.classification.labels(each, data.classes))
+            for name, each in data.splits.items()
         }
         processor, validation = job.model.image_processor, labelled.get("validation")
-        teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, job.data.task)
-        teacher.answers = teacher.chances(job.unlabelled, job.data.task)
+        teacher.prepare(processor, data.classes, job.device, labelled["train"], validation, job.data.classification)
+        teacher.answers = teacher.chances(job.unlabelled, job.data.classification)
     return job.unlabelled, teacher.answers
 
 
@@ -50,16 +52,17 @@ def without_leak(job: Job, teacher: Teacher, probe: Probe) -> LeftOutAnswers | N
     unlabelled = job.unlabelled.sample(_MOST_PSEUDO_LABELLED)
     fold_of = assign_folds(data.images, np.asarray(data.images.groups), _FOLDS, job.settings.seed)
     logits, plain_logits = np.empty((2, len(scored), len(data.classes)), np.float32)
-    for fold, chances in teacher.without_each_fold(data.images, fold_of, unlabelled, data.classes, data.task):
+    for fold, chances in teacher.without_each_fold(data.images, fold_of, unlabelled, data.classes, data.problem.task):
         answers, inside = _answers(probe, (unlabelled, chances)), fold_of[scored] == fold
         logits[inside], plain_logits[inside] = answers.logits[inside], answers.plain_logits[inside]
     # Each of those heads was calibrated as the model's own was: on answers that were too good.
-    temperature = fit_temperature(logits, data.problem.truth, data.task)
+    temperature = fit_temperature(logits, data.problem.truth, data.problem.task)
     return LeftOutAnswers(logits / temperature, plain_logits, temperature)
 
 
 def _answers(probe: Probe, pseudo_labelled: tuple[Split, np.ndarray] | None) -> LeftOutAnswers:
     """Of the same head, with other pseudo-labels."""
+    assert isinstance(probe.head, LinearHead)
     data, prior = replace(probe.data, pseudo_labelled=pseudo_labelled), probe.head.prior
     head = Probe.fit(probe.encoder, data, None if prior is None else lambda _: prior).head
     return LeftOutAnswers(cross_selected(head.candidates, data.problem.groups[head.scored]), head.candidates[0].logits)

@@ -51,7 +51,7 @@ def start_from_fitted_head(job: Job, train: Split) -> None:
     model = job.model
     if model.was_given_new_head and model.config.head_hidden_size is None:
         images = train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
-        data = HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
+        data = HeadData(images, job.data.classes, job.data.classification, balance=job.recipe.balance_classes)
         fit_starting_head(job.encoder(), data)
 
 
@@ -81,7 +81,9 @@ def calibrated(
     job: Job, model: ViTForImageClassification, validation: Split, logits: np.ndarray, responses: Responses
 ) -> Fitted:
     """`logits` are for the validation images, from before the model learnt any of them."""
-    temperature = fit_temperature(logits, job.data.task.labels(validation, job.data.classes).toarray(), job.data.task)
+    temperature = fit_temperature(
+        logits, job.data.classification.labels(validation, job.data.classes).toarray(), job.data.classification
+    )
     divide_logits(model, temperature)
     means = class_means_of(responses.examples, responses.seen.pooled)
     region = means.region() if means else None
@@ -108,4 +110,4 @@ def divide_logits(model: ViTForImageClassification, temperature: float, shift: n
     for head in filter(None, [*model.heads, model.plain_head]):
         last: Any = getattr(head, "out", head)
         last.weight.div_(temperature)
-        last.bias.div_(temperature).add_(torch.as_tensor(shift))
+        last.bias.div_(temperature).add_(torch.as_tensor(shift).to(last.bias))

@@ -17,7 +17,10 @@ from ...features.probing import Probe
 from ...features.variant import Variant
 from ...formats.downloading import download_weights
 from ...heads.selection import FEW_MISTAKES, OutOfFold, cross_selected
+from ...heads.tasks import REGRESSION, SINGLE_LABEL
+from ...heads.values import FEWEST_VALUES
 from ...repository import find_file
+from ...support.answers import figure
 from ...support.machine import available_memory
 from ...support.ownership import CARD, MODEL_FILES
 from ...vit import pair
@@ -163,7 +166,7 @@ class Search:
         """The names of the classes as a prior, where they alone already tell the training images apart."""
         settings, data = self._leader.changed(uses_names=True), self.first.data
         model = str(settings.model)
-        may_tell = not self.first.data.task.is_multi_label and are_words(data.classes) and has_text_tower(model)
+        may_tell = data.task is SINGLE_LABEL and are_words(data.classes) and has_text_tower(model)
         if settings.classes or not may_tell:
             return
         reading = _SECONDS_FOR_TEXT_TOWER + len(data.classes) * self.clock.per_image(self._variant(settings))
@@ -178,7 +181,9 @@ class Search:
         return any(trial["name"] == self._describe(settings) for trial in self.tried)
 
     def _is_mirroring_harmless(self) -> bool:
-        classes, task = self.first.data.classes, self.first.data.task
+        if self.first.data.task is REGRESSION:  # It may be an angle.
+            return False
+        classes, task = self.first.data.classes, self.first.data.classification
         encode = mirroring.by_encoder(self.best.probe.encoder)
         return mirroring.is_harmless(self._train, self._train.targets(classes, task), classes, task, encode)
 
@@ -226,7 +231,7 @@ class Search:
             return settings
         per_image = self.clock.per_image(self._variant(settings))
         affordable = int(0.8 * self.clock.left / per_image) - self._validation_images
-        count = max(affordable, 2 * len(data.classes))
+        count = max(affordable, FEWEST_VALUES if data.task is REGRESSION else 2 * len(data.classes))
         if count >= images:
             return settings
         minutes = math.ceil((self.clock.used + self._frozen_seconds(settings)) / 60 + 0.2)
@@ -257,7 +262,7 @@ class Search:
         leader, train = self._leader, self._train
         has_other_sources = leader.classes or leader.teacher or leader.most_images
         has_enough = min(train.counts().values()) >= 2 and 8 * FOLDS <= len(train) == len(self.best.probe.head.scored)
-        if has_other_sources or not has_enough or not self._makes_mistakes:
+        if has_other_sources or self.first.data.task is REGRESSION or not has_enough or not self._makes_mistakes:
             return None
         views = leader.views
         models = [self._with_backbone(row.id) for row in backbones_for(Role.SMALL)]
@@ -310,6 +315,9 @@ class Search:
         seconds = self.clock.encoding(self._variant(first), len(self._train))
         logger.info(f"{max(self.clock.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
         backbones = "other backbones, " if self.may_change_model else ""
+        if self.first.data.task is REGRESSION:
+            logger.info(f"plan, as far as time allows: a closer view, {backbones}more views, more pixels")
+            return
         logger.info(f"plan, as far as time allows: a closer view, the class names, {backbones}more views, tuning")
         logger.info(f"the largest class is {max(self._train.counts().values()) / len(self._train):.1%} of the images")
 
@@ -334,12 +342,17 @@ class Search:
 
     def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
         data, seconds = self.first.data, time.monotonic() - start
-        accuracy = self.first.data.task.accuracy(candidate.logits, self.first.data.task.labels(split, data.classes))
-        name, loss = self._describe(settings), candidate.loss
-        scores = {"accuracy": accuracy, "count": len(split), "log_loss": loss}
+        name, labels = self._describe(settings), data.task.labels(split, data.classes)
+        if data.task is REGRESSION:
+            scores = {"mae": float(abs(candidate.logits - labels).mean()), "count": len(split)}
+            said = f"mean absolute error {figure(scores['mae'])}"
+        else:
+            accuracy = data.classification.accuracy(candidate.logits, labels)
+            scores = {"accuracy": accuracy, "count": len(split), "log_loss": candidate.loss}
+            said = f"{with_interval(accuracy, len(split))}, log loss {candidate.loss:.3f}"
         rate = self.clock.images_per_second(self._variant(settings))
         self.tried.append({"name": name, **scores, "seconds": seconds, "images_per_second": rate})
-        logger.info(f"{name}: {with_interval(accuracy, len(split))}, log loss {loss:.3f}, in {seconds:.0f} s")
+        logger.info(f"{name}: {said}, in {seconds:.0f} s")
 
     def _is_at_hand(self, model: str, weights: bool = True, with_text_tower: bool = False) -> bool:
         """Download a backbone if need be. That happens once, and is not ours to plan, so the clock stands still."""
