@@ -52,10 +52,12 @@ class Scaler(nn.Module):
 class UsualPatches(nn.Module):
     """The centroids of the normal class's patches, in each block that a patch head reads."""
 
+    metric: Tensor  # A patch is multiplied by it, before it is compared with them.
     centroids: Tensor
 
     def __init__(self, blocks: int, width: int) -> None:
         super().__init__()
+        self.register_buffer("metric", torch.zeros(blocks, width, width))
         self.register_buffer("centroids", torch.zeros(blocks, CENTROIDS, width))
 
     def forward(self, patches: Tensor) -> Tensor:
@@ -63,9 +65,9 @@ class UsualPatches(nn.Module):
 
         That is its mean squared distance to the nearest centroid in each block, and then the patch itself in each.
         """
-        exact, centroids = patches.float(), self.centroids.float()
-        nearest = (centroids.square().sum(-1)[:, None] - 2 * exact @ centroids.transpose(1, 2)).amin(-1)
-        distances = (exact.square().sum(-1) + nearest) / patches.shape[-1]  # (batch, blocks, patches)
+        points, centroids = patches.float() @ self.metric.float(), self.centroids.float()
+        nearest = (centroids.square().sum(-1)[:, None] - 2 * points @ centroids.transpose(1, 2)).amin(-1)
+        distances = (points.square().sum(-1) + nearest) / patches.shape[-1]  # (batch, blocks, patches)
         return torch.cat([distances.transpose(1, 2).to(patches.dtype), patches.transpose(1, 2).flatten(2)], dim=2)
 
 

@@ -176,11 +176,10 @@ class Network(nn.Module):
         state |= {"summary_scaler.centre": centre, "summary_scaler.gain": gain}
         self._replace_heads(state | {"plain_head.weight": plain_weight, "plain_head.bias": plain_bias})
 
-    def set_patch_head(self, weight: Tensor, bias: Tensor, centroids: Tensor) -> None:
+    def set_patch_head(self, weight: Tensor, bias: Tensor, metric: Tensor, centroids: Tensor) -> None:
         """Answer with a head on each patch of the config's `patch_blocks`."""
-        self._replace_heads(
-            {"classifier.weight": weight, "classifier.bias": bias, "usual_patches.centroids": centroids}
-        )
+        state = {"classifier.weight": weight, "classifier.bias": bias}
+        self._replace_heads(state | {"usual_patches.metric": metric, "usual_patches.centroids": centroids})
 
     def drop_summary_head(self) -> None:
         """Or a patch head. The plain head then answers. If none was kept, it starts from zero and has to be trained."""
@@ -246,6 +245,7 @@ def initialise_part(module: nn.Module, std: float) -> None:
         nn.init.zeros_(module.centre)
         nn.init.ones_(module.gain)
     elif isinstance(module, UsualPatches):
+        nn.init.zeros_(module.metric)
         nn.init.zeros_(module.centroids)
     elif isinstance(module, PlainHead):
         nn.init.normal_(module.weight, std=std)

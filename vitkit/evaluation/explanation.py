@@ -95,7 +95,12 @@ def patch_scores(model: ViTForImageClassification, pixel_values: Tensor, target:
     normal = config.labels.index(config.normal_label or config.labels[0])
     defects = [i for i in range(config.num_labels) if i != normal] if target in (None, normal) else [target]
     scores = by_patch[:, defects].amax(1) - by_patch[:, normal]
-    return scores.view(patch_grid(pixel_values.shape[1:], config.patch_size)), outputs.logits[0].cpu()
+    return smoothed(scores.view(patch_grid(pixel_values.shape[1:], config.patch_size))), outputs.logits[0].cpu()
+
+
+def smoothed(scores: Tensor) -> Tensor:
+    """Half of each is the mean of the nine around it. A defect raises its neighbours too, and chance does not."""
+    return (scores + F.avg_pool2d(scores[None], 3, 1, 1, count_include_pad=False)[0]) / 2
 
 
 @contextmanager

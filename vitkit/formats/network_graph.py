@@ -267,8 +267,9 @@ class NetworkGraph:
     def _patch_head(self, usual: UsualPatches, head: Any) -> Value:
         """Its weights are never rounded: they are few, and the patches that they multiply are not centred."""
         g, patches, count = self.graph, self._each_patch(), math.prod(self._grid)
-        gaps = g("Add", g("MatMul", patches, -2 * usual.centroids.mT), usual.centroids.square().sum(-1)[:, None])
-        squares = g("Add", g("ReduceMin", gaps, [2]), g("ReduceSumSquare", patches, [2]))
+        points = g("MatMul", patches, usual.metric)
+        gaps = g("Add", g("MatMul", points, -2 * usual.centroids.mT), usual.centroids.square().sum(-1)[:, None])
+        squares = g("Add", g("ReduceMin", gaps, [2]), g("ReduceSumSquare", points, [2]))
         parts = g("Div", squares, float(self._width)), patches
         features = g("Concat", *(g("Reshape", g("Transpose", x, perm=[1, 0, 2]), [count, -1]) for x in parts), axis=1)
         by_patch = g("Add", g("MatMul", head.weight, g("Transpose", features)), head.bias[:, None])

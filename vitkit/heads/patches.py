@@ -1,6 +1,6 @@
 """A head that scores every patch: by how far it lies from the normal class's patches, and by any defects it was shown.
 
-An image's patches are (blocks, patches, width). Only centroids and linear weights are kept, and no photo's own patch.
+An image's patches are (blocks, patches, width). Only statistics of many images are kept, and no image's own patch.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,15 +16,16 @@ from .class_means import FEWEST_IN_A_MEAN
 from .features import unit_gain
 from .operating_points import lowest_of
 from .ridge import Linear, Ridge
-from .selection import OutOfFold
 from .tasks import SINGLE_LABEL
 
 FALSE_ALARMS = 0.05
 FEWEST_FOR_THRESHOLD = round(1 / FALSE_ALARMS) - 1  # normal images: a new one passes the highest of n once in n + 1
 _SAMPLED_IMAGES, _SAMPLED_PATCHES, _ROUNDS = 200, 8000, 6  # of k-means
 _PENALTY = 1.0
-# How much the defects count beside the distances, and the handicap of each. Few defects are a noisy judge.
-_STRENGTHS = {3.0: 1.0, 1.0: 1.1, 8.0: 1.1}
+_STRENGTH = 3.0  # of what the defects teach, in standard deviations of normal images' novelty
+_SHRINKAGE = 10.0  # A direction counts half once usual patches vary along it this many times as much as along others.
+_FREAK = 4  # A score is one if the others foretell none so high in this many times the images.
+_PAST_A_TIE = 1e-3
 _MOST_ROOM = 2.0  # standard deviations by which the threshold may rise towards the defects
 
 Read = Callable[[np.ndarray], Iterable[np.ndarray]]  # the patches of some images, whose numbers ascend
@@ -34,17 +35,23 @@ Read = Callable[[np.ndarray], Iterable[np.ndarray]]  # the patches of some image
 class Usual:
     """What the patches of normal images are like."""
 
-    centroids: np.ndarray  # (blocks, `CENTROIDS`, width)
+    metric: np.ndarray  # (blocks, width, width): it shrinks the few directions in which they vary most, such as light
+    centroids: np.ndarray  # (blocks, `CENTROIDS`, width), after that
 
     @classmethod
     def fit(cls, sample: np.ndarray, images: np.ndarray) -> "Usual":
         """`images` says which image each of the sampled patches is from."""
-        return cls(np.stack([_centroids(block, images) for block in sample]))
+        centroids = np.stack([_centroids(block, images) for block in sample])
+        rests = sample - np.take_along_axis(centroids, _gaps(sample, centroids).argmin(-1)[..., None], axis=1)
+        variances, directions = np.linalg.eigh(rests.mT @ rests)
+        usual = _SHRINKAGE * variances.mean(-1, keepdims=True).clip(1e-6)
+        metric = directions / np.sqrt(1 + variances / usual)[:, None]
+        return cls(metric, centroids @ metric)
 
     def distances(self, patches: np.ndarray) -> np.ndarray:
         """(patches, blocks): the mean squared distance to the nearest centroid."""
-        nearest = _gaps(patches, self.centroids).min(-1) + np.square(patches).sum(-1)
-        return nearest.T / patches.shape[-1]
+        points = patches @ self.metric
+        return (_gaps(points, self.centroids).min(-1) + np.square(points).sum(-1)).T / points.shape[-1]
 
 
 @dataclass
@@ -58,14 +65,14 @@ class PatchHead:
     usual: Usual = field(init=False)
     linear: Linear = field(init=False)  # on a patch's distances, followed by the patch in each block
     temperature: float = field(init=False)
-    candidates: list[OutOfFold] = field(init=False)
+    left_out: np.ndarray = field(init=False)  # each image's logits, by a fit without its fold
 
     def fit(self, read: Read, ids: np.ndarray, folds: np.ndarray) -> Self:
         """Each image has a class id and a fold. The images are read up to three times, and never held together."""
         is_normal, rows = ids == self.normal, np.arange(len(ids))
         sample, owners = _sample(read, rows[is_normal])
         self.usual = Usual.fit(sample, owners)
-        gains = 1 / self.usual.distances(sample).mean(0).clip(1e-6)  # The blocks count alike.
+        gains = 1 / self.usual.distances(sample).std(0).clip(1e-6)  # The blocks count alike.
         outside = {fold: folds[owners] != fold for fold in np.unique(folds)}
         usual_without = {fold: Usual.fit(sample[:, kept], owners[kept]) for fold, kept in outside.items()}
 
@@ -79,25 +86,22 @@ class PatchHead:
 
         if is_normal.all():
             scorer = Linear(np.zeros((self.classes, len(oddest[0])), np.float32), np.zeros(self.classes, np.float32))
-            scores = _top_mean(novelty.T)[None, :, None].repeat(self.classes, 2)
+            scores = _top_mean(novelty.T)[:, None].repeat(self.classes, 1)
         else:
-            teach = _Teaching(np.array(oddest), ids, _side_by_side(sample), self.classes, self.normal)
-            scorer, without = teach.scorer(rows), {fold: teach.scorer(rows[folds != fold]) for fold in outside}
+            teaching = _Teaching(np.array(oddest), ids, _side_by_side(sample), self.classes, self.normal)
+            scorer, without = teaching.scorer(rows), {fold: teaching.scorer(rows[folds != fold]) for fold in outside}
             learnt = (without[fold](_side_by_side(patches)) for patches, fold in zip(read(rows), folds, strict=True))
-            scores = np.stack(list(map(_at_each_strength, novelty, learnt)), axis=1)
+            scores = np.stack([_top_mean(own[:, None] + more) for own, more in zip(novelty, learnt, strict=True)])
 
-        trials = [self._calibrated(*each, ids) for each in zip(scores, _STRENGTHS.values(), strict=False)]
-        self.candidates = [out_of_fold for out_of_fold, _, _ in trials]
-        best = int(np.argmin([each.loss for each in self.candidates]))
-        (_, threshold, self.temperature), strength = trials[best], list(_STRENGTHS)[best]
-        weight = np.hstack([np.tile(gains / spread, (self.classes, 1)), strength * scorer.weight])
-        scale = (np.arange(self.classes) != self.normal) / np.float32(self.temperature)
-        self.linear = Linear(weight * scale[:, None], (strength * scorer.bias - threshold) * scale)
+        is_defect = np.arange(self.classes) != self.normal
+        highest = scores[:, is_defect].max(1)
+        threshold = _threshold(highest[is_normal], highest[~is_normal])
+        logits, labels = (scores - threshold) * is_defect, np.eye(self.classes)[ids]
+        self.temperature = 1.0 if is_normal.all() else fit_temperature(logits, labels, SINGLE_LABEL)
+        self.left_out, scale = logits / self.temperature, is_defect / np.float32(self.temperature)
+        weight = np.hstack([np.tile(gains / spread, (self.classes, 1)), scorer.weight])
+        self.linear = Linear(weight * scale[:, None], (scorer.bias - threshold) * scale)
         return self
-
-    @property
-    def out_of_fold(self) -> OutOfFold:
-        return min(self.candidates, key=lambda candidate: candidate.loss)
 
     def patch_logits(self, patches: np.ndarray) -> np.ndarray:
         """(patches, classes), of one image."""
@@ -106,16 +110,6 @@ class PatchHead:
 
     def decision_function(self, images: Iterable[np.ndarray]) -> np.ndarray:
         return np.stack([_top_mean(self.patch_logits(patches)) for patches in images])
-
-    def _calibrated(self, scores: np.ndarray, handicap: float, ids: np.ndarray) -> tuple[OutOfFold, float, float]:
-        """Left-out (images, classes) scores as logits, with their threshold and temperature."""
-        is_normal, labels = ids == self.normal, np.eye(self.classes)[ids]
-        highest = np.delete(scores, self.normal, axis=1).max(1)
-        threshold = _threshold(highest[is_normal], highest[~is_normal])
-        logits = np.where(np.arange(self.classes) == self.normal, 0, scores - threshold).astype(np.float32)
-        temperature = 1.0 if is_normal.all() else fit_temperature(logits, labels, SINGLE_LABEL)
-        losses = SINGLE_LABEL.log_losses(logits / temperature, labels) * handicap
-        return OutOfFold(logits / temperature, losses), threshold, temperature
 
 
 class _Teaching:
@@ -133,29 +127,24 @@ class _Teaching:
         self._vectors, self._ids, self._classes, self._normal = whitened * self._gain, ids, classes, normal
 
     def scorer(self, rows: np.ndarray) -> Linear:
-        """For each class, about 1 on its own defects and -1 on a normal image's oddest patches."""
+        """For each class, about `_STRENGTH` on its own defects, and as far below 0 on normal images."""
         ids, alone = self._ids[rows], np.arange(len(rows))
         weights = 1 / np.bincount(ids)[ids]
         ridge = Ridge(self._vectors[rows], alone, (weights / weights.mean()).astype(np.float32), alone[:1])
         labels = np.eye(self._classes)[ids]
-        weight, bias = ridge.fit(ridge.condense(labels - labels[:, [self._normal]]), _PENALTY)
+        weight, bias = ridge.fit(ridge.condense(_STRENGTH * (labels - labels[:, [self._normal]])), _PENALTY)
         return Linear(solve_triangular(self._root, (weight * self._gain).T, lower=True, trans="T").T, bias)
 
 
 def _threshold(normal: np.ndarray, defects: np.ndarray) -> float:
     """It gives `FALSE_ALARMS`, or fewer where the defects leave room."""
-    least = float(np.quantile(normal, 1 - FALSE_ALARMS, method="weibull")) + 1e-3
     if len(normal) < FEWEST_FOR_THRESHOLD:
-        least = 1e-3 - lowest_of(FEWEST_FOR_THRESHOLD, -normal)
-    if not len(defects):
-        return least
-    gap = float(np.quantile(defects, FALSE_ALARMS, method="lower")) - least
-    return least + min(max(gap / 2, 0), _MOST_ROOM * float(normal.std()))
-
-
-def _at_each_strength(novelty: np.ndarray, learnt: np.ndarray) -> np.ndarray:
-    """(strengths, classes): one image's scores."""
-    return np.stack([_top_mean(novelty[:, None] + strength * learnt) for strength in _STRENGTHS])
+        least = -lowest_of(FEWEST_FOR_THRESHOLD, -normal)
+    else:  # With few images it rests on the highest, which may be a freak, or a defect that was overlooked.
+        foretold = -lowest_of(_FREAK * len(normal), -np.sort(normal)[:-1])
+        least = min(float(np.quantile(normal, 1 - FALSE_ALARMS, method="weibull")), foretold)
+    gap = float(np.quantile(defects, FALSE_ALARMS, method="lower")) - least if len(defects) else 0.0
+    return least + float(np.clip(gap / 2, _PAST_A_TIE, _PAST_A_TIE + _MOST_ROOM * normal.std()))
 
 
 def _top_mean(by_patch: np.ndarray) -> np.ndarray:

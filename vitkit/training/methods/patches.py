@@ -11,7 +11,6 @@ from ...features.probing import answers_for, class_means_of
 from ...heads.class_means import FEWEST_IN_A_MEAN
 from ...heads.features import join_each
 from ...heads.patches import FEWEST_FOR_THRESHOLD, PatchHead
-from ...heads.selection import cross_selected
 from .base import Fitted, Job, Method, Predictions
 
 _FOLDS = 5
@@ -33,16 +32,15 @@ class Patches(Method):
             return (patches for batch in encoder.batches(train.select(rows)) for patches in batch.summaries)
 
         head = PatchHead(len(classes), normal).fit(read, ids, folds)
-        model.set_patch_head(*map(torch.from_numpy, (*head.linear, head.usual.centroids)))
+        model.set_patch_head(*map(torch.from_numpy, (*head.linear, head.usual.metric, head.usual.centroids)))
         means = class_means_of(train, pooled)
         region = means.region() if means else None
         if (validation := job.data.splits.get("validation")) is not None:
             answers = answers_for(model, encoder, validation, "encoding validation")
             scored = Predictions.of_new("validation", validation, answers, model, region)
         else:
-            logits = cross_selected(head.candidates, groups), head.out_of_fold.logits
             distances = means.left_out_distances(pooled, groups) if means else None
-            scored = Predictions("cross-validation", train, *logits, distances)
+            scored = Predictions("cross-validation", train, head.left_out, head.left_out, distances)
         return Fitted(model, train, scored, head.temperature, region)
 
 
