@@ -13,7 +13,7 @@ _ALIKE = math.log(1.1)  # Shapes within this factor are stretched alike, so noth
 _FAR_APART = math.log(3)  # Past this, a round thing in one image is stretched beyond a long one in another.
 _WIDEST_CAMERA = math.log(1.8)
 _CLEAR = 4  # standard errors
-_USUAL_PATCHES, _MOST_PATCHES, _SIZED_IMAGES = 640, 1600, 16
+_USUAL_PATCHES, _MOST_PATCHES, _SIZED_IMAGES = 1024, 1600, 16
 _MOST_SCALING = 4  # of an image's area. Enlarging it more shows nothing new, and shrinking it more hides small defects.
 
 
