@@ -1,7 +1,11 @@
+import functools
 import os
 import socket
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import torch
@@ -26,6 +30,8 @@ def perturb(model, noise=0.1):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(noise * torch.randn_like(parameter))
+        for buffer in model.usual_patches.buffers() if getattr(model, "usual_patches", None) else ():
+            buffer.add_(noise * torch.randn_like(buffer))
     return model.eval()
 
 
@@ -115,3 +121,18 @@ def save_towers(folder, family):
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
     hf.ViTImageProcessor(size=16).save_pretrained(folder)
     return folder
+
+
+@contextmanager
+def hosting(folder):
+    """With no special headers. Yields its URL, and the requests that it has had."""
+    requests = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            requests.append(f"{self.command} {self.path}")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()

@@ -24,7 +24,8 @@ def test_imports_run_one_way():
 
 def test_the_loose_files_are_the_shipped_ones():
     assert {file.name for file in (ROOT / "vitkit").glob("*.py")} == {*SHIPPED, "__init__.py", "__main__.py"}
-    assert not siblings("architecture.py") and not siblings("vit.py")  # One needs no torch, the other nothing else.
+    assert siblings("architecture.py") == {"quantity.py"} and not siblings("quantity.py")  # They need no torch.
+    assert not siblings("vit.py")
 
 
 def test_each_entry_to_the_shipped_code_imports_all_that_it_needs_itself():

@@ -8,7 +8,7 @@ from helpers import counts, put
 
 from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
-from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL
+from vitkit.heads.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 
 def listed(root, rows, header=("file", "label")):
@@ -103,22 +103,60 @@ def test_rows_of_zeros_among_single_labels(tmp_path):
         assert (data.task, len(data.splits["train"])) == (MULTI_LABEL, 41)
 
 
+NUMBERS = {
+    "points": (["42.43", "40.1", "7.25", "9"], [42.43, 40.1, 7.25, 9], ""),
+    "commas": (["42,43", "40,1", "7,250"], [42.43, 40.1, 7.25], ""),
+    "commas that look like lists": (["1", "2", "3", "1,2", "2,3", "3,1"], [1, 2, 3, 1.2, 2.3, 3.1], ""),
+    "a unit": (["1.2 kg", "3.45kg", "2.1 kg", "0"], [1.2, 3.45, 2.1, 0], "kg"),
+    "percent": (["12,5 %", "3,25%", "100\u00a0%"], [12.5, 3.25, 100], "%"),
+    "signs": (["-1", "\u22122.5", "+.5", "1e-3"], [-1, -2.5, 0.5, 0.001], ""),
+    "thousands": (["$1,234.50", "$1,200", "$7.25"], [1234.5, 1200, 7.25], "$"),
+    "German thousands": (["1.234,5 €", "1.200 €", "1 300,25 €"], [1234.5, 1200, 1300.25], "€"),
+    "three decimals": (["1.234", "5.678", "2.125"], [1.234, 5.678, 2.125], ""),
+    "tenths that repeat": ([f"{i / 10}" for i in range(30)] * 5, [i / 10 for i in range(30)] * 5, ""),
+    "whole": ([str(100 + i) for i in range(12)], list(range(100, 112)), ""),
+}
+
+
+@pytest.mark.parametrize(("written", "meant", "unit"), NUMBERS.values(), ids=NUMBERS)
+def test_measurements_are_values(tmp_path, written, meant, unit):
+    path = listed(tmp_path, written, ("file", "weight"))
+    data = load_data(path)
+    assert (data.task, data.classes, data.unit) == (REGRESSION, ["weight"], unit)
+    assert data.splits["train"].values.tolist() == meant
+    assert len(counts(path, exact_labels=True)["train"]) == len(set(written))
+    assert len(counts(path, task="classification")["train"]) == len(set(written))
+    assert len(load_data(path, classes=written).classes) == len(set(written))
+
+
 @pytest.mark.parametrize(
-    "numbers",
+    ("written", "fault"),
     [
-        ["42.43", "40.1", "7.25", "9"],
-        ["42,43", "40,1", "7,25"],
-        ["1.2 kg", "3.45 kg", "2.1 kg"],
-        [f"{i / 10}" for i in range(30)] * 5,
-        [str(100 + i) for i in range(12)],
+        (["1,234", "2,500", "700"], r"0\.png has the value '1,234', which may be 1.234 or 1234"),
+        (["1.5", "2,5", "1.250"], r"2\.png has the value '1.250', which may be"),
+        (["1.5 kg", "900 g"], r"0\.png has the value '1.5 kg', and .*1\.png has '900 g'; write all in one unit"),
+        (["40%", "0.4"], "write all in one unit"),
+        (["1.5", "heavy"], r"1\.png has the value 'heavy', which is not one number"),
+        (["1.5", "2-3"], "not one number"),
+        (["1.5", "1.2.3"], "not one number"),
+        (["1.5", "1e99"], "past the limit"),
     ],
 )
-def test_measurements_are_not_classes(tmp_path, numbers):
-    path = listed(tmp_path, numbers, ("file", "weight"))
-    with pytest.raises(ValueError, match=r"the column 'weight' of .*list\.csv holds numbers"):
-        load_data(path)
-    assert counts(path, exact_labels=True) == {"train": Counter(numbers)}
-    assert set(load_data(path, classes=numbers).classes) == set(numbers)
+def test_a_doubtful_value_is_refused_by_name(tmp_path, written, fault):
+    with pytest.raises(ValueError, match=fault):
+        load_data(listed(tmp_path, written, ("file", "weight")), ReadOptions(task="regression"))
+
+
+@pytest.mark.parametrize("column", ["label", "whaleId", "serial_no"])
+def test_whole_numbers_that_may_be_ids_are_not_guessed_at(tmp_path, column):
+    path = listed(tmp_path, [str(100 + i) for i in range(12)], ("file", column))
+    with pytest.raises(ValueError, match=rf"the column '{column}' of .*list\.csv holds numbers.*--task regression"):
+        load_data(path, ReadOptions(label_column=column))
+
+
+def test_a_missing_value_is_left_out_and_minus_one_is_not(tmp_path):
+    data = load_data(listed(tmp_path, ["0", "1", "n/a", "-1"]), ReadOptions(task="regression"))
+    assert data.splits["train"].values.tolist() == [0, 1, -1] and list(data.ignored.values()) == ["no label"]
 
 
 def test_numbered_classes_are_classes(tmp_path):

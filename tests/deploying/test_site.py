@@ -1,16 +1,12 @@
 import csv
-import functools
 import json
 import os
 import shutil
-import threading
-from contextlib import contextmanager
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import torch
-from helpers import AWKWARD_NAMES, COLOURS, make_photos, picture, tiny_model
+from helpers import AWKWARD_NAMES, COLOURS, hosting, make_photos, picture, tiny_model
 
 import vitkit
 from vitkit.deploying import small_graph, web_runtime
@@ -24,21 +20,6 @@ from vitkit.heads.tasks import classification_of
 from vitkit.support.answers import STATUSES
 
 WIDE = {"hidden_size": 128, "intermediate_size": 512}
-
-
-@contextmanager
-def hosting(folder):
-    """With no special headers. Yields its URL, and the requests that it has had."""
-    requests = []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            requests.append(f"{self.command} {self.path}")
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +54,10 @@ def test_the_status_graph_follows_the_rule(problem_type, labels):
     pooled = 7 * (np.tile(means, (100, 1)) + 0.1 * rng.standard_normal((300, 32), np.float32))
     distances = KnownRegion(means, 0).distances(pooled)
     detector = OutOfDistribution.fit(task, logits, np.ones(300, bool), distances, 0.19)
-    region, least = KnownRegion(means, np.quantile(distances, 0.9)), np.quantile(task.confidence(logits), 0.3)
+    region, least = (
+        KnownRegion(means, np.quantile(distances, 0.9)),
+        np.quantile(task.confidence(logits), rng.random(labels)),
+    )
     found = []
     for abstainer in Abstainer(task, region, least, detector), Abstainer(task, region, least, None):
         session = open_session(status_graph(abstainer, config))

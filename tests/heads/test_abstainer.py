@@ -47,7 +47,7 @@ def test_a_saturated_score_is_not_enough_to_be_sure():
     world, ids = World(0), np.tile(np.arange(CLASSES), 50)
     assert 0.75 < world.share_sure(*world.answers(ids)) < 0.92
     for logits, x in world.answers(ids, scenes=np.roll(ids, 1)), world.answers(np.full_like(ids, CLASSES), scenes=ids):
-        assert (TASK.confidence(logits) >= world.abstainer.least_confidence).mean() > 0.5
+        assert (TASK.confidence(logits) >= world.abstainer.least_confidence[logits.argmax(1)]).mean() > 0.5
         assert world.share_sure(logits, x) < 0.05
 
 

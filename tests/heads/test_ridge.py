@@ -12,9 +12,9 @@ from vitkit.heads.features import unit_length
 from vitkit.heads.label_noise import judge_labels
 from vitkit.heads.ridge import Problem, Ridge, solve
 from vitkit.heads.selection import OutOfFold, cross_selected
-from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL, TASKS
+from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL
 
-each_task = pytest.mark.parametrize("task", TASKS, ids=["single-label", "multi-label"])
+each_task = pytest.mark.parametrize("task", [SINGLE_LABEL, MULTI_LABEL], ids=["single-label", "multi-label"])
 
 
 def normal(seed, *shape):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import accuracy_score, top_k_accuracy_score
 
-from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL, TASKS, classification_of
+from vitkit.heads.tasks import MULTI_LABEL, SINGLE_LABEL, TASKS, classification_of, task_for
 
 RNG = np.random.default_rng(0)
 LOGITS, IDS = 3 * RNG.standard_normal((200, 7)), RNG.integers(7, size=200)
@@ -46,11 +46,11 @@ def test_what_holds_for_every_task(task, labels):
 
 
 def test_another_problem_type_is_not_taken_for_classes():
-    assert [classification_of(SimpleNamespace(problem_type=task.problem_type.value)) for task in TASKS] == list(TASKS)
+    assert [task_for(task.problem_type) for task in TASKS] == list(TASKS)
     with pytest.raises(ValueError, match="regression"):
         classification_of(SimpleNamespace(problem_type="regression"))
 
 
 def test_heads_need_no_torch():
-    modules = ", ".join(f"vitkit.heads.{name}" for name in ("linear", "abstainer", "label_noise"))
+    modules = ", ".join(f"vitkit.heads.{name}" for name in ("linear", "abstainer", "label_noise", "patches", "values"))
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

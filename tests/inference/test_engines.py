@@ -30,6 +30,9 @@ ARCHITECTURES = {
     "DINOv3": {"rotary_base": 100.0, "gated_mlp": True, "hidden_act": "silu", "num_register_tokens": 1},
     "CLIP": {"norm_before_blocks": True, "hidden_act": "quick_gelu"},
     "oblong and grey": {"image_size": [12, 24], "patch_size": [4, 8], "num_channels": 1, "token_merging": [0, 2]},
+    "a patch head": {"patch_blocks": [1, 2], "num_register_tokens": 1},
+    "a root": {"num_labels": 1, "problem_type": "regression", "measured": {"root": 2, "least": 0.0}},
+    "grades": {"num_labels": 1, "problem_type": "regression", "measured": {"snaps": True, "least": -1, "most": 1}},
     "wide": {"hidden_size": 96, "intermediate_size": 128, "summary_head": True},
 } | {name: {"hidden_act": name} for name in ACTIVATIONS}
 

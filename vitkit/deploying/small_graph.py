@@ -1,7 +1,8 @@
 """The network as a graph that is quick to download.
 
 Its weights are stored in 8 bits, and become floats again as it loads. Rounding what flows through the layers too would
-need data to calibrate on, and would still cost accuracy.
+need data to calibrate on, and would still cost accuracy. Under a patch head they keep 16 bits, since to that head any
+rounding makes a patch look less usual.
 """
 
 import torch
@@ -43,6 +44,8 @@ class _SmallGraph(NetworkGraph):
         from onnx import TensorProto
 
         g, (outputs, inputs) = self.graph, weight.shape
+        if self._config.patch_blocks:
+            return g("Cast", weight.T.half(), to=TensorProto.FLOAT)
         run = max(length for length in range(1, _LONGEST_RUN + 1) if inputs % length == 0)
         runs = weight.T.reshape(-1, run, outputs)
         steps = (runs.abs().amax(1, keepdim=True) / _LEVELS).half().clamp(min=2**-24)

@@ -95,7 +95,10 @@ def _at_operating_points(job: Job, model: ViTForImageClassification, scored: Pre
     data, recall = job.data, job.settings.recall
     if not recall:
         return scored
-    shifts = fit_shifts(data.classification, scored.own_logits, _labels(data, scored), data.classes, recall)
+    both = scored.own_logits, scored.logits  # The first are the model's own, and the second the fairer.
+    shifts = np.maximum(
+        *(fit_shifts(data.classification, each, _labels(data, scored), data.classes, recall) for each in both)
+    )
     divide_logits(model, 1.0, shifts)
     model.config.operating_points = as_option(data.classes, recall, shifts)
     return replace(scored, logits=scored.logits + shifts, own_logits=scored.own_logits + shifts, plain_logits=None)

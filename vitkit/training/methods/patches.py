@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ import torch
 from ...data.holdout import assign_folds
 from ...features.probing import answers_for, class_means_of
 from ...heads.class_means import FEWEST_IN_A_MEAN
-from ...heads.features import join_each
 from ...heads.patches import FEWEST_FOR_THRESHOLD, PatchHead
 from .base import Fitted, Job, Method, Predictions
 
@@ -26,10 +26,15 @@ class Patches(Method):
         _require_enough(classes[normal], np.asarray(train.digests)[ids == normal], folds[ids == normal])
         model.config.patch_blocks = sorted({max(1, round(each * model.config.num_hidden_layers)) for each in _DEPTHS})
         model.config.normal_label, encoder = classes[normal], job.encoder()
-        (pooled,) = join_each(((batch.pooled,) for batch in encoder.batches(train)), len(train))
+        pooled = np.empty((len(train), model.config.pooled_width), np.float32)
 
         def read(rows: np.ndarray) -> Iterator[np.ndarray]:
-            return (patches for batch in encoder.batches(train.select(rows)) for patches in batch.summaries)
+            """It also fills in `pooled`. Another pass would encode again whatever the cache cannot hold."""
+            batches = encoder.batches(train.select(rows))
+            images = chain.from_iterable(zip(batch.pooled, batch.summaries, strict=True) for batch in batches)
+            for row, (vector, patches) in zip(rows, images, strict=True):
+                pooled[row] = vector
+                yield patches
 
         head = PatchHead(len(classes), normal).fit(read, ids, folds)
         model.set_patch_head(*map(torch.from_numpy, (*head.linear, head.usual.metric, head.usual.centroids)))
