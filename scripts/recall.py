@@ -14,8 +14,10 @@ import pandas as pd
 import torch
 from common import hardware
 from inspection import drawn, is_defect, table
+from sklearn.metrics import roc_auc_score
 
 import vitkit
+from vitkit.data.holdout import assign_folds
 from vitkit.data.preparation import prepare
 from vitkit.data.sources import load_data
 from vitkit.features.encoder import Encoder
@@ -23,6 +25,7 @@ from vitkit.formats.opening import open_model
 from vitkit.heads.linear import LinearHead
 from vitkit.heads.operating_points import fit_shifts
 from vitkit.heads.patches import PatchHead
+from vitkit.heads.selection import cross_selected
 from vitkit.heads.tasks import SINGLE_LABEL
 
 ASKED = 0.8, 0.9, 0.95
@@ -37,14 +40,18 @@ def encoded(pairs, first_draw, reads_patches):
     return Encoder(model, torch.device("cpu")).encode(images)
 
 
-def answers(features, ids, train, test, reads_patches):
-    """Left-out logits for the training photos, and the head's own for the test photos."""
+def answers(features, ids, train, images, test, reads_patches):
+    """Left-out logits for the training photos, as `train` makes them, and the head's own for the test photos."""
     if reads_patches:
         patches = features.summaries
-        head = PatchHead(2, 0).fit(lambda rows: patches[train[rows]], ids[train], np.arange(len(train)) % 5)
-        return head.left_out, head.decision_function(patches[row] for row in test)
-    head = LinearHead(SINGLE_LABEL).fit(features[train], SINGLE_LABEL.label_rows(ids[train], 2), train)
-    return head.out_of_fold.logits, head.decision_function(features[test])
+        head = PatchHead(2, 0).fit(
+            lambda rows: patches[train[rows]], ids[train], assign_folds(images, images.groups, 5, 0)
+        )
+        return [head.left_out], head.decision_function(patches[row] for row in test)
+    head = LinearHead(SINGLE_LABEL).fit(features[train], SINGLE_LABEL.label_rows(ids[train], 2), images.groups)
+    return [head.out_of_fold.logits, cross_selected(head.candidates, images.groups)], head.decision_function(
+        features[test]
+    )
 
 
 def main():
@@ -60,13 +67,20 @@ def main():
         features, ids = encoded(list(row_of), draws[0][0], args.normal), np.array(list(map(is_defect, row_of)), int)
         for each in draws:
             train, test = (np.array([row_of[pair] for pair in pairs]) for pairs in each)
-            left_out, logits = answers(features, ids, train, test, args.normal)
+            images = prepare(load_data(table(each[0]))).grouped("train")
+            left_out, logits = answers(features, ids, train, images, test, args.normal)
             for asked in ASKED:
-                shifts = fit_shifts(SINGLE_LABEL, left_out, np.eye(2)[ids[train]], ["good", "bad"], {"bad": asked})
+                rest = np.eye(2)[ids[train]], ["good", "bad"], {"bad": asked}
+                shifts = np.max([fit_shifts(SINGLE_LABEL, own, *rest) for own in left_out], axis=0)
                 said = (logits + shifts).argmax(1)
-                results.append((folder.name, asked, said[ids[test] == 1].mean(), said[ids[test] == 0].mean()))
+                shares = said[ids[test] == 1].mean(), said[ids[test] == 0].mean()
+                results.append((folder.name, asked, *shares, roc_auc_score(ids[test], logits[:, 1] - logits[:, 0])))
     print(hardware())
-    print(pd.DataFrame(results, columns=["set", "asked", "found", "false alarms"]).groupby(["set", "asked"]).mean())
+    print(
+        pd.DataFrame(results, columns=["set", "asked", "found", "false alarms", "auroc"])
+        .groupby(["set", "asked"])
+        .mean()
+    )
 
 
 if __name__ == "__main__":

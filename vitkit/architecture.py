@@ -16,7 +16,7 @@ FITTED_OPTIONS = "patch_blocks", "normal_label", "measured", "operating_points" 
 _ADDED_IN_FORMAT = dict.fromkeys(("summary_head", *_LATER_BACKBONE_OPTIONS), 2) | {"plain_head": 3}
 _ADDED_IN_FORMAT |= dict.fromkeys(FITTED_OPTIONS, 4)
 CENTROIDS = 64  # of each block that a patch head reads
-WHOLE_IMAGE_DISCOUNT = 1 / 3  # the share of its image's mean distance that a patch is forgiven, as under other light
+TOP_PATCHES = 5  # An image's logit from a patch head is the mean of this many patches'.
 ANOMALY = "anomaly"  # the second class of a model that has seen only normal images
 
 
@@ -36,11 +36,6 @@ def problem_type_of(config: Any) -> ProblemType:
     if config.problem_type is not None:
         return ProblemType(config.problem_type)
     return ProblemType.REGRESSION if config.num_labels == 1 else ProblemType.SINGLE_LABEL
-
-
-def top_count(patches: int) -> int:
-    """An image's logit from a patch head is the mean of this many of its patches' logits, the highest."""
-    return max(1, round(patches / 100))
 
 
 class Architecture:

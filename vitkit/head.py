@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .architecture import CENTROIDS, WHOLE_IMAGE_DISCOUNT, Architecture
+from .architecture import CENTROIDS, Architecture
 from .vit import Head
 
 ANSWERING_HEADS = "classifier", "distillation_classifier"
@@ -68,7 +68,6 @@ class UsualPatches(nn.Module):
         points, centroids = patches.float() @ self.metric.float(), self.centroids.float()
         nearest = (centroids.square().sum(-1)[:, None] - 2 * points @ centroids.transpose(1, 2)).amin(-1)
         distances = (points.square().sum(-1) + nearest) / patches.shape[-1]  # (batch, blocks, patches)
-        distances = distances - WHOLE_IMAGE_DISCOUNT * distances.mean(2, keepdim=True)
         return torch.cat([distances.transpose(1, 2).to(patches.dtype), patches.transpose(1, 2).flatten(2)], dim=2)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .architecture import Architecture, top_count
+from .architecture import TOP_PATCHES, Architecture
 from .head import PlainHead, Scaler, UsualPatches, join_heads, migrate_heads, new_head, split_heads
 from .preprocessor import Preprocessor
 from .vit import Block, Embeddings, Encoding, Merge, Summarise, Transformer, initialise, patch_grid, resize_positions
@@ -205,7 +205,7 @@ class Network(nn.Module):
         pooled = pooled.flatten(1)
         if self.usual_patches is not None:
             by_patch = self.patch_logits(summaries)
-            head_logits = by_patch.topk(top_count(by_patch.shape[1]), dim=1).values.mean(1, keepdim=True)
+            head_logits = by_patch.topk(min(TOP_PATCHES, by_patch.shape[1]), dim=1).values.mean(1, keepdim=True)
         else:
             features = self.head_features(pooled, summaries)
             inputs = (features,) if self.config.summary_head else features.split(self.config.pooled_size, dim=1)

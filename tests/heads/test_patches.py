@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from vitkit.heads.patches import PatchHead, Usual
 
-BLOCKS, PATCHES, WIDTH = 2, 250, 12
+BLOCKS, PATCHES, WIDTH = 2, 40, 12
 RNG = np.random.default_rng(0)
 TEXTURES, DEFECTS = 3 * RNG.standard_normal((6, BLOCKS, WIDTH)), np.eye(3, WIDTH) * [[0], [1], [1]]
 

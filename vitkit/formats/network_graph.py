@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..architecture import WHOLE_IMAGE_DISCOUNT, top_count
+from ..architecture import TOP_PATCHES
 from ..head import Scaler, UsualPatches
 from ..network import AttentionPool, Network
 from ..quantity import SNAPS, Quantity
@@ -270,11 +270,10 @@ class NetworkGraph:
         points = g("MatMul", patches, usual.metric)
         gaps = g("Add", g("MatMul", points, -2 * usual.centroids.mT), usual.centroids.square().sum(-1)[:, None])
         squares = g("Add", g("ReduceMin", gaps, [2]), g("ReduceSumSquare", points, [2]))
-        squares = g("Sub", squares, g("Mul", g("ReduceMean", squares, [1]), WHOLE_IMAGE_DISCOUNT))
         parts = g("Div", squares, float(self._width)), patches
         features = g("Concat", *(g("Reshape", g("Transpose", x, perm=[1, 0, 2]), [count, -1]) for x in parts), axis=1)
         by_patch = g("Add", g("MatMul", head.weight, g("Transpose", features)), head.bias[:, None])
-        return g("ReduceMean", g.several(2, "TopK", by_patch, [top_count(count)])[0], [1])
+        return g("ReduceMean", g.several(2, "TopK", by_patch, [min(TOP_PATCHES, count)])[0], [1])
 
     def _values(self, quantity: Quantity, outputs: Value) -> Value:
         """As `Quantity.values`."""

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from ..architecture import CENTROIDS, WHOLE_IMAGE_DISCOUNT, top_count
+from ..architecture import CENTROIDS, TOP_PATCHES
 from .calibration import fit_temperature
 from .class_means import FEWEST_IN_A_MEAN
 from .features import unit_gain
@@ -21,7 +21,6 @@ from .tasks import SINGLE_LABEL
 FALSE_ALARMS = 0.05
 FEWEST_FOR_THRESHOLD = round(1 / FALSE_ALARMS) - 1  # normal images: a new one passes the highest of n once in n + 1
 _SAMPLED_IMAGES, _SAMPLED_PATCHES, _ROUNDS = 200, 8000, 6  # of k-means
-_LAST_BLOCK_SHARE = 0.5  # The others count alike. Its patches say more of the whole image than of their own place.
 _PENALTY = 1.0
 _STRENGTH = 3.0  # of what the defects teach, in standard deviations of normal images' novelty
 _SHRINKAGE = 10.0  # A direction counts half once usual patches vary along it this many times as much as along others.
@@ -50,10 +49,9 @@ class Usual:
         return cls(metric, centroids @ metric)
 
     def distances(self, patches: np.ndarray) -> np.ndarray:
-        """(patches, blocks): the mean squared distance to the nearest centroid, less a share of their mean."""
+        """(patches, blocks): the mean squared distance to the nearest centroid."""
         points = patches @ self.metric
-        distances = (_gaps(points, self.centroids).min(-1) + np.square(points).sum(-1)).T / points.shape[-1]
-        return distances - WHOLE_IMAGE_DISCOUNT * distances.mean(0)
+        return (_gaps(points, self.centroids).min(-1) + np.square(points).sum(-1)).T / points.shape[-1]
 
 
 @dataclass
@@ -74,8 +72,7 @@ class PatchHead:
         is_normal, rows = ids == self.normal, np.arange(len(ids))
         sample, owners = _sample(read, rows[is_normal])
         self.usual = Usual.fit(sample, owners)
-        gains = 1 / self.usual.distances(sample).std(0).clip(1e-6)
-        gains[-1] *= _LAST_BLOCK_SHARE
+        gains = 1 / self.usual.distances(sample).std(0).clip(1e-6)  # The blocks count alike.
         outside = {fold: folds[owners] != fold for fold in np.unique(folds)}
         usual_without = {fold: Usual.fit(sample[:, kept], owners[kept]) for fold, kept in outside.items()}
 
@@ -83,7 +80,7 @@ class PatchHead:
         for patches, fold in zip(read(rows), folds, strict=True):
             patches = patches.astype(np.float32)
             novelties.append(usual_without[fold].distances(patches) @ gains)
-            oddest.append(patches[:, np.argsort(novelties[-1])[-top_count(patches.shape[1]) :]].mean(1).ravel())
+            oddest.append(patches[:, np.argsort(novelties[-1])[-TOP_PATCHES:]].mean(1).ravel())
         spread = max(_top_mean(np.array(novelties)[is_normal].T).std(), 1e-3)
         novelty = np.array(novelties) / spread  # (images, patches)
 
@@ -151,7 +148,7 @@ def _threshold(normal: np.ndarray, defects: np.ndarray) -> float:
 
 
 def _top_mean(by_patch: np.ndarray) -> np.ndarray:
-    return np.sort(by_patch, axis=0)[-top_count(len(by_patch)) :].mean(0)
+    return np.sort(by_patch, axis=0)[-TOP_PATCHES:].mean(0)
 
 
 def _side_by_side(patches: np.ndarray) -> np.ndarray:
