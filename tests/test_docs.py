@@ -27,6 +27,10 @@ STAND_INS = {
     "/shared/": "",
     "PHOTOS": "photos",
     "SETS/coffee": "leaves",
+    "test-parts/": "other-photos/",
+    "parts/": "photos/",
+    "--normal good": "--normal red",
+    "defect=": "blue=",
 }
 # Runs `vitkit serve`, fetches its page, and presses Ctrl+C.
 VISIT = """
@@ -85,6 +89,8 @@ def desk(trained, photos, base, forked, tmp_path):
         for i in range(5):
             picture(colour, 500 + i).save(folder / f"other-photos/{name}/{i}.png")
     shutil.copy(photos / "red/0.png", folder / "image.jpg")
+    grades = (f"{file},{list(COLOURS).index(file.parent.name)}" for file in folder.glob("photos/*/*"))
+    (folder / "grades.csv").write_text("\n".join(["file,grade", *grades]))
     published = folder / "lara2018/classification/dataset"
     (published / "leaf").mkdir(parents=True)
     for i in range(200):

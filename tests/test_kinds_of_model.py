@@ -85,6 +85,8 @@ def assert_as_predict(desk, kind, best, tolerance=1e-3):
 def test_a_normal_class_finds_marks_and_maps_them(cli, desk, kind, tmp_path):
     scores = cli("evaluate", desk / kind, desk / "new parts", "--report", tmp_path / "report.html")
     assert scores["auroc"] > 0.99 and scores["false_alarms"] <= 0.15 and scores["balanced_accuracy"] > 0.9
+    assert ("abstention" in scores) == (kind == "defects")
+    assert kind == "normal" or scores["abstention"]["per_class"]["crack"] == 1
     assert list(scores["per_class"]) == (["good", "anomaly"] if kind == "normal" else ["crack", "good"])
     assert "Found against false alarms" in (page := (tmp_path / "report.html").read_text()) and '"map": "data:' in page
     for seed in range(130, 134):

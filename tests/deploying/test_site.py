@@ -56,7 +56,7 @@ def test_the_status_graph_follows_the_rule(problem_type, labels):
     detector = OutOfDistribution.fit(task, logits, np.ones(300, bool), distances, 0.19)
     region, least = (
         KnownRegion(means, np.quantile(distances, 0.9)),
-        np.quantile(task.confidence(logits), rng.random(labels)),
+        np.quantile(task.confidence(logits), 0.5 * rng.random(labels)),
     )
     found = []
     for abstainer in Abstainer(task, region, least, detector), Abstainer(task, region, least, None):

@@ -52,7 +52,7 @@ def test_merged_tokens_give_their_heat_back_to_their_own_patches(changes):
 def test_overlay_puts_the_heat_where_the_model_looked():
     heat = torch.zeros(4, 4)
     heat[0, 3] = 1
-    drawn = np.asarray(overlay(Image.new("RGB", (800, 400)), heat, (0.25, 0, 0.75, 1))).sum(2)
+    drawn = np.asarray(overlay(Image.new("RGB", (800, 400)), heat, (0.25, 0, 0.75, 1), (0, 1))).sum(2)
     row, column = np.unravel_index(drawn[:, 200:600].argmax(), (400, 400))
     assert drawn.shape == (400, 800) and row < 100 and column >= 300
 

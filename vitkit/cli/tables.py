@@ -47,7 +47,7 @@ def summary(title: str, scores: Scores | None) -> list[str]:
         parts.append(f"AUROC {scores.auroc:.3f}")
     lines = [f"{title}: {', '.join(parts)}", *scores.notes()]
     if (sure := scores.abstention) and sure.count:
-        lines.append(f"{sure.answered:.0%} of the answers are sure: {accuracy(sure)}")
+        lines += [f"{sure.answered:.0%} of the answers are sure: {accuracy(sure)}", *sure.notes()]
     elif sure:
         lines.append("No answer is sure enough; train on more images, or with a lower --target-accuracy")
     return lines

@@ -172,7 +172,10 @@ class Scorecard:
             return Abstention(0.0, 0)
         accuracy, own_groups = float(right.mean()), None if groups is None else groups[is_sure]
         interval = grouped_interval(accuracy, len(right), own_groups)
-        return Abstention(len(right) / self.count, len(right), accuracy, interval)
+        truth = self.truth[np.flatnonzero(is_sure)]
+        sure, found = truth.sum(0), (truth * self.predicted[np.flatnonzero(is_sure)]).sum(0)
+        per_class = {self.classes[i]: float(found[i] / sure[i]) for i in np.flatnonzero(sure)}
+        return Abstention(len(right) / self.count, len(right), accuracy, interval, per_class=per_class)
 
     def _per_class(self) -> dict[str, ClassScores]:
         truth, predicted = self.truth, self.predicted

@@ -90,6 +90,13 @@ class Abstention:
     accuracy_interval: Interval | None = None
     unknown: float | None = None  # the share that are unlike any training image
     target_accuracy: float | None = None
+    per_class: dict[str, float] | None = (
+        None  # for each true class that has sure answers, the share of those that find it
+    )
+
+    def notes(self) -> list[str]:
+        name, share = min((self.per_class or {}).items(), key=lambda item: item[1], default=("", 1.0))
+        return [f"They are right least often for images of {name}: {share:.1%}."] if share < 1 else []
 
 
 @dataclass(frozen=True)
