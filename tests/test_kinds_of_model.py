@@ -121,7 +121,7 @@ def test_recall_holds_on_new_images_and_calibrate_moves_it_both_ways(cli, desk, 
     point = cli("calibrate", model, desk / "new faint")["operating_points"]["crack"]
     assert point["asked"] == 0.9 and vitkit.predict(model, desk / "faint").labels == before.labels
     said = cli("calibrate", model, desk / "new faint", "--recall", "crack=99%", text=True)
-    assert found(model) == 1 and "false alarms on" in said and "that needs 161" in cli.err
+    assert found(model) == 1 and "false alarms on" in said and "that needs 299" in cli.err
     assert "Set to find 99%" in (model / "README.md").read_text() and "90% of" not in (model / "README.md").read_text()
     vitkit.calibrate(model, desk / "new faint", recall={"crack": 0.05})
     assert found(usual) <= found(model) < 0.3

@@ -18,13 +18,13 @@ def answers(ids, seed, height=1.0):
     return height * labels + np.random.default_rng(seed).standard_normal(labels.shape), labels
 
 
-@pytest.mark.parametrize(("count", "recall"), [(3, 0.9), (10, 0.95), (20, 0.95), (32, 0.95), (200, 0.95), (50, 0.8)])
+@pytest.mark.parametrize(("count", "recall"), [(3, 0.9), (10, 0.95), (20, 0.95), (59, 0.95), (200, 0.95), (50, 0.8)])
 def test_the_recall_on_new_images_is_what_was_asked_and_not_far_more(count, recall):
     """With several labels an image, the true recall is known: the logit is normal, with a mean of 1."""
     draws = (answers(np.zeros(count, int), seed) for seed in range(300))
     found = np.array([norm.cdf(1 + fit_shifts(MULTI_LABEL, *each, CLASSES, {"a": recall})[0]) for each in draws])
     assert recall <= found.mean() < 1 - (1 - recall) / 8
-    assert count < examples_needed(recall) or (found >= recall).mean() > 0.75
+    assert count < examples_needed(recall) or (found >= recall).mean() > 0.92
 
 
 def test_several_classes_each_get_theirs_unless_they_cannot():

@@ -9,7 +9,7 @@ from ..support.text import first_few
 from .serialising import INLINE, from_dict
 
 Interval = tuple[float, float]  # of 95% confidence
-RECALL_ASSURANCE = 0.8  # the chance that an operating point finds at least what was asked
+RECALL_ASSURANCE = 0.95  # the chance that an operating point finds at least what was asked
 _LEFT_OUT = {
     "copies": "{} copies of training images are not scored.",
     "same_occasion": "{} images from the same groups as training images are not scored.",
