@@ -14,6 +14,8 @@ from PIL import Image
 
 import vitkit
 from vitkit import ViTForImageClassification
+from vitkit.formats.onnx_format import to_engine_graph
+from vitkit.formats.opening import note_precision, open_model
 from vitkit.serving.server import serving
 
 KINDS = "normal", "defects", "recall", "values"
@@ -123,7 +125,9 @@ def test_recall_holds_on_new_images_and_calibrate_moves_it_both_ways(cli, desk, 
     said = cli("calibrate", model, desk / "new faint", "--recall", "crack=99%", text=True)
     assert found(model) == 1 and "false alarms on" in said and "that needs 299" in cli.err
     assert "Set to find 99%" in (model / "README.md").read_text() and "90% of" not in (model / "README.md").read_text()
+    (model / "README.md").write_text("mine")
     vitkit.calibrate(model, desk / "new faint", recall={"crack": 0.05})
+    assert (model / "README.md").read_text() == "mine"
     assert found(usual) <= found(model) < 0.3
     for wrong, fault in (
         ("crack=95", "above 0 and below 1"),
@@ -131,6 +135,18 @@ def test_recall_holds_on_new_images_and_calibrate_moves_it_both_ways(cli, desk, 
         ("dent=0.9", "among crack"),
     ):
         assert fault in cli("calibrate", model, desk / "new faint", "--recall", wrong, fails=True)
+
+
+def test_optimizing_keeps_an_operating_point_and_int8_takes_a_new_one(desk, tmp_path):
+    fast = vitkit.optimize(
+        desk / "recall", desk / "faint", max_drop=5, time_limit=0.02, output=tmp_path / "fast"
+    ).output
+    assert vitkit.evaluate(fast, desk / "new faint").scores.operating_points["crack"].found >= 0.85
+    (fast / "model.onnx").write_bytes(to_engine_graph(open_model(fast)))
+    note_precision(fast, "int8")
+    vitkit.calibrate(fast, desk / "new faint", recall={"crack": 0.5})
+    by_graph, exact = (vitkit.predict(fast, desk / "faint", precision=each).labels for each in (None, "fp32"))
+    assert by_graph == exact != vitkit.predict(desk / "recall", desk / "faint").labels
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "lora", "epochs": 1}], ids=["head", "lora"])

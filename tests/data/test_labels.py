@@ -154,6 +154,12 @@ def test_whole_numbers_that_may_be_ids_are_not_guessed_at(tmp_path, column):
         load_data(path, ReadOptions(label_column=column))
 
 
+def test_lists_of_numbered_classes_stay_lists(tmp_path):
+    pairs = ["1", "2", "3", "1,2", "2,3"]
+    assert load_data(listed(tmp_path, pairs)).task is MULTI_LABEL
+    assert load_data(listed(tmp_path, [*pairs, "1,2,3"], ("file", "attributes"))).task is MULTI_LABEL
+
+
 def test_a_missing_value_is_left_out_and_minus_one_is_not(tmp_path):
     data = load_data(listed(tmp_path, ["0", "1", "n/a", "-1"]), ReadOptions(task="regression"))
     assert data.splits["train"].values.tolist() == [0, 1, -1] and list(data.ignored.values()) == ["no label"]

@@ -126,7 +126,7 @@ def leave_out_unlabelled_images(data: LabelledData) -> None:
 def pool_as_anomaly(data: LabelledData, classes: Collection[str]) -> None:
     """For a model that has learnt only what is normal, whatever else an image is called is its other class."""
     if others := [name for name in data.classes if name not in classes]:
-        logger.info(f"counting {first_few(others)} as {ANOMALY}")
+        logger.warning(f"counting {first_few(others)} as {ANOMALY}")
         _rename(data, {name: ANOMALY if name in others else name for name in data.classes})
 
 

@@ -16,6 +16,7 @@ from .splits import LabelledData, words_of
 
 _STAND_IN_NAME = "value"  # where the labels are in no column
 _MOST_GRADES, _FEWEST_WHOLE = 20, 10
+_LONGEST = 64  # characters
 _LARGEST = 1e30  # A model answers in float32.
 _WRITTEN = re.compile(
     r"(?P<sign>[+-]?)(?P<currency>[$€£¥]?) ?(?P<digits>[.,]?\d(?:[\d.,]|[ '](?=\d{3}))*)(?P<power>e[+-]?\d{1,3})?"
@@ -41,6 +42,8 @@ class Written(NamedTuple):
 
 def as_written(text: str) -> Written | None:
     """None unless it is a number, perhaps with a unit."""
+    if len(text) > _LONGEST:
+        return None
     found = _WRITTEN.fullmatch(unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip())
     if found is None or (found["currency"] and found["unit"]):
         return None
@@ -103,17 +106,14 @@ def describe_values(data: LabelledData) -> dict[str, float] | None:
     values = [split.values for split in data.splits.values() if split.values is not None]
     if not values:
         return None
-    return dict(
-        zip(("least", "median", "most"), np.quantile(np.concatenate(values), [0, 0.5, 1]).tolist(), strict=True)
-    )
+    least, median, most = np.quantile(np.concatenate(values), [0, 0.5, 1]).tolist()
+    return {"least": least, "median": median, "most": most}
 
 
 def suggest_regression(classes: Collection[str]) -> None:
     numbers = numbers_among(classes)
     if 2 < len(numbers) == len(classes) and len({written.unit for written in numbers.values()}) == 1:
-        logger.info(
-            "the classes are numbers; if they are grades or amounts, --task regression makes use of their order"
-        )
+        logger.info("the classes are numbers; if they are grades or amounts, --task regression uses their order")
 
 
 def _label_column(data: LabelledData) -> tuple[str, str]:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtr
 
-from ..results.scores import RECALL_ASSURANCE, examples_needed
+from ..results.scores import examples_needed
 from ..support.text import first_few
 from .tasks import Classification
 
+_ASSURANCE = 0.8
 _ROUNDS, _PAST_A_TIE, _TAIL_EXAMPLES = 100, 1e-3, 5
 
 
@@ -36,10 +37,12 @@ def fit_shifts(
 
 
 def _floor(leads: np.ndarray, recall: float) -> float:
-    """What that share of new images will pass, for `RECALL_ASSURANCE` of all the samples that these might have been."""
-    leads, count = np.sort(leads), len(leads)
-    rank = np.searchsorted(bdtr(np.arange(count + 1), count, 1 - recall), 1 - RECALL_ASSURANCE)
-    return float(leads[rank - 1]) if rank else lowest_of(examples_needed(recall), leads)
+    """What that share of new images will pass, in `_ASSURANCE` of all the samples that these might have been."""
+    count, needed = len(leads), examples_needed(recall)
+    if count < needed:
+        return lowest_of(needed, leads)
+    rank = np.searchsorted(bdtr(np.arange(count + 1), count, 1 - recall), 1 - _ASSURANCE)
+    return float(np.sort(leads)[rank - 1])
 
 
 def lowest_of(count: int, few: np.ndarray) -> float:

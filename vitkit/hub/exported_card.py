@@ -23,11 +23,11 @@ def copy_card(source: str | Path, folder: Path) -> None:
     copy_scores(source, folder)
 
 
-def restate_results(source: str | Path, folder: Path, scores: Scores) -> None:
+def restate_results(source: str | Path, folder: Path, scores: Scores, in_card: bool) -> None:
     """For a copy of the model with other operating points, and so with other answers."""
     stored = StoredScores.of(scores)
     stored.save(folder)
-    if content := read_card(source):
+    if in_card and (content := read_card(source)):
         card = Card.parse(content)
         said = (
             f"Its operating points were fitted to {scores.count} images. Its accuracy on them is {scores.accuracy:.1%}."

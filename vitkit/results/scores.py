@@ -9,7 +9,6 @@ from ..support.text import first_few
 from .serialising import INLINE, from_dict
 
 Interval = tuple[float, float]  # of 95% confidence
-RECALL_ASSURANCE = 0.95  # the chance that an operating point finds at least what was asked
 _LEFT_OUT = {
     "copies": "{} copies of training images are not scored.",
     "same_occasion": "{} images from the same groups as training images are not scored.",
@@ -35,8 +34,8 @@ def wilson_interval(right: float, count: float) -> Interval:
 
 
 def examples_needed(recall: float) -> int:
-    """With this many, the lowest of their scores is low enough for a threshold."""
-    return math.ceil(math.log(1 - RECALL_ASSURANCE) / math.log(recall))
+    """In 19 samples of 20 that are this large, the lowest score is low enough for a threshold."""
+    return math.ceil(math.log(0.05) / math.log(recall))
 
 
 @dataclass(frozen=True)

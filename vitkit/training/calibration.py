@@ -35,7 +35,7 @@ from ..repository import ADAPTER_CONFIG, find_file, keep_records_at_home, read_c
 from ..results.learning import Calibration
 from ..results.scores import Basis
 from ..support.outputs import output_folder
-from ..support.ownership import INT8_GRAPH, MODEL_FILES, TRAINING_SET, owned_in_folder
+from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, TRAINING_SET, owned_in_folder
 from ..support.text import first_few
 from .methods.tuning import divide_logits
 
@@ -81,7 +81,10 @@ class Calibrator:
                 if not in_place:
                     copy_card(self.model, draft)
                 if self.recall and result.scores:
-                    restate_results(self.model, draft, result.scores)
+                    is_users = in_place and (output / CARD).exists() and CARD not in owned_in_folder(output)
+                    restate_results(self.model, draft, result.scores, in_card=not is_users)
+                    if is_users:
+                        logger.warning(f"{output / CARD} has been edited, so it keeps its old scores; correct them")
             keep_records_at_home(output)
         return replace(result, output=output)
 
