@@ -144,7 +144,7 @@ def test_optimizing_keeps_an_operating_point_and_int8_takes_a_new_one(desk, tmp_
     assert vitkit.evaluate(fast, desk / "new faint").scores.operating_points["crack"].found >= 0.85
     (fast / "model.onnx").write_bytes(to_engine_graph(open_model(fast)))
     note_precision(fast, "int8")
-    vitkit.calibrate(fast, desk / "new faint", recall={"crack": 0.5})
+    fast = vitkit.calibrate(fast, desk / "new faint", recall={"crack": 0.5}, output=tmp_path / "moved").output
     by_graph, exact = (vitkit.predict(fast, desk / "faint", precision=each).labels for each in (None, "fp32"))
     assert by_graph == exact != vitkit.predict(desk / "recall", desk / "faint").labels
 

@@ -8,7 +8,8 @@ import numpy as np
 
 COVERAGE = 0.9  # of an interval
 ROOTS = 1, 2, 4
-SNAPS = 2  # Each draws a value nearer to a whole number, and keeps the order of any two.
+SNAPS = 2  # Each draws a value nearer to a whole number.
+SNAPPED_SHARE = 0.9  # The rest keeps the order of any two values, so that errors do not tie at a whole grade.
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,11 @@ class Quantity:
 
     def values(self, outputs: Any, library: Any = np) -> Any:
         """`library` is numpy or torch, whichever the head's outputs are of."""
-        values = self.unscaled(outputs)
-        for _ in range(SNAPS if self.snaps else 0):
-            values = values - library.sin(math.tau * values) / math.tau
+        values = snapped = self.unscaled(outputs)
+        if self.snaps:
+            for _ in range(SNAPS):
+                snapped = snapped - library.sin(math.tau * snapped) / math.tau
+            values = values + SNAPPED_SHARE * (snapped - values)
         return values if self.least is self.most is None else values.clip(self.least, self.most)
 
     def intervals(self, values: np.ndarray) -> np.ndarray:

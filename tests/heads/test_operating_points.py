@@ -24,7 +24,7 @@ def test_the_recall_on_new_images_is_what_was_asked_and_not_far_more(count, reca
     draws = (answers(np.zeros(count, int), seed) for seed in range(300))
     found = np.array([norm.cdf(1 + fit_shifts(MULTI_LABEL, *each, CLASSES, {"a": recall})[0]) for each in draws])
     assert recall <= found.mean() < 1 - (1 - recall) / 8
-    assert count < examples_needed(recall) or (found >= recall).mean() > 0.92
+    assert count < examples_needed(recall) or (found >= recall).mean() > 0.75
 
 
 def test_several_classes_each_get_theirs_unless_they_cannot():

@@ -38,6 +38,16 @@ def test_it_finds_the_scale_and_its_interval_holds_nine_in_ten(amount, expected)
     assert (low <= said).all() and (said <= high).all() and (low.min() >= 0) == (truth.min() >= 0)
 
 
+def test_the_interval_of_hard_grades_is_no_wider_than_it_need_be():
+    def graded(count, seed):
+        features, hidden = images(count, seed)
+        return features, (hidden + 2 + 0.45 * np.random.default_rng(seed + 9).standard_normal(count)).round().clip(0, 4)
+
+    head, (new, truth) = fitted(*graded(400, 0)), graded(2000, 1)
+    low, high = head.quantity.intervals(head.decision_function(new)[:, 0]).T
+    assert head.quantity.snaps and 0.86 < ((low <= truth) & (truth <= high)).mean() < 0.94
+
+
 def test_left_out_answers_leave_out_the_whole_group():
     features, _ = images(40, 0)
     noise, rows = np.random.default_rng(5).standard_normal(40).repeat(8)[:, None], np.arange(320)

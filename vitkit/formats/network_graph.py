@@ -13,7 +13,7 @@ from torch import nn
 from ..architecture import TOP_PATCHES
 from ..head import Scaler, UsualPatches
 from ..network import AttentionPool, Network
-from ..quantity import SNAPS, Quantity
+from ..quantity import SNAPPED_SHARE, SNAPS, Quantity
 from ..vit import Block, Residual, patch_grid, resize_positions
 from .graph import Graph, Value
 
@@ -278,9 +278,11 @@ class NetworkGraph:
     def _values(self, quantity: Quantity, outputs: Value) -> Value:
         """As `Quantity.values`."""
         g = self.graph
-        values = outputs if quantity.root == 1 else g("Pow", g("Relu", outputs), float(quantity.root))
-        for _ in range(SNAPS if quantity.snaps else 0):
-            values = g("Sub", values, g("Div", g("Sin", g("Mul", values, math.tau)), math.tau))
+        values = snapped = outputs if quantity.root == 1 else g("Pow", g("Relu", outputs), float(quantity.root))
+        if quantity.snaps:
+            for _ in range(SNAPS):
+                snapped = g("Sub", snapped, g("Div", g("Sin", g("Mul", snapped, math.tau)), math.tau))
+            values = g("Add", values, g("Mul", g("Sub", snapped, values), SNAPPED_SHARE))
         return g("Clip", values, *map(float, quantity.bounds))
 
     def _head(self, head: Any, pooled: Value) -> Value:

@@ -158,7 +158,7 @@ class Errors:
     def headline(self) -> str:
         mae, low, high, median = map(figure, (self.mae, *self.mae_interval, self.median_mae))
         return (
-            f"mean absolute error {mae} on {self.count} images (95% interval {low} to {high}; "
+            f"mean absolute error of {mae} on {self.count} images (95% interval {low} to {high}; "
             f"always answering the median gives {median})"
         )
 
