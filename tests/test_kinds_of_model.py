@@ -178,14 +178,15 @@ def test_a_column_of_measurements_trains_a_regression(cli, desk, tmp_path):
     assert "are in g, and the model's in %" in cli("evaluate", desk / "values", tmp_path / "grams.csv", fails=True)
 
 
-def test_review_finds_a_slipped_decimal_point(cli, desk, base, tmp_path):
+@pytest.mark.parametrize("factor", [10, 1000])
+def test_review_finds_a_slipped_decimal_point(cli, desk, base, tmp_path, factor):
     folder = shutil.copytree(desk / "leaves", tmp_path / "leaves")
     lines = (folder / "labels.csv").read_text().splitlines()
-    lines[1] = lines[1].replace(",", "")
+    lines[1] = lines[1].replace(",", "").replace(" %", f"{factor}"[2:] + " %")
     (folder / "labels.csv").write_text("\n".join(lines))
     found = cli("review", folder, "--model", base, "--report", tmp_path / "review.html")
     first = found["label_issues"][0]
-    assert first["path"].endswith("/0.png") and first["suggested"] == pytest.approx(first["label"] / 10, rel=0.3)
+    assert first["path"].endswith("/0.png") and first["suggested"] == pytest.approx(first["label"] / factor, rel=0.3)
     assert found["doubtful_labels"] == 1 and "0.png" in (tmp_path / "review.html").read_text()
 
 

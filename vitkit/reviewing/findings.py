@@ -169,18 +169,19 @@ def _judge_values(
 ) -> tuple[Estimates, list[float]]:
     """Their left-out estimates, and the chance that each is wrong.
 
-    A slip of the decimal point would mislead the head about every other image, so it is fitted again without those.
+    A slip of the decimal point would mislead the head about every other image. So the first fit reins in the most
+    extreme values, and the second those that the first finds wrong.
     """
     values, groups, rows = REGRESSION.labels(images, ()), np.asarray(images.groups), np.arange(len(images))
     if len(values) < FEWEST_VALUES or not np.ptp(values):
         raise ValueError(f"{source} has too few values to compare; give {FEWEST_VALUES} or more, not all the same")
-    trusted = values
+    spared = 1 + len(values) // 50
+    trusted = values.clip(*np.sort(values, axis=0)[[spared, -1 - spared]])
     for _ in range(2):
-        head = ValueHead(unit).fit(features, trusted, groups, rows)
+        head = ValueHead(unit).fit(features, trusted if np.ptp(trusted) else values, groups, rows)
         left_out = head.out_of_fold.logits
         chances = chance_of_slip(head.quantity, left_out, values)
-        mended = np.where(chances[:, None] > DOUBTFUL, left_out, values)
-        trusted = mended if np.ptp(mended) else values
+        trusted = np.where(chances[:, None] > DOUBTFUL, left_out, values)
     return Estimates(images, left_out[:, 0], head.quantity, Basis()), chances.tolist()
 
 
