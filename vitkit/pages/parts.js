@@ -107,6 +107,7 @@ function answer(record, multiLabel = false) {
 function estimate({ label, value, interval }) {
   const figure = (number) => (Math.abs(number) < 1000 ? Number(number.toPrecision(4)) : Math.round(number));
   const said = element("div", { className: "guess applies" }, element("span", {}, label), element("span", { className: "number" }, figure(value)));
+  said.style.setProperty("--score", "0%"); // A value has no bar.
   return element("div", { className: "answer" }, said, element("div", { className: "note" }, `90% interval ${interval.map(figure).join(" to ")}`));
 }
 
