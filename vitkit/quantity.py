@@ -30,8 +30,8 @@ class Quantity:
         return -math.inf if self.least is None else self.least, math.inf if self.most is None else self.most
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
-        """On the head's scale."""
-        return values ** (1 / self.root)
+        """On the head's scale. A value that the head was not fitted to may be negative."""
+        return np.sign(values) * abs(values) ** (1 / self.root)
 
     def unscaled(self, outputs: Any) -> Any:
         return outputs if self.root == 1 else outputs.clip(0) ** self.root

@@ -3,6 +3,7 @@ import pytest
 
 from vitkit.heads.features import Features
 from vitkit.heads.values import ValueHead, chance_of_slip
+from vitkit.quantity import Quantity
 
 AMOUNTS = {
     "signed": (lambda x: 5 * x, {"root": 1, "least": None}),
@@ -63,3 +64,9 @@ def test_a_slip_stands_out_from_ordinary_errors():
         3,
         7,
     ]
+
+
+def test_a_negative_slip_stands_out_on_a_scale_of_roots():
+    values = np.linspace(1, 100, 50)[:, None]
+    left_out, values[7] = 1.02 * values, -40
+    assert np.flatnonzero(chance_of_slip(Quantity(root=2, least=0), left_out, values) > 0.5).tolist() == [7]
