@@ -15,7 +15,7 @@ logger = logging.getLogger("vitkit")
 
 
 def merge_spellings(data: LabelledData, classes: Collection[str]) -> None:
-    learned = _counts(data.learned_splits)
+    learned = label_counts(data.learned_splits)
     chosen = preferred_spellings({name: learned[name] for name in data.classes}, classes)
     changes = [f"{name!r} as {spelling!r}" for name, spelling in chosen.items() if name != spelling]
     if changes:
@@ -25,7 +25,7 @@ def merge_spellings(data: LabelledData, classes: Collection[str]) -> None:
 
 def clear_placeholders(data: LabelledData, classes: Collection[str]) -> None:
     """An image whose only label is such as "unlabelled" then has None."""
-    learned = _counts(data.learned_splits).keys()
+    learned = label_counts(data.learned_splits).keys()
     found = placeholders(data.classes, learned, classes)
     if not found:
         return
@@ -130,5 +130,5 @@ def pool_as_anomaly(data: LabelledData, classes: Collection[str]) -> None:
         _rename(data, {name: ANOMALY if name in others else name for name in data.classes})
 
 
-def _counts(splits: Iterable[Split]) -> Counter[str]:
+def label_counts(splits: Iterable[Split]) -> Counter[str]:
     return Counter(name for split in splits for names in split.labels for name in names or ())

@@ -4,7 +4,6 @@ import logging
 import math
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..support.text import first_few
+from .labels import label_counts
 from .splits import LabelledData, words_of
 
 _STAND_IN_NAME = "value"  # where the labels are in no column
@@ -61,7 +61,7 @@ def numbers_among(names: Iterable[str]) -> dict[str, Written]:
 
 def are_measurements(data: LabelledData, classes: Collection[str]) -> bool:
     """Weights and prices would each become a class of an image or two. A model's `classes` are never measurements."""
-    counts = Counter(name for split in data.learned_splits for names in split.labels for name in names or ())
+    counts = label_counts(data.learned_splits)
     numbers = numbers_among(name for name in counts if name not in classes)
     source, column = _label_column(data)
     if (data.layout and not source) or len(numbers) < 0.8 * len(counts):

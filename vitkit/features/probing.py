@@ -42,11 +42,11 @@ class HeadData:
         more = [(self.pseudo_labelled[0], "whole")] if self.pseudo_labelled else []
         return [(self.images, view) for view in self.views] + more
 
-    @property
+    @cached_property
     def groups(self) -> np.ndarray:
         return np.concatenate([np.asarray(images.groups) for images, _ in self.parts])
 
-    @property
+    @cached_property
     def scored(self) -> np.ndarray:
         return np.arange(len(self.images)) if self.scores_all else rows_to_score(len(self.images), len(self.classes))
 

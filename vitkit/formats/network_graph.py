@@ -61,10 +61,10 @@ class NetworkGraph:
         self.graph.output("tokens", tokens.values, (1, tokens.length, self._width))
 
     def give_summaries(self, first_block: int = 0) -> None:
-        shape = 1, len(self._states) - 1 - first_block, self._config.summary_count, self._width
         if self._config.patch_blocks:
             self.graph.output("summaries", self._each_patch(), (1, *self._config.summary_shape))
         else:
+            shape = 1, len(self._states) - 1 - first_block, self._config.summary_count, self._width
             self.graph.output("summaries", self._summaries(first_block), shape)
 
     def give_logits(self) -> None:

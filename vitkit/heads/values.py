@@ -85,14 +85,18 @@ def scales_for(values: np.ndarray, unit: str) -> list[Quantity]:
 
 def margin_for(quantity: Quantity, left_out: np.ndarray, values: np.ndarray) -> float:
     """By conformal prediction: a new image's error is as likely as any of these to be among the largest."""
-    errors = np.sort(abs(quantity.scaled(left_out) - quantity.scaled(values)).ravel())
+    errors = np.sort(_scaled_errors(quantity, left_out, values))
     return float(errors[min(math.ceil(COVERAGE * (len(errors) + 1)), len(errors)) - 1])
 
 
 def chance_of_slip(quantity: Quantity, left_out: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Per image, that its value is wrong: about one in twenty may be, and is then as far off as any two values are."""
-    errors = abs(quantity.scaled(left_out) - quantity.scaled(values)).ravel()
+    errors = _scaled_errors(quantity, left_out, values)
     any_two = np.ptp(np.quantile(quantity.scaled(values), [0.05, 0.95])) / 2 or errors.max()
     usual = min(max(np.quantile(errors, 0.8) / math.log(5), 1e-3 * any_two), any_two / 2)  # Both are Laplace's scales.
     log_odds = math.log(usual / any_two / 19) + errors * (1 / usual - 1 / any_two)
     return 1 / (1 + np.exp(-log_odds))
+
+
+def _scaled_errors(quantity: Quantity, left_out: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return abs(quantity.scaled(left_out) - quantity.scaled(values)).ravel()

@@ -83,7 +83,7 @@ def _without_known(pool: Split, known: set[int]) -> Split:
 
 
 def _names(model: str, data: LabelledData) -> ClassNames | None:
-    can_read = data.named_classes and not data.classification.is_multi_label and are_words(data.classes)
+    can_read = data.named_classes and not data.task.is_multi_label and are_words(data.classes)
     return ClassNames(model, data.classes) if can_read and has_text_tower(model) else None
 
 

@@ -53,16 +53,17 @@ def save_run(
     scorecard = known = None
     if scored is not None:
         basis = replace(inputs.basis, scored_by=scored.how, teacher_caveat=scored.teacher_caveat)
+        labels = dense(data.task.labels(scored.split, data.classes))
         result.near_duplicates, result.has_test_split = inputs.near_duplicates, inputs.has_test_split
-        result.doubtful_labels = None if settings.normal else _doubtful_labels(data, fitted, scored)
-        scored, abstainer = _at_operating_points(job, fitted.model, scored), None
+        result.doubtful_labels = None if settings.normal else _doubtful_labels(data, fitted, scored, labels)
+        scored, abstainer = _at_operating_points(job, fitted.model, scored, labels), None
         if data.task is REGRESSION:
             result.errors = Estimates(scored.split, scored.logits[:, 0], fitted.model.config.quantity, basis).errors
         elif list(scored.split.counts()) == [settings.normal]:
-            result.alarms = _false_alarms(job, scored, basis)
+            result.alarms = _false_alarms(job, scored, labels, basis)
         else:
-            scorecard, abstainer = Scorecard.of(fitted.model.config), _abstainer(job, fitted, scored)
-            result.scores = _scores(job, scored, scorecard, abstainer, basis)
+            scorecard, abstainer = Scorecard.of(fitted.model.config), _abstainer(job, fitted, scored, labels)
+            result.scores = _scores(job, scored, labels, scorecard, abstainer, basis)
             for caveat in result.scores.caveats():
                 logger.warning(caveat)
         assert fitted.trained_on is not None
@@ -86,32 +87,30 @@ def save_run(
     return result
 
 
-def _labels(data: LabelledData, scored: Predictions) -> np.ndarray:
-    return dense(data.task.labels(scored.split, data.classes))
-
-
-def _at_operating_points(job: Job, model: ViTForImageClassification, scored: Predictions) -> Predictions:
+def _at_operating_points(
+    job: Job, model: ViTForImageClassification, scored: Predictions, labels: np.ndarray
+) -> Predictions:
     """The model is changed in place. Its plain head then has no score, since the shifts were not fitted to that."""
     data, recall = job.data, job.settings.recall
     if not recall:
         return scored
     both = scored.own_logits, scored.logits  # The first are the model's own, and the second the fairer.
-    shifts = np.maximum(
-        *(fit_shifts(data.classification, each, _labels(data, scored), data.classes, recall) for each in both)
-    )
+    shifts = np.maximum(*(fit_shifts(data.classification, each, labels, data.classes, recall) for each in both))
     divide_logits(model, 1.0, shifts)
     model.config.operating_points = as_option(data.classes, recall, shifts)
     return replace(scored, logits=scored.logits + shifts, own_logits=scored.own_logits + shifts, plain_logits=None)
 
 
-def _false_alarms(job: Job, scored: Predictions, basis: Basis) -> FalseAlarms:
-    accuracy = job.data.classification.accuracy(scored.logits, _labels(job.data, scored))
+def _false_alarms(job: Job, scored: Predictions, labels: np.ndarray, basis: Basis) -> FalseAlarms:
+    accuracy = job.data.classification.accuracy(scored.logits, labels)
     aim = min([FALSE_ALARMS, *(1 - share for share in (job.settings.recall or {}).values())])
     return FalseAlarms(1 - accuracy, len(scored.split), aim, basis)
 
 
-def _scores(job: Job, scored: Predictions, scorecard: Scorecard, abstainer: Abstainer | None, basis: Basis) -> Scores:
-    groups, plain, labels = scored.split.groups, scored.plain_logits, _labels(job.data, scored)
+def _scores(
+    job: Job, scored: Predictions, labels: np.ndarray, scorecard: Scorecard, abstainer: Abstainer | None, basis: Basis
+) -> Scores:
+    groups, plain = scored.split.groups, scored.plain_logits
     scorecard.add(scored.logits, labels)
     is_sure = abstainer.is_sure(scored.logits, scored.distances) if abstainer else np.zeros(len(labels), bool)
     return replace(
@@ -122,19 +121,19 @@ def _scores(job: Job, scored: Predictions, scorecard: Scorecard, abstainer: Abst
     )
 
 
-def _doubtful_labels(data: LabelledData, fitted: Fitted, scored: Predictions) -> int:
+def _doubtful_labels(data: LabelledData, fitted: Fitted, scored: Predictions, labels: np.ndarray) -> int:
     if quantity := fitted.model.config.quantity:
-        chances = chance_of_slip(quantity, scored.logits, _labels(data, scored))
+        chances = chance_of_slip(quantity, scored.logits, labels)
     else:
-        chances = chance_wrong(scored.logits, _labels(data, scored), data.classification)
+        chances = chance_wrong(scored.logits, labels, data.classification)
     are_unchecked = np.array([file not in data.checked for file in scored.split.file_names()])
     return int(((chances > DOUBTFUL) & are_unchecked).sum())
 
 
-def _abstainer(job: Job, fitted: Fitted, scored: Predictions) -> Abstainer | None:
+def _abstainer(job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray) -> Abstainer | None:
     if fitted.region is None:
         return None
-    task, labels, target = job.data.classification, _labels(job.data, scored), job.settings.target_accuracy
+    task, target = job.data.classification, job.settings.target_accuracy
     return Abstainer.fit(task, fitted.region, scored.own_logits, labels, scored.distances, target)
 
 

@@ -148,9 +148,11 @@ def names_in(cell: Any, separator: str = "none") -> Labels | None:
 
 def _are_numbers(cells: set[str], column: str) -> bool:
     """With a decimal comma or a unit. In a column named for labels, 1,3 may rather be two classes; 3,3 and 1,05 not."""
+    if not any("," in cell or " " in cell for cell in cells):
+        return False
     others = cells - numbers_among(cells).keys()
     has_lists = any(re.search(r"\d[,;|]\s*\d", cell) for cell in others)
-    if has_lists or len(others) > 0.2 * len(cells) or not any("," in cell or " " in cell for cell in cells):
+    if has_lists or len(others) > 0.2 * len(cells):
         return False
     are_no_pairs = any(re.search(r"^(\d+),\1$|,0\d|[^\d, ]", cell) for cell in cells)
     return are_no_pairs or not is_named(column, "label|class|category|target|tag")

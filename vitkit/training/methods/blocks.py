@@ -112,9 +112,7 @@ class Tuner:
         return Fitted(model, self.train, scored, temperature, region)
 
     def _data(self, images: Split, views: Sequence[str]) -> HeadData:
-        return HeadData(
-            images, self.job.data.classes, self.job.data.classification, views, self.job.recipe.balance_classes
-        )
+        return HeadData(images, self.job.data.classes, self.job.data.task, views, self.job.recipe.balance_classes)
 
     def _tuned(self, train: Split, title: str) -> Probe:
         """A backbone that is tuned on these images, with an uncalibrated head."""

@@ -51,7 +51,7 @@ def start_from_fitted_head(job: Job, train: Split) -> None:
     model = job.model
     if model.was_given_new_head and model.config.head_hidden_size is None:
         images = train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
-        data = HeadData(images, job.data.classes, job.data.classification, balance=job.recipe.balance_classes)
+        data = HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
         fit_starting_head(job.encoder(), data)
 
 
