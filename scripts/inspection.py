@@ -70,8 +70,8 @@ def ours(folder, train, test):
     normal, grid = config.label2id[config.normal_label], patch_grid(config.image_size, config.patch_size)
     leads, maps = [], []
     for batch in Encoder(model, torch.device("cpu")).batches(images):
-        for pooled, patches in zip(torch.from_numpy(batch.pooled), torch.from_numpy(batch.summaries), strict=True):
-            logits = model.answer(pooled[None], patches[None].float()).logits[0]
+        for pooled, patches in zip(torch.from_numpy(batch.pooled), torch.from_numpy(batch.patches), strict=True):
+            logits = model.answer(pooled[None], None, patches[None]).logits[0]
             leads.append(float(logits[1 - normal] - logits[normal]))
             maps.append(smoothed(model.patch_logits(patches[None].float())[0, :, 1 - normal].view(grid)))
     leads, truth = np.array(leads), np.array(list(map(is_defect, test)))

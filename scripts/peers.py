@@ -1,10 +1,10 @@
 """Other ways to train on a folder of photos, each as its own tutorial does, for about a given time.
 
-    python scripts/peers.py fastai|timm|trainer MANIFEST MINUTES
+    python scripts/peers.py fastai|timm|resnet50|trainer|sklearn MANIFEST MINUTES
 
 The manifest has the columns file, label and split. Prints the test answers and accuracy, and the seconds from the start
 of the process to a trained model. A short probe of the machine's speed sets the length of a schedule, and is
-not counted.
+not counted. `sklearn` is logistic regression on the frozen default backbone, and takes the time that it needs.
 """
 
 import time
@@ -14,6 +14,7 @@ STARTED = time.perf_counter()
 import json  # noqa: E402
 import sys  # noqa: E402
 import tempfile  # noqa: E402
+from functools import partial  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 import pandas as pd  # noqa: E402
@@ -21,6 +22,7 @@ import torch  # noqa: E402
 from PIL import Image  # noqa: E402
 
 CONVNET = "resnet18.tv_in1k"  # torchvision's weights, as in fastai's tutorial; a1_in1k fine-tunes far worse
+SIGLIP = "google/siglip2-base-patch16-224"
 VIT = "google/vit-base-patch16-224-in21k"
 
 
@@ -53,15 +55,15 @@ def fastai(train, test, classes, minutes):
     return scores[:, [loaders.vocab.o2i[name] for name in classes]], seconds
 
 
-def timm(train, test, classes, minutes):
+def timm(train, test, classes, minutes, name=CONVNET, rate=1e-3):
     import timm.optim
     import timm.scheduler
 
-    model = timm.create_model(CONVNET, pretrained=True, num_classes=len(classes))
+    model = timm.create_model(name, pretrained=True, num_classes=len(classes))
     config = timm.data.resolve_model_data_config(model)
     augment, centre = (timm.data.create_transform(**config, is_training=on) for on in (True, False))
     steps, probing = steps_that_fit(model, 16, minutes)
-    optimiser = timm.optim.create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.05)
+    optimiser = timm.optim.create_optimizer_v2(model, "adamw", lr=rate, weight_decay=0.05)
     schedule = timm.scheduler.CosineLRScheduler(optimiser, steps, warmup_t=steps // 10)
     for step in range(steps):
         schedule.step(step)
@@ -99,12 +101,32 @@ def trainer(train, test, classes, minutes):
         return torch.from_numpy(stock.predict(test).predictions).softmax(1), seconds
 
 
+def sklearn(train, test, classes, minutes):
+    from sklearn.linear_model import LogisticRegressionCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+    from transformers import AutoImageProcessor, SiglipVisionModel
+
+    processor, model = AutoImageProcessor.from_pretrained(SIGLIP), SiglipVisionModel.from_pretrained(SIGLIP)
+
+    @torch.no_grad()
+    def encoded(files):
+        batches = ([Image.open(file).convert("RGB") for file in files[i : i + 8]] for i in range(0, len(files), 8))
+        return torch.cat([model(**processor(each, return_tensors="pt")).pooler_output for each in batches]).numpy()
+
+    head = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss", max_iter=1000))
+    head.fit(encoded(list(train.file)), [classes.index(label) for label in train.label])
+    seconds = time.perf_counter() - STARTED
+    return torch.from_numpy(head.predict_proba(encoded(list(test.file)))), seconds
+
+
 def main(peer, manifest, minutes):
     torch.manual_seed(0)
     rows = pd.read_csv(manifest, dtype=str)
     rows["file"] = [str(Path(manifest).resolve().parent / file) for file in rows.file]
     train, test = rows[rows.split == "train"], rows[rows.split == "test"]
-    run = {"fastai": fastai, "timm": timm, "trainer": trainer}[peer]
+    resnet50 = partial(timm, name="resnet50.tv_in1k", rate=3e-4)
+    run = {"fastai": fastai, "timm": timm, "resnet50": resnet50, "trainer": trainer, "sklearn": sklearn}[peer]
     classes = sorted(set(train.label))
     chances, seconds = run(train, test, classes, float(minutes))
     answers, scores = [classes[i] for i in chances.argmax(1)], chances.amax(1).tolist()

@@ -22,8 +22,10 @@ from vitkit.data.preparation import prepare
 from vitkit.data.sources import load_data
 from vitkit.features.encoder import Encoder
 from vitkit.formats.opening import open_model
+from vitkit.heads.features import Features
 from vitkit.heads.linear import LinearHead
 from vitkit.heads.operating_points import fit_shifts
+from vitkit.heads.patch_scorer import FOLDS
 from vitkit.heads.patches import PatchHead
 from vitkit.heads.selection import cross_selected
 from vitkit.heads.tasks import SINGLE_LABEL
@@ -37,18 +39,20 @@ def encoded(pairs, first_draw, reads_patches):
         vitkit.train(table(first_draw), output, normal=first_draw[0][1] if reads_patches else None)
         model = open_model(output, as_transformers=True)
     images = prepare(load_data(table(pairs)), compared=()).splits["train"]
-    return Encoder(model, torch.device("cpu")).encode(images)
+    return Features.joined(Encoder(model, torch.device("cpu")).batches(images, with_patches=True), len(images))
 
 
 def answers(features, ids, train, images, test, reads_patches):
     """Left-out logits for the training photos, as `train` makes them, and the head's own for the test photos."""
     if reads_patches:
-        patches = features.summaries
+        patches = features.patches
         head = PatchHead(2, 0).fit(
             lambda rows: patches[train[rows]], ids[train], assign_folds(images, images.groups, 5, 0)
         )
         return [head.left_out], head.decision_function(patches[row] for row in test)
-    head = LinearHead(SINGLE_LABEL).fit(features[train], SINGLE_LABEL.label_rows(ids[train], 2), images.groups)
+    known, labels = features[train], SINGLE_LABEL.label_rows(ids[train], 2)
+    patches = known.patches, assign_folds(images, images.groups, FOLDS, 0)
+    head = LinearHead(SINGLE_LABEL).fit(known, labels, images.groups, patches=patches)
     return [head.out_of_fold.logits, cross_selected(head.candidates, images.groups)], head.decision_function(
         features[test]
     )

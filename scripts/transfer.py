@@ -3,16 +3,19 @@
     python scripts/transfer.py SETS --results transfer.json --plot transfer.png
 
 SETS holds a folder for each set, with train/ and test/, and beside it NAME-few.csv, a draw of a few training images.
-Each result is saved as it comes, so the same command resumes. Time is that of the whole training process, with the
-weights downloaded and an empty feature cache. The fastai peer needs `pip install fastai fastprogress==1.0.3`.
+The draws few-2 and few-3 take as many others from train/, and full takes them all. Each result is saved as it comes, so
+the same command resumes. Time is that of the whole training process, with the weights downloaded and an empty feature
+cache. The fastai peer needs `pip install fastai fastprogress==1.0.3`.
 """
 
 import argparse
 import csv
 import itertools
 import json
+import random
 import statistics
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from common import cached_answers, hardware, measure, set_names
@@ -27,15 +30,23 @@ VITKIT = {
     **{f"vitkit, {method}": ["--method", method] for method in ("blocks", "lora", "full")},
 }
 PEERS = {f"{peer}, {minutes} min": (peer, minutes) for peer in ("fastai", "timm", "trainer") for minutes in (1, 3, 10)}
+PEERS |= {"resnet50, 10 min": ("resnet50", 10), "sklearn": ("sklearn", 10)}
+FEW_DRAWS = "few", "few-2", "few-3"
 
 
 def manifest_for(sets, name, draw, scratch):
     if draw == "few":
         return sets / f"{name}-few.csv"
-    with (scratch / "full.csv").open("w", newline="") as file:
-        rows = [[image, image.parent.name, image.parts[-3]] for image in sorted((sets / name).resolve().glob("*/*/*"))]
+    train, test = (sorted((sets / name / split).resolve().glob("*/*")) for split in ("train", "test"))
+    if draw in FEW_DRAWS:
+        listed = csv.DictReader((sets / f"{name}-few.csv").read_text().splitlines())
+        counts, rng = Counter(row["label"] for row in listed if row["split"] == "train"), random.Random(draw)
+        of_class = {label: [image for image in train if image.parent.name == label] for label in counts}
+        train = [image for label, count in counts.items() for image in rng.sample(of_class[label], count)]
+    with (scratch / "draw.csv").open("w", newline="") as file:
+        rows = [[image, image.parent.name, image.parts[-3]] for image in train + test]
         csv.writer(file).writerows([["file", "label", "split"], *rows])
-    return scratch / "full.csv"
+    return scratch / "draw.csv"
 
 
 def run(contender, manifest, scratch):
@@ -51,10 +62,17 @@ def run(contender, manifest, scratch):
     return kept | {"accuracy": float(right.mean()), "printed_accuracy": trained["accuracy"]}
 
 
-def complete_rows(results, names, draw):
-    """For each contender that has run on every set, those results."""
-    rows = {each: [results.get(f"{draw}/{name}/{each}") for name in names] for each in VITKIT | PEERS}
-    return {contender: row for contender, row in rows.items() if all(row)}
+def complete_rows(results, names, draws):
+    """For each contender, each set's means over those of the draws that it has run on every set."""
+    rows = {}
+    for contender in VITKIT | PEERS:
+        by_draw = [[results.get(f"{draw}/{name}/{contender}") for name in names] for draw in draws]
+        if done := list(filter(all, by_draw)):
+            by_set = zip(*done, strict=True)
+            rows[contender] = [
+                {key: mean(runs, key) for key in ("accuracy", "seconds")} | {"draws": len(done)} for runs in by_set
+            ]
+    return rows
 
 
 def mean(row, key):
@@ -62,11 +80,11 @@ def mean(row, key):
 
 
 def print_table(rows, names):
-    print("| Contender |", " | ".join(names), "| Mean | Mean seconds | Most seconds |")
+    print("| Contender |", " | ".join(names), "| Mean | Mean seconds | Draws |")
     print("|---|" + "---:|" * (len(names) + 3))
     for contender, row in rows.items():
         cells = [f"{100 * result['accuracy']:.1f}" for result in row] + [f"{100 * mean(row, 'accuracy'):.1f}"]
-        cells += [f"{mean(row, 'seconds'):.0f}", f"{max(result['seconds'] for result in row):.0f}"]
+        cells += [f"{mean(row, 'seconds'):.0f}", str(row[0]["draws"])]
         print(f"| {contender} |", " | ".join(cells), "|")
 
 
@@ -83,6 +101,7 @@ def plot(rows, path):
     axes = figure.subplots()
     titles = {
         "vitkit": "vitkit",
+        "sklearn": "scikit-learn, on the same frozen backbone",
         "fastai": "fastai, ResNet-18",
         "timm": "timm, ResNet-18",
         "trainer": "Trainer, ViT-B/16",
@@ -106,7 +125,7 @@ def main():
     parser.add_argument("sets", type=Path)
     parser.add_argument("--results", type=Path, required=True)
     parser.add_argument("--contenders", nargs="*", choices=VITKIT | PEERS, default=list(VITKIT | PEERS))
-    parser.add_argument("--draws", nargs="+", choices=("few", "full"), default=["few", "full"])
+    parser.add_argument("--draws", nargs="+", choices=(*FEW_DRAWS, "full"), default=[*FEW_DRAWS, "full"])
     parser.add_argument("--only", nargs="+", metavar="SET")
     parser.add_argument("--plot", type=Path, help="of the few-image draws")
     args = parser.parse_args()
@@ -121,11 +140,11 @@ def main():
                 results[key] = run(contender, manifest_for(args.sets, name, draw, Path(scratch)), Path(scratch))
             args.results.write_text(json.dumps(results, indent=1) + "\n")
             print(f"{key}: {results[key]['accuracy']:.1%} in {results[key]['seconds']:.0f} s", flush=True)
-    for draw in args.draws:
-        print(f"\n{draw}")
-        print_table(complete_rows(results, names, draw), names)
+    for draws in FEW_DRAWS, ["full"]:
+        print(f"\n{draws[0]}")
+        print_table(complete_rows(results, names, draws), names)
     if args.plot:
-        plot(complete_rows(results, names, "few"), args.plot)
+        plot(complete_rows(results, names, FEW_DRAWS), args.plot)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_data_in_memory_gives_the_model_of_the_same_files(photos, base, tmp_path
         ({"epochs": 0}, "epochs is 0"),
         ({"seed": -1}, "seed"),
         ({"method": "best"}, "head, blocks, lora"),
-        ({"unlabelled": "."}, "In Python, --teacher is the keyword teacher="),
+        ({"unlabelled": ".", "method": "full"}, "--teacher is the keyword teacher="),
     ],
 )
 def test_mistakes(photos, base, tmp_path, monkeypatch, options, says):

@@ -7,16 +7,18 @@ from typing import Any
 
 from .quantity import Quantity
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 PRECISION_KEY = "optimized_precision"
 MOST_BLOCKS, MOST_WIDTH, MOST_PATCHES = 256, 65_536, 65_536
 _POOLINGS = "cls", "mean", "cls_mean", "attention"
 _LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_base", "gated_mlp"
 FITTED_OPTIONS = "patch_blocks", "normal_label", "measured", "operating_points"  # They hold for one head alone.
 _ADDED_IN_FORMAT = dict.fromkeys(("summary_head", *_LATER_BACKBONE_OPTIONS), 2) | {"plain_head": 3}
-_ADDED_IN_FORMAT |= dict.fromkeys(FITTED_OPTIONS, 4)
+_ADDED_IN_FORMAT |= dict.fromkeys(FITTED_OPTIONS, 4) | dict.fromkeys(("scored_blocks", "patch_scorers"), 5)
 CENTROIDS = 64  # of each block that a patch head reads
 TOP_PATCHES = 5  # An image's logit from a patch head is the mean of this many patches'.
+PATCHES_A_TOP_ONE = 16  # A patch scorer gives the mean of the highest scores: of one patch in this many.
+_SCORED_DEPTHS = 0.75, 1.0
 ANOMALY = "anomaly"  # the second class of a model that has seen only normal images
 
 
@@ -81,6 +83,8 @@ class Architecture:
     measured: dict[str, Any] | None = None  # the fields of a regression's `Quantity`
     # For a label, the "recall" that was asked, and the "shift" of its logit for that, which is already in the head
     operating_points: dict[str, dict[str, float]] | None = None
+    scored_blocks: list[int] | None = None  # A summary head also reads the best scores of these blocks' patches,
+    patch_scorers: int = 0  # by this many linear scorers for each block.
 
     @property
     def num_head_tokens(self) -> int:
@@ -111,21 +115,36 @@ class Architecture:
         return 3 + self.use_cls_token
 
     @property
+    def summary_shape(self) -> tuple[int, int, int]:
+        return self.num_hidden_layers, self.summary_count, self.hidden_size
+
+    @property
     def summary_width(self) -> int:
-        """The width of what a summary head reads."""
-        return self.pooled_width + self.num_hidden_layers * self.summary_count * self.hidden_size
+        """The width of what a summary head reads, but for any patch scores."""
+        return self.pooled_width + math.prod(self.summary_shape)
+
+    @property
+    def has_patch_scorers(self) -> bool:
+        return self.summary_head and self.patch_scorers > 0
+
+    @property
+    def reads_patches(self) -> bool:
+        return self.has_patch_scorers or bool(self.patch_blocks)
+
+    @property
+    def blocks_for_patches(self) -> list[int]:
+        """Those whose patches the head reads, or that new scorers would."""
+        usual = sorted({round(depth * self.num_hidden_layers) for depth in _SCORED_DEPTHS})
+        return self.patch_blocks or (self.has_patch_scorers and self.scored_blocks) or usual
+
+    @property
+    def patches_shape(self) -> tuple[int, int, int]:
+        return len(self.blocks_for_patches), self.patch_count, self.hidden_size
 
     @property
     def reads_blocks(self) -> bool:
         """Whether the head needs more than the pooled vector."""
         return self.summary_head or bool(self.patch_blocks)
-
-    @property
-    def summary_shape(self) -> tuple[int, int, int]:
-        """Of one image's summaries. For a patch head, a block's summary is all of its patches."""
-        if self.patch_blocks:
-            return len(self.patch_blocks), self.patch_count, self.hidden_size
-        return self.num_hidden_layers, self.summary_count, self.hidden_size
 
     @property
     def quantity(self) -> Quantity | None:
@@ -200,9 +219,13 @@ class Architecture:
         require("num_labels", self.num_labels > 0, "at least 1; for a model with no head, use ViTModel")
         ids = sorted(map(str, self.id2label or ()))
         require("id2label", ids == sorted(map(str, range(len(ids)))), "numbered from 0 with no gaps")
-        if blocks := self.patch_blocks:
-            are_blocks = blocks == [block for block in range(1, layers + 1) if block in blocks]
-            require("patch_blocks", are_blocks, f"rising numbers from 1 to {layers}")
+        require("patch_scorers", _counts(self.patch_scorers, 0), "a whole number")
+        if self.reads_patches:
+            name = "patch_blocks" if self.patch_blocks else "scored_blocks"
+            blocks = getattr(self, name)
+            are_blocks = blocks and blocks == [block for block in range(1, layers + 1) if block in blocks]
+            require(name, are_blocks, f"rising numbers from 1 to {layers}")
+        if self.patch_blocks:
             require("patch_blocks", not (self.summary_head or self.merges_tokens), "None with summary_head or merging")
         is_regression = self.problem_type == ProblemType.REGRESSION.value
         are_fields = (self.measured or {}).keys() <= Quantity.__annotations__.keys()
@@ -213,6 +236,11 @@ class Architecture:
 
 
 OPTIONS = [name for name in Architecture.__annotations__ if hasattr(Architecture, name)]
+
+
+def top_count(patches: int) -> int:
+    """How many of an image's patches a scorer's answer is the mean of."""
+    return max(1, patches // PATCHES_A_TOP_ONE)
 
 
 def require_whole(settings: dict[str, Any]) -> None:

@@ -158,7 +158,8 @@ class VitkitConfig(Architecture, BaseConfig):
         settings["label2id"] = _label2id(self.id2label)
         settings["out_indices"] = settings.pop("_out_indices", None)
         settings["out_features"] = self.out_features if settings["out_indices"] else None
-        needs = {4: self.patch_blocks or self.measured, 3: self.summary_head, 2: self.has_later_backbone, 1: True}
+        needs = {5: self.has_patch_scorers, 4: self.patch_blocks or self.measured, 3: self.summary_head}
+        needs |= {2: self.has_later_backbone, 1: True}
         settings["format_version"] = max(version for version, is_needed in needs.items() if is_needed)
         return settings
 

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .architecture import CENTROIDS, Architecture
+from .architecture import CENTROIDS, Architecture, top_count
 from .vit import Head
 
 ANSWERING_HEADS = "classifier", "distillation_classifier"
-HEAD_PARTS = tuple(f"{name}." for name in (*ANSWERING_HEADS, "summary_scaler", "plain_head", "usual_patches"))
+FEATURE_PARTS = "summary_scaler.", "patch_scorer.", "usual_patches."  # They have no row for a label.
+HEAD_PARTS = *(f"{name}." for name in ANSWERING_HEADS), "plain_head.", *FEATURE_PARTS
 _FORMAT_2_SUMMARY_HEAD = {
     "summary_classifier.weight": "classifier.weight",
     "summary_classifier.bias": "classifier.bias",
@@ -21,7 +22,7 @@ _FORMAT_2_SUMMARY_HEAD = {
 
 def new_head(config: Architecture) -> nn.Module:
     if config.summary_head:
-        return Head(config.summary_width, config.num_labels)
+        return Head(config.summary_width + len(config.blocks_for_patches) * config.patch_scorers, config.num_labels)
     if config.patch_blocks:
         return Head(len(config.patch_blocks) * (1 + config.hidden_size), config.num_labels)
     if config.head_hidden_size is None:
@@ -47,6 +48,24 @@ class Scaler(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.centre) * self.gain
+
+
+class PatchScorer(nn.Module):
+    """Linear scores of each patch. An image gets the mean of its highest, so a small mark counts wherever it lies."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, blocks: int, width: int, scorers: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(blocks, width, scorers))
+        self.register_buffer("bias", torch.zeros(blocks, scorers))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """From (batch, blocks, patches, width) to (batch, blocks x scorers)."""
+        scores = patches.float() @ self.weight.float()
+        best = scores.topk(top_count(patches.shape[2]), dim=2).values.mean(2)
+        return (best + self.bias).flatten(1).to(self.weight.dtype)
 
 
 class UsualPatches(nn.Module):

@@ -57,7 +57,8 @@ class ViTEncoderOutput(BaseModelOutputWithPooling):
     """What a classifier gets from its encoder. After merging, `token_sizes` says how many patches each token holds."""
 
     token_sizes: Tensor | None = None
-    block_summaries: Tensor | None = None  # for a summary head or a patch head
+    block_summaries: Tensor | None = None  # for a summary head
+    block_patches: Tensor | None = None  # for patch scorers or a patch head
 
 
 @dataclass
@@ -255,7 +256,8 @@ class VitkitModel(Trunk, ViTPreTrainedModel):
         encoding = self.encode(
             self._fit_pixels(pixel_values, interpolate_pos_encoding),
             head_only=for_heads and not has_hooks(self, self.norm),
-            with_summaries=for_heads and self.config.reads_blocks,
+            with_summaries=for_heads and self.config.summary_head,
+            with_patches=for_heads and self.config.reads_patches,
             noise=drop_path_noise,
             with_states=self._asked("output_hidden_states", output_hidden_states),
             with_weights=self._asked("output_attentions", output_attentions),
@@ -271,7 +273,8 @@ class VitkitModel(Trunk, ViTPreTrainedModel):
             "attentions": encoding.attentions,
         }
         if for_heads:
-            return ViTEncoderOutput(**fields, token_sizes=encoding.sizes, block_summaries=encoding.summaries)
+            of_blocks: dict[str, Any] = {"block_summaries": encoding.summaries, "block_patches": encoding.patches}
+            return ViTEncoderOutput(**fields, token_sizes=encoding.sizes, **of_blocks)
         output = BaseModelOutputWithPooling(**fields)
         return output if self._asked("return_dict", return_dict) else output.to_tuple()
 
@@ -349,7 +352,7 @@ class VitkitForImageClassification(Network, ViTPreTrainedModel):
             **other_inputs,
         )
         features = self.vit.pool_tokens(encoding.last_hidden_state, encoding.token_sizes)
-        outputs = self.answer(features, encoding.block_summaries)
+        outputs = self.answer(features, encoding.block_summaries, encoding.block_patches)
         logits = outputs.head_logits.unbind(1)
         distilled = len(logits) == 2
         loss = None

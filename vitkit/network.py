@@ -3,6 +3,7 @@
 transformers' classes extend these. They need no transformers themselves, which takes seconds to import.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .architecture import TOP_PATCHES, Architecture
-from .head import PlainHead, Scaler, UsualPatches, join_heads, migrate_heads, new_head, split_heads
+from .head import PatchScorer, PlainHead, Scaler, UsualPatches, join_heads, migrate_heads, new_head, split_heads
 from .preprocessor import Preprocessor
 from .vit import Block, Embeddings, Encoding, Merge, Summarise, Transformer, initialise, patch_grid, resize_positions
 
@@ -70,7 +71,14 @@ class Trunk(nn.Module):
             embeddings.positions, embeddings.grid = nn.Parameter(positions), grid
             self.config.image_size = image_size[0] if image_size[0] == image_size[1] else list(image_size)
 
-    def encode(self, x: Tensor, head_only: bool = False, with_summaries: bool = False, **options: Any) -> Encoding:
+    def encode(
+        self,
+        x: Tensor,
+        head_only: bool = False,
+        with_summaries: bool = False,
+        with_patches: bool = False,
+        **options: Any,
+    ) -> Encoding:
         """Run the blocks on pixels, or on tokens with the encoder's `start` and `subset`.
 
         With `head_only`, the last one skips the tokens that pooling does not read.
@@ -79,7 +87,14 @@ class Trunk(nn.Module):
         merges = plan_merges(config.token_merging, config.num_hidden_layers, config.num_prefix_tokens)
         keep = config.num_head_tokens if head_only and config.pooling == "cls" else None
         summarisers = plan_summaries(config) if with_summaries else ()
-        return self.encoder(x, keep=keep, merges=merges, summarisers=summarisers, **options)
+        readers = plan_patches(config, self._patch_count(x)) if with_patches else ()
+        return self.encoder(x, keep=keep, merges=merges, summarisers=summarisers, patch_readers=readers, **options)
+
+    def _patch_count(self, x: Tensor) -> int:
+        """Of pixels, or of the tokens that enter some block."""
+        if x.ndim == 3:
+            return x.shape[1] - self.config.num_prefix_tokens
+        return math.prod(patch_grid(x.shape[2:], self.config.patch_size))
 
     def final_tokens(self, tokens: Tensor) -> Tensor:
         """The last block's output as `last_hidden_state`."""
@@ -108,6 +123,7 @@ class Outputs(NamedTuple):
     logits: Tensor  # (batch, labels): the model's answer
     pooled: Tensor  # (batch, `pooled_width`)
     summaries: Tensor | None  # (batch, *`summary_shape`), if they were computed
+    patches: Tensor | None  # (batch, *`patches_shape`), the same
     head_logits: Tensor  # (batch, heads, labels), whose mean is `logits`
 
 
@@ -118,6 +134,7 @@ class Network(nn.Module):
     classifier: nn.Module
     distillation_classifier: nn.Module | None
     summary_scaler: Scaler | None  # if `classifier` is a summary head
+    patch_scorer: PatchScorer | None  # if that also reads patch scores
     plain_head: PlainHead | None
     usual_patches: UsualPatches | None  # if `classifier` is a patch head
 
@@ -133,11 +150,13 @@ class Network(nn.Module):
         config = self.config
         self.add_module("classifier", new_head(config))
         self.distillation_classifier = new_head(config) if config.has_two_heads else None
-        self.summary_scaler = self.plain_head = self.usual_patches = None
+        self.summary_scaler = self.patch_scorer = self.plain_head = self.usual_patches = None
         if config.patch_blocks:
             self.usual_patches = UsualPatches(len(config.patch_blocks), config.hidden_size)
         if config.summary_head:
             self.summary_scaler = Scaler(torch.zeros(config.summary_width), torch.ones(config.summary_width))
+        if config.has_patch_scorers:
+            self.patch_scorer = PatchScorer(len(config.blocks_for_patches), config.hidden_size, config.patch_scorers)
         if config.keeps_plain_head:
             self.plain_head = PlainHead(
                 torch.zeros(config.num_labels, config.plain_width), torch.zeros(config.num_labels)
@@ -164,15 +183,21 @@ class Network(nn.Module):
 
     def set_plain_head(self, weight: Tensor, bias: Tensor) -> None:
         """Answer with a linear head on the pooled vector. `weight` is (labels, `plain_width`)."""
-        self.config.summary_head = False
+        self.config.summary_head, self.config.scored_blocks, self.config.patch_scorers = False, None, 0
         self.config.head_hidden_size = self.config.patch_blocks = self.config.normal_label = None
         self._replace_heads(split_heads(weight, bias, self.config.pooled_size))
 
-    def set_summary_head(self, weight: Tensor, bias: Tensor, centre: Tensor, gain: Tensor) -> None:
-        """Answer with a summary head. The linear plain head that answered so far is kept beside it."""
-        plain_weight, plain_bias = join_heads(self.state_dict())
-        self.config.summary_head = self.config.plain_head = True
+    def set_summary_head(self, weight: Tensor, bias: Tensor, centre: Tensor, gain: Tensor, *scorer: Tensor) -> None:
+        """Answer with a summary head. The linear plain head that answered so far is kept beside it.
+
+        `scorer` is the weight and bias of any `PatchScorer`.
+        """
+        config, (plain_weight, plain_bias) = self.config, join_heads(self.state_dict())
         state = {"classifier.weight": weight, "classifier.bias": bias}
+        if scorer:
+            config.scored_blocks, config.patch_scorers = config.blocks_for_patches, scorer[1].shape[1]
+            state |= {"patch_scorer.weight": scorer[0], "patch_scorer.bias": scorer[1]}
+        config.summary_head = config.plain_head = True
         state |= {"summary_scaler.centre": centre, "summary_scaler.gain": gain}
         self._replace_heads(state | {"plain_head.weight": plain_weight, "plain_head.bias": plain_bias})
 
@@ -193,31 +218,33 @@ class Network(nn.Module):
         """That beside a summary head, once the labels are no longer those that it was fitted to."""
         self.plain_head, self.config.plain_head = None, False
 
-    def head_features(self, pooled: Tensor, summaries: Tensor | None) -> Tensor:
+    def head_features(self, pooled: Tensor, summaries: Tensor | None, patches: Tensor | None = None) -> Tensor:
         """What the answering heads read between them."""
         if self.summary_scaler is None:
             return pooled
         assert summaries is not None
-        return self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1))
+        scaled = self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1))
+        return scaled if self.patch_scorer is None else torch.cat([scaled, self.patch_scorer(patches)], dim=1)
 
-    def answer(self, pooled: Tensor, summaries: Tensor | None = None) -> Outputs:
-        """What the heads make of the trunk's features, flattened or not. A plain head needs no summaries."""
+    def answer(self, pooled: Tensor, summaries: Tensor | None = None, patches: Tensor | None = None) -> Outputs:
+        """What the heads make of the trunk's features, flattened or not. A plain head needs only the first."""
         pooled = pooled.flatten(1)
         if self.usual_patches is not None:
-            by_patch = self.patch_logits(summaries)
+            by_patch = self.patch_logits(patches)
             head_logits = by_patch.topk(min(TOP_PATCHES, by_patch.shape[1]), dim=1).values.mean(1, keepdim=True)
         else:
-            features = self.head_features(pooled, summaries)
+            features = self.head_features(pooled, summaries, patches)
             inputs = (features,) if self.config.summary_head else features.split(self.config.pooled_size, dim=1)
             head_logits = torch.stack([head(inputs[i]) for i, head in enumerate(self.heads)], dim=1)
         if quantity := self.config.quantity:  # Snapping and clipping would leave little gradient to learn by.
             head_logits = quantity.unscaled(head_logits) if self.training else quantity.values(head_logits, torch)
-        return Outputs(head_logits.mean(1), pooled, summaries, head_logits)
+        return Outputs(head_logits.mean(1), pooled, summaries, patches, head_logits)
 
     def patch_logits(self, patches: Tensor | None) -> Tensor:
         """(batch, patches, labels), by a patch head."""
         assert self.usual_patches is not None
-        return self.classifier(self.usual_patches(patches))
+        assert patches is not None
+        return self.classifier(self.usual_patches(patches.to(self.usual_patches.metric.dtype)))
 
     def plain_logits(self, pooled: Tensor) -> Tensor | None:
         """The answer from the pooled vector alone, unless there is no plain head."""
@@ -227,9 +254,13 @@ class Network(nn.Module):
 
     def outputs(self, x: Tensor, with_summaries: bool = False, **options: Any) -> Outputs:
         """From pixels, or from whatever else `Trunk.encode` takes. A head that needs summaries always gets them."""
-        with_summaries = with_summaries or self.config.reads_blocks
-        encoding = self.vit.encode(x, head_only=True, with_summaries=with_summaries, **options)
-        return self.answer(self.vit.pool(encoding), encoding.summaries)
+        encoding = self.encode(x, with_summaries, **options)
+        return self.answer(self.vit.pool(encoding), encoding.summaries, encoding.patches)
+
+    def encode(self, x: Tensor, with_summaries: bool = False, **options: Any) -> Encoding:
+        """With all that the head reads."""
+        with_summaries, with_patches = with_summaries or self.config.summary_head, self.config.reads_patches
+        return self.vit.encode(x, head_only=True, with_summaries=with_summaries, with_patches=with_patches, **options)
 
     def forward(self, pixel_values: Tensor) -> Any:
         """Something with `logits`, here as in transformers' subclass."""
@@ -244,9 +275,9 @@ def initialise_part(module: nn.Module, std: float) -> None:
     elif isinstance(module, Scaler):
         nn.init.zeros_(module.centre)
         nn.init.ones_(module.gain)
-    elif isinstance(module, UsualPatches):
-        nn.init.zeros_(module.metric)
-        nn.init.zeros_(module.centroids)
+    elif isinstance(module, UsualPatches | PatchScorer):
+        for buffer in module.buffers():
+            nn.init.zeros_(buffer)
     elif isinstance(module, PlainHead):
         nn.init.normal_(module.weight, std=std)
         nn.init.zeros_(module.bias)
@@ -295,16 +326,25 @@ class AttentionPool(nn.Module):
         return x + self.fc2(self.activation(self.fc1(self.norm(x))))
 
 
-def plan_summaries(config: Architecture) -> list[Summarise | None]:
-    """What the head reads of each block."""
-    prefix, blocks = config.num_prefix_tokens, range(1, config.num_hidden_layers + 1)
-    if config.patch_blocks:
-        return [partial(each_patch, prefix=prefix) if block in config.patch_blocks else None for block in blocks]
-    return [partial(summarise, prefix=prefix, has_cls=config.use_cls_token)] * len(blocks)
+def plan_summaries(config: Architecture) -> list[Summarise]:
+    return [
+        partial(summarise, prefix=config.num_prefix_tokens, has_cls=config.use_cls_token)
+    ] * config.num_hidden_layers
 
 
-def each_patch(tokens: Tensor, sizes: Tensor | None, *, prefix: int) -> Tensor:
-    return F.layer_norm(tokens[:, prefix:], tokens.shape[-1:])
+def plan_patches(config: Architecture, count: int) -> list[Summarise | None]:
+    read = partial(each_patch, prefix=config.num_prefix_tokens, count=count)
+    return [read if block + 1 in config.blocks_for_patches else None for block in range(config.num_hidden_layers)]
+
+
+def each_patch(tokens: Tensor, sizes: Tensor | None, *, prefix: int, count: int) -> Tensor:
+    """(batch, `count`, width). A merged token is repeated for each of its patches, in no order of place."""
+    patches = F.layer_norm(tokens[:, prefix:], tokens.shape[-1:])
+    if sizes is None:
+        return patches
+    places = torch.arange(count, device=tokens.device)[:, None] + 0.5
+    owners = (sizes[:, None, prefix:].cumsum(2) < places).sum(2)
+    return patches.take_along_dim(owners[..., None], dim=1)
 
 
 def summarise(tokens: Tensor, sizes: Tensor | None, *, prefix: int, has_cls: bool) -> Tensor:

@@ -206,6 +206,7 @@ class Encoding(NamedTuple):
     attentions: tuple[Tensor, ...] | None  # per block, (batch, heads, tokens, tokens)
     moves: tuple[Tensor | None, ...]  # per block that merges, (batch, tokens): each token's new index
     summaries: Tensor | None = None  # (batch, blocks, ...): what the `summarisers` made of their blocks' outputs
+    patches: Tensor | None = None  # the same, of the `patch_readers`
 
 
 class Transformer(nn.Module):
@@ -241,7 +242,8 @@ class Transformer(nn.Module):
         noise: Tensor | None = None,
         with_states: bool = False,
         with_weights: bool = False,
-        summarisers: Sequence[Summarise | None] = (),
+        summarisers: Sequence[Summarise] = (),
+        patch_readers: Sequence[Summarise | None] = (),
     ) -> Encoding:
         """Encode (batch, channels, height, width) pixels, or with `start`, the tokens that enter that block.
 
@@ -251,7 +253,7 @@ class Transformer(nn.Module):
         `noise` is (batch, blocks, 2) in [0, 1) and decides drop path; left out, it is drawn here.
         """
         last = self.blocks[-1]
-        if with_states or with_weights or summarisers or has_hooks(self, *last.modules()):
+        if with_states or with_weights or summarisers or patch_readers or has_hooks(self, *last.modules()):
             keep = None
         grid = self.embeddings.grid
         if start is None:
@@ -262,7 +264,7 @@ class Transformer(nn.Module):
         states = [x] if with_states else []
         if start is None and self.first_norm is not None:
             x = self.first_norm(x)
-        sizes, summaries, traces = None, [], []
+        sizes, summaries, patches, traces = None, [], [], []
         for i in range(start or 0, len(self.blocks)):
             block, trace = self.blocks[i], Trace(with_weights)
             traces.append(trace)
@@ -277,12 +279,14 @@ class Transformer(nn.Module):
                 sizes = trace.sizes
             if with_states:
                 states.append(x)
-            if summarisers and (summarise := summarisers[i]):
-                summaries.append(summarise(x, sizes))
+            if summarisers:
+                summaries.append(summarisers[i](x, sizes))
+            if patch_readers and (read := patch_readers[i]):
+                patches.append(read(x, sizes))
         attentions = tuple(trace.weights for trace in traces if trace.weights is not None)
         moves = tuple(trace.moves for trace in traces)
-        stacked = torch.stack(summaries, dim=1) if summaries else None
-        return Encoding(x, sizes, tuple(states) or None, attentions or None, moves, stacked)
+        stacked = [torch.stack(each, dim=1) if each else None for each in (summaries, patches)]
+        return Encoding(x, sizes, tuple(states) or None, attentions or None, moves, *stacked)
 
 
 class Head(nn.Linear):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .configuration import ViTConfig
-from .head import HEAD_PARTS, migrate_heads, split_heads
+from .head import FEATURE_PARTS, HEAD_PARTS, migrate_heads, split_heads
 from .image_processing import VitkitImageProcessor
 from .positions import refit_positions
 from .preprocessor import PROCESSOR_FILE
@@ -331,7 +331,7 @@ def _fresh(key: str, shape: torch.Size, config: ViTConfig) -> Tensor:
 
 def _has_rows(key: str) -> bool:
     """Whether a head's tensor has one for each label."""
-    return ".hidden." not in key and not key.startswith("summary_scaler.")
+    return ".hidden." not in key and not key.startswith(FEATURE_PARTS)
 
 
 def _with_rows(head: State, rows: dict[int, int], fresh: State) -> State:

@@ -40,9 +40,10 @@ def test_darker_photos_are_not_sure_and_drift(how, photos, base, tmp_path):
     assert [each["status"] for each in darker].count("sure") <= 3
 
 
-def test_the_commands_say_what_to_do_about_drift(cli, headed, tmp_path):
+def test_the_commands_say_what_to_do_about_drift(cli, headed, photos, tmp_path):
     dark = save(tmp_path / "dark", 30, 0.75)
-    assert "(un" in cli("predict", headed, dark, text=True) and "label a few of each class" in cli.err
+    assert "(un" in cli("predict", headed, dark, text=True)
+    assert f"vitkit train {photos} --unlabelled {dark} --settings {headed}/run.json --output adapted" in cli.err
     assert cli("evaluate", headed, dark)["drift"] is True
     assert cli("evaluate", headed, save(tmp_path / "usual", 30, 1.0))["drift"] is False
     assert "status" not in cli("predict", headed, dark, "--no-abstain")[0]

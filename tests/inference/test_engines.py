@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), r
 CPU = torch.device("cpu")
 SIGLIP = {"use_cls_token": False, "pooling": "attention", "hidden_act": "gelu_pytorch_tanh", "summary_head": True}
 DINOV2 = {"pooling": "cls_mean", "layerscale_value": 0.5, "num_register_tokens": 2, "summary_head": True}
+SCORING = {"summary_head": True, "scored_blocks": [1, 2], "patch_scorers": 5, "image_size": 48, "patch_size": 8}
 ARCHITECTURES = {
     "ViT": {},
     "DeiT": {"use_distillation_token": True, "head_hidden_size": 8, "qkv_bias": False},
@@ -31,6 +32,8 @@ ARCHITECTURES = {
     "CLIP": {"norm_before_blocks": True, "hidden_act": "quick_gelu"},
     "oblong and grey": {"image_size": [12, 24], "patch_size": [4, 8], "num_channels": 1, "token_merging": [0, 2]},
     "a patch head": {"patch_blocks": [1, 2], "num_register_tokens": 1},
+    "patch scorers": SCORING,
+    "patch scorers, merging": SCORING | {"token_merging": 3, "num_register_tokens": 1},
     "a root": {"num_labels": 1, "problem_type": "regression", "measured": {"root": 2, "least": 0.0}},
     "grades": {"num_labels": 1, "problem_type": "regression", "measured": {"snaps": True, "least": -1, "most": 1}},
     "wide": {"hidden_size": 96, "intermediate_size": 128, "summary_head": True},

@@ -77,7 +77,7 @@ def test_the_summary_head_is_used_where_it_helps_and_its_score_holds(summarising
     assert vitkit.evaluate(summarising.output, marked(300, 1)).accuracy == pytest.approx(scores["accuracy"], abs=0.06)
     easy = vitkit.train(photos, tmp_path, model=base).output
     versions = [json.loads((each / "config.json").read_text())["format_version"] for each in (summarising.output, easy)]
-    assert versions == [3, 1]
+    assert versions == [5, 1]
 
 
 def test_a_summary_head_travels_and_an_export_says_what_it_loses(summarising, cli, tmp_path, forked):

@@ -15,6 +15,7 @@ from ..support.answers import USUAL_TOP_K, Answer
 from ..support.common_options import Device, Model, Overwrite
 from ..support.options import Option, choice, part, path, switch, text, whole
 from . import results
+from .advice import drift_advice
 from .arguments import Arguments, command
 from .shared import JobOptions, SpeedOptions, TrainData, optional_path
 
@@ -29,10 +30,6 @@ _DATA = "image files, folders, archives, manifests, Parquet files or Hub dataset
 Images = Annotated[Any, Option(_DATA, "one or more images", lambda images: images, {"metavar": "DATA", "nargs": "+"})]
 _ABSTAIN = switch(
     "say whether each answer is sure, unsure or unknown (default: if the model can)", action=BooleanOptionalAction
-)
-DRIFT_ADVICE = (
-    "taken together, these photos are unlike the training photos, so the model may be wrong more often than its score "
-    "says; label a few of each class, and train on both: vitkit train OLD-PHOTOS NEW-PHOTOS"
 )
 
 
@@ -100,7 +97,7 @@ def each_answer(args: PredictArgs, drift: "Drift") -> Iterator[Answer]:
                     record["sorted_to"] = sorter.place(Path(answered.input.image), record)
                 yield record
     if drift.is_found:
-        logger.warning(DRIFT_ADVICE)
+        logger.warning(drift_advice(args.model, args.images))
     if sorter:
         logger.info(sorter.summary())
     inputs.report_passed_over()
@@ -125,7 +122,7 @@ def _predict_job(args: PredictArgs, output: Path) -> results.Answers:
         raise ValueError("--output writes Parquet files only; drop it, or drop --csv, --sort-into and --link")
     counts, drift = _run_job(args.driver(), args, output)
     if drift.is_found:
-        logger.warning(DRIFT_ADVICE)
+        logger.warning(drift_advice(args.model, args.images))
     return results.Answers(StoredAnswers(output.absolute()), drift.is_found, counts, output=output)
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from .. import api
 from ..api import running
+from ..api.advice import program
 from ..api.arguments import Arguments
 from ..api.learning import CalibrateArgs, ReviewArgs, TrainArgs
 from ..data.options import ReadOptions
@@ -32,14 +32,14 @@ def hide_loading_bars() -> None:
 
 def demo(args: Arguments) -> Output:
     result = api.demo(**args.given)
-    model, example, program = shlex.quote(str(result.output)), shlex.quote(result.example), _program()
+    model, example = shlex.quote(str(result.output)), shlex.quote(result.example)
     lines = [
         *tables.summary("Held-out digits", result.scores),
         f"That is {model}, as reloaded by AutoModelForImageClassification.",
         "Try next:",
-        f"  {program} predict {model} {example}",
-        f"  {program} explain {model} {example} --output heat-map.png",
-        f"  {program} train photos/ --output my-model    # one subfolder per class",
+        f"  {program()} predict {model} {example}",
+        f"  {program()} explain {model} {example} --output heat-map.png",
+        f"  {program()} train photos/ --output my-model    # one subfolder per class",
     ]
     yield result.metrics, lines
 
@@ -57,7 +57,7 @@ def _what_to_review(args: TrainArgs, result: Training) -> list[str]:
     scores = result.scores or result.errors
     if result.doubtful_labels is None or scores is None or args.data is None:
         return []
-    words = [_program(), "review", *([args.data] if isinstance(args.data, str) else args.data)]
+    words = [program(), "review", *([args.data] if isinstance(args.data, str) else args.data)]
     for name in *declared(ReadOptions), "skip_unreadable", "device":
         if value := getattr(args, name):
             words.append(flag_of(name) if value is True else f"{flag_of(name)}={value}")
@@ -77,12 +77,8 @@ def _what_may_do_better(args: TrainArgs, typed: list[str], result: Training) -> 
         return []
     typed = [word for word in typed if word not in ("--overwrite", "--resume")]
     end = typed.index("--") if "--" in typed else len(typed)
-    words = [_program(), *typed[:end], "--overwrite", "--time-limit", "10", *typed[end:]]
+    words = [program(), *typed[:end], "--overwrite", "--time-limit", "10", *typed[end:]]
     return ["More time may give a better model:", f"  {shlex.join(words)}"]
-
-
-def _program() -> str:
-    return os.environ.get("VITKIT_COMMAND", "vitkit")  # ./run, in a checkout
 
 
 def evaluate(args: Arguments) -> Output:
@@ -152,11 +148,11 @@ def _after_review(args: ReviewArgs, result: Review) -> list[str]:
     reading += [flag_of(name) for name in ("exact_labels", "labels_checked") if getattr(args, name)]
     lines += [
         f"Save its manifest as {manifest}, and then:",
-        f"  {shlex.join([_program(), 'train', manifest, *reading, '--output', 'my-model'])}",
+        f"  {shlex.join([program(), 'train', manifest, *reading, '--output', 'my-model'])}",
     ]
     if not result.unlabelled_folders or len(result.unlabelled_folders) > 1:
         return lines
-    again = [_program(), "review", manifest, *reading, "--unlabelled", *result.unlabelled_folders]
+    again = [program(), "review", manifest, *reading, "--unlabelled", *result.unlabelled_folders]
     if args.classes:
         csv.writer(names := io.StringIO(), lineterminator="").writerow(args.classes)
         again.append(f"--classes={names.getvalue()}")

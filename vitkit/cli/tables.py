@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..api.results import Costs
-from ..results.learning import Inspection, Review, Training
+from ..results.learning import ADAPTED, Inspection, Review, Training
 from ..results.optimization import Loss, Optimization
 from ..results.scores import Abstention, Errors, Scores
 from ..support.text import first_few, printable
@@ -100,6 +100,8 @@ def training(result: Training) -> list[str]:
         lines = [f"Made from {len(result.classes)} names; `vitkit evaluate` scores it on labelled images"]
     if result.has_test_split is False:
         lines.append("There is no test split, so this score holds only for photos taken like these.")
+    if result.adapted_to:
+        lines.append(f"The model was adapted to {ADAPTED.format(result.adapted_to)}")
     pushed = f" and pushed to {result.push.url}" if result.push else ""
     return [*lines, f"Saved in {result.output}{pushed}"]
 

@@ -286,6 +286,7 @@ class LabelledData:
     unchecked: dict[str, Split] = field(default_factory=dict)  # by split: left out, since a model guessed their labels
     checked: set[str] = field(default_factory=set)  # the files whose labels a person kept or gave in a review
     dropped: list[str] = field(default_factory=list)  # and those that they left out
+    unlabelled: list[str] = field(default_factory=list)  # and the new photos that they did not get to
     archives: dict[Path, Path] = field(default_factory=dict)  # the folder that one was unpacked into -> the archive
     sources: list["LabelledData"] = field(default_factory=list)  # those that were joined to make it
 
@@ -337,6 +338,7 @@ class LabelledData:
         self.has_annotators |= other.has_annotators
         self.checked |= other.checked
         self.dropped += other.dropped
+        self.unlabelled = sorted({*self.unlabelled, *other.unlabelled} - set(self.dropped))
         self.archives |= other.archives
         self.sources += other.sources or [other]
 

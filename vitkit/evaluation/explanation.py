@@ -47,11 +47,11 @@ def heat_map(
     config, prefix = model.config, model.config.num_prefix_tokens
     with torch.enable_grad(), _keys_and_values(model) as projected:
         pixels = pixel_values[None].to(model.vit.norm.weight.device, copy=True).requires_grad_()
-        encoding = model.vit.encode(pixels, with_summaries=config.reads_blocks, with_weights=True)
-        outputs = model.answer(model.vit.pool(encoding), encoding.summaries)
+        encoding = model.encode(pixels, with_weights=True)
+        outputs = model.answer(model.vit.pool(encoding), encoding.summaries, encoding.patches)
         logits = rising = outputs.logits[0]
         if config.quantity:  # A value that is snapped or clipped has no slope.
-            rising = model.classifier(model.head_features(outputs.pooled, encoding.summaries))[0]
+            rising = model.classifier(model.head_features(outputs.pooled, outputs.summaries, outputs.patches))[0]
         attentions = encoding.attentions or ()
         logit = rising[logits.argmax() if target is None else target] if method == "gradient" else None
         pooling = (
@@ -91,7 +91,7 @@ def patch_scores(model: ViTForImageClassification, pixel_values: Tensor, target:
     """As `heat_map`, for a patch head: how far each patch lies above the threshold of that defect, or else of any."""
     config = model.config
     outputs = model.outputs(pixel_values[None].to(model.vit.norm.weight.device))
-    by_patch = model.patch_logits(outputs.summaries)[0].cpu()
+    by_patch = model.patch_logits(outputs.patches)[0].cpu()
     normal = config.labels.index(config.normal_label or config.labels[0])
     defects = [i for i in range(config.num_labels) if i != normal] if target in (None, normal) else [target]
     scores = by_patch[:, defects].amax(1) - by_patch[:, normal]

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,7 @@ from ..support.store import RECORDS_A_SHARD, Store, trim_store
 from .views import ZOOMS
 
 _FEWEST_TIMED = 16
+_MOST_PATCH_BYTES = 600 * 2**20  # about a thousand images of the default backbone
 _VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
 _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
 
@@ -39,8 +40,14 @@ class Encoder:
         """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
         self.backbone, self.device, self._tokens_before, self._decoded = backbone, device, tokens_before, decoded
         config = backbone.config
-        summaries = "summaries", np.float16 if config.patch_blocks else np.float32, config.summary_shape
-        self.record = np.dtype([("pooled", np.float32, (config.pooled_width,)), summaries])
+        pooled, summaries = (
+            ("pooled", np.float32, (config.pooled_width,)),
+            ("summaries", np.float32, config.summary_shape),
+        )
+        self.record, self._patches_record = (
+            np.dtype([pooled, summaries]),
+            np.dtype([("patches", np.float16, config.patches_shape)]),
+        )
         # The head that is fitted to these features answers as well from exact ones.
         self.precision = "bf16" if not exact and openvino.suits(backbone, device, "bf16") else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
@@ -48,25 +55,36 @@ class Encoder:
     def encode(self, images: Split, view: str = "whole", title: str = "encoding") -> Features:
         return Features.joined(self.batches(images, view, title), len(images))
 
-    def batches(self, images: Split, view: str = "whole", title: str = "encoding") -> Iterator[Features]:
-        """The same in order, a few images at a time."""
-        store, digests = self._store(view), np.asarray(images.digests).tolist()
-        missing = {index for index, digest in enumerate(digests) if digest not in store}
+    def batches(
+        self, images: Split, view: str = "whole", title: str = "encoding", with_patches: bool = False
+    ) -> Iterator[Features]:
+        """The same in order, a few images at a time. A backbone whose head reads patches always gets them."""
+        stores, config = {self.record: self._store(view)}, self.backbone.config
+        if with_patches or config.reads_patches:  # Those of many images would push all else out of the cache.
+            is_kept = bool(config.patch_blocks) or self.can_hold_patches(len(images))
+            stores[self._patches_record] = self._store(view, config.blocks_for_patches, is_kept)
+        digests = np.asarray(images.digests).tolist()
+        missing = {index for index, digest in enumerate(digests) if any(digest not in each for each in stores.values())}
         encoded = iter(tqdm(self.run(images.select(missing), view), title, len(missing), unit="img", delay=1))
         for indices in batched(range(len(images)), RECORDS_A_SHARD):
-            stored, new = store.read(digests[index] for index in indices), {}
-            absent = [index for index in indices if digests[index] not in stored]
+            wanted = [digests[index] for index in indices]
+            stored = {record: store.read(wanted) for record, store in stores.items()}
+            absent = [i for i in indices if i in missing or any(digests[i] not in each for each in stored.values())]
             damaged = self.run(images.select(set(absent) - missing), view)  # or just removed by another run
-            for index in absent:
-                row = next(encoded if index in missing else damaged)
-                new[digests[index]] = np.array((row.pooled.numpy(), row.summaries.numpy()), self.record).tobytes()
-            store.write(new)
-            stored |= new
-            records = np.frombuffer(bytearray().join(stored[digests[index]] for index in indices), self.record)
-            yield Features(records["pooled"], records["summaries"])
+            rows = {digests[index]: next(encoded if index in missing else damaged) for index in absent}
+            arrays: dict[str, np.ndarray] = {}
+            for record, store in stores.items():
+                new = {digest: _as_bytes(row, record) for digest, row in rows.items() if digest not in stored[record]}
+                store.write(new)
+                records = np.frombuffer(bytearray().join(map((stored[record] | new).__getitem__, wanted)), record)
+                arrays |= {name: records[name] for name in record.names or ()}
+            yield Features(**arrays)
         if missing:
             next(encoded, None)  # This closes the progress bar.
             trim_store()
+
+    def can_hold_patches(self, images: int) -> bool:
+        return images * self._patches_record.itemsize <= _MOST_PATCH_BYTES
 
     def missing(self, images: Split, view: str = "whole") -> list[int]:
         store = self._store(view)
@@ -105,12 +123,18 @@ class Encoder:
         model = light_copy(self.backbone)
         return engine_for(model, self.device, self.precision, features_only=True, tokens_before=self._tokens_before)
 
-    def _store(self, view: str) -> Store:
+    def _store(self, view: str, patch_blocks: Sequence[int] = (), is_kept: bool = True) -> Store:
+        """Of the summaries, or of these blocks' patches."""
         config = self.backbone.config
         shaping = [getattr(config, name) for name in (*_SHAPING_OPTIONS, "token_merging", "num_register_tokens")]
-        shaping += config.patch_blocks or ()
         preprocessing = self._processor(view).settings()
-        return Store("features", [_VERSION, self._weights_digest, shaping, preprocessing, view, self.precision])
+        identity = [_VERSION, self._weights_digest, [*shaping, *patch_blocks], preprocessing, view, self.precision]
+        return Store(
+            "patches" if patch_blocks else "features",
+            identity,
+            warns=not patch_blocks or bool(config.patch_blocks),
+            writes=is_kept,
+        )
 
     @cached_property
     def _weights_digest(self) -> str:
@@ -120,3 +144,7 @@ class Encoder:
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
             digest.update(tensor.cpu().contiguous().numpy().reshape(-1))
         return digest.hexdigest()
+
+
+def _as_bytes(row: EngineOutputs, record: np.dtype) -> bytes:
+    return np.array(tuple(getattr(row, name).numpy() for name in record.names or ()), record).tobytes()

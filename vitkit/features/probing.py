@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array, vstack
 
+from ..architecture import Architecture
+from ..data.holdout import assign_folds
 from ..data.splits import Split
-from ..heads.class_means import MOST_IN_ALL_MEANS, ClassMeans
+from ..heads import patch_scorer
+from ..heads.class_means import MOST_IN_ALL_MEANS, ClassMeans, unrelated_distance
 from ..heads.features import MOST_WHOLE_ROWS, Features, LogitsAndPooled, ScaledFeatures, join_each
 from ..heads.linear import LinearHead
 from ..heads.ridge import Linear, Problem, rows_to_score, solve_unscaled
-from ..heads.tasks import Classification, Task
+from ..heads.tasks import SINGLE_LABEL, Classification, Task
 from ..heads.values import ValueHead
 from ..inference.engines.layers import light_copy
 from ..modeling import ViTForImageClassification
@@ -51,6 +54,11 @@ class HeadData:
         return np.arange(len(self.images)) if self.scores_all else rows_to_score(len(self.images), len(self.classes))
 
     @cached_property
+    def folds(self) -> np.ndarray:
+        """Of the labelled images, for the patch scorer."""
+        return assign_folds(self.images, np.asarray(self.images.groups), patch_scorer.FOLDS, seed=0)
+
+    @cached_property
     def problem(self) -> Problem:
         assert isinstance(self.task, Classification)
         more = [csr_array(self.pseudo_labelled[1])] if self.pseudo_labelled else []
@@ -76,12 +84,18 @@ class Probe:
         penalty: float | None = None,
     ) -> "Probe":
         """`prior` makes a head to start from, given some pooled vectors."""
-        features = encode_for_head(encoder, data.parts)
+        features, patches = encode_for_head(encoder, data.parts, has_patch_scorer(encoder, data))
         head: LinearHead | ValueHead
         if isinstance(data.task, Classification):
             start = prior(features.pooled) if prior else None
             head = LinearHead(data.task, data.balance, start, penalty, encoder.backbone.config.plain_width)
-            head.fit(features, data.problem.labels, data.groups, data.scored)
+            head.fit(
+                features,
+                data.problem.labels,
+                data.groups,
+                data.scored,
+                None if patches is None else (patches, data.folds),
+            )
         else:
             values = np.tile(data.task.labels(data.images, data.classes), (len(data.views), 1))
             head = ValueHead(data.unit).fit(features, values, data.groups, data.scored)
@@ -94,19 +108,32 @@ class Probe:
             model.set_plain_head(*map(torch.from_numpy, self.head.plain))
         if self.head.summary:
             scaling, linear = self.head.summary
-            model.set_summary_head(*map(torch.from_numpy, (*linear, scaling.centre, scaling.gain)))
+            scorer = (self.head.scorer.weight, self.head.scorer.bias) if self.head.scorer else ()
+            model.set_summary_head(*map(torch.from_numpy, (*linear, scaling.centre, scaling.gain, *scorer)))
         if isinstance(self.head, ValueHead):
             model.drop_plain_head()
             model.config.measured = asdict(self.head.quantity)
         return model
 
 
-def encode_for_head(encoder: Encoder, parts: Sequence[tuple[Split, str]]) -> Features | ScaledFeatures:
-    """One after another, these views of these images."""
-    count = sum(len(images) for images, _ in parts)
+def has_patch_scorer(encoder: Encoder, data: HeadData) -> bool:
+    """Whether a head for this data tries one. It would add little to all that a teacher gives."""
+    if data.task is not SINGLE_LABEL or data.pseudo_labelled or not encoder.can_hold_patches(len(data.images)):
+        return False
+    return patch_scorer.can_learn(data.problem.labels[: len(data.images)].toarray(), data.folds)
+
+
+def encode_for_head(
+    encoder: Encoder, parts: Sequence[tuple[Split, str]], with_patches: bool = False
+) -> tuple[Features | ScaledFeatures, np.ndarray | None]:
+    """One after another, these views of these images; and the patches of the first part."""
+    count, (images, view) = sum(len(images) for images, _ in parts), parts[0]
+    first = [Features.joined(encoder.batches(images, view, with_patches=True), len(images))] if with_patches else []
+    batches = (replace(each, patches=None) for each in chain(first, _batches(encoder, parts[len(first) :])))
+    patches = first[0].patches if first else None
     if count <= MOST_WHOLE_ROWS:
-        return Features.joined(_batches(encoder, parts), count)
-    return ScaledFeatures.projected(_batches(encoder, parts), count, encoder.encode(parts[0][0].sample(_BASIS_IMAGES)))
+        return Features.joined(batches, count), patches
+    return ScaledFeatures.projected(batches, count, encoder.encode(images.sample(_BASIS_IMAGES))), patches
 
 
 def fit_starting_head(encoder: Encoder, data: HeadData) -> None:
@@ -125,17 +152,18 @@ def answers_for(model: ViTForImageClassification, encoder: Encoder, images: Spli
     """By the model's own head, on the encoder's features."""
 
     def answer(features: Features) -> LogitsAndPooled:
-        logits = model.answer(torch.from_numpy(features.pooled), torch.from_numpy(features.summaries)).logits
+        logits = model.answer(*map(torch.from_numpy, features.arrays)).logits
         return LogitsAndPooled(logits.numpy(), features.pooled)
 
-    return LogitsAndPooled(*join_each(map(answer, encoder.batches(images, title=title)), len(images)))
+    batches = encoder.batches(images, title=title, with_patches=model.config.reads_patches)
+    return LogitsAndPooled(*join_each(map(answer, batches), len(images)))
 
 
-def class_means_of(images: Split, pooled: np.ndarray) -> ClassMeans | None:
+def class_means_of(images: Split, pooled: np.ndarray, config: Architecture) -> ClassMeans | None:
     """With several labels an image, each set of them is a class."""
     kept = np.sort(images.even_order(seed=0)[:MOST_IN_ALL_MEANS])
     labels = [frozenset(images.labels[index] or ()) for index in kept]
-    return ClassMeans.fit(pooled[kept], labels, np.asarray(images.groups)[kept])
+    return ClassMeans.fit(pooled[kept], labels, np.asarray(images.groups)[kept], unrelated_distance(config))
 
 
 def _batches(encoder: Encoder, parts: Sequence[tuple[Split, str]]) -> Iterator[Features]:

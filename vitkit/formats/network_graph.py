@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..architecture import TOP_PATCHES
-from ..head import Scaler, UsualPatches
+from ..architecture import TOP_PATCHES, top_count
+from ..head import PatchScorer, Scaler, UsualPatches
 from ..network import AttentionPool, Network
 from ..quantity import SNAPPED_SHARE, SNAPS, Quantity
 from ..vit import Block, Residual, patch_grid, resize_positions
@@ -61,11 +61,12 @@ class NetworkGraph:
         self.graph.output("tokens", tokens.values, (1, tokens.length, self._width))
 
     def give_summaries(self, first_block: int = 0) -> None:
-        if self._config.patch_blocks:
-            self.graph.output("summaries", self._each_patch(), (1, *self._config.summary_shape))
-        else:
-            shape = 1, len(self._states) - 1 - first_block, self._config.summary_count, self._width
-            self.graph.output("summaries", self._summaries(first_block), shape)
+        shape = 1, len(self._states) - 1 - first_block, self._config.summary_count, self._width
+        self.graph.output("summaries", self._summaries(first_block), shape)
+
+    def give_patches(self) -> None:
+        shape = 1, len(self._config.blocks_for_patches), math.prod(self._grid), self._width
+        self.graph.output("patches", self._each_patch(), shape)
 
     def give_logits(self) -> None:
         g, model = self.graph, self._model
@@ -253,16 +254,33 @@ class NetworkGraph:
     def _summary_head(self, scaler: Scaler, head: Any) -> Value:
         g, first = self.graph, first_block_read(self._model)
         features = g("Concat", self._pooled, g("Reshape", self._summaries(first), [1, 1, -1]), axis=2)
-        is_read = torch.ones(head.in_features, dtype=torch.bool)
+        is_read = torch.ones(len(scaler.gain), dtype=torch.bool)
         is_read[self._config.pooled_width :].view(self._config.num_hidden_layers, -1)[:first] = False
         scaled = g("Mul", g("Sub", features, scaler.centre[is_read]), scaler.gain[is_read])
-        return self._affine(scaled, head.weight[:, is_read], head.bias)
+        logits = self._affine(scaled, head.weight[:, : len(is_read)][:, is_read], head.bias)
+        if (scorer := self._model.patch_scorer) is None:
+            return logits
+        return g("Add", logits, g("MatMul", self._patch_scores(scorer), head.weight[:, len(is_read) :].T))
+
+    def _patch_scores(self, scorer: PatchScorer) -> Value:
+        """(1, blocks x scorers). As in a patch head, the weights are never rounded."""
+        g = self.graph
+        scores = g("Transpose", g("MatMul", self._each_patch(), scorer.weight), perm=[0, 2, 1])
+        best = g.several(2, "TopK", scores, [top_count(math.prod(self._grid))])[0]
+        return g("Reshape", g("Add", g("ReduceMean", best, [2], keepdims=0), scorer.bias), [1, -1])
 
     def _each_patch(self) -> Value:
         """(blocks, patches, width), as `network.each_patch` gives them."""
         g, ones = self.graph, torch.ones(self._width)
-        read = (self._patches(self._states[block]).values for block in self._config.patch_blocks or ())
+        read = (self._unmerged(self._patches(self._states[block])) for block in self._config.blocks_for_patches)
         return g("Concat", *(g("LayerNormalization", patches, ones) for patches in read), axis=0)
+
+    def _unmerged(self, patches: TokenValues) -> Value:
+        if patches.sizes is None:
+            return patches.values
+        g, places = self.graph, torch.arange(math.prod(self._grid))[:, None] + 0.5
+        is_before = g("Less", g("CumSum", patches.sizes, 0), places)
+        return g("Gather", patches.values, g("ReduceSum", g("Where", is_before, 1, 0), [1], keepdims=0), axis=1)
 
     def _patch_head(self, usual: UsualPatches, head: Any) -> Value:
         """Its weights are never rounded: they are few, and the patches that they multiply are not centred."""
@@ -296,6 +314,6 @@ def first_block_read(model: Network) -> int:
     head: Any = model.classifier
     scaler, config = model.summary_scaler, model.config
     assert scaler is not None
-    matters = (scaler.gain != 0) & head.weight.any(0)
+    matters = (scaler.gain != 0) & head.weight.any(0)[: len(scaler.gain)]
     by_block = matters[config.pooled_width :].view(config.num_hidden_layers, -1).any(1).tolist()
     return by_block.index(True) if any(by_block) else config.num_hidden_layers - 1

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..architecture import Architecture
 from .features import unit_length
 
 FEWEST_IN_A_MEAN, MOST_IN_ALL_MEANS = 5, 4000  # images
@@ -20,6 +21,7 @@ _ALLOWANCE, _WAY_TO_UNRELATED = 3.0, 0.25
 class KnownRegion:
     means: np.ndarray  # (some classes, width), at unit length, each of several different images
     radius: float  # a cosine distance
+    unrelated: float = 1.0  # the usual one between unrelated pictures; it bears only on widening
 
     def distances(self, pooled: np.ndarray) -> np.ndarray:
         """To the nearest mean."""
@@ -30,13 +32,23 @@ class KnownRegion:
 
     def widened_to(self, distances: np.ndarray) -> "KnownRegion":
         """So that it also holds photos like some that lie at these distances."""
-        return KnownRegion(self.means, max(self.radius, radius_for(distances)))
+        return KnownRegion(self.means, max(self.radius, radius_for(distances, self.unrelated)), self.unrelated)
+
+    def holding(self, pooled: np.ndarray) -> "KnownRegion":
+        """So that it holds most of these images, with no allowance, since nobody has vouched for them."""
+        usual = float(np.quantile(self.distances(pooled), _USUAL_SHARE))
+        return replace(self, radius=max(self.radius, min(usual, self.unrelated * (1 - _WAY_TO_UNRELATED))))
 
 
-def radius_for(distances: np.ndarray) -> float:
+def unrelated_distance(config: Architecture) -> float:
+    """Half of a SigLIP vector is the same for every photo. Its attention pooling tells it from the other families."""
+    return 0.5 if config.pooling == "attention" else 1.0
+
+
+def radius_for(distances: np.ndarray, unrelated: float = 1.0) -> float:
     """From those of images that had no part in what they are measured against."""
     usual = max(float(np.quantile(distances, _USUAL_SHARE)), 1e-3)  # Vectors may have been stored in half precision.
-    return min(_ALLOWANCE * usual, usual + _WAY_TO_UNRELATED * (1 - usual))
+    return min(_ALLOWANCE * usual, usual + _WAY_TO_UNRELATED * max(unrelated - usual, 0))
 
 
 @dataclass(frozen=True)
@@ -46,9 +58,12 @@ class ClassMeans:
     vectors: np.ndarray  # (images, width), at unit length
     classes: np.ndarray  # (images,): the mean that each is part of
     groups: np.ndarray  # (images,)
+    unrelated: float
 
     @classmethod
-    def fit(cls, pooled: np.ndarray, labels: Sequence[Hashable], groups: np.ndarray) -> "ClassMeans | None":
+    def fit(
+        cls, pooled: np.ndarray, labels: Sequence[Hashable], groups: np.ndarray, unrelated: float = 1.0
+    ) -> "ClassMeans | None":
         """None if there are too few images to hide each among the others."""
         vectors = unit_length(pooled)
         kept = _first_copies(vectors)
@@ -56,11 +71,11 @@ class ClassMeans:
             return None
         numbers: dict[Hashable, int] = {}
         classes = np.array([numbers.setdefault(labels[index], len(numbers)) for index in kept])
-        return cls(vectors[kept], _merge_small(vectors[kept], classes), groups[kept])
+        return cls(vectors[kept], _merge_small(vectors[kept], classes), groups[kept], unrelated)
 
     def region(self) -> KnownRegion:
         means = unit_length(_sums(self.vectors, self.classes))
-        return KnownRegion(means, radius_for(self.left_out_distances(self.vectors, self.groups)))
+        return KnownRegion(means, 0.0, self.unrelated).widened_to(self.left_out_distances(self.vectors, self.groups))
 
     def left_out_distances(self, pooled: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """Each image's cosine distance to the nearest mean of the images outside its group."""

@@ -18,16 +18,21 @@ class LogitsAndPooled(NamedTuple):
 class Features:
     pooled: np.ndarray  # (images, pooled width)
     summaries: np.ndarray  # (images, blocks, kinds, width): any class token; the patches' mean, maximum and spread
+    patches: np.ndarray | None = None  # (images, a few blocks, patches, width), in half precision
 
     def __len__(self) -> int:
         return len(self.pooled)
 
     def __getitem__(self, rows: Any) -> "Features":
-        return Features(self.pooled[rows], self.summaries[rows])
+        return Features(*(each[rows] for each in self.arrays))
 
     @classmethod
     def joined(cls, batches: Iterable["Features"], count: int) -> "Features":
-        return cls(*join_each(((batch.pooled, batch.summaries) for batch in batches), count))
+        return cls(*join_each((batch.arrays for batch in batches), count))
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return (self.pooled, self.summaries) if self.patches is None else (self.pooled, self.summaries, self.patches)
 
     def scaled(self, every_block: bool = False) -> "ScaledFeatures":
         scaling = Scaling.fit(self, every_block)
@@ -99,7 +104,7 @@ def join_each(batches: Iterable[tuple[np.ndarray, ...]], count: int) -> list[np.
     wholes: list[np.ndarray] = []
     start = 0
     for batch in batches:
-        wholes = wholes or [np.empty((count, *each.shape[1:]), np.float32) for each in batch]
+        wholes = wholes or [np.empty((count, *each.shape[1:]), each.dtype) for each in batch]
         for whole, each in zip(wholes, batch, strict=True):
             whole[start : start + len(each)] = each
         start += len(batch[0])

@@ -7,11 +7,15 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .features import Features, ScaledFeatures, Scaling
+from .patch_scorer import PatchScorer
 from .ridge import Linear, Problem, Solution, rows_to_score, solve, solve_unscaled, unprojected
 from .selection import FEW_MISTAKES, OutOfFold
 from .tasks import Classification
 
 _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
+# Left-out images understate the patch scorer: it is scored on folds, and gains most under a change of scene.
+_SCORER_HANDICAP = 0.8, 0.02
+_SCORER_SHARE = 0.7  # of each block's scores, beside calibrated logits
 
 
 @dataclass
@@ -25,6 +29,7 @@ class LinearHead:
     # What `fit` learns
     plain: Linear = field(init=False)
     summary: tuple[Scaling, Linear] | None = field(init=False)  # It answers, if there is one.
+    scorer: PatchScorer | None = field(init=False, default=None)  # The summary head then also reads its scores.
     temperature: float = field(init=False)
     scored: np.ndarray = field(init=False)  # the rows that `candidates` answer for
     candidates: list[OutOfFold] = field(init=False)  # the plain head, and any summary heads that were tried
@@ -35,7 +40,9 @@ class LinearHead:
         labels: csr_array,
         groups: np.ndarray,
         scored: np.ndarray | None = None,
+        patches: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> Self:
+        """`patches` are those of the labelled images, and each one's fold."""
         self.scored = rows_to_score(*labels.shape) if scored is None else scored
         prior = None if self.prior is None else self.prior(features.pooled)
         problem = Problem(self.task, labels, groups, self.scored, self.balance, prior, self.penalty)
@@ -53,9 +60,16 @@ class LinearHead:
         if isinstance(features, Features) and tried[0][1].out_of_fold.loss > FEW_MISTAKES:
             tried.append(_solve_scaled(features.scaled(every_block=True), problem))
         self.candidates = [plain.out_of_fold.with_handicap(_PLAIN_HANDICAP), *(each.out_of_fold for _, each in tried)]
+        scaling, best = min(tried, key=lambda each: each[1].out_of_fold.loss)
+        best = replace(best, linear=self._with_prior(best, scaling))
+        if patches is not None:
+            scorer = PatchScorer.fit(patches[0], labels[: len(patches[0])].toarray(), patches[1])
+            with_scores = _with_scores(best, scorer, problem)
+            self.candidates.append(with_scores.out_of_fold.with_handicap(*_SCORER_HANDICAP))
+            if self.out_of_fold is self.candidates[-1]:
+                best, self.scorer = with_scores, scorer
         if self.penalty is not None or self.out_of_fold is not self.candidates[0]:
-            scaling, best = min(tried, key=lambda each: each[1].out_of_fold.loss)
-            self.summary, self.temperature = (scaling, self._with_prior(best, scaling)), best.temperature
+            self.summary, self.temperature = (scaling, best.linear), best.temperature
         return self
 
     @property
@@ -67,18 +81,41 @@ class LinearHead:
         if self.summary is None:
             return self.plain(features.pooled[:, : self.plain_width])
         scaling, linear = self.summary
-        return linear(scaling.transform(features))
+        scores = [self.scorer(features.patches)] if self.scorer else []
+        return linear(np.hstack([scaling.transform(features), *scores]))
+
+    def as_summary(self, features: Features) -> tuple[Scaling, Linear]:
+        """The head that answers, as a summary head. A plain one gets the scaling of these features."""
+        if self.summary:
+            return self.summary
+        scaling = Scaling.fit(features)
+        return scaling, _on_scaled(self.plain, scaling)
 
     def _with_prior(self, solution: Solution, scaling: Scaling | None = None) -> Linear:
         if self.prior is None:
             return solution.linear
-        weight, bias = self.prior
-        if scaling is not None:  # The pooled vector is the start of the scaled one.
-            width = weight.shape[1]
-            weight = np.pad(weight / scaling.gain[:width], ((0, 0), (0, len(scaling.gain) - width)))
-            bias = self.prior(scaling.centre[:width])
+        weight, bias = self.prior if scaling is None else _on_scaled(self.prior, scaling)
         share = solution.prior_share
         return Linear(solution.linear.weight + share * weight, solution.linear.bias + share * bias)
+
+
+def _on_scaled(plain: Linear, scaling: Scaling) -> Linear:
+    """The pooled vector is the start of the scaled one."""
+    width = plain.weight.shape[1]
+    weight = np.pad(plain.weight / scaling.gain[:width], ((0, 0), (0, len(scaling.gain) - width)))
+    return Linear(weight, plain(scaling.centre[:width]))
+
+
+def _with_scores(solution: Solution, scorer: PatchScorer, problem: Problem) -> Solution:
+    """Each class's scores are added to its logit, and the sum is calibrated."""
+    blocks, classes = scorer.bias.shape
+    adding = np.tile(_SCORER_SHARE * np.eye(classes, dtype=np.float32), blocks)
+    outputs = solution.out_of_fold.logits + scorer.left_out[problem.scored] @ adding.T
+    temperature, shifts = problem.calibrate(outputs)
+    weight, bias = solution.linear
+    linear = Linear(np.hstack([weight, adding]) / temperature, bias / temperature + shifts)
+    out_of_fold = problem.out_of_fold(outputs / temperature + shifts)
+    return replace(solution, linear=linear, temperature=solution.temperature * temperature, out_of_fold=out_of_fold)
 
 
 def _solve_scaled(features: ScaledFeatures, problem: Problem) -> tuple[Scaling, Solution]:

@@ -16,7 +16,7 @@ from .tasks import Classification, dense
 PENALTIES = 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0  # for vectors whose mean squared length is 1
 _PRIOR_SHARES = 0.25, 0.5, 1.0
 _PRIOR_ROBUSTNESS = 0.02  # in log loss an image. Names hold under a change of scene, which left-out images cannot show.
-_TARGET = 10.0  # A label's target, so that the outputs are about the size of logits.
+TARGET = 10.0  # A label's target, so that the outputs are about the size of logits.
 _UNINFORMED_PENALTY = 0.1
 _MOST_IMBALANCE = 10  # A class that is rarer than this, beside the largest, is weighted up to it.
 _FEWEST_SCORED, _MOST_SCORED_LOGITS = 1000, 1_000_000
@@ -144,6 +144,7 @@ class Solution:
     prior_share: float
     temperature: float
     out_of_fold: OutOfFold
+    penalty: float
 
 
 class Ridge:
@@ -203,8 +204,8 @@ def solve(vectors: np.ndarray, problem: Problem) -> Solution:
     if len(np.unique(problem.groups)) < 2:
         raise ValueError("all the images are copies of one, or in one group; add different images")
     ridge = Ridge(vectors, problem.groups, problem.weights, problem.scored)
-    labels = _TARGET * ridge.condense(problem.labels)
-    middle = _TARGET / problem.task.choices(len(problem.counts))
+    labels = TARGET * ridge.condense(problem.labels)
+    middle = TARGET / problem.task.choices(len(problem.counts))
     prior = own_prior = np.zeros((), np.float32)
     if problem.prior is not None:
         prior, own_prior = ridge.condense(problem.prior), problem.prior[problem.scored]
@@ -218,7 +219,7 @@ def solve(vectors: np.ndarray, problem: Problem) -> Solution:
         out_of_fold, temperature, shifts = trial(penalty, share, lifts=True)
         weight, bias = ridge.fit(labels - share * prior, penalty)
         linear = Linear(weight / temperature, (bias - middle) / temperature + shifts)
-        return Solution(linear, share / temperature, temperature, out_of_fold)
+        return Solution(linear, share / temperature, temperature, out_of_fold, penalty)
 
     penalties = PENALTIES if problem.informative.any() else (problem.penalty or _UNINFORMED_PENALTY,)
     shares = (0.0,) if problem.prior is None else _PRIOR_SHARES
@@ -233,8 +234,7 @@ def solve_unscaled(vectors: np.ndarray, problem: Problem) -> Solution:
     """For vectors of any length."""
     gain = unit_gain(vectors)
     found = solve(vectors * gain, problem)
-    linear = Linear(found.linear.weight * gain, found.linear.bias)
-    return Solution(linear, found.prior_share, found.temperature, found.out_of_fold)
+    return replace(found, linear=Linear(found.linear.weight * gain, found.linear.bias))
 
 
 def _answers_drowned(solution: Solution, vectors: np.ndarray, problem: Problem) -> bool:

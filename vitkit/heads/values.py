@@ -28,6 +28,7 @@ class ValueHead:
 
     unit: str = ""
     temperature = 1.0  # Values are not calibrated.
+    scorer = None
 
     # What `fit` learns
     summary: tuple[Scaling, Linear] = field(init=False)

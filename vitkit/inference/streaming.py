@@ -93,7 +93,7 @@ def outputs_for(split: "Split", engine: Engine, processor: Preprocessor, title: 
 
 
 def require_finite(outputs: Tensor) -> Tensor:
-    if not outputs.isfinite().all():
+    if not outputs.sum().isfinite():
         raise FloatingPointError(
             "the model's outputs are not finite; run it in fp32, or if it was, restore its weights"
         )

@@ -71,6 +71,8 @@ class TrainingSet:
             if detector := abstainer.out_of_distribution:
                 tensors |= {key: np.array(getattr(detector, name), np.float32) for name, key in _DETECTOR.items()}
                 tensors["habits.means"] = abstainer.region.means
+                if detector.leads is not None:
+                    tensors["habits.leads"] = detector.leads.astype(np.float32)
         save_file(tensors | {"notes": np.frombuffer(json.dumps(notes).encode(), np.uint8)}, file)
 
     @classmethod
@@ -128,7 +130,7 @@ def _abstainer_in(tensors: dict[str, np.ndarray], notes: dict[str, Any], source:
     task, detector = classification_of(config), None
     if "habits.means" in tensors:
         saved: dict[str, Any] = {name: tensors[key][()] for name, key in _DETECTOR.items()}
-        detector = OutOfDistribution(task, **saved)
+        detector = OutOfDistribution(task, **saved, leads=tensors.get("habits.leads"))
     vectors = tensors["vectors"].astype(np.float32)
     region: KnownRegion | None = KnownRegion(tensors.get("habits.means", vectors), notes["farthest"])
     if "is_summary" not in tensors and _has_a_row_a_photo(tensors):
@@ -140,7 +142,7 @@ def _abstainer_in(tensors: dict[str, np.ndarray], notes: dict[str, Any], source:
 # Releases before run format 4 kept each photo's vector at home, and published class means under the same name.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _RegionAroundPhotos(KnownRegion):
     """It answers as it did. Like any region, it is saved and published as its means and radius alone."""
 
@@ -167,7 +169,7 @@ def _migrated_region(
         return None
     region = found.region()
     means = region.means if means is None else means
-    return _RegionAroundPhotos(means, max(region.radius, radius), KnownRegion(vectors, radius))
+    return _RegionAroundPhotos(means, max(region.radius, radius), photos=KnownRegion(vectors, radius))
 
 
 @torch.no_grad()

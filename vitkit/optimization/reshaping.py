@@ -133,7 +133,7 @@ class Reshaper:
         known, data, logits = self.original.shape.known, probe.data, probe.head.out_of_fold.logits
         assert known is not None
         assert known.head_settings is not None
-        if (means := class_means_of(data.images, probe.pooled)) is None:
+        if (means := class_means_of(data.images, probe.pooled, probe.encoder.backbone.config)) is None:
             return replace(known, abstainer=None)
         distances = means.left_out_distances(probe.pooled, np.asarray(data.images.groups))
         target = known.head_settings.target_accuracy
@@ -164,7 +164,12 @@ class _FirstBlocks(Encoder):
         super().__init__(model, whole.device)
         self._whole = whole
 
-    def batches(self, images: Split, view: str = "whole", title: str = "encoding") -> Iterator[Features]:
+    def can_hold_patches(self, images: int) -> bool:
+        return False  # Only the later blocks' are stored.
+
+    def batches(
+        self, images: Split, view: str = "whole", title: str = "encoding", with_patches: bool = False
+    ) -> Iterator[Features]:
         config, norm = self.backbone.config, self.backbone.vit.norm
         weight, bias = norm.weight.detach().numpy(), norm.bias.detach().numpy()
         for whole in self._whole.batches(images, view, title):

@@ -8,6 +8,11 @@ from .scores import Basis, Errors, FalseAlarms, Scores
 from .serialising import INLINE, from_dict
 from .sharing import Push
 
+ADAPTED = (
+    "{} unlabelled photos. Its accuracy on such photos cannot be known without labels, and a few labels of each class "
+    "would do better still."
+)
+
 
 @dataclass(repr=False, eq=False)
 class Training(ScoredResult):
@@ -21,6 +26,7 @@ class Training(ScoredResult):
     near_duplicates: int | None = None  # training images that have one
     has_test_split: bool | None = field(default=None, repr=False)
     teacher_accuracy: float | None = None
+    adapted_to: int | None = None  # photos with no labels
     alarms: FalseAlarms | None = field(default=None, metadata=INLINE)  # in place of scores, if it saw no defects
     tried: list[dict[str, Any]] | None = None  # by the search of a time limit
     push: Push | None = field(default=None, metadata=INLINE)
@@ -37,7 +43,8 @@ class Training(ScoredResult):
 
     def _shown(self) -> dict[str, Any]:
         notes = {"notes": " ".join(self.alarms.notes())} if self.alarms else {}
-        return notes | super()._shown() | {"url": self.push and self.push.url}
+        adapted = {"adapted to": self.adapted_to and ADAPTED.format(self.adapted_to)}
+        return notes | super()._shown() | adapted | {"url": self.push and self.push.url}
 
 
 @dataclass(repr=False, eq=False)

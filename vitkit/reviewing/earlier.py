@@ -17,7 +17,7 @@ from typing import Any
 
 from ..data.examining import digest_of
 from ..data.splits import LabelledData
-from ..data.tables.reviews import DROPPED, UNCHECKED
+from ..data.tables.reviews import DROPPED, UNCHECKED, UNLABELLED
 from .keys import Row, add_keys, photo_id, without_copy_number
 
 Content = dict[str, Any]  # what a page's scripts get
@@ -86,7 +86,7 @@ def _saved_decisions(manifest: Path, content: Content) -> dict[str, list[str] | 
     """By file: its labels, or None if it was dropped. Those come last, so that a copy which stayed is found first."""
     with suppress(*_MALFORMED):
         texts = filter(bytes.strip, manifest.read_bytes().splitlines())
-        lines = {line["file"]: line for line in map(json.loads, texts)}
+        lines = {line["file"]: line for line in map(json.loads, texts) if line["review"] != UNLABELLED}
         classes = {name for line in lines.values() for name in line["label"] or ()}
         strangers = [lines[file] for file in _unlisted(lines, content, manifest.parent)]
         are_new = all(line["review"] != UNCHECKED and line.get("split", "train") == "train" for line in strangers)

@@ -97,7 +97,9 @@ def rank_new(
 ) -> NewPhotos:
     """`labelled` may be empty."""
     known = len(labelled)
-    features = encode_for_head(encoder, [(labelled + new if known else new, "whole")]).scaled()
+    images = labelled + new if known else new
+    with_patches = not task.is_multi_label and encoder.can_hold_patches(len(images))  # `train` will want them.
+    features = encode_for_head(encoder, [(images, "whole")], with_patches)[0].scaled()
     pooled, vectors, prior = features.pooled, features.vectors, None
     if names and (not known or names.are_telling(pooled[:known], labelled)):
         prior = names.head(pooled)(pooled)

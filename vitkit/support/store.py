@@ -29,13 +29,13 @@ logger = logging.getLogger("vitkit")
 class Store:
     """One kind of record. `identity` is all that decides a record's bytes, besides the image."""
 
-    def __init__(self, kind: str, identity: Any, warns: bool = True) -> None:
+    def __init__(self, kind: str, identity: Any, warns: bool = True, writes: bool = True) -> None:
         """A run has several stores in one folder, and it is enough that one of them `warns`."""
         self._warn = logger.warning if warns else logger.debug
         key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
         self._folder = store_folder() / f"{kind}-{key}"
         self._room = cache_limit()  # To write more than this would only push out the run's own records.
-        self._may_write, self._was_damaged = self._room > 0, False
+        self._may_write, self._was_damaged = writes and self._room > 0, False
         shards = shards_in(self._folder) if self._room else {}
         self._shard_of = {digest: shard for shard in shards for digest in _digests_in(shard)}
 

@@ -23,7 +23,7 @@ from ..formats.onnx_format import require_onnx
 from ..formats.opening import int8_graph, note_precision, open_model, optimized_precision
 from ..heads.abstainer import Abstainer
 from ..heads.calibration import fit_temperature
-from ..heads.class_means import FEWEST_IN_A_MEAN, MOST_IN_ALL_MEANS, ClassMeans
+from ..heads.class_means import FEWEST_IN_A_MEAN, MOST_IN_ALL_MEANS, ClassMeans, unrelated_distance
 from ..heads.operating_points import as_option, fit_shifts, recall_in, require_classes, shifts_in
 from ..heads.tasks import Classification
 from ..hub.exported_card import copy_card, restate_results
@@ -116,7 +116,8 @@ class Calibrator:
 
         known = earlier if earlier and earlier.knows_images else TrainingSet(None)
         if known.abstainer:
-            region, distances = known.abstainer.region, known.abstainer.region.distances(pooled)
+            region = replace(known.abstainer.region, unrelated=unrelated_distance(config))
+            distances = region.distances(pooled)
         else:
             means = _class_means(classifier, prepared, name, judges, pooled)
             region, distances = means.region(), means.left_out_distances(pooled, np.asarray(judges.groups))
@@ -178,7 +179,7 @@ def _class_means(
     counts = images.counts()
     if missing := [name for name in classifier.labels if name not in counts]:
         logger.warning(f"there are no images of {first_few(missing)}, so --abstain may call those unknown; add some")
-    if (means := class_means_of(images, pooled)) is None:
+    if (means := class_means_of(images, pooled, classifier.config)) is None:
         raise ValueError(f"fewer than {FEWEST_IN_A_MEAN} of these images are different ones; give more")
     return means
 

@@ -65,8 +65,12 @@ class TrainingData:
 
 
 def read_inputs(
-    source: Any, settings: Settings, room_for_pixels: Callable[[], DecodedPixels | None] = lambda: None
+    source: Any,
+    settings: Settings,
+    room_for_pixels: Callable[[], DecodedPixels | None] = lambda: None,
+    may_adapt: bool = False,
 ) -> TrainingData:
+    """With `may_adapt`, the photos that a review left unlabelled are read too."""
     if source is None:
         return TrainingData(LabelledData(named_classes=settings.classes), None, {}, {})
     reading = settings.reading
@@ -79,7 +83,12 @@ def read_inputs(
     require_checked_classes(data)
     test = data.splits.pop("test", None)  # Training never looks at it.
     if settings.unlabelled:
+        if not (settings.teacher or data.task is SINGLE_LABEL):
+            raise ValueError("--unlabelled adapts only a model with one class an image; drop it")
         data.splits["unlabelled"] = load_unlabelled(settings.unlabelled)
+    elif data.unlabelled and may_adapt and data.task is SINGLE_LABEL:
+        logger.info(f"also using the {len(data.unlabelled)} photos that the review left unlabelled")
+        data.splits["unlabelled"] = Split.unlabelled(data.unlabelled)
     compared = ("train", "validation") if settings.groups_near_duplicates else ()
     decoded = room_for_pixels()  # It may ask the Hub, so only once the data has been found.
     prepared = prepare(data, settings.skip_unreadable, compared, decoded=decoded)

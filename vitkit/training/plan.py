@@ -30,8 +30,6 @@ def plan(
     from_scratch = model in PRESETS
     if not from_scratch and "/" not in model and not Path(model).exists():
         raise ValueError(f"the model {model!r} is not a folder, a Hub id or a preset ({first_few(PRESETS, 99)})")
-    if settings.unlabelled and not settings.teacher:
-        raise ValueError("--unlabelled images need a teacher to label them; add --teacher")
     schedule = changes.keys() - _ABOUT_THE_DATA
     name, reason = _choose_method(settings, from_scratch, bool(schedule), searches, images, device)
     method = get_method(name)
@@ -76,6 +74,13 @@ def starting_model(settings: Settings) -> str:
     return str(settings.model or (small_backbone() if is_small else default_backbone()))
 
 
+def may_adapt(settings: Settings, changes: dict[str, Any]) -> bool:
+    """Whether nothing that was asked for rules out a head that learns from its own guesses."""
+    has_schedule = settings.method == "auto" and bool(settings.recipe or changes.keys() - _ABOUT_THE_DATA)
+    is_head = settings.method in ("auto", "head") and not has_schedule and settings.model not in PRESETS
+    return is_head and not (settings.teacher or settings.normal)
+
+
 def require_open_to_search(settings: Settings, changes: dict[str, Any]) -> None:
     if settings.normal:
         raise ValueError(
@@ -100,6 +105,11 @@ def _require_usable(name: str, method: Method, settings: Settings) -> None:
         )
     if settings.recall and settings.data is None:
         raise ValueError("--recall is fitted to images; give DATA, or use `vitkit calibrate` later")
+    if settings.unlabelled and not settings.teacher and name != "head":
+        raise ValueError(
+            f"--unlabelled adapts a head on a pretrained model, and this run's method is {name}; "
+            "drop --method, --normal, a preset and the flags of a recipe, or add a --teacher to label the images"
+        )
     if settings.teacher and not method.takes_teacher:
         raise ValueError(f"--method {name} cannot learn from a teacher; use --method head, full or lora")
     if settings.teacher and not (method.follows_schedule or settings.unlabelled):
@@ -145,7 +155,7 @@ def _choose_method(
         return "full", "a training schedule was given"
     if settings.teacher and not (settings.unlabelled and device.type != "cuda"):
         return "full", "a teacher was given"
-    if device.type != "cuda" or settings.reading.task == "regression":
+    if device.type != "cuda" or settings.reading.task == "regression" or settings.unlabelled:
         return "head", "the quickest"
     if images >= _FULL_FROM:
         return "full", f"there is a GPU and {images} images"

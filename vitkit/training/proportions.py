@@ -1,4 +1,4 @@
-"""Whether to pad images or to stretch them, which uses every pixel; and the grid of patches that suits them."""
+"""What the images' shapes and sizes call for: padding or stretching, a grid of patches, or another backbone."""
 
 import math
 from collections import defaultdict
@@ -14,6 +14,7 @@ _FAR_APART = math.log(3)  # Past this, a round thing in one image is stretched b
 _WIDEST_CAMERA = math.log(1.8)
 _CLEAR = 4  # standard errors
 _USUAL_PATCHES, _MOST_PATCHES, _SIZED_IMAGES = 1024, 1600, 16
+_THUMBNAIL_SIDE = 48
 _MOST_SCALING = 4  # of an image's area. Enlarging it more shows nothing new, and shrinking it more hides small defects.
 
 
@@ -37,6 +38,12 @@ def size_for_patches(train: Split, aspects: np.ndarray, patch: tuple[int, int]) 
         np.clip(round(math.sqrt(count * each)), 2, LONGEST_SIDE // max(patch)) for each in (1 / aspect, aspect)
     )
     return [int(rows) * patch[0], int(columns) * patch[1]]
+
+
+def are_jpeg_thumbnails(train: Split) -> bool:
+    """Enlarged to a backbone's size, their compression marks are larger than a patch."""
+    images = [read_image(image, min_side=2 * _THUMBNAIL_SIDE, bit_depth=None) for image in train.peek(_SIZED_IMAGES)]
+    return bool(np.mean(["jfif" in image.info and max(image.size) <= _THUMBNAIL_SIDE for image in images]) > 0.5)
 
 
 def _range(values: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from accelerate import PartialState
 from transformers import set_seed
 
 from ..data.audit import warn_of_imbalance
+from ..features.backbones import default_backbone, small_backbone
 from ..formats.downloading import download_weights
 from ..formats.opening import read_architecture
 from ..heads.tasks import REGRESSION
@@ -32,8 +33,8 @@ from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Job
 from .names import names_for
-from .plan import plan, require_open_to_search, starting_model, with_padding
-from .proportions import needs_padding, size_for_patches
+from .plan import may_adapt, plan, require_open_to_search, starting_model, with_padding
+from .proportions import are_jpeg_thumbnails, needs_padding, size_for_patches
 from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
@@ -65,7 +66,7 @@ def train(
         if processes.is_main_process:
             _prepare_push(settings, output, options, is_finished=bool(earlier and "results" in earlier))
         room = partial(room_for_pixels, settings, starting_model(settings), searches=bool(options.time_limit))
-        inputs = read_inputs(source, settings, room)
+        inputs = read_inputs(source, settings, room, may_adapt(settings, changes))
         if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
             settings = settings.changed(most_images=None)
         settings = _suited_to_data(settings, inputs)
@@ -91,6 +92,8 @@ def train(
 
 
 def _suited_to_data(settings: Settings, inputs: TrainingData) -> Settings:
+    if inputs.unlabelled and not settings.teacher and not settings.unlabelled:  # It was left by a review.
+        settings = settings.changed(method="head")
     train, model = inputs.data.splits.get("train"), starting_model(settings)
     if inputs.data.task is REGRESSION:
         settings = settings.changed(reading=replace(settings.reading, task="regression"))
@@ -98,6 +101,10 @@ def _suited_to_data(settings: Settings, inputs: TrainingData) -> Settings:
         height, width = size = size_for_patches(train, inputs.aspects, pair(read_architecture(model).patch_size))
         logger.info(f"reading the images at {height}x{width}; a larger --image-size finds smaller defects, more slowly")
         settings = settings.changed(image_size=size)
+    is_open = not (settings.model or settings.classes) and model == default_backbone()
+    if train and is_open and are_jpeg_thumbnails(train):
+        logger.info(f"the images are JPEG thumbnails, which {small_backbone()} reads better than {model}")
+        settings = settings.changed(model=small_backbone())
     return with_padding(settings, train is not None and needs_padding(train, inputs.aspects))
 
 

@@ -47,6 +47,7 @@ def save_run(
         skipped=list(record["skipped"]),
         mirrored=fitted.was_mirrored or "mirrored" in settings.views,
         teacher_accuracy=job.teacher.accuracy if job.teacher else None,
+        adapted_to=fitted.adapted_to,
         tried=tried,
         output=job.output,
     )
@@ -140,7 +141,7 @@ def _abstainer(job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray
 def _head_settings(job: Job) -> HeadSettings | None:
     """Only where they would give the same head again."""
     settings = job.settings
-    has_more_to_it = settings.teacher or settings.classes or settings.uses_names or settings.recall
+    has_more_to_it = job.unlabelled or settings.teacher or settings.classes or settings.uses_names or settings.recall
     if has_more_to_it or not get_method(settings.method).fits_head_only:
         return None
     return HeadSettings(list(settings.views), job.recipe.balance_classes, settings.target_accuracy)

@@ -76,7 +76,7 @@ class Choices:
     model: Annotated[str | Path | None, _MODEL] = None
     method: Annotated[str, choice(("auto", *METHODS), "which weights learn")] = "auto"
     teacher: Annotated[str | Path | None, path("any image classifier to learn from: a folder or Hub id", "T")] = None
-    unlabelled: Annotated[str | Path | None, path("more images, for the teacher to label", "DIR")] = None
+    unlabelled: Annotated[str | Path | None, path("new photos to adapt to, or for a teacher to label", "DIR")] = None
     image_size: ImageSize = None
     pad: Annotated[bool | None, _PAD] = None
     channels: Annotated[int | None, choice((1, 3))] = None

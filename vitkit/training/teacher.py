@@ -20,7 +20,7 @@ from ..features.probing import answers_for
 from ..formats import importing, timm_format
 from ..formats.opening import open_model
 from ..formats.registration import ViTForImageClassification
-from ..heads.features import MOST_WHOLE_ROWS
+from ..heads.features import MOST_WHOLE_ROWS, join_each
 from ..heads.ridge import Linear, Problem, solve_unscaled
 from ..heads.tasks import SINGLE_LABEL, Classification
 from ..image_processing import VitkitImageProcessor
@@ -202,8 +202,14 @@ class Teacher:
     def _cached_features(self, split: Split, title: str) -> np.ndarray:
         """What a vitkit model's own head reads."""
         assert isinstance(self.network, ViTForImageClassification)
-        features = Encoder(self.network, self.device).encode(split, title=title)
-        return self.network.head_features(*map(torch.from_numpy, (features.pooled, features.summaries))).numpy()
+        read, batches = self.network.head_features, Encoder(self.network, self.device).batches(split, title=title)
+        features = (self._without_scores(read(*map(torch.from_numpy, each.arrays))) for each in batches)
+        return join_each(((each.numpy(),) for each in features), len(split))[0]
+
+    def _without_scores(self, features: Tensor) -> Tensor:
+        """A patch scorer has learnt the labels, which a head that is fitted anew must not see."""
+        network: Any = self.network
+        return features[:, : network.config.summary_width] if getattr(network, "patch_scorer", None) else features
 
     def _features_of(self, split: Split, title: str) -> np.ndarray:
         """No image that has a digest is encoded twice."""
@@ -253,7 +259,9 @@ class Teacher:
         finally:
             for hook in hooks:
                 hook.remove()
-        return seen["x"].float() if seen and seen["y"].shape == logits.shape else logits.flatten(1)
+        return (
+            self._without_scores(seen["x"].float()) if seen and seen["y"].shape == logits.shape else logits.flatten(1)
+        )
 
 
 def _ridge_head(features: np.ndarray, labels: Any, task: Classification) -> Linear:

@@ -37,7 +37,7 @@ def read_tables(tables: Iterable[Table], options: ReadOptions) -> LabelledData:
 def _add_table(data: LabelledData, table: Table, split: str, options: ReadOptions) -> None:
     """To `split`, unless a column says otherwise."""
     if table.head.review and not len(table.head):
-        raise ValueError(f"every image of {table.name} was dropped; label some, and save it again")
+        raise ValueError(f"every image of {table.name} was dropped or has no label; label some, and save it again")
     try:
         columns = find_columns(table, options)
     except ColumnError as error:
@@ -73,6 +73,7 @@ def _find_files(
     if review := rows.review:
         dropped = finder.folder.present(review.dropped)
         data.dropped += dropped
+        data.unlabelled += finder.folder.present(review.unlabelled)
         data.ignored |= dict.fromkeys(dropped, "dropped in a review")
         data.checked.update(file for file, number in zip(files, rows.numbers, strict=True) if number in review.checked)
         data.has_annotators |= review.has_repeats

@@ -18,6 +18,7 @@ class Verdicts(NamedTuple):
 
     checked: set[int]  # the rows' numbers
     dropped: list[str]  # the addresses of those that are gone
+    unlabelled: list[str]  # and of the new photos that nobody has decided on
     has_repeats: bool  # Two manifests were joined end to end.
 
 

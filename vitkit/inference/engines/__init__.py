@@ -16,6 +16,7 @@ class EngineOutputs(NamedTuple):
     logits: Tensor = _ABSENT  # (batch, labels)
     pooled: Tensor = _ABSENT  # (batch, `pooled_width`)
     summaries: Tensor = _ABSENT  # (batch, *`summary_shape`)
+    patches: Tensor = _ABSENT  # (batch, *`patches_shape`)
     tokens: Tensor = _ABSENT  # (batch, tokens, width), as they enter some block
 
     @classmethod

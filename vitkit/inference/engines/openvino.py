@@ -121,7 +121,7 @@ class OpenVinoEngine:
         if self.model.config.summary_head:
             unread = self.model.config.num_hidden_layers - features.summaries.shape[1]
             summaries = torch.nn.functional.pad(features.summaries, (0, 0, 0, 0, unread, 0))
-        return EngineOutputs(self.model.answer(features.pooled, summaries).logits, features.pooled)
+        return EngineOutputs(self.model.answer(features.pooled, summaries, features.patches).logits, features.pooled)
 
     @cached_property
     def _graph(self) -> Graph:
@@ -129,10 +129,10 @@ class OpenVinoEngine:
         model = self.model
         network = NetworkGraph(model, _DISGUISED.get(model.config.hidden_act) if self._precision == "fp32" else None)
         network.give_pooled()
-        if self._features_only or model.config.patch_blocks:
-            network.give_summaries()
-        elif model.config.summary_head:
-            network.give_summaries(first_block_read(model))
+        if self._features_only or model.config.summary_head:
+            network.give_summaries(0 if self._features_only else first_block_read(model))
+        if self._features_only or model.config.reads_patches:
+            network.give_patches()
         if self._tokens_before is not None:
             network.give_tokens(self._tokens_before)
         return network.graph

@@ -25,8 +25,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16,
 class TorchEngine:
     """Gives `logits` and `pooled`. The model is changed in place.
 
-    With `features_only` no head runs, and it gives `pooled` and `summaries`; and with `tokens_before`, the `tokens`
-    that enter that block.
+    With `features_only` no head runs, and it gives `pooled`, `summaries` and `patches`; and with `tokens_before`, the
+    `tokens` that enter that block.
     """
 
     def __init__(
@@ -75,9 +75,11 @@ class TorchEngine:
 
     def _features(self, pixel_values: Tensor) -> EngineOutputs:
         trunk, block = self.model.vit, self._tokens_before
-        encoding = trunk.encode(pixel_values, with_summaries=True, with_states=block is not None)
+        encoding = trunk.encode(pixel_values, with_summaries=True, with_patches=True, with_states=block is not None)
         assert encoding.summaries is not None
-        features = EngineOutputs(pooled=trunk.pool(encoding).flatten(1), summaries=encoding.summaries)
+        assert encoding.patches is not None
+        pooled = trunk.pool(encoding).flatten(1)
+        features = EngineOutputs(pooled=pooled, summaries=encoding.summaries, patches=encoding.patches)
         if block is None or encoding.hidden_states is None:
             return features
         tokens, first_norm = encoding.hidden_states[block], trunk.encoder.first_norm

@@ -80,6 +80,7 @@ class Fitted:
     history: list[dict[str, float]] = field(default_factory=list)
     best_checkpoint: str | None = None
     was_mirrored: bool = False  # at random, as it trained
+    adapted_to: int | None = None  # photos with no labels
 
 
 class Method(ABC):

@@ -86,7 +86,7 @@ class Tuner:
             probe = self._tuned(others, f"tuning, fold {self.folds_done}")
             features = probe.encoder.encode(self.train.select(np.flatnonzero(inside)))
             self._outputs[inside] = probe.head.decision_function(features)
-            if means := class_means_of(others, probe.pooled):
+            if means := class_means_of(others, probe.pooled, self.job.model.config):
                 self._distances[inside] = means.region().distances(features.pooled)
 
     def out_of_fold(self) -> tuple[OutOfFold, float, np.ndarray]:
@@ -98,7 +98,7 @@ class Tuner:
     def finish(self) -> Fitted:
         out_of_fold, temperature, shift = self.out_of_fold()
         probe = self._tuned(self.train, "tuning on every image")
-        model, means = probe.model().cpu(), class_means_of(self.train, probe.pooled)
+        model, means = probe.model().cpu(), class_means_of(self.train, probe.pooled, self.job.model.config)
         region = means.region() if means else None
         divide_logits(model, temperature, shift)
         if (validation := self.job.data.splits.get("validation")) is not None:
@@ -156,8 +156,13 @@ class _TokenEncoder(Encoder):
     def rows(self, split: Split) -> np.ndarray:
         return np.array([self.row_of[digest] for digest in np.asarray(split.digests).tolist()])
 
+    def can_hold_patches(self, images: int) -> bool:
+        return False
+
     @torch.no_grad()
-    def batches(self, images: Split, view: str = "whole", title: str = "") -> Iterator[Features]:
+    def batches(
+        self, images: Split, view: str = "whole", title: str = "", with_patches: bool = False
+    ) -> Iterator[Features]:
         records, rows = self.records[self.views.index(view)], self.rows(images)
         for part in np.array_split(rows, math.ceil(len(rows) / 4)):
             pooled, summaries = (torch.from_numpy(records[name][part]) for name in ("pooled", "summaries"))

@@ -1,6 +1,8 @@
 """Fit a linear head on the features of a frozen backbone, with every labelled image."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +10,8 @@ from ...data.splits import Split
 from ...features.encoder import Encoder
 from ...features.probing import HeadData, Probe, answers_for, class_means_of
 from ...heads.selection import OutOfFold, cross_selected
+from ...heads.tasks import SINGLE_LABEL
+from .adapting import adapted
 from .base import Fitted, Job, Method, Predictions
 from .teaching import LeftOutAnswers, pseudo_labelled, without_leak
 from .tuning import divide_logits, teacher_caveat
@@ -24,8 +28,19 @@ class HeadMethod(Method):
 
     def finish(self, job: Job, probe: Probe, candidates: Sequence[OutOfFold]) -> Fitted:
         """Score the probe. `candidates` are all that it was chosen among, itself included."""
+        adaptation = adapted(probe, job.unlabelled) if job.unlabelled and not job.teacher else None
+        if adaptation is None:
+            return self._scored(job, probe, candidates)
+        fitted = self._scored(job, adaptation.probe, candidates, adaptation.left_out)
+        region = fitted.region and fitted.region.holding(adaptation.pooled)
+        return replace(fitted, region=region, adapted_to=len(adaptation.pooled))
+
+    def _scored(
+        self, job: Job, probe: Probe, candidates: Sequence[OutOfFold], after_guesses: np.ndarray | None = None
+    ) -> Fitted:
+        """`after_guesses` are the left-out logits of an adapted head. They may lower the score, and never raise it."""
         head, model, train = probe.head, probe.model(), probe.data.images
-        means = class_means_of(train, probe.pooled)
+        means = class_means_of(train, probe.pooled, model.config)
         region = means.region() if means else None
         if (validation := job.data.splits.get("validation")) is not None:
             answers = answers_for(model, probe.encoder, validation, "encoding validation")
@@ -40,6 +55,9 @@ class HeadMethod(Method):
         if job.teacher is not None and (fair := without_leak(job, job.teacher, probe)):
             left_out, own_logits = fair, fair.logits
             divide_logits(model, fair.temperature)
+        if after_guesses is not None:
+            own_logits, accuracy = after_guesses, partial(SINGLE_LABEL.accuracy, labels=probe.data.problem.truth)
+            left_out = left_out._replace(logits=min(own_logits, left_out.logits, key=accuracy))
         distances = means.left_out_distances(probe.pooled[head.scored], groups) if means else None
         plain = left_out.plain_logits if model.plain_head else None
         scored = Predictions("cross-validation", images, left_out.logits, own_logits, distances, plain, left_out.caveat)

@@ -31,14 +31,14 @@ class Patches(Method):
         def read(rows: np.ndarray) -> Iterator[np.ndarray]:
             """It also fills in `pooled`. Another pass would encode again whatever the cache cannot hold."""
             batches = encoder.batches(train.select(rows))
-            images = chain.from_iterable(zip(batch.pooled, batch.summaries, strict=True) for batch in batches)
-            for row, (vector, patches) in zip(rows, images, strict=True):
+            images = chain.from_iterable(zip(*batch.arrays, strict=True) for batch in batches)
+            for row, (vector, _, patches) in zip(rows, images, strict=True):
                 pooled[row] = vector
                 yield patches
 
         head = PatchHead(len(classes), normal).fit(read, ids, folds)
         model.set_patch_head(*map(torch.from_numpy, (*head.linear, head.usual.metric, head.usual.centroids)))
-        means = class_means_of(train, pooled)
+        means = class_means_of(train, pooled, model.config)
         region = means.region() if means else None
         if (validation := job.data.splits.get("validation")) is not None:
             answers = answers_for(model, encoder, validation, "encoding validation")

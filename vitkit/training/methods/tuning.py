@@ -85,7 +85,7 @@ def calibrated(
         logits, job.data.classification.labels(validation, job.data.classes).toarray(), job.data.classification
     )
     divide_logits(model, temperature)
-    means = class_means_of(responses.examples, responses.seen.pooled)
+    means = class_means_of(responses.examples, responses.seen.pooled, model.config)
     region = means.region() if means else None
     how = "validation" if "validation" in job.data.splits else "held out"
     own = LogitsAndPooled(responses.unseen.logits / temperature, responses.unseen.pooled)

@@ -25,6 +25,7 @@ from ...support.machine import available_memory
 from ...support.ownership import CARD, MODEL_FILES
 from ...vit import pair
 from .. import mirroring
+from ..methods.adapting import MOST_ADAPTED_TO
 from ..methods.base import Fitted, Job
 from ..methods.blocks import FOLDS, Tuner
 from ..methods.blocks import method as blocks
@@ -104,7 +105,9 @@ class Search:
 
     @property
     def _validation_images(self) -> int:
-        return len(self.first.data.splits.get("validation", ()))
+        """And any others that only the winner encodes."""
+        adapted_to = 0 if self.first.teacher else min(len(self.first.unlabelled or ()), MOST_ADAPTED_TO)
+        return len(self.first.data.splits.get("validation", ())) + adapted_to
 
     @property
     def _has_many_images(self) -> bool:
@@ -152,6 +155,7 @@ class Search:
         yield from self._with_names()
         if self._makes_mistakes:
             yield from self._backbones(Role.SMALL)
+            yield from self._backbones(Role.DEFAULT)  # if the search did not start from it
         yield from self._backbones(Role.LARGE)
         for view in ("close", "mirrored", "zoomed") if self.may_mirror else ("close", "zoomed"):
             yield from self._with_view(view, spare=self._seconds_to_keep_for_tuning())
@@ -192,6 +196,8 @@ class Search:
         for row in backbones_for(role) if self.may_change_model else ():
             if self.clock.minutes < row.least_minutes or available_memory() < row.least_gib * 2**30:
                 continue
+            if row.id in self._losses:
+                continue
             if role is Role.LARGE and row.family != backbone_named(str(self._leader.model)).family:
                 continue
             settings = self._with_backbone(row.id)
@@ -216,7 +222,7 @@ class Search:
     def _frozen_seconds(self, settings: Settings) -> float:
         """To try these settings, and to score them on any validation split should they win."""
         train = training_images(replace(self.first, settings=settings))
-        rows = new = len(train) * len(settings.views) + len(self.first.unlabelled or ())
+        rows = new = len(train) * len(settings.views) + len((self.first.teacher and self.first.unlabelled) or ())
         if self._has_best_backbone(settings):
             new = sum(len(self.best.probe.encoder.missing(train, view)) for view in settings.views)
         return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
@@ -260,7 +266,7 @@ class Search:
     def _to_tune(self) -> Settings | None:
         """With as many of the leader's views as there is time for, or None if tuning is not worth a try."""
         leader, train = self._leader, self._train
-        has_other_sources = leader.classes or leader.teacher or leader.most_images
+        has_other_sources = leader.classes or leader.teacher or self.first.unlabelled or leader.most_images
         has_enough = min(train.counts().values()) >= 2 and 8 * FOLDS <= len(train) == len(self.best.probe.head.scored)
         if has_other_sources or self.first.data.task is REGRESSION or not has_enough or not self._makes_mistakes:
             return None
