@@ -68,6 +68,7 @@ def desk(tmp_path_factory, base):
     for kind, data in ("normal", "good only"), ("defects", "parts"):
         vitkit.train(desk / data, desk / kind, model=base, normal="good")
     vitkit.train(desk / "faint", desk / "recall", model=base, recall={"crack": 0.9})
+    assert open_model(desk / "recall").config.has_patch_scorers  # So those take every route too.
     vitkit.train(desk / "leaves", desk / "values", model=base)
     (desk / "files").mkdir()
     for file in "new parts/good/100.png", "new parts/crack/140.png", "new faint/crack/481.png", "new leaves/101.png":

@@ -266,14 +266,14 @@ class VitkitModel(Trunk, ViTPreTrainedModel):
         pooled = None
         if self.add_pooling_layer and (not for_heads or has_hooks(self)):  # The heads pool for themselves.
             pooled = self.pool_tokens(tokens, encoding.sizes)[:, 0, : self.config.hidden_size]
-        fields = {
+        fields: dict[str, Any] = {
             "last_hidden_state": tokens,
             "pooler_output": pooled,
             "hidden_states": encoding.hidden_states,
             "attentions": encoding.attentions,
         }
         if for_heads:
-            of_blocks: dict[str, Any] = {"block_summaries": encoding.summaries, "block_patches": encoding.patches}
+            of_blocks = {"block_summaries": encoding.summaries, "block_patches": encoding.patches}
             return ViTEncoderOutput(**fields, token_sizes=encoding.sizes, **of_blocks)
         output = BaseModelOutputWithPooling(**fields)
         return output if self._asked("return_dict", return_dict) else output.to_tuple()

@@ -79,7 +79,7 @@ class Trunk(nn.Module):
         with_patches: bool = False,
         **options: Any,
     ) -> Encoding:
-        """Run the blocks on pixels, or on tokens with the encoder's `start` and `subset`.
+        """Run the blocks on pixels, or on tokens with the encoder's `start`.
 
         With `head_only`, the last one skips the tokens that pooling does not read.
         """

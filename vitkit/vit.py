@@ -236,7 +236,6 @@ class Transformer(nn.Module):
         x: Tensor,
         *,
         start: int | None = None,
-        subset: Tensor | None = None,
         keep: int | None = None,
         merges: Sequence[Merge | None] = (),
         noise: Tensor | None = None,
@@ -247,7 +246,6 @@ class Transformer(nn.Module):
     ) -> Encoding:
         """Encode (batch, channels, height, width) pixels, or with `start`, the tokens that enter that block.
 
-        `subset` indexes the tokens that take part, the leading ones first.
         With `keep`, the last block computes only that many leading tokens, since a head reads no others; unless
         someone else is looking, through hidden states, attentions or a hook.
         `noise` is (batch, blocks, 2) in [0, 1) and decides drop path; left out, it is drawn here.
@@ -259,8 +257,6 @@ class Transformer(nn.Module):
         if start is None:
             x, grid = self.dropout(self.embeddings(x)), patch_grid(x.shape[2:], self.embeddings.patch_size)
         angles = self.angles(grid, x.device)
-        if subset is not None:
-            x, angles = x[:, subset], None if angles is None else angles[subset]
         states = [x] if with_states else []
         if start is None and self.first_norm is not None:
             x = self.first_norm(x)

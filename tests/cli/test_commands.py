@@ -29,7 +29,7 @@ def test_trains_help_starts_with_an_example_and_five_flags(capsys, monkeypatch):
     start = capsys.readouterr().out.partition("\nwhat to train")[0]
     assert build_parser().parse_args(re.search(r"(?m)^  vitkit (.*)", start)[1].split()).output == "my-model"
     assert re.findall(r"(?m)^  (-\S+)", start) == ["--output", "--model", "--time-limit", "--epochs", "--push-to-hub"]
-    assert default_backbone() in start and small_backbone() in start and "the whole network" in " ".join(start.split())
+    assert default_backbone() in start and small_backbone() in start and "the backbone too" in " ".join(start.split())
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_explain_shows_the_nearest_training_photos_without_encoding_them(cli, he
     order = np.argsort(-cosines)
     expected = [*order[:3], next(i for i in order if "/blue/" in files[i])]
 
-    monkeypatch.delattr(Encoder, "_engine")
+    monkeypatch.delattr(Encoder, "engine")
     command = "explain", headed, image, "--output", tmp_path / "map.png", "--overwrite", "--train-data", more
     found = cli(*command, "--label", "blue")["similar"]
     assert [each["file"] for each in found] == [files[i] for i in expected]

@@ -79,11 +79,8 @@ def test_named_outputs():
 
 
 @pytest.mark.parametrize("start", [0, 1])
-def test_the_encoder_starts_from_a_block_on_some_of_its_tokens(start):
+def test_the_encoder_starts_from_a_block(start):
     encoder = tiny_model(rotary_base=100.0, norm_before_blocks=True).vit.encoder
     whole = encoder(X, with_states=True)
     tokens = whole.hidden_states[1] if start else encoder.first_norm(whole.hidden_states[0])
     torch.testing.assert_close(encoder(tokens, start=start).tokens, whole.tokens)
-    shuffled = torch.cat([torch.zeros(1, dtype=torch.long), 1 + torch.randperm(16)])  # Angles must follow the patches.
-    torch.testing.assert_close(encoder(tokens, start=start, subset=shuffled).tokens, whole.tokens[:, shuffled])
-    assert encoder(tokens, start=start, subset=shuffled[:9]).tokens.shape == (2, 9, 32)

@@ -51,6 +51,17 @@ def test_a_saturated_score_is_not_enough_to_be_sure():
         assert world.share_sure(logits, x) < 0.05
 
 
+def test_unrelated_vectors_are_unknown_where_all_share_a_part():
+    """As SigLIP's do, for a model of varied photos."""
+    rng, ids = np.random.default_rng(0), np.arange(200) % 4
+    common, things = rng.normal(size=WIDTH), rng.normal(size=(4, WIDTH))
+    own = common + 0.6 * things[ids] + 0.8 * rng.normal(size=(200, WIDTH))
+    strangers = common + rng.normal(size=(200, WIDTH))
+    regions = [ClassMeans.fit(own[:100], ids[:100], np.arange(100), unrelated).region() for unrelated in (1, 0.5)]
+    assert regions[0].holds(strangers).mean() > 0.3 and regions[1].holds(strangers).mean() < 0.1
+    assert regions[1].holds(own[100:]).mean() > 0.98
+
+
 def test_an_unrelated_vector_is_unknown():
     world = World(0)
     x = world.noise(50)

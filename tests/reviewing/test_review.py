@@ -8,7 +8,7 @@ from vitkit.features.encoder import Encoder
 
 def test_it_finds_wrong_labels_with_the_features_that_train_left(cli, hurried, base, tmp_path, monkeypatch):
     trained = cli("train", hurried, "--model", base, "--output", tmp_path / "model")
-    monkeypatch.setattr(Encoder, "_engine", None)
+    monkeypatch.setattr(Encoder, "engine", None)
     found = cli("review", hurried, "--model", base)
     assert sorted((each["label"], each["suggested"]) for each in found["label_issues"]) == [
         (AWKWARD_NAMES[1], AWKWARD_NAMES[0]),

@@ -45,7 +45,8 @@ def test_the_command_in_the_warning_wins_back_the_new_photos(cli, desk, base, tm
     ]
     assert printed[1]["accuracy"] <= printed[0]["accuracy"]
     assert printed[1]["accuracy"] == pytest.approx(vitkit.evaluate("adapted", desk / "usual").accuracy, abs=0.1)
-    assert "sure" not in {each["status"] for each in cli("predict", "adapted", desk / "later")}
+    sure = [each for each in cli("predict", "adapted", desk / "later") if each["status"] == "sure"]
+    assert all(f"/{each['predictions'][0]['label']}/" in each["path"] for each in sure)
     assert "train on both" in cli.err and "--unlabelled" not in cli.err
 
 

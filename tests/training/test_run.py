@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 from forking import Program
-from helpers import COLOURS, assert_same_weights, make_photos, picture, python, weights
+from helpers import COLOURS, assert_same_weights, make_photos, picture, python, tiny_model, weights
 
 from vitkit import ViTForImageClassification
 from vitkit.training.loop.evaluation import RunningScores
@@ -35,7 +35,8 @@ def test_methods_learn_and_change_only_what_they_should(cli, photos, base, tmp_p
     before, after = weights(base), weights(tmp_path)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     assert before.keys() == {key for key in after if not key.startswith(("summary_scaler", "plain_head"))}
-    assert ("vit.encoder.blocks.0.fc1.weight" in changed) == (method != "head")
+    assert ("vit.encoder.blocks.0.fc1.weight" in changed) == (method in ("lora", "full"))
+    assert ("vit.encoder.blocks.1.fc1.weight" in changed) == (method != "head")
     assert ("vit.norm.weight" in changed) == (method == "full")
     assert cli("evaluate", tmp_path, photos)["accuracy"] == 1
 
@@ -62,12 +63,17 @@ def test_an_early_epoch_is_kept_only_if_clearly_better(cli, photos, base, tmp_pa
     assert json.loads((kept / "trainer_state.json").read_text())["epoch"] == kept_epoch
 
 
-def test_automatic_choices():
+def test_automatic_choices(base, tmp_path):
     def method(images, device, changes=(), **settings):
         return plan(Settings("data", **settings), dict(changes), images, torch.device(device)).method
 
     assert method(300, "cpu") == method(50_000, "cpu") == method(300, "cuda") == "head"
-    assert method(50_000, "cuda") == method(300, "cpu", model="vit-tiny") == method(300, "cpu", {"epochs": 2}) == "full"
+    assert (
+        method(50_000, "cuda") == method(300, "cpu", model="vit-tiny") == method(3000, "cpu", {"epochs": 2}) == "full"
+    )
+    assert method(300, "cpu", {"epochs": 2}, model=str(base)) == "full"
+    tiny_model(pooling="attention", use_cls_token=False).save_pretrained(tmp_path)
+    assert method(300, "cpu", {"epochs": 2}, model=str(tmp_path)) == "blocks"
     with pytest.raises(ValueError, match="needs pretrained weights"):
         method(300, "cpu", model="vit-tiny", method="head")
 

@@ -18,7 +18,7 @@ from vitkit.heads.ridge import Ridge
 from vitkit.heads.selection import FEW_MISTAKES
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.support.costs import BlockCosts
-from vitkit.training.time_limit import ranking, search
+from vitkit.training.time_limit import search
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_a_new_row_is_tried_and_the_first_is_the_default(clock, base, tmp_path):
 
 
 def test_a_tuned_winner_repeats_too(clock, tmp_path, monkeypatch):
-    monkeypatch.setattr(ranking, "_TUNING_ROBUSTNESS", 100)
+    monkeypatch.setattr(search.Search, "_has_paid", lambda *_: True)
     result = vitkit.train(marked(60), tmp_path / "m", time_limit=12)
     again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
     assert result.metrics["method"] == "blocks"
@@ -178,14 +178,3 @@ def test_the_large_backbone_waits_for_a_long_limit(clock, tmp_path, minutes):
     tiny_model(0, num_hidden_layers=3).save_pretrained(tmp_path / "large")
     tried = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes).metrics["tried"]
     assert any(trial["name"].startswith(str(tmp_path / "large")) for trial in tried) == (minutes == 6)
-
-
-@pytest.mark.parametrize(("gain", "images", "tuned"), [(1e9, 60, "weak"), (1.0, 60, "base"), (1e9, 160, "base")])
-def test_few_images_tune_the_small_backbone_if_it_could_catch_up(
-    clock, base, tmp_path, monkeypatch, gain, images, tuned
-):
-    monkeypatch.setattr(search, "_MOST_GAIN_FROM_TUNING", gain)
-    result = vitkit.train(marked(images), tmp_path / "m", time_limit=30)
-    (name,) = [trial["name"] for trial in result.metrics["tried"] if "tuned" in trial["name"]]
-    assert name.startswith(str({"weak": tmp_path / "weak", "base": base}[tuned]))
-    assert result.metrics["model"] == str(base)

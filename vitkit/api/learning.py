@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vitkit")
 _RECIPE = Option(
-    "fine-tune, quick, small-data, deit, three-augment, or a JSON file",
+    "fine-tune, gentle, quick, small-data, deit, three-augment, or a JSON file",
     "a recipe's name, a JSON file or a dict",
     lambda recipe: recipe if isinstance(recipe, dict | Recipe) else at_home(recipe),
     {"metavar": "R"},

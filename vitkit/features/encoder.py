@@ -97,7 +97,7 @@ class Encoder:
             images = Split.of(
                 map(self._decoded.by_digest.pop, np.asarray(images.digests).tolist(), images), images.labels
             )
-        for row in rows_for(images, self._engine, processor, mirrored=view == "mirrored"):
+        for row in rows_for(images, self.engine, processor, mirrored=view == "mirrored"):
             self.encoded += 1
             self.encoding_seconds += time.monotonic() - start
             yield row
@@ -105,8 +105,8 @@ class Encoder:
 
     def seconds_per_image(self, images: Split) -> float:
         """On this machine, with decoding."""
-        few, processor = images.peek(max(_FEWEST_TIMED, self._engine.batch_size)), self.backbone.image_processor
-        warm_up(self._engine, torch.zeros(2, processor.num_channels, *processor.output_size, dtype=torch.uint8))
+        few, processor = images.peek(max(_FEWEST_TIMED, self.engine.batch_size)), self.backbone.image_processor
+        warm_up(self.engine, torch.zeros(2, processor.num_channels, *processor.output_size, dtype=torch.uint8))
         start = time.monotonic()
         list(self.run(few, "whole"))
         return (time.monotonic() - start) / len(few)
@@ -119,7 +119,7 @@ class Encoder:
         return processor.changed(size=larger, crop_size=processor.output_size, do_center_crop=True)
 
     @cached_property
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
         model = light_copy(self.backbone)
         return engine_for(model, self.device, self.precision, features_only=True, tokens_before=self._tokens_before)
 

@@ -81,14 +81,13 @@ class Probe:
         encoder: Encoder,
         data: HeadData,
         prior: Callable[[np.ndarray], Linear] | None = None,
-        penalty: float | None = None,
     ) -> "Probe":
         """`prior` makes a head to start from, given some pooled vectors."""
         features, patches = encode_for_head(encoder, data.parts, has_patch_scorer(encoder, data))
         head: LinearHead | ValueHead
         if isinstance(data.task, Classification):
             start = prior(features.pooled) if prior else None
-            head = LinearHead(data.task, data.balance, start, penalty, encoder.backbone.config.plain_width)
+            head = LinearHead(data.task, data.balance, start, encoder.backbone.config.plain_width)
             head.fit(
                 features,
                 data.problem.labels,
@@ -103,7 +102,9 @@ class Probe:
 
     def model(self) -> ViTForImageClassification:
         """A light copy of the backbone, with this head."""
-        model = light_copy(self.encoder.backbone)
+        return self.put_in(light_copy(self.encoder.backbone))
+
+    def put_in(self, model: ViTForImageClassification) -> ViTForImageClassification:
         if isinstance(self.head, LinearHead):
             model.set_plain_head(*map(torch.from_numpy, self.head.plain))
         if self.head.summary:

@@ -82,7 +82,7 @@ class Adaptation:
 def _say_of_guesses(known: Seen, ids: np.ndarray, new: Seen, has_moved: bool) -> float:
     """From 0 up. Unrelated pictures vary more in every way, which does not count."""
     members = [known.levels[ids == each] for each in np.unique(ids)]
-    within = np.mean([_spread(each) for each in members if len(each) > 1] or [math.inf])
+    within = float(np.mean([_spread(each) for each in members if len(each) > 1] or [math.inf]))
     variance = _spread(new.levels)
     if not has_moved:  # Then nothing but their classes can make the answers lopsided, or faint.
         if np.square(new.levels.mean(0) - known.levels.mean(0)).sum() > _LOPSIDED * variance:

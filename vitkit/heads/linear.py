@@ -23,7 +23,6 @@ class LinearHead:
     task: Classification
     balance: bool = False
     prior: Linear | None = None  # on the pooled vector: a head for the images to refine
-    penalty: float | None = None  # Given one, nothing is chosen or calibrated, and the summaries are always read.
     plain_width: int | None = None  # how much of the pooled vector the plain head reads
 
     # What `fit` learns
@@ -45,15 +44,12 @@ class LinearHead:
         """`patches` are those of the labelled images, and each one's fold."""
         self.scored = rows_to_score(*labels.shape) if scored is None else scored
         prior = None if self.prior is None else self.prior(features.pooled)
-        problem = Problem(self.task, labels, groups, self.scored, self.balance, prior, self.penalty)
+        problem = Problem(self.task, labels, groups, self.scored, self.balance, prior)
 
         plain = solve_unscaled(features.pooled[:, : self.plain_width], problem)
         self.plain, self.summary, self.temperature = self._with_prior(plain), None, plain.temperature
         self.candidates = [plain.out_of_fold]
-        if (
-            self.penalty is None
-            and self.task.is_right(plain.out_of_fold.logits, problem.truth)[problem.informative].all()
-        ):
+        if self.task.is_right(plain.out_of_fold.logits, problem.truth)[problem.informative].all():
             return self
 
         tried = [_solve_scaled(features.scaled(), problem)]
@@ -68,7 +64,7 @@ class LinearHead:
             self.candidates.append(with_scores.out_of_fold.with_handicap(*_SCORER_HANDICAP))
             if self.out_of_fold is self.candidates[-1]:
                 best, self.scorer = with_scores, scorer
-        if self.penalty is not None or self.out_of_fold is not self.candidates[0]:
+        if self.out_of_fold is not self.candidates[0]:
             self.summary, self.temperature = (scaling, best.linear), best.temperature
         return self
 

@@ -20,9 +20,6 @@ class OutOfFold:
     def loss(self) -> float:
         return float(self.losses.mean())
 
-    def __getitem__(self, images: np.ndarray) -> "OutOfFold":
-        return OutOfFold(self.logits[images], self.losses[images])
-
     def with_handicap(self, factor: float, allowance: float = 0.0) -> "OutOfFold":
         """A hundred images are a noisy judge, so one that is usually worse must win by this factor."""
         return OutOfFold(self.logits, self.losses * factor - allowance)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
+from ..formats.opening import read_architecture
 from ..support.presets import PRESETS
 from ..support.text import first_few
 from .methods import get_method
-from .methods.base import Method
+from .methods.base import Method, Start
 from .names import has_text_tower, require_text_tower
 from .recipe import Recipe
 from .settings import SEARCHED, Settings
@@ -46,17 +47,25 @@ def plan(
     if settings.most_images:
         logger.warning(f"training on at most {settings.most_images} images, as the run that this repeats did")
 
-    usual = settings.recipe or method.default_recipe(from_scratch, device)
     if method.follows_schedule:
+        usual = settings.recipe or method.default_recipe(_start(settings, images), device)
         recipe = _scheduled(usual if settings.recipe else _with_enough_updates(usual, images), changes, images)
         logger.info(f"{recipe.epochs} epochs, batch {recipe.batch_size}, learning rate {recipe.learning_rate:.2g}")
     else:
-        recipe = usual.changed(**changes)
+        recipe = (settings.recipe or Recipe()).changed(**changes)
         if schedule:
             logger.warning(f"--method {name} has no schedule, so {first_few(sorted(schedule))} has no effect")
     if recipe.crop < 1:
         recipe = recipe.changed(squash=not settings.centre_crop)
     return replace(settings, model=model, method=name, recipe=recipe, centre_crop=bool(settings.centre_crop))
+
+
+def _start(settings: Settings, images: int) -> Start:
+    """With many images, or a teacher, the head has to learn too."""
+    if (model := starting_model(settings)) in PRESETS:
+        return Start.SCRATCH
+    may_be_delicate = images < _FULL_FROM and not settings.teacher
+    return Start.DELICATE if may_be_delicate and read_architecture(model).pooling == "attention" else Start.PRETRAINED
 
 
 def with_padding(settings: Settings, needs_padding: bool) -> Settings:
@@ -151,6 +160,8 @@ def _choose_method(
         return ("zero-shot", "there are no images") if settings.data is None else ("head", "the names are its prior")
     if from_scratch:
         return "full", "a preset has no pretrained weights"
+    if has_schedule and not settings.recipe and device.type == "cpu" and _start(settings, images) is Start.DELICATE:
+        return "blocks", "a training schedule was given, and there are few images"
     if settings.recipe or has_schedule:
         return "full", "a training schedule was given"
     if settings.teacher and not (settings.unlabelled and device.type != "cuda"):

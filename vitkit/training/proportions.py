@@ -1,9 +1,13 @@
 """What the images' shapes and sizes call for: padding or stretching, a grid of patches, or another backbone."""
 
+import io
 import math
 from collections import defaultdict
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
+from PIL import Image, UnidentifiedImageError
 
 from ..data.splits import Split
 from ..image_reading import read_image
@@ -42,8 +46,19 @@ def size_for_patches(train: Split, aspects: np.ndarray, patch: tuple[int, int]) 
 
 def are_jpeg_thumbnails(train: Split) -> bool:
     """Enlarged to a backbone's size, their compression marks are larger than a patch."""
-    images = [read_image(image, min_side=2 * _THUMBNAIL_SIDE, bit_depth=None) for image in train.peek(_SIZED_IMAGES)]
-    return bool(np.mean(["jfif" in image.info and max(image.size) <= _THUMBNAIL_SIDE for image in images]) > 0.5)
+    return bool(np.mean(list(map(_is_jpeg_thumbnail, train.peek(_SIZED_IMAGES)))) > 0.5)
+
+
+def _is_jpeg_thumbnail(image: Any) -> bool:
+    content = image.get("bytes") or image["path"] if isinstance(image, dict) else image
+    if isinstance(content, str | bytes):
+        file = io.BytesIO(content) if isinstance(content, bytes) else content
+        with (
+            suppress(UnidentifiedImageError, Image.DecompressionBombError),
+            Image.open(file, formats=["JPEG"]) as opened,
+        ):
+            return _is_jpeg_thumbnail(opened)
+    return isinstance(content, Image.Image) and content.format == "JPEG" and max(content.size) <= _THUMBNAIL_SIDE
 
 
 def _range(values: np.ndarray) -> float:

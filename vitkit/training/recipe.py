@@ -120,6 +120,18 @@ RECIPES = {
         flip="auto",
         label_smoothing=0.1,
     ),
+    "gentle": Recipe(
+        epochs=4,
+        batch_size=8,
+        learning_rate=3e-5,
+        weight_decay=0.0,
+        warmup=0.15,
+        clip=1.0,
+        layer_decay=0.7,
+        head_boost=0.0,
+        crop=0.45,
+        flip="auto",
+    ),
     "quick": Recipe(
         epochs=30, batch_size=128, learning_rate=2e-3, clip=1.0, shift=0.04, flip="auto", label_smoothing=0.1
     ),

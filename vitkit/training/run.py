@@ -31,10 +31,11 @@ from .building import build_model, room_for_pixels
 from .inputs import TrainingData, read_inputs
 from .loop.checkpoints import list_checkpoints
 from .methods import get_method
-from .methods.base import Job
+from .methods.base import Fitted, Job
 from .names import names_for
 from .plan import may_adapt, plan, require_open_to_search, starting_model, with_padding
 from .proportions import are_jpeg_thumbnails, needs_padding, size_for_patches
+from .recipe import Recipe
 from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
@@ -83,7 +84,7 @@ def train(
         else:
             job_for = _job_maker(settings, inputs, output, options, device)
             job, search = _first_job(job_for, settings, asked, changes, options, device)
-            result = _carry_out(job, search, inputs, record, processes, is_new=earlier is None)
+            result = _carry_out(job, job_for, search, inputs, record, processes, is_new=earlier is None)
         if result is None or not processes.is_main_process:
             return Training(
                 str(settings.model), settings.method, inputs.data.classes, is_main_process=False, output=output
@@ -180,7 +181,13 @@ def _first_job(
 
 
 def _carry_out(
-    job: Job, search: Search | None, inputs: TrainingData, record: Record, processes: PartialState, is_new: bool
+    job: Job,
+    job_for: Callable[[Settings], Job],
+    search: Search | None,
+    inputs: TrainingData,
+    record: Record,
+    processes: PartialState,
+    is_new: bool,
 ) -> Training | None:
     method = get_method(job.settings.method)
     processes.wait_for_everyone()  # All have seen the folder as it was.
@@ -193,7 +200,28 @@ def _carry_out(
     if not processes.is_main_process:
         return None
     record = new_record(job.settings, record["data"], record["skipped"])
+    if _did_harm(job, fitted):
+        balance = Recipe(balance_classes=job.recipe.balance_classes)
+        job = replace(
+            job_for(job.settings.changed(method="head", recipe=balance, teacher=None)), teacher=None, unlabelled=None
+        )
+        fitted = replace(get_method("head").fit(job), best_checkpoint=fitted.best_checkpoint)  # for whoever wants it
     return save_run(job, fitted, inputs, record, search.tried if search else None)
+
+
+def _did_harm(job: Job, fitted: Fitted) -> bool:
+    """Whether tuning made the model less accurate on the images that it was scored on."""
+    if fitted.scored is None or fitted.untuned_logits is None:
+        return False
+    task = job.data.classification
+    labels = task.labels(fitted.scored.split, job.data.classes)
+    before, after = (task.accuracy(logits, labels) for logits in (fitted.untuned_logits, fitted.scored.logits))
+    if after < before:
+        logger.warning(
+            f"tuning took the accuracy on {labels.shape[0]} held-out images from {before:.1%} to {after:.1%}, "
+            "so the model that is saved is the backbone as it came, with the default head"
+        )
+    return after < before
 
 
 def _begin(output: Path, record: Record, writes_checkpoints: bool) -> None:

@@ -135,6 +135,8 @@ def _abstainer(job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray
     if fitted.region is None:
         return None
     task, target = job.data.classification, job.settings.target_accuracy
+    if fitted.adapted_to:  # Its guesses carry the labels of left-out images, whose answers are then a little too good.
+        target = (1 + target) / 2
     return Abstainer.fit(task, fitted.region, scored.own_logits, labels, scored.distances, target)
 
 

@@ -52,7 +52,7 @@ _MODEL = path(
 )
 _EPOCHS = replace(
     declared(Recipe)["epochs"],
-    help="fine-tune for N passes over the images. Unless --method is given, this trains the whole network in place of "
+    help="fine-tune for N passes over the images. Unless --method is given, this trains the backbone too, in place of "
     "only a head, which takes far longer",
 )
 _PAD = switch("keep proportions, between black bars (default: if they may matter)", action=BooleanOptionalAction)

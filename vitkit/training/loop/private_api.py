@@ -26,6 +26,13 @@ def use_one_gpu(args: TrainingArguments) -> None:
     args._n_gpu = min(args.n_gpu, 1)
 
 
+def unwrapped(trainer: Trainer) -> Any:
+    """Its model as it was given. Another Trainer would take one that is marked as prepared, and run it in fp32."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    vars(model).pop("_is_accelerate_prepared", None)
+    return model
+
+
 class AtomicTrainer(Trainer):
     """A Trainer whose checkpoints and saved models are never half written."""
 

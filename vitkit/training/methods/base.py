@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,16 @@ class Fitted:
     history: list[dict[str, float]] = field(default_factory=list)
     best_checkpoint: str | None = None
     was_mirrored: bool = False  # at random, as it trained
+    untuned_logits: np.ndarray | None = None  # for the scored images, by the default head on the backbone as it came
     adapted_to: int | None = None  # photos with no labels
+
+
+class Start(Enum):
+    """The weights that a run starts from."""
+
+    SCRATCH = auto()
+    PRETRAINED = auto()
+    DELICATE = auto()  # Few images and a usual rate take more from SigLIP than they add.
 
 
 class Method(ABC):
@@ -97,7 +107,7 @@ class Method(ABC):
         """Changes to the config of the model that it starts from."""
         return {"head_hidden_size": None}
 
-    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
+    def default_recipe(self, start: Start, device: torch.device) -> Recipe:
         return Recipe()
 
     @abstractmethod

@@ -18,14 +18,14 @@ from ...support.costs import BlockCosts
 from ...support.machine import can_compile, fast_half_precision
 from ..loop.callbacks import PreferLastEpoch
 from ..loop.checkpoints import last_whole_checkpoint
-from ..loop.private_api import use_one_gpu
+from ..loop.private_api import unwrapped, use_one_gpu
 from ..loop.progress import Progress
 from ..loop.trainer import VitkitTrainer
 from ..recipe import RECIPES, Recipe
 from ..settings import Settings
-from .base import Fitted, Job, Method
+from .base import Fitted, Job, Method, Start
 from .closing import ClosingPhase
-from .tuning import Responses, calibrated, start_from_fitted_head, train_and_validation
+from .tuning import Responses, calibrated, start_from_default_head, start_from_fitted_head, train_and_validation
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
@@ -52,8 +52,10 @@ class FineTune(Method):
     def model_options(self, settings: Settings) -> dict[str, Any]:
         return {"use_distillation_token": True, "use_distillation_head": True} if settings.teacher else {}
 
-    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
-        if not from_scratch:
+    def default_recipe(self, start: Start, device: torch.device) -> Recipe:
+        if start is Start.DELICATE:
+            return RECIPES["gentle"]
+        if start is Start.PRETRAINED:
             # The head starts fitted, so it needs little boost, and the last blocks can bear a high rate.
             return RECIPES["fine-tune"].changed(learning_rate=4e-4, layer_decay=0.6, head_boost=2.0)
         return RECIPES["small-data" if device.type == "cuda" else "quick"]
@@ -68,13 +70,14 @@ class FineTune(Method):
 
     def fit(self, job: Job) -> Fitted:
         train, validation = train_and_validation(job)
+        untuned_logits = start_from_default_head(job, train, validation)
         trainer = self._train(job, train, validation)
         logits = trainer.predict(validation).predictions
         state, recipe, is_main = trainer.state, trainer.recipe, trainer.is_world_process_zero()
         if trainer.is_fsdp_enabled:  # Its weights are spread over the processes; the checkpoint has them whole.
             tuned = model = ViTForImageClassification.from_pretrained(state.best_model_checkpoint)
         else:
-            tuned, model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False), job.model
+            tuned, model = unwrapped(trainer), job.model
         del trainer
         gc.collect()  # The optimiser's state is twice the size of the weights.
 
@@ -89,13 +92,19 @@ class FineTune(Method):
             responses = responses.carried_to(model, job.device)
         fitted = calibrated(job, model, validation, logits, responses)
         history, best = state.log_history, state.best_model_checkpoint
-        return replace(fitted, history=history, best_checkpoint=best, was_mirrored=recipe.flip is True)
+        return replace(
+            fitted,
+            history=history,
+            best_checkpoint=best,
+            was_mirrored=recipe.flip is True,
+            untuned_logits=untuned_logits,
+        )
 
     def _train(self, job: Job, train: Split, validation: Split) -> VitkitTrainer:
         last = last_whole_checkpoint(job.output) if job.options.resume else None
         if job.options.resume:
             logger.info(f"resuming from {last or 'the start, as there is no checkpoint yet'}")
-        if last is None:
+        if last is None and job.recipe.head_boost:
             start_from_fitted_head(job, train)
         cuda, images_seen = job.device.type == "cuda", len(train) * job.recipe.epochs
         if cuda and job.options.compile is None and images_seen >= _COMPILE_FROM:
@@ -131,7 +140,7 @@ def _close(job: Job, tuned: Any, phase: ClosingPhase) -> Any:
     trainer.teacher = job.teacher  # As it is. Given as an argument, it would be fitted to these few images anew.
     _run(trainer, "learning the held-out images")
     if not trainer.is_fsdp_enabled:
-        return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        return unwrapped(trainer)
     whole, weights = ViTForImageClassification(tuned.config), trainer.accelerator.get_state_dict(trainer.model)
     whole.image_processor = tuned.image_processor
     if trainer.is_world_process_zero():  # Only it has gathered them, and only it saves the model.

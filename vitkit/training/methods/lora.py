@@ -9,7 +9,7 @@ import torch
 from ...modeling import ViTForImageClassification
 from ...repository import ADAPTER_CONFIG, read_json
 from ..recipe import RECIPES, Recipe
-from .base import Job
+from .base import Job, Start
 from .fine_tune import FineTune
 
 LORA_TARGETS = ["qkv", "proj", "fc1", "fc2"]
@@ -21,7 +21,9 @@ class Lora(FineTune):
     has_adapters = True
     works_with_fsdp = False
 
-    def default_recipe(self, from_scratch: bool, device: torch.device) -> Recipe:
+    def default_recipe(self, start: Start, device: torch.device) -> Recipe:
+        if start is Start.DELICATE:
+            return RECIPES["gentle"].changed(learning_rate=2e-4, lora_alpha=128)
         # A few hundred updates move the adapters little, so what they learn is scaled up.
         rates = {"learning_rate": 2e-3, "layer_decay": 0.7, "head_boost": 0.4}
         return RECIPES["fine-tune"].changed(batch_size=16, lora_alpha=128, **rates)

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split
-from ...features.probing import HeadData, class_means_of, fit_starting_head
+from ...features.probing import HeadData, Probe, answers_for, class_means_of, fit_starting_head
 from ...heads.calibration import fit_temperature
 from ...heads.features import LogitsAndPooled, unit_length
 from ...inference.engines import EngineOutputs
 from ...inference.engines.function import FunctionEngine
 from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
+from ...support.presets import PRESETS
 from ..teacher import Knowledge
 from .base import Fitted, Job, Predictions
 
@@ -47,12 +48,26 @@ def teacher_caveat(job: Job, scored: Split) -> str | None:
     return None if teacher.knowledge_of(scored) is Knowledge.NONE else "known"
 
 
+def start_from_default_head(job: Job, train: Split, validation: Split) -> np.ndarray | None:
+    """Its logits for the validation images, which tuning has to match. A head that does not learn is set to it."""
+    if job.settings.model in PRESETS or len(np.unique(np.asarray(train.groups))) < 2:
+        return None
+    probe = Probe.fit(job.encoder(), _starting_data(job, train))
+    logits = answers_for(probe.model(), probe.encoder, validation, "encoding validation").logits
+    if not job.recipe.head_boost:
+        probe.put_in(job.model)
+    return logits
+
+
 def start_from_fitted_head(job: Job, train: Split) -> None:
-    model = job.model
-    if model.was_given_new_head and model.config.head_hidden_size is None:
-        images = train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
-        data = HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
-        fit_starting_head(job.encoder(), data)
+    """For a head that learns too."""
+    if job.model.was_given_new_head and job.model.config.head_hidden_size is None:
+        fit_starting_head(job.encoder(), _starting_data(job, train))
+
+
+def _starting_data(job: Job, train: Split) -> HeadData:
+    images = train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
+    return HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
 
 
 @dataclass(frozen=True)

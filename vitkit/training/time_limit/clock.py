@@ -11,13 +11,13 @@ import torch
 from ...features.variant import Variant
 from ...heads.features import MOST_WHOLE_ROWS
 from ...support.machine import fast_half_precision
-from ..methods.blocks import KEPT_PATCHES, TUNED_BLOCKS
+from ..methods.stored_tokens import first_tuned_block
 
 _SAFETY = 1.1  # times every estimate
 _SECONDS_TO_LOAD, _SECONDS_TO_SAVE = 3.0, 6.0
 # A training step, in forward passes of the same tokens: the backward pass, the optimiser, and weights not packed.
 # With bf16 both are quicker, the forward pass more so.
-_STEP_COST, _HALF_PRECISION_STEP_COST = 5.5, 6.0
+_STEP_COST, _HALF_PRECISION_STEP_COST = 4.0, 4.5
 
 
 class OutOfTime(Exception):
@@ -70,8 +70,8 @@ class Clock:
         return _SAFETY * 45 * rows**2 * (rows + 1000) / self._latest_rate
 
     def tuning(self, variant: Variant, images: int, epochs: int) -> float:
-        """Seconds to tune the last blocks once, and to fit the heads before and after."""
+        """Seconds to tune the last blocks once, and to fit the head before."""
         step = _HALF_PRECISION_STEP_COST if fast_half_precision(self.device) else _STEP_COST
-        passes = epochs * KEPT_PATCHES * step + 2.5 * len(variant.views)
-        tuned = replace(variant, depth=min(TUNED_BLOCKS, variant.depth))
+        passes = epochs * step + 2.5
+        tuned = replace(variant, depth=variant.depth - first_tuned_block(variant.config))
         return images * passes * self.per_image(tuned) + self.solving(images * len(variant.views))

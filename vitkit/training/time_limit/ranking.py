@@ -10,10 +10,9 @@ from ...features.backbones import backbone_named
 from ...heads.selection import OutOfFold
 from ..settings import Settings
 
-# In log loss an image. A second view and the class names each win points under a change of scene; tuning loses some.
-_VIEW_ROBUSTNESS, _NAMES_ROBUSTNESS, _TUNING_ROBUSTNESS = 0.01, 0.01, -0.02
+# In log loss an image. A second view and the class names each win points under a change of scene.
+_VIEW_ROBUSTNESS, _NAMES_ROBUSTNESS = 0.01, 0.01
 _PRICE_OF_SLOWNESS = 0.07  # A model that takes k times as long must have k to this power less log loss.
-_TUNING_ON_FOLDS = 0.9  # It is scored with a quarter fewer images than it ends up with.
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,6 @@ class Handicap:
         allowance = backbone_named(str(settings.model)).robustness + _VIEW_ROBUSTNESS * (len(settings.views) - 1)
         if settings.uses_names:
             allowance += _NAMES_ROBUSTNESS
-        if settings.method == "blocks":
-            return cls(factor * _TUNING_ON_FOLDS, allowance + _TUNING_ROBUSTNESS)
         return cls(factor, allowance)
 
     def applied(self, candidate: OutOfFold) -> OutOfFold:

@@ -26,11 +26,12 @@ from ...support.ownership import CARD, MODEL_FILES
 from ...vit import pair
 from .. import mirroring
 from ..methods.adapting import MOST_ADAPTED_TO
-from ..methods.base import Fitted, Job
+from ..methods.base import Fitted, Job, Start
 from ..methods.blocks import FOLDS, Tuner
 from ..methods.blocks import method as blocks
 from ..methods.head import fit_probe, training_images
 from ..methods.head import method as head
+from ..methods.stored_tokens import crop_count
 from ..methods.teaching import pseudo_labelled
 from ..names import are_words, has_text_tower, names_for, open_tokenizer
 from ..recipe import Recipe
@@ -38,8 +39,6 @@ from ..settings import Settings
 from .clock import Clock, OutOfTime
 from .ranking import Handicap
 
-_TUNING_PAYS_FROM = 40  # images a class; with fewer, it adds points only to the small backbone
-_MOST_GAIN_FROM_TUNING = 2.0  # It about halves the small backbone's log loss, at best.
 _FEWEST_SCORED = 50  # images to score tuning on
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
 _SECONDS_FOR_TEXT_TOWER = 6.0  # to load it; each name then costs about as much as an image
@@ -66,7 +65,7 @@ class Search:
     tried: list[dict[str, Any]] = field(default_factory=list)
     _candidates: list[OutOfFold] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
-    _losses: dict[str, float] = field(default_factory=dict)  # of each backbone, at its best
+    _backbones_tried: set[str] = field(default_factory=set)
     _usual: Callable[[str], Variant] = field(default_factory=lambda: cache(Variant.usual))
 
     @property
@@ -108,10 +107,6 @@ class Search:
         """And any others that only the winner encodes."""
         adapted_to = 0 if self.first.teacher else min(len(self.first.unlabelled or ()), MOST_ADAPTED_TO)
         return len(self.first.data.splits.get("validation", ())) + adapted_to
-
-    @property
-    def _has_many_images(self) -> bool:
-        return len(self._train) >= _TUNING_PAYS_FROM * len(self.first.data.classes)
 
     def _variant(self, settings: Settings) -> Variant:
         usual = self._usual(str(settings.model))
@@ -196,7 +191,7 @@ class Search:
         for row in backbones_for(role) if self.may_change_model else ():
             if self.clock.minutes < row.least_minutes or available_memory() < row.least_gib * 2**30:
                 continue
-            if row.id in self._losses:
+            if row.id in self._backbones_tried:
                 continue
             if role is Role.LARGE and row.family != backbone_named(str(self._leader.model)).family:
                 continue
@@ -213,7 +208,7 @@ class Search:
         if encoder.encoded >= 32:  # A longer timing than the first, and of this model.
             self.clock.time_encoding(variant, encoder.encoding_seconds / encoder.encoded)
         handicap = Handicap.of(settings, self._slowness(settings))
-        self._losses[variant.backbone] = min(probe.head.out_of_fold.loss, self._losses.get(variant.backbone, math.inf))
+        self._backbones_tried.add(variant.backbone)
         self._candidates += map(handicap.applied, probe.head.candidates)
         trials = [*self._trials, Trial(job, probe, handicap.applied(probe.head.out_of_fold))]
         self._trials = [min(trials, key=lambda trial: trial.judged.loss)]
@@ -251,32 +246,27 @@ class Search:
 
     @property
     def _tuning_recipe(self) -> Recipe:
-        usual = blocks.default_recipe(False, self.first.device)
-        return usual.changed(balance_classes=self.first.recipe.balance_classes)
+        usual = blocks.default_recipe(Start.PRETRAINED, self.first.device)
+        return usual.changed(balance_classes=self.first.recipe.balance_classes, flip=self.may_mirror and "auto")
 
     def _tuning_seconds(self, frozen: Settings) -> float:
         """With the fewest folds that can judge it."""
         variant, images = self._variant(frozen), len(self._train)
-        passes = len(variant.views) * images + self._validation_images
+        passes = crop_count(self._tuning_recipe) * images + self._validation_images
         folds = min(FOLDS, math.ceil(_FEWEST_SCORED * FOLDS / images))
         tunings = 1 + folds * (FOLDS - 1) / FOLDS
         each = self.clock.tuning(variant, images, self._tuning_recipe.epochs)
         return self.clock.encoding(variant, passes) + tunings * each
 
     def _to_tune(self) -> Settings | None:
-        """With as many of the leader's views as there is time for, or None if tuning is not worth a try."""
+        """None if tuning is not worth a try."""
         leader, train = self._leader, self._train
         has_other_sources = leader.classes or leader.teacher or self.first.unlabelled or leader.most_images
         has_enough = min(train.counts().values()) >= 2 and 8 * FOLDS <= len(train) == len(self.best.probe.head.scored)
         if has_other_sources or self.first.data.task is REGRESSION or not has_enough or not self._makes_mistakes:
             return None
-        views = leader.views
-        models = [self._with_backbone(row.id) for row in backbones_for(Role.SMALL)]
-        within_reach = _MOST_GAIN_FROM_TUNING * self.best.probe.head.out_of_fold.loss
-        models = [each for each in models if self._losses.get(str(each.model), math.inf) <= within_reach]
-        models.insert(0 if self._has_many_images else len(models), leader)
-        choices = (each.changed(views=views[:n], uses_names=False) for each in models for n in range(len(views), 0, -1))
-        return next((each for each in choices if self._tuning_seconds(each) <= self.clock.left), None)
+        frozen = leader.changed(uses_names=False)
+        return frozen if self._tuning_seconds(frozen) <= self.clock.left else None
 
     def _seconds_to_keep_for_tuning(self) -> float:
         frozen = self._to_tune()
@@ -304,15 +294,19 @@ class Search:
         tuned, _, _ = tuner.out_of_fold()
         scored = self._train.select(tuner.scored)
         self._report(job.settings, scored, tuned, start)
-        tuned = Handicap.of(job.settings, self._slowness(job.settings)).applied(tuned)
-        if tuned.loss >= self.best.judged[tuner.scored].loss:
+        untuned, _, _ = tuner.out_of_fold(is_tuned=False)
+        if not self._has_paid(scored, untuned, tuned):
             return None
         fitted = tuner.finish()
         if fitted.scored is not None and fitted.scored.how == "cross-validation":
-            frozen = [each[tuner.scored] for each in self._candidates]
-            logits = cross_selected([tuned, *frozen], np.asarray(scored.groups))
-            fitted = replace(fitted, scored=replace(fitted.scored, logits=logits))
+            logits = cross_selected([tuned, untuned], np.asarray(scored.groups))
+            fitted = replace(fitted, scored=replace(fitted.scored, logits=logits), untuned_logits=None)
         return replace(job, settings=job.settings.changed(folds=tuner.folds_done)), fitted
+
+    def _has_paid(self, scored: Split, untuned: OutOfFold, tuned: OutOfFold) -> bool:
+        task, classes = self.first.data.classification, self.first.data.classes
+        before, after = (task.accuracy(each.logits, task.labels(scored, classes)) for each in (untuned, tuned))
+        return tuned.loss < untuned.loss and after >= before
 
     # Saying
 

@@ -1,0 +1,64 @@
+"""Tuning starts from the default head, and never ends below it; and the backbone suits the images."""
+
+import json
+
+import pytest
+import torch
+from helpers import marked, picture, tiny_model
+from safetensors.torch import load_file
+
+import vitkit
+from vitkit.features import backbones
+from vitkit.features.backbones import Backbone, Role
+
+
+@pytest.fixture(scope="module")
+def siglip(tmp_path_factory):
+    tiny_model(pooling="attention", use_cls_token=False, num_hidden_layers=4).save_pretrained(
+        folder := tmp_path_factory.mktemp("siglip")
+    )
+    return folder
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("method", ["blocks", "full", "lora"])
+def test_a_run_that_does_harm_saves_the_default_head(method, siglip, tmp_path, caplog):
+    options = {"model": siglip, "method": method, "epochs": 1, "learning_rate": 3.0, "flip": False}
+    head = vitkit.train(marked(160), tmp_path / "head", model=siglip)
+    tuned = vitkit.train(marked(160), tmp_path / "tuned", **options)
+    assert "tuning took the accuracy" in caplog.text and (tuned.method, tuned.accuracy) == ("head", head.accuracy)
+    torch.testing.assert_close(weights(tuned.output), weights(head.output))
+    assert vitkit.train(marked(160), tmp_path / "tuned", resume=True, **options).method == "head"
+
+
+@pytest.mark.parametrize("method", ["blocks", "full", "lora"])
+def test_siglip_is_tuned_under_the_default_head(method, siglip, tmp_path):
+    data = {"train": marked(120), "validation": marked(40, 1)}
+    rows = [(image, label, split) for split, pairs in data.items() for image, label in pairs]
+    for number, (image, label, split) in enumerate(rows):
+        (folder := tmp_path / "photos" / split / label).mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{number}.png")
+    head = vitkit.train(tmp_path / "photos", tmp_path / "head", model=siglip)
+    options = {"method": method, "epochs": 2, "learning_rate": 1e-6, "flip": False}
+    tuned = vitkit.train(tmp_path / "photos", tmp_path / "tuned", model=siglip, **options)
+    before, after = weights(head.output), weights(tuned.output)
+    assert tuned.method == method and tuned.accuracy >= head.accuracy
+    assert torch.equal(before["patch_scorer.weight"], after["patch_scorer.weight"])
+    directions = (each["classifier.weight"].flatten() for each in (before, after))
+    assert torch.cosine_similarity(*directions, dim=0) > 0.9999
+    assert not torch.equal(*(each["vit.encoder.blocks.3.fc1.weight"] for each in (before, after)))
+
+
+@pytest.mark.parametrize(("suffix", "side", "is_small"), [("jpg", 32, True), ("png", 32, False), ("jpg", 64, False)])
+def test_jpeg_thumbnails_get_the_small_backbone(suffix, side, is_small, siglip, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(backbones, "BACKBONES", [Backbone(str(siglip), Role.DEFAULT), Backbone(str(base), Role.SMALL)])
+    for number in range(12):
+        (folder := tmp_path / "photos" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        picture((200 * (number % 2), 90, 90), number, (side, side)).save(folder / f"{number}.{suffix}")
+    result = vitkit.train(tmp_path / "photos", tmp_path / "model")
+    assert json.loads((result.output / "run.json").read_text())["settings"]["model"] == str(
+        base if is_small else siglip
+    )
