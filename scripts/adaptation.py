@@ -65,6 +65,8 @@ def cases(train, test, strangers, rng):
     yield "one class", train, one, scored
     yield "nine tenths of one", train, one + others[: max(1, len(one) // 9)], scored
     yield "unrelated photos", train, strangers, scored
+    few = [each for name in classes for each in [each for each in given if each[1] == name][:3]]
+    yield "beside three labels a class", train + few, given, scored
     if len(classes) > 2:
         kept = rng.sample(classes, max(2, len(classes) * 3 // 5))
         train, scored = ([each for each in photos if each[1] in kept] for photos in (train, scored))

@@ -1,6 +1,7 @@
 """Thirty CIFAR-10 images per class: how accurate, how soon, and in how much memory.
 
     python scripts/few_shot.py stock CIFAR_PARQUET_FOLDER        # no flags, against the usual Trainer recipe
+    python scripts/few_shot.py thumbnails CIFAR_PARQUET_FOLDER   # no flags, against the usual backbone
     python scripts/few_shot.py methods CIFAR_PARQUET_FOLDER      # head, lora and full
     python scripts/few_shot.py backbones CIFAR_PARQUET_FOLDER    # what the default should be
     python scripts/few_shot.py full CIFAR_PARQUET_FOLDER --per-class 5000 --scored 1000    # ViT-B, for a GPU
@@ -22,6 +23,7 @@ STOCK_MODEL = "google/vit-base-patch16-224-in21k"
 BACKBONES = "facebook/dinov2-small", "facebook/dinov2-base", STOCK_MODEL
 JOBS = {  # None is the stock recipe
     "stock": {"stock Trainer": None, "vitkit, no flags": []},
+    "thumbnails": {"no flags": [], "SigLIP 2": ["--model", "google/siglip2-base-patch16-224"]},
     "methods": {method: ["--method", method] for method in ("head", "lora", "full")},
     "backbones": {name: ["--model", name, "--method", "head"] for name in BACKBONES},
     "full": {"stock Trainer": None, "vitkit": ["--model", STOCK_MODEL, "--method", "full", "--epochs", "3"]},

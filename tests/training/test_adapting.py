@@ -47,6 +47,7 @@ def test_the_command_in_the_warning_wins_back_the_new_photos(cli, desk, base, tm
     assert printed[1]["accuracy"] == pytest.approx(vitkit.evaluate("adapted", desk / "usual").accuracy, abs=0.1)
     sure = [each for each in cli("predict", "adapted", desk / "later") if each["status"] == "sure"]
     assert all(f"/{each['predictions'][0]['label']}/" in each["path"] for each in sure)
+    cli("predict", "adapted", save(tmp_path / "other", 30, 500, -3))
     assert "train on both" in cli.err and "--unlabelled" not in cli.err
 
 

@@ -30,6 +30,7 @@ def test_a_run_that_does_harm_saves_the_default_head(method, siglip, tmp_path, c
     head = vitkit.train(marked(160), tmp_path / "head", model=siglip)
     tuned = vitkit.train(marked(160), tmp_path / "tuned", **options)
     assert "tuning took the accuracy" in caplog.text and (tuned.method, tuned.accuracy) == ("head", head.accuracy)
+    assert len(list(tuned.output.glob("checkpoint-*"))) == (method != "blocks")
     torch.testing.assert_close(weights(tuned.output), weights(head.output))
     assert vitkit.train(marked(160), tmp_path / "tuned", resume=True, **options).method == "head"
 

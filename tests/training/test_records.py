@@ -31,6 +31,7 @@ def test_a_killed_run_of_format_1_resumes_after_a_setting_is_added(cli, tmp_path
         sparkle: float = 0.5
 
     monkeypatch.setattr(recipe, "Recipe", LaterRecipe)
+    monkeypatch.setattr("vitkit.training.run._did_harm", lambda *_: False)  # Its temperature is needed below.
     monkeypatch.setitem(recipe.RECIPES, "deit", LaterRecipe(**vars(recipe.RECIPES["deit"])))
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("killed_run_1"), tmp_path / "moved"))
     flags = "--recipe", "deit", "--epochs", 4, "--batch-size", 4, "--learning-rate", 0.01

@@ -88,6 +88,7 @@ def test_a_new_row_is_tried_and_the_first_is_the_default(clock, base, tmp_path):
 
 def test_a_tuned_winner_repeats_too(clock, tmp_path, monkeypatch):
     monkeypatch.setattr(search.Search, "_has_paid", lambda *_: True)
+    monkeypatch.setattr("vitkit.training.run._did_harm", lambda *_: False)
     result = vitkit.train(marked(60), tmp_path / "m", time_limit=12)
     again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
     assert result.metrics["method"] == "blocks"

@@ -40,14 +40,9 @@ class Encoder:
         """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
         self.backbone, self.device, self._tokens_before, self._decoded = backbone, device, tokens_before, decoded
         config = backbone.config
-        pooled, summaries = (
-            ("pooled", np.float32, (config.pooled_width,)),
-            ("summaries", np.float32, config.summary_shape),
-        )
-        self.record, self._patches_record = (
-            np.dtype([pooled, summaries]),
-            np.dtype([("patches", np.float16, config.patches_shape)]),
-        )
+        summaries = "summaries", np.float32, config.summary_shape
+        self.record = np.dtype([("pooled", np.float32, (config.pooled_width,)), summaries])
+        self._patches_record = np.dtype([("patches", np.float16, config.patches_shape)])
         # The head that is fitted to these features answers as well from exact ones.
         self.precision = "bf16" if not exact and openvino.suits(backbone, device, "bf16") else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
@@ -71,12 +66,16 @@ class Encoder:
             stored = {record: store.read(wanted) for record, store in stores.items()}
             absent = [i for i in indices if i in missing or any(digests[i] not in each for each in stored.values())]
             damaged = self.run(images.select(set(absent) - missing), view)  # or just removed by another run
-            rows = {digests[index]: next(encoded if index in missing else damaged) for index in absent}
+            new: dict[np.dtype, dict[int, bytes]] = {record: {} for record in stores}
+            for index in absent:
+                row = next(encoded if index in missing else damaged)
+                for record in (record for record in stores if digests[index] not in stored[record]):
+                    new[record][digests[index]] = _as_bytes(row, record)
             arrays: dict[str, np.ndarray] = {}
             for record, store in stores.items():
-                new = {digest: _as_bytes(row, record) for digest, row in rows.items() if digest not in stored[record]}
-                store.write(new)
-                records = np.frombuffer(bytearray().join(map((stored[record] | new).__getitem__, wanted)), record)
+                store.write(new[record])
+                found = stored[record] | new[record]
+                records = np.frombuffer(bytearray().join(found[digest] for digest in wanted), record)
                 arrays |= {name: records[name] for name in record.names or ()}
             yield Features(**arrays)
         if missing:

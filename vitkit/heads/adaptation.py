@@ -25,6 +25,8 @@ _CORE = 0.88  # of a batch. If nine tenths are of one class, the others lie outs
 _LOPSIDED = 0.4  # the squared move of a batch's mean logits, over their variance
 _MOST_LOSS = 0.015  # of the labelled images, unless the scene has changed
 _MOST_AMONG_CLASSES = 0.4  # of the square of a move
+_FAINTEST, _MOST_FAINT = 0.1, 0.4  # Of a batch in the same scene, so many may be as faint as that share usually is.
+_IN_NEW_SCENE = 0.7  # of the way there
 _MOVED = 3.0  # times what sampling explains
 
 
@@ -55,12 +57,14 @@ class Adaptation:
         ids, classes = problem.truth.argmax(1), len(problem.counts)
         if len(new.vectors) < (fewest := max(_FEWEST_PHOTOS, _FEWEST_A_CLASS * classes)):
             return f"that needs at least {fewest} of them"
+        if not problem.counts.all():
+            return "a class has no labelled photo, and would be lost"
         spaces = (known.vectors[problem.scored], new.vectors), (known.levels, new.levels)
         has_moved = any(_has_moved(before, ids, after) for before, after in spaces)
         if not (say := _say_of_guesses(known, ids, new, has_moved)):
-            return "they seem to be mostly of one class, or of none that the model knows"
+            return "they seem to be mostly of one class, or to hold classes that the model lacks"
 
-        linear, left_out, offset = _self_trained(known.vectors, problem, new.vectors)
+        linear, left_out, offset = _self_trained(known.vectors, problem, new.vectors, has_moved)
         temperature, _ = problem.calibrate(left_out)
         left_out = say * left_out / temperature + (1 - say) * known.logits
         lost = (known.logits.argmax(1) == ids).sum() - (left_out.argmax(1) == ids).sum()
@@ -85,7 +89,9 @@ def _say_of_guesses(known: Seen, ids: np.ndarray, new: Seen, has_moved: bool) ->
     within = float(np.mean([_spread(each) for each in members if len(each) > 1] or [math.inf]))
     variance = _spread(new.levels)
     if not has_moved:  # Then nothing but their classes can make the answers lopsided, or faint.
-        if np.square(new.levels.mean(0) - known.levels.mean(0)).sum() > _LOPSIDED * variance:
+        is_lopsided = np.square(new.levels.mean(0) - known.levels.mean(0)).sum() > _LOPSIDED * variance
+        are_faint = new.levels.max(1) < np.quantile(known.levels.max(1), _FAINTEST)
+        if is_lopsided or are_faint.mean() > _MOST_FAINT:
             return 0.0
         within = max(within, _spread(known.levels) / 2)
     variety = variance / max(1, new.vectors.var(0).sum() / known.vectors.var(0).sum()) / max(within, 1e-9)
@@ -109,11 +115,12 @@ def _has_moved(known: np.ndarray, ids: np.ndarray, new: np.ndarray) -> bool:
     return bool(np.square(shares @ offsets).sum() > _MOVED * within * (1 / len(new) + (1 / counts).mean()))
 
 
-def _self_trained(known: np.ndarray, problem: Problem, new: np.ndarray) -> tuple[Linear, np.ndarray, np.ndarray]:
+def _self_trained(
+    known: np.ndarray, problem: Problem, new: np.ndarray, has_moved: bool
+) -> tuple[Linear, np.ndarray, np.ndarray]:
     """A head for the known scene, its left-out outputs there, and what the new scene adds to its outputs."""
     labels, ids = problem.labels.toarray(), problem.labels.argmax(1)
-    means = np.zeros((labels.shape[1], known.shape[1]), np.float32)
-    means[np.unique(ids)] = _class_means(known, ids)
+    means = _class_means(known, ids)
     usual, move = solve(known, problem).penalty, new.mean(0) - known.mean(0)
     among_classes = np.linalg.lstsq(means.T, move, rcond=1e-3)[0] @ means
     # A move along the very differences of the classes cannot be overlooked. Only the bias can take it out.
@@ -121,9 +128,13 @@ def _self_trained(known: np.ndarray, problem: Problem, new: np.ndarray) -> tuple
     seen = _blind_to if may_be_blind else lambda _, vectors: vectors
 
     linear, left_out = _ridge(seen(move, known), problem, max(usual, _FIRST_PENALTY))
+    # Labels in the new scene set each class's level better than taking the classes to be about as common.
+    is_in_new_scene = (known - known.mean(0)) @ move > _IN_NEW_SCENE * (move @ move)
+    needs_levelling = has_moved and not (may_be_blind and (labels[is_in_new_scene].sum(0) >= 2).mean() > 0.5)
     for done in range(1, _ROUNDS + 1):
         outputs = linear(new)
-        outputs -= outputs.mean(0)
+        if needs_levelling:
+            outputs -= outputs.mean(0)
         rows = _clearest(outputs, _MOST_GUESSED * done / _ROUNDS)
         guesses = SINGLE_LABEL.decide(outputs[rows]).astype(np.float32)
         both = replace(

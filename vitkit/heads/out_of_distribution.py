@@ -17,7 +17,7 @@ from .tasks import Classification
 FEWEST_FOR_DRIFT = 30  # photos
 LEAST_DISTANCE, _LEAST_SPREAD = 1e-4, 1e-2
 _FEWEST_RIGHT = 8  # left-out answers, to learn what is usual from
-_SHARES = np.array([1.0, 0.5])  # of the misfit and the distance, in a score
+_SHARES = np.array([1.0, 0.8])  # of the misfit and the distance, in a score
 _PRIOR_IMAGES = 3  # A class's usual values are drawn towards those of all classes, as if by this many images.
 # In standard deviations: the most that one photo counts for, and what a batch's mean must pass
 _MOST_SCORE, _USUAL_DRIFT = 3.0, 0.25

@@ -72,7 +72,8 @@ def save_run(
 
     method, recipe = get_method(settings.method), job.recipe.changed(flip=fitted.was_mirrored)
     used_settings = recipe.in_effect(method.follows_schedule, job.teacher is not None, method.has_adapters)
-    training = CardFacts(data, fitted.trained_on, record, result, used_settings)
+    as_made = record | {"settings": settings.record()}  # The record keeps a tuning that was set aside.
+    training = CardFacts(data, fitted.trained_on, as_made, result, used_settings)
     best = [Path(fitted.best_checkpoint).name] if fitted.best_checkpoint else []
     with OutputFolder(job.output).replacing(keep=best) as draft:
         fitted.model.save_pretrained(draft)

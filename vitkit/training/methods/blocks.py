@@ -94,7 +94,7 @@ class Tuner:
     def finish(self) -> Fitted:
         (out_of_fold, temperature, shift), rows = self.out_of_fold(), np.arange(len(self.train))
         model, validation = self._with_head(rows), self.job.data.splits.get("validation")
-        untuned = self._untuned[self.scored]
+        untuned = self.out_of_fold(is_tuned=False)[0].logits
         if validation is not None:
             untuned = answers_for(model, self.encoder, validation, "encoding validation").logits
         self._tune(model, rows, "tuning on every image")
