@@ -62,6 +62,13 @@ def test_unrelated_vectors_are_unknown_where_all_share_a_part():
     assert regions[1].holds(own[100:]).mean() > 0.98
 
 
+def test_the_share_that_is_sure_can_be_capped():
+    world = World(0)
+    logits = world.head.out_of_fold.logits
+    shares = [world.abstainer.sure_of_at_most(share, logits).is_sure(logits, None).mean() for share in (0, 0.25)]
+    assert shares == pytest.approx([0, 0.25], abs=0.01)
+
+
 def test_an_unrelated_vector_is_unknown():
     world = World(0)
     x = world.noise(50)

@@ -59,10 +59,9 @@ def test_it_wins_back_a_move_that_is_only_along_the_heads_direction():
     assert world.accuracy(new, 1.0) > world.accuracy(world.head.linear, 1.0) + 0.15
 
 
-def test_photos_that_have_not_changed_cost_little_and_a_few_are_refused():
+def test_photos_that_have_not_changed_or_are_few_change_nothing():
     world = World()
-    found = world.adapted(world.photos(np.arange(200) % 4))
-    assert world.accuracy(found.applied(world.head.linear)) > world.accuracy(world.head.linear) - 0.015
+    assert "much like the labelled" in world.adapted(world.photos(np.arange(200) % 4))
     assert "at least 20" in world.adapted(world.photos(np.arange(19) % 4))
 
 

@@ -1,6 +1,6 @@
 """Whether an answer is sure, unsure or unknown. deploying/status_graph.py writes the same rule as a graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -13,6 +13,7 @@ from .tasks import Classification, dense
 
 SURE, UNSURE, UNKNOWN = STATUSES
 _PAST_A_TIE = 1e-6
+_NEVER = 2.0  # No score reaches that.
 _NO_DOUBT_UP_TO = 0.8  # Past this target accuracy, each point more casts doubt on a point more of the usual photos.
 
 
@@ -44,6 +45,10 @@ class Abstainer:
         detector = OutOfDistribution.fit(task, logits, right, distances, target_accuracy - _NO_DOUBT_UP_TO)
         return cls(task, region.widened_to(distances), least, detector)
 
+    def sure_of_at_most(self, share: float, logits: np.ndarray) -> "Abstainer":
+        least = np.quantile(self.task.confidence(logits), 1 - share) if share else _NEVER
+        return replace(self, least_confidence=self.least_confidence.clip(least))
+
     def statuses(self, logits: np.ndarray, pooled: np.ndarray, drift: Drift | None = None) -> list[str]:
         """The images are also added to `drift`."""
         distances = self.region.distances(pooled)
@@ -66,7 +71,7 @@ def least_confidence(confidences: np.ndarray, right: np.ndarray, target: float) 
     accuracies = np.minimum(np.cumsum(right[order]), np.cumsum(confidences[order], dtype=float)) / counts
     ends_a_tie = np.append(np.diff(confidences[order]) < 0, True)
     enough = np.flatnonzero((accuracies >= target) & ends_a_tie)
-    threshold = float(confidences[order[enough[-1]]]) if len(enough) else 2.0  # No score reaches that.
+    threshold = float(confidences[order[enough[-1]]]) if len(enough) else _NEVER
     # A few images may hold no high score at all. Scores from here to 1 average the target, unless they prove wrong.
     high = 2 * target - 1
     is_high = confidences >= high

@@ -25,7 +25,8 @@ _CORE = 0.88  # of a batch. If nine tenths are of one class, the others lie outs
 _LOPSIDED = 0.4  # the squared move of a batch's mean logits, over their variance
 _MOST_LOSS = 0.015  # of the labelled images, unless the scene has changed
 _MOST_AMONG_CLASSES = 0.4  # of the square of a move
-_FAINTEST, _MOST_FAINT = 0.1, 0.4  # Of a batch in the same scene, so many may be as faint as that share usually is.
+# This share of left-out answers counts as faint. Where as few are, nothing has changed; many are of other classes.
+_FAINTEST, _USUALLY_FAINT, _MOST_FAINT = 0.1, 0.14, 0.4
 _IN_NEW_SCENE = 0.7  # of the way there
 _MOVED = 3.0  # times what sampling explains
 
@@ -61,6 +62,8 @@ class Adaptation:
             return "a class has no labelled photo, and would be lost"
         spaces = (known.vectors[problem.scored], new.vectors), (known.levels, new.levels)
         has_moved = any(_has_moved(before, ids, after) for before, after in spaces)
+        if not has_moved and _faint_share(known, new) < _USUALLY_FAINT:
+            return "they are much like the labelled ones"
         if not (say := _say_of_guesses(known, ids, new, has_moved)):
             return "they seem to be mostly of one class, or to hold classes that the model lacks"
 
@@ -90,13 +93,16 @@ def _say_of_guesses(known: Seen, ids: np.ndarray, new: Seen, has_moved: bool) ->
     variance = _spread(new.levels)
     if not has_moved:  # Then nothing but their classes can make the answers lopsided, or faint.
         is_lopsided = np.square(new.levels.mean(0) - known.levels.mean(0)).sum() > _LOPSIDED * variance
-        are_faint = new.levels.max(1) < np.quantile(known.levels.max(1), _FAINTEST)
-        if is_lopsided or are_faint.mean() > _MOST_FAINT:
+        if is_lopsided or _faint_share(known, new) > _MOST_FAINT:
             return 0.0
         within = max(within, _spread(known.levels) / 2)
     variety = variance / max(1, new.vectors.var(0).sum() / known.vectors.var(0).sum()) / max(within, 1e-9)
     is_a_mix = np.clip((variety - _ONE_CLASS) / (_A_MIX - _ONE_CLASS), 0, 1)
     return float(_MOST_SAY * is_a_mix * min(1, len(new.vectors) / len(members) / _ENOUGH_A_CLASS))
+
+
+def _faint_share(known: Seen, new: Seen) -> float:
+    return float(np.mean(new.levels.max(1) < np.quantile(known.levels.max(1), _FAINTEST)))
 
 
 def _spread(levels: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from .tasks import Classification
 
 _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
 # Left-out images understate the patch scorer: it is scored on folds, and gains most under a change of scene.
-_SCORER_HANDICAP = 0.8, 0.02
+_WITHOUT_SCORES = 1.25, -0.025  # the handicap of the other heads
 _SCORER_SHARE = 0.7  # of each block's scores, beside calibrated logits
 
 
@@ -61,7 +61,10 @@ class LinearHead:
         if patches is not None:
             scorer = PatchScorer.fit(patches[0], labels[: len(patches[0])].toarray(), patches[1])
             with_scores = _with_scores(best, scorer, problem)
-            self.candidates.append(with_scores.out_of_fold.with_handicap(*_SCORER_HANDICAP))
+            self.candidates = [
+                *(each.with_handicap(*_WITHOUT_SCORES) for each in self.candidates),
+                with_scores.out_of_fold,
+            ]
             if self.out_of_fold is self.candidates[-1]:
                 best, self.scorer = with_scores, scorer
         if self.out_of_fold is not self.candidates[0]:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -136,9 +137,12 @@ def _abstainer(job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray
     if fitted.region is None:
         return None
     task, target = job.data.classification, job.settings.target_accuracy
-    if fitted.adapted_to:  # Its guesses carry the labels of left-out images, whose answers are then a little too good.
-        target = (1 + target) / 2
-    return Abstainer.fit(task, fitted.region, scored.own_logits, labels, scored.distances, target)
+    fit = partial(Abstainer.fit, task, fitted.region, labels=labels, distances=scored.distances)
+    if not fitted.adapted_to:
+        return fit(scored.own_logits, target_accuracy=target)
+    # Its guesses carry the labels of left-out images, whose answers are then too good. The fairer ones set a limit.
+    share = fit(scored.logits, target_accuracy=target).is_sure(scored.logits, None).mean()
+    return fit(scored.own_logits, target_accuracy=(1 + target) / 2).sure_of_at_most(share, scored.own_logits)
 
 
 def _head_settings(job: Job) -> HeadSettings | None:

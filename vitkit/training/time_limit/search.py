@@ -40,6 +40,7 @@ from .clock import Clock, OutOfTime
 from .ranking import Handicap
 
 _FEWEST_SCORED = 50  # images to score tuning on
+_CLEAR_GAIN = 0.9  # of the log loss, by tuning. A few dozen images cannot tell a smaller one from luck.
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
 _SECONDS_FOR_TEXT_TOWER = 6.0  # to load it; each name then costs about as much as an image
 _CLEARLY_SLOWER = 1.5
@@ -306,7 +307,7 @@ class Search:
     def _has_paid(self, scored: Split, untuned: OutOfFold, tuned: OutOfFold) -> bool:
         task, classes = self.first.data.classification, self.first.data.classes
         before, after = (task.accuracy(each.logits, task.labels(scored, classes)) for each in (untuned, tuned))
-        return tuned.loss < untuned.loss and after >= before
+        return tuned.loss < _CLEAR_GAIN * untuned.loss and after >= before
 
     # Saying
 
