@@ -65,6 +65,9 @@ def compare(source, encodings):
     def labels(images):
         return SINGLE_LABEL.labels(images, data.classes).toarray()
 
+    def test_logits(head, encoder):
+        return head.decision_function(encoder.encode(test, with_patches=head.scorer is not None))
+
     def fit(encoder):
         head = Probe.fit(encoder, HeadData(train, data.classes, SINGLE_LABEL, scores_all=True)).head
         return head, accuracy_elsewhere(encoder.encode(few).scaled().vectors, labels(few), SINGLE_LABEL)
@@ -72,7 +75,7 @@ def compare(source, encodings):
     (_, exact_cost, encoder), *shapes = (shape for each in ("default", *encodings) for shape in shapes_of(each))
     head, exact_elsewhere = fit(encoder)
     on_train = Reference(SINGLE_LABEL, head.out_of_fold.logits, labels(train), train.groups)
-    on_test = Reference(SINGLE_LABEL, head.decision_function(encoder.encode(test)), labels(test), np.arange(len(test)))
+    on_test = Reference(SINGLE_LABEL, test_logits(head, encoder), labels(test), np.arange(len(test)))
     print(f"\n{source.name}, {len(train)} training images\n")
     print("| Shape | Multiply-adds | Left out | Bound | Elsewhere | On `test/` | Fits |\n|---|" + "---:|" * 6)
     depths = []
@@ -82,7 +85,7 @@ def compare(source, encodings):
         fits = [budget for budget in BUDGETS if max(loss.most_drop, drop_elsewhere / SHARE_SHOWN) <= budget]
         tested = ""
         if fits or name.startswith("default"):
-            logits = head.decision_function(encoder.encode(test))
+            logits = test_logits(head, encoder)
             tested = f"{on_test.loss(logits).drop:.1f}"
             depths += [logits] * name.startswith("default")
         figures = " | ".join(f"{each:.1f}" for each in (loss.drop, loss.most_drop, drop_elsewhere))

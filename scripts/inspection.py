@@ -69,7 +69,7 @@ def ours(folder, train, test):
     config, images = model.config, prepare(load_data(table(test)), compared=()).splits["train"]
     normal, grid = config.label2id[config.normal_label], patch_grid(config.image_size, config.patch_size)
     leads, maps = [], []
-    for batch in Encoder(model, torch.device("cpu")).batches(images):
+    for batch in Encoder(model, torch.device("cpu")).batches(images, with_patches=True):
         for pooled, patches in zip(torch.from_numpy(batch.pooled), torch.from_numpy(batch.patches), strict=True):
             logits = model.answer(pooled[None], None, patches[None]).logits[0]
             leads.append(float(logits[1 - normal] - logits[normal]))

@@ -3,8 +3,9 @@
     python scripts/peers.py fastai|timm|resnet50|trainer|sklearn MANIFEST MINUTES
 
 The manifest has the columns file, label and split. Prints the test answers and accuracy, and the seconds from the start
-of the process to a trained model. A short probe of the machine's speed sets the length of a schedule, and is
-not counted. `sklearn` is logistic regression on the frozen default backbone, and takes the time that it needs.
+of the process to a trained model. timm's schedule follows the clock, in bf16 where the CPU has it. For fastai and
+`Trainer`, a short probe of the machine's speed sets the length of the schedule, and is not counted.
+`sklearn` is logistic regression on the frozen default backbone, and takes the time that it needs.
 """
 
 import time
@@ -17,6 +18,7 @@ import tempfile  # noqa: E402
 from functools import partial  # noqa: E402
 from pathlib import Path  # noqa: E402
 
+import numpy as np  # noqa: E402
 import pandas as pd  # noqa: E402
 import torch  # noqa: E402
 from PIL import Image  # noqa: E402
@@ -62,18 +64,22 @@ def timm(train, test, classes, minutes, name=CONVNET, rate=1e-3):
     model = timm.create_model(name, pretrained=True, num_classes=len(classes))
     config = timm.data.resolve_model_data_config(model)
     augment, centre = (timm.data.create_transform(**config, is_training=on) for on in (True, False))
-    steps, probing = steps_that_fit(model, 16, minutes)
+    model.to(memory_format=torch.channels_last)
     optimiser = timm.optim.create_optimizer_v2(model, "adamw", lr=rate, weight_decay=0.05)
-    schedule = timm.scheduler.CosineLRScheduler(optimiser, steps, warmup_t=steps // 10)
-    for step in range(steps):
-        schedule.step(step)
-        rows = train.sample(16, random_state=step)
+    began, generator = time.perf_counter(), np.random.default_rng(0)
+    length = round(STARTED + 60 * minutes - began)
+    schedule = timm.scheduler.CosineLRScheduler(optimiser, length, warmup_t=length // 10)  # In seconds.
+    while (elapsed := time.perf_counter() - began) < length:
+        schedule.step(elapsed)
+        rows = train.sample(16, random_state=generator)
         pixels = torch.stack([augment(Image.open(file).convert("RGB")) for file in rows.file])
         labels = torch.tensor([classes.index(label) for label in rows.label])
-        torch.nn.functional.cross_entropy(model(pixels), labels, label_smoothing=0.1).backward()
+        with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
+            logits = model(pixels.to(memory_format=torch.channels_last))
+        torch.nn.functional.cross_entropy(logits.float(), labels, label_smoothing=0.1).backward()
         optimiser.step()
         optimiser.zero_grad()
-    seconds = time.perf_counter() - STARTED - probing
+    seconds = time.perf_counter() - STARTED
     with torch.no_grad():
         model.eval()
         logits = torch.cat([model(centre(Image.open(file).convert("RGB"))[None]) for file in test.file])

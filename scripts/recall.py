@@ -22,7 +22,6 @@ from vitkit.data.preparation import prepare
 from vitkit.data.sources import load_data
 from vitkit.features.encoder import Encoder
 from vitkit.formats.opening import open_model
-from vitkit.heads.features import Features
 from vitkit.heads.linear import LinearHead
 from vitkit.heads.operating_points import fit_shifts
 from vitkit.heads.patch_scorer import FOLDS
@@ -39,7 +38,7 @@ def encoded(pairs, first_draw, reads_patches):
         vitkit.train(table(first_draw), output, normal=first_draw[0][1] if reads_patches else None)
         model = open_model(output, as_transformers=True)
     images = prepare(load_data(table(pairs)), compared=()).splits["train"]
-    return Features.joined(Encoder(model, torch.device("cpu")).batches(images, with_patches=True), len(images))
+    return Encoder(model, torch.device("cpu")).encode(images, with_patches=True)
 
 
 def answers(features, ids, train, images, test, reads_patches):

@@ -220,11 +220,15 @@ class Network(nn.Module):
 
     def head_features(self, pooled: Tensor, summaries: Tensor | None, patches: Tensor | None = None) -> Tensor:
         """What the answering heads read between them."""
+        features = self.summed_up(pooled, summaries)
+        return features if self.patch_scorer is None else torch.cat([features, self.patch_scorer(patches)], dim=1)
+
+    def summed_up(self, pooled: Tensor, summaries: Tensor | None) -> Tensor:
+        """The same without any patch scores."""
         if self.summary_scaler is None:
             return pooled
         assert summaries is not None
-        scaled = self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1))
-        return scaled if self.patch_scorer is None else torch.cat([scaled, self.patch_scorer(patches)], dim=1)
+        return self.summary_scaler(torch.cat([pooled, summaries.flatten(1)], dim=1))
 
     def answer(self, pooled: Tensor, summaries: Tensor | None = None, patches: Tensor | None = None) -> Outputs:
         """What the heads make of the trunk's features, flattened or not. A plain head needs only the first."""

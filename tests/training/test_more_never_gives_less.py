@@ -4,8 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import marked, picture, tiny_model
-from safetensors.torch import load_file
+from helpers import marked, picture, tiny_model, weights
 
 import vitkit
 from vitkit.features import backbones
@@ -20,10 +19,6 @@ def siglip(tmp_path_factory):
     return folder
 
 
-def weights(folder):
-    return load_file(folder / "model.safetensors")
-
-
 @pytest.mark.parametrize("method", ["blocks", "full", "lora"])
 def test_a_run_that_does_harm_saves_the_default_head(method, siglip, tmp_path, caplog):
     options = {"model": siglip, "method": method, "epochs": 1, "learning_rate": 3.0, "flip": False}
@@ -33,6 +28,16 @@ def test_a_run_that_does_harm_saves_the_default_head(method, siglip, tmp_path, c
     assert len(list(tuned.output.glob("checkpoint-*"))) == (method != "blocks")
     torch.testing.assert_close(weights(tuned.output), weights(head.output))
     assert vitkit.train(marked(160), tmp_path / "tuned", resume=True, **options).method == "head"
+
+
+def test_harm_in_the_closing_phase_counts_too(siglip, tmp_path, monkeypatch):
+    def ruin(job, tuned, phase):
+        tuned.vit.encoder.embeddings.projection.weight.data.zero_()
+        return tuned
+
+    monkeypatch.setattr("vitkit.training.methods.fine_tune._close", ruin)
+    options = {"model": siglip, "method": "full", "epochs": 1, "learning_rate": 1e-7, "flip": False}
+    assert vitkit.train(marked(80), tmp_path / "tuned", **options).method == "head"
 
 
 @pytest.mark.parametrize("method", ["blocks", "full", "lora"])
@@ -51,6 +56,11 @@ def test_siglip_is_tuned_under_the_default_head(method, siglip, tmp_path):
     directions = (each["classifier.weight"].flatten() for each in (before, after))
     assert torch.cosine_similarity(*directions, dim=0) > 0.9999
     assert not torch.equal(*(each["vit.encoder.blocks.3.fc1.weight"] for each in (before, after)))
+
+
+def test_a_random_head_is_never_frozen(tmp_path):
+    with pytest.raises(ValueError, match="head_boost 0 freezes the head"):
+        vitkit.train(marked(20), tmp_path / "model", model="vit-pico-28", recipe="gentle")
 
 
 @pytest.mark.parametrize(("suffix", "side", "is_small"), [("jpg", 32, True), ("png", 32, False), ("jpg", 64, False)])

@@ -4,11 +4,14 @@ import json
 import logging
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import COLOURS, assert_same_weights, marked, save_towers, tiny_model, weights
+from PIL import Image
 
 import vitkit
 from vitkit import VitkitImageProcessor
@@ -55,7 +58,7 @@ def clock(monkeypatch, tmp_path, base):
     monkeypatch.setattr(search, "FEW_MISTAKES", 0)
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
     # Only the first two have a model in their folder.
-    folders = [base, tmp_path / "weak", tmp_path / "large", tmp_path / "wide"]
+    folders = [base, tmp_path / "weak", tmp_path / "large", tmp_path / "fine", tmp_path / "wide"]
     for folder in folders[2:]:
         folder.mkdir()
     rows = zip(backbones.BACKBONES, folders, strict=True)
@@ -174,8 +177,33 @@ def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
     assert [trial["seconds"] for trial in trials[:4]] == pytest.approx([0] * 4, abs=0.1)  # less than one image
 
 
-@pytest.mark.parametrize("minutes", [2, 6])
-def test_the_large_backbone_waits_for_a_long_limit(clock, tmp_path, minutes):
-    tiny_model(0, num_hidden_layers=3).save_pretrained(tmp_path / "large")
+@pytest.mark.parametrize("minutes", [1.5, 2, 3])
+def test_one_larger_backbone_is_tried_and_waits_for_a_long_limit(clock, tmp_path, minutes):
+    for name in "large", "fine":
+        tiny_model(0, num_hidden_layers=3).save_pretrained(tmp_path / name)
     tried = vitkit.train(marked(60), tmp_path / "m", time_limit=minutes).metrics["tried"]
-    assert any(trial["name"].startswith(str(tmp_path / "large")) for trial in tried) == (minutes == 6)
+    larger = {Path(trial["name"].split(" at ")[0]).name for trial in tried} & {"large", "fine"}
+    assert larger == {1.5: set(), 2: {"fine"}, 3: {"large"}}[minutes]
+
+
+def tiled(count):
+    """Mosaics of a few colours. Half have one tile of a colour that no other has, which no linear score can learn."""
+    rng, rows = np.random.default_rng(0), []
+    palette = rng.integers(256, size=(6, 3))
+    for i in range(count):
+        tiles = rng.choice(palette, (2, 2))
+        if i % 2:
+            tiles[tuple(rng.integers(2, size=2))] = rng.integers(256, size=3)
+        pixels = tiles.repeat(8, 0).repeat(8, 1) + rng.normal(0, 2, (16, 16, 3))
+        rows.append((Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), "stained" if i % 2 else "sound"))
+    return rows
+
+
+@pytest.mark.parametrize("options", [{}, {"balance_classes": True}])
+def test_of_two_classes_one_may_win_as_the_normal_one(clock, base, tmp_path, options):
+    shutil.copytree(base, tmp_path / "weak", dirs_exist_ok=True)
+    result = vitkit.train(tiled(80), tmp_path / "m", time_limit=5, **options)
+    assert json.loads((result.output / "config.json").read_text()).get("normal_label") == (None if options else "sound")
+    again = vitkit.train(tiled(80), tmp_path / "again", settings=result.output / "run.json")
+    assert_same_weights(weights(again.output), weights(result.output), 1e-3)
+    assert vitkit.train(tiled(80), tmp_path / "m", time_limit=5, resume=True, **options).method == result.method

@@ -11,6 +11,7 @@ from PIL import Image
 
 from ..image_reading import OWN_DEPTH, ImageError, image_name, read_image
 from ..preprocessor import DRAFT_MARGIN, Preprocessor
+from ..support.image_files import content_of
 from ..support.store import Store
 from .duplicates.sketches import COLOUR_SIDE, SIDE, Sketch
 from .group_keys import time_taken
@@ -75,7 +76,7 @@ class Examiner:
 
 def digest_of(image: Any) -> int:
     """Of a file's bytes, or of the pixels of an image that is in memory. It is never 0."""
-    content = image.get("bytes") or image["path"] if isinstance(image, dict) else image
+    content = content_of(image)
     if isinstance(content, str):
         with Path(content).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
@@ -91,7 +92,7 @@ def digest_of(image: Any) -> int:
 
 def _digest_if_readable(image: Any) -> int:
     """0 for a file that cannot be opened, and for pixels in memory, whose digest leaves out when they were taken."""
-    content = image.get("bytes") or image.get("path") if isinstance(image, dict) else image
+    content = content_of(image)
     try:
         return digest_of(content) if isinstance(content, str | bytes) else 0
     except (OSError, ValueError):

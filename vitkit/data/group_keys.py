@@ -19,6 +19,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from ..image_reading import DECODER_ERRORS, open_image
+from ..support.image_files import content_of
 from ..support.text import clean_label
 from .splits import GroupKey, LabelledData, Labels, split_mentioned, words_of
 
@@ -109,7 +110,7 @@ def _group_folders(folder: Path, shared: int, labels: Labels) -> Iterator[tuple[
 
 def time_taken(image: Any) -> int:
     """In seconds by the camera's clock, or 0."""
-    source = image.get("bytes") or image["path"] if isinstance(image, dict) else image
+    source = content_of(image)
     try:
         if isinstance(source, str | bytes):
             with Path(source).open("rb") if isinstance(source, str) else io.BytesIO(source) as file:

@@ -131,6 +131,11 @@ class Split:
         """The images that have one of these digests."""
         return self.select([] if digests is None else np.flatnonzero(np.isin(np.asarray(self.digests), digests)))
 
+    def distinct(self, but: Iterable[int]) -> "Split":
+        """Without the images of those digests. Of identical ones, the first stays."""
+        digests, first = np.unique(np.asarray(self.digests), return_index=True)
+        return self.select(first[~np.isin(digests, np.fromiter(but, digests.dtype))])
+
     def with_labels(self, labels: Sequence[Labels | None]) -> "Split":
         return Split(self.parts, self.places, labels)
 

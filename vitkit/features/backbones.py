@@ -9,7 +9,7 @@ class Role(Enum):
 
     DEFAULT = auto()  # first; and with no limit, it is the only one
     SMALL = auto()  # where the default makes mistakes; it is also a teacher's student
-    LARGE = auto()  # where another of its family leads
+    LARGE = auto()  # where another of its family leads; only the first that fits
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Backbone:
 BACKBONES = [
     Backbone("google/siglip2-base-patch16-224", Role.DEFAULT, "SigLIP 2"),
     Backbone("facebook/dinov2-small", Role.SMALL, "DINOv2", robustness=-0.08),
-    Backbone("google/siglip2-large-patch16-256", Role.LARGE, "SigLIP 2", robustness=0.02, least_minutes=5, least_gib=8),
+    Backbone("google/siglip2-large-patch16-256", Role.LARGE, "SigLIP 2", robustness=0.04, least_minutes=3, least_gib=8),
+    Backbone("google/siglip2-base-patch16-384", Role.LARGE, "SigLIP 2", robustness=0.03, least_minutes=2),
     Backbone("facebook/dinov2-base", Role.LARGE, "DINOv2", robustness=-0.08),
 ]
 SMALL_ADVANTAGE = "88 MB in place of 372, and about three times as fast"  # the first small one, beside the default

@@ -47,15 +47,15 @@ class Encoder:
         self.precision = "bf16" if not exact and openvino.suits(backbone, device, "bf16") else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
 
-    def encode(self, images: Split, view: str = "whole", title: str = "encoding") -> Features:
-        return Features.joined(self.batches(images, view, title), len(images))
+    def encode(self, images: Split, view: str = "whole", with_patches: bool = False) -> Features:
+        return Features.joined(self.batches(images, view, with_patches=with_patches), len(images))
 
     def batches(
         self, images: Split, view: str = "whole", title: str = "encoding", with_patches: bool = False
     ) -> Iterator[Features]:
-        """The same in order, a few images at a time. A backbone whose head reads patches always gets them."""
+        """The same in order, a few images at a time."""
         stores, config = {self.record: self._store(view)}, self.backbone.config
-        if with_patches or config.reads_patches:  # Those of many images would push all else out of the cache.
+        if with_patches:  # Those of many images would push all else out of the cache.
             is_kept = bool(config.patch_blocks) or self.can_hold_patches(len(images))
             stores[self._patches_record] = self._store(view, config.blocks_for_patches, is_kept)
         digests = np.asarray(images.digests).tolist()

@@ -83,18 +83,14 @@ class Probe:
         prior: Callable[[np.ndarray], Linear] | None = None,
     ) -> "Probe":
         """`prior` makes a head to start from, given some pooled vectors."""
-        features, patches = encode_for_head(encoder, data.parts, has_patch_scorer(encoder, data))
+        views = views_for_scorer(encoder, data)
+        features, patches = encode_for_head(encoder, data.parts, views)
         head: LinearHead | ValueHead
         if isinstance(data.task, Classification):
             start = prior(features.pooled) if prior else None
             head = LinearHead(data.task, data.balance, start, encoder.backbone.config.plain_width)
-            head.fit(
-                features,
-                data.problem.labels,
-                data.groups,
-                data.scored,
-                None if patches is None else (patches, data.folds),
-            )
+            in_folds = None if patches is None else (patches, np.tile(data.folds, views))
+            head.fit(features, data.problem.labels, data.groups, data.scored, in_folds)
         else:
             values = np.tile(data.task.labels(data.images, data.classes), (len(data.views), 1))
             head = ValueHead(data.unit).fit(features, values, data.groups, data.scored)
@@ -117,21 +113,26 @@ class Probe:
         return model
 
 
-def has_patch_scorer(encoder: Encoder, data: HeadData) -> bool:
-    """Whether a head for this data tries one. It would add little to all that a teacher gives."""
-    if data.task is not SINGLE_LABEL or data.pseudo_labelled or not encoder.can_hold_patches(len(data.images)):
-        return False
-    return patch_scorer.can_learn(data.problem.labels[: len(data.images)].toarray(), data.folds)
+def views_for_scorer(encoder: Encoder, data: HeadData) -> int:
+    """How many a patch scorer learns from; 0 for no scorer. It would add little to all that a teacher gives."""
+    count = len(data.images)
+    if data.task is not SINGLE_LABEL or data.pseudo_labelled or not encoder.can_hold_patches(count):
+        return 0
+    if not patch_scorer.can_learn(data.problem.labels[:count].toarray(), data.folds):
+        return 0
+    views = min(len(data.views), patch_scorer.MOST_VIEWS)
+    return views if encoder.can_hold_patches(views * count) else 1
 
 
 def encode_for_head(
-    encoder: Encoder, parts: Sequence[tuple[Split, str]], with_patches: bool = False
+    encoder: Encoder, parts: Sequence[tuple[Split, str]], with_patches: int = 0
 ) -> tuple[Features | ScaledFeatures, np.ndarray | None]:
-    """One after another, these views of these images; and the patches of the first part."""
-    count, (images, view) = sum(len(images) for images, _ in parts), parts[0]
-    first = [Features.joined(encoder.batches(images, view, with_patches=True), len(images))] if with_patches else []
-    batches = (replace(each, patches=None) for each in chain(first, _batches(encoder, parts[len(first) :])))
-    patches = first[0].patches if first else None
+    """One after another, these views of these images; and the patches of the first `with_patches` of them."""
+    count, (images, _) = sum(len(images) for images, _ in parts), parts[0]
+    batches, patches = _batches(encoder, parts[with_patches:]), None
+    if with_patches:
+        first = Features.joined(_batches(encoder, parts[:with_patches], with_patches=True), with_patches * len(images))
+        batches, patches = chain([replace(first, patches=None)], batches), first.patches
     if count <= MOST_WHOLE_ROWS:
         return Features.joined(batches, count), patches
     return ScaledFeatures.projected(batches, count, encoder.encode(images.sample(_BASIS_IMAGES))), patches
@@ -167,5 +168,5 @@ def class_means_of(images: Split, pooled: np.ndarray, config: Architecture) -> C
     return ClassMeans.fit(pooled[kept], labels, np.asarray(images.groups)[kept], unrelated_distance(config))
 
 
-def _batches(encoder: Encoder, parts: Sequence[tuple[Split, str]]) -> Iterator[Features]:
-    return chain.from_iterable(encoder.batches(images, view) for images, view in parts)
+def _batches(encoder: Encoder, parts: Sequence[tuple[Split, str]], with_patches: bool = False) -> Iterator[Features]:
+    return chain.from_iterable(encoder.batches(images, view, with_patches=with_patches) for images, view in parts)

@@ -1,33 +1,26 @@
-"""Fit a head to photos from another scene, with no labels for them.
+"""Decide how far a head may follow its own guesses about photos from another scene.
 
-A new scene moves all photos alike, which favours some classes. So the head is made blind to that move, and learns in
-rounds from its own clearest guesses, each judged against the batch's mean. That takes every class to be there. A batch
-of mostly one class would be torn apart, so the old head keeps all of its say unless the batch is as varied as a mix.
+Self-training takes every class to be there. A batch of mostly one class would be torn apart, so the old head keeps all
+of its say unless the batch is as varied as a mix.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import nnls
-from scipy.sparse import csr_array
 
-from .ridge import TARGET, Linear, Problem, Ridge, solve
-from .tasks import SINGLE_LABEL
+from .ridge import Linear, Problem
+from .self_training import means_by_class, self_trained
 
 _FEWEST_PHOTOS, _FEWEST_A_CLASS, _ENOUGH_A_CLASS = 20, 2, 7
-_ROUNDS, _MOST_GUESSED = 4, 0.9
-_FIRST_PENALTY, _PENALTY = 1.0, 0.1  # The first guesses come from the broad differences, which a new scene keeps best.
-_LABEL_WEIGHT = 2.0  # beside a guess
 _MOST_SAY = 0.75
 _ONE_CLASS, _A_MIX = 1.05, 1.4  # the variance of a batch's logits, over that within a class
 _CORE = 0.88  # of a batch. If nine tenths are of one class, the others lie outside it.
 _LOPSIDED = 0.4  # the squared move of a batch's mean logits, over their variance
 _MOST_LOSS = 0.015  # of the labelled images, unless the scene has changed
-_MOST_AMONG_CLASSES = 0.4  # of the square of a move
 # This share of left-out answers counts as faint. Where as few are, nothing has changed; many are of other classes.
 _FAINTEST, _USUALLY_FAINT, _MOST_FAINT = 0.1, 0.14, 0.4
-_IN_NEW_SCENE = 0.7  # of the way there
 _MOVED = 3.0  # times what sampling explains
 
 
@@ -67,7 +60,7 @@ class Adaptation:
         if not (say := _say_of_guesses(known, ids, new, has_moved)):
             return "they seem to be mostly of one class, or to hold classes that the model lacks"
 
-        linear, left_out, offset = _self_trained(known.vectors, problem, new.vectors, has_moved)
+        linear, left_out, offset = self_trained(known.vectors, problem, new.vectors, has_moved)
         temperature, _ = problem.calibrate(left_out)
         left_out = say * left_out / temperature + (1 - say) * known.logits
         lost = (known.logits.argmax(1) == ids).sum() - (left_out.argmax(1) == ids).sum()
@@ -113,64 +106,9 @@ def _spread(levels: np.ndarray) -> float:
 
 def _has_moved(known: np.ndarray, ids: np.ndarray, new: np.ndarray) -> bool:
     """Whether the new mean is none that other shares of the classes would give."""
-    means, counts = _class_means(known, ids), np.unique(ids, return_counts=True)[1]
+    means, counts = means_by_class(known, ids), np.unique(ids, return_counts=True)[1]
     offsets = means - new.mean(0)
     shares = nnls(np.vstack([offsets.T, np.ones(len(means))]), np.append(np.zeros(known.shape[1]), 1))[0]
     shares /= shares.sum()  # The point of the means' hull that is nearest
     within = np.square(known - means[np.unique(ids, return_inverse=True)[1]]).sum() / max(len(ids) - len(means), 1)
     return bool(np.square(shares @ offsets).sum() > _MOVED * within * (1 / len(new) + (1 / counts).mean()))
-
-
-def _self_trained(
-    known: np.ndarray, problem: Problem, new: np.ndarray, has_moved: bool
-) -> tuple[Linear, np.ndarray, np.ndarray]:
-    """A head for the known scene, its left-out outputs there, and what the new scene adds to its outputs."""
-    labels, ids = problem.labels.toarray(), problem.labels.argmax(1)
-    means = _class_means(known, ids)
-    usual, move = solve(known, problem).penalty, new.mean(0) - known.mean(0)
-    among_classes = np.linalg.lstsq(means.T, move, rcond=1e-3)[0] @ means
-    # A move along the very differences of the classes cannot be overlooked. Only the bias can take it out.
-    may_be_blind = among_classes @ among_classes < _MOST_AMONG_CLASSES * (move @ move)
-    seen = _blind_to if may_be_blind else lambda _, vectors: vectors
-
-    linear, left_out = _ridge(seen(move, known), problem, max(usual, _FIRST_PENALTY))
-    # Labels in the new scene set each class's level better than taking the classes to be about as common.
-    is_in_new_scene = (known - known.mean(0)) @ move > _IN_NEW_SCENE * (move @ move)
-    needs_levelling = has_moved and not (may_be_blind and (labels[is_in_new_scene].sum(0) >= 2).mean() > 0.5)
-    for done in range(1, _ROUNDS + 1):
-        outputs = linear(new)
-        if needs_levelling:
-            outputs -= outputs.mean(0)
-        rows = _clearest(outputs, _MOST_GUESSED * done / _ROUNDS)
-        guesses = SINGLE_LABEL.decide(outputs[rows]).astype(np.float32)
-        both = replace(
-            problem,
-            labels=csr_array(np.vstack([labels, guesses])),
-            groups=np.append(np.unique(problem.groups, return_inverse=True)[1], -1 - rows),
-            trust=np.append(np.full(len(labels), _LABEL_WEIGHT), np.ones(len(rows))),
-        )
-        move = (new[rows] - guesses @ means).mean(0)
-        linear, left_out = _ridge(seen(move, np.vstack([known, new[rows] - move])), both, max(usual, _PENALTY))
-    return linear, left_out, linear.weight @ move
-
-
-def _blind_to(move: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    direction = move / np.linalg.norm(move).clip(1e-6)
-    return vectors - np.outer(vectors @ direction, direction)
-
-
-def _ridge(vectors: np.ndarray, problem: Problem, penalty: float) -> tuple[Linear, np.ndarray]:
-    ridge = Ridge(vectors, problem.groups, problem.weights, problem.scored)
-    targets = ridge.condense(TARGET * problem.labels)
-    return ridge.fit(targets, penalty), ridge.left_out(targets, penalty)
-
-
-def _clearest(outputs: np.ndarray, share: float) -> np.ndarray:
-    """The rows that lead by most, among those of each answer."""
-    order, answers = np.argsort(-SINGLE_LABEL.leads(outputs).max(1), kind="stable"), outputs.argmax(1)
-    by_answer = (order[answers[order] == each] for each in np.unique(answers))
-    return np.concatenate([rows[: math.ceil(share * len(rows))] for rows in by_answer])
-
-
-def _class_means(vectors: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    return np.stack([vectors[ids == each].mean(0) for each in np.unique(ids)])

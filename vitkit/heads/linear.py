@@ -14,8 +14,8 @@ from .tasks import Classification
 
 _PLAIN_HANDICAP = 1.2  # The summary head is better on nearly every set and draw, so it wins near ties.
 # Left-out images understate the patch scorer: it is scored on folds, and gains most under a change of scene.
-_WITHOUT_SCORES = 1.25, -0.025  # the handicap of the other heads
-_SCORER_SHARE = 0.7  # of each block's scores, beside calibrated logits
+_SCORER_ALLOWANCE = 0.01  # in log loss an image
+_SCORER_SHARE = 0.5  # of each block's scores, beside calibrated logits
 
 
 @dataclass
@@ -41,7 +41,7 @@ class LinearHead:
         scored: np.ndarray | None = None,
         patches: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> Self:
-        """`patches` are those of the labelled images, and each one's fold."""
+        """`patches` are those of the first rows, and each one's fold."""
         self.scored = rows_to_score(*labels.shape) if scored is None else scored
         prior = None if self.prior is None else self.prior(features.pooled)
         problem = Problem(self.task, labels, groups, self.scored, self.balance, prior)
@@ -62,7 +62,7 @@ class LinearHead:
             scorer = PatchScorer.fit(patches[0], labels[: len(patches[0])].toarray(), patches[1])
             with_scores = _with_scores(best, scorer, problem)
             self.candidates = [
-                *(each.with_handicap(*_WITHOUT_SCORES) for each in self.candidates),
+                *(each.with_handicap(1.0, -_SCORER_ALLOWANCE) for each in self.candidates),
                 with_scores.out_of_fold,
             ]
             if self.out_of_fold is self.candidates[-1]:

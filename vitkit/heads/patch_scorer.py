@@ -13,6 +13,7 @@ from ..architecture import top_count
 from .tasks import SINGLE_LABEL
 
 FOLDS = 4
+MOST_VIEWS = 2  # of each image. More add next to nothing.
 _MOST_CLASSES = 64  # The time grows with the classes, and that of encoding does not.
 _PARTS = 4  # A step sees one part of the patches. That is quicker, and no few patches can decide an image.
 _STEPS, _RATE, _PENALTY = 20, 0.015, 0.01

@@ -15,7 +15,7 @@ from ..data.sources import pick_split
 from ..data.splits import LabelledData, Labels, Split
 from ..evaluation.estimates import Estimates
 from ..features.encoder import Encoder
-from ..features.probing import HeadData, encode_for_head, has_patch_scorer
+from ..features.probing import HeadData, encode_for_head, views_for_scorer
 from ..heads.features import Features, ScaledFeatures
 from ..heads.label_noise import DOUBTFUL, judge_labels
 from ..heads.tasks import REGRESSION
@@ -139,7 +139,7 @@ def examine(
     pads = needs_padding(images, found.aspects_of(images))
     encoder = encoder_for(model, replace(reviewed, named_classes=data.named_classes), device, found.bit_depth, pads)
     head_data = HeadData(images, reviewed.classes, reviewed.task, scores_all=True)
-    features, _ = encode_for_head(encoder, head_data.parts, has_patch_scorer(encoder, head_data))  # as `train` will
+    features, _ = encode_for_head(encoder, head_data.parts, views_for_scorer(encoder, head_data))  # as `train` will
     suggested, chance_wrong, estimates = images.label_texts, [0.0] * len(images), None
     if are_values:
         estimates, chance_wrong = _judge_values(features, images, data.unit, source)

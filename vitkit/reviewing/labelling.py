@@ -72,9 +72,8 @@ def labelled_digests(findings: Findings) -> Iterator[int]:
 
 
 def _without_known(pool: Split, known: set[int]) -> Split:
-    """By content, so a copy of a test photo cannot get into the training set. Of identical files, the first stays."""
-    digests, first = np.unique(np.asarray(pool.digests), return_index=True)
-    images = pool.select(index for digest, index in zip(digests.tolist(), first, strict=True) if digest not in known)
+    """By content, so a copy of a test photo cannot get into the training set."""
+    images = pool.distinct(but=known)
     if len(images) < len(pool):
         logger.info(
             f"{len(pool) - len(images)} photos are already labelled or dropped, or are copies, and are left out"

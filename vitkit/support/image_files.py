@@ -1,10 +1,15 @@
 """Tell an image file from another without decoding it."""
 
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ..image_reading import DECODER_ERRORS, HEIC_BRANDS, SIGNATURES, open_image
 from ..image_reading import UNSUPPORTED_SUFFIXES as UNSUPPORTED_SUFFIXES
+
+
+def content_of(image: Any) -> Any:
+    """The bytes or the path in a cell of `datasets`. Any other image is its own content."""
+    return image.get("bytes") or image.get("path") if isinstance(image, dict) else image
 
 
 def looks_like_image(path: str) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.splits import Split, has_label
+from ..data.splits import LabelledData, Split, has_label
 from ..features.encoder import Encoder
 from ..heads.features import join_each, unit_gain
 from ..heads.ridge import Problem, solve
@@ -50,14 +50,18 @@ def by_model(model: ViTForImageClassification, device: torch.device) -> BothView
     return encode
 
 
-def by_encoder(encoder: Encoder) -> BothViews:
-    """Through the store."""
+def is_harmless_to(data: LabelledData, encoder: Encoder) -> bool:
+    """For its training images, by their stored features."""
+    train, classes, task = data.splits["train"], data.classes, data.classification
 
     def view_of(split: Split, view: str) -> np.ndarray:
         batches = (map(torch.from_numpy, (each.pooled, each.summaries)) for each in encoder.batches(split, view))
         return join_each(((_parts(*batch).numpy(),) for batch in batches), len(split))[0]
 
-    return lambda split: (view_of(split, "whole"), view_of(split, "mirrored"))
+    def encode(split: Split) -> tuple[np.ndarray, np.ndarray]:
+        return view_of(split, "whole"), view_of(split, "mirrored")
+
+    return is_harmless(train, train.targets(classes, task), classes, task, encode)
 
 
 def _parts(pooled: Tensor, summaries: Any) -> Tensor:

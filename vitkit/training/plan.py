@@ -50,6 +50,8 @@ def plan(
     if method.follows_schedule:
         usual = settings.recipe or method.default_recipe(_start(settings, images), device)
         recipe = _scheduled(usual if settings.recipe else _with_enough_updates(usual, images), changes, images)
+        if from_scratch and not recipe.head_boost:
+            raise ValueError(f"head_boost 0 freezes the head, and that of {model} is random; choose another --recipe")
         logger.info(f"{recipe.epochs} epochs, batch {recipe.batch_size}, learning rate {recipe.learning_rate:.2g}")
     else:
         recipe = (settings.recipe or Recipe()).changed(**changes)

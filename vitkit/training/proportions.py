@@ -12,6 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from ..data.splits import Split
 from ..image_reading import read_image
 from ..preprocessor import LONGEST_SIDE
+from ..support.image_files import content_of
 
 _ALIKE = math.log(1.1)  # Shapes within this factor are stretched alike, so nothing is lost.
 _FAR_APART = math.log(3)  # Past this, a round thing in one image is stretched beyond a long one in another.
@@ -50,7 +51,7 @@ def are_jpeg_thumbnails(train: Split) -> bool:
 
 
 def _is_jpeg_thumbnail(image: Any) -> bool:
-    content = image.get("bytes") or image["path"] if isinstance(image, dict) else image
+    content = content_of(image)
     if isinstance(content, str | bytes):
         file = io.BytesIO(content) if isinstance(content, bytes) else content
         with (

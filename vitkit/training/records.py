@@ -69,7 +69,7 @@ def repeated_settings(record: Record, is_same_data: Callable[[Settings], bool]) 
 def resumed(asked: Settings, earlier: Record) -> Settings:
     """What is left open was settled when the run began, perhaps by a search, or by a release with other defaults."""
     saved = Settings.of_record(earlier["settings"])
-    may_be_open = "model", "image_size", "recipe", "centre_crop", "pad", "bit_depth"
+    may_be_open = "model", "normal", "image_size", "recipe", "centre_crop", "pad", "bit_depth"
     left_open = [name for name in may_be_open if getattr(asked, name) is None]
     if asked.method == "auto":
         left_open.append("method")

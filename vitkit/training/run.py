@@ -83,7 +83,7 @@ def train(
             result: Training | None = replace(Training.of_record(earlier), output=output)
         else:
             job_for = _job_maker(settings, inputs, output, options, device)
-            job, search = _first_job(job_for, settings, asked, changes, options, device)
+            job, search = _first_job(job_for, settings, asked, changes, inputs, options, device)
             result = _carry_out(job, job_for, search, inputs, record, processes, is_new=earlier is None)
         if result is None or not processes.is_main_process:
             return Training(
@@ -164,6 +164,7 @@ def _first_job(
     settings: Settings,
     asked: Settings,
     changes: dict[str, Any],
+    inputs: TrainingData,
     options: Options,
     device: torch.device,
 ) -> tuple[Job, Search | None]:
@@ -177,7 +178,7 @@ def _first_job(
         download_weights(str(settings.model), with_text_tower=bool(settings.classes))
     job = job_for(settings)
     may_change_model = asked.model is None and not (settings.classes or settings.image_size)
-    return job, Search(job, clock, job_for, may_change_model, may_mirror=changes.get("flip", True))
+    return job, Search(job, clock, job_for, inputs.aspects, may_change_model, may_mirror=changes.get("flip", True))
 
 
 def _carry_out(
@@ -215,7 +216,8 @@ def _did_harm(job: Job, fitted: Fitted) -> bool:
         return False
     task = job.data.classification
     labels = task.labels(fitted.scored.split, job.data.classes)
-    before, after = (task.accuracy(logits, labels) for logits in (fitted.untuned_logits, fitted.scored.logits))
+    before = task.accuracy(fitted.untuned_logits, labels)
+    after = min(task.accuracy(each, labels) for each in (fitted.scored.logits, fitted.final_logits) if each is not None)
     if after < before:
         logger.warning(
             f"tuning took the accuracy on {labels.shape[0]} held-out images from {before:.1%} to {after:.1%}, "

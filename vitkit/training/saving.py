@@ -69,7 +69,8 @@ def save_run(
             for caveat in result.scores.caveats():
                 logger.warning(caveat)
         assert fitted.trained_on is not None
-        known = TrainingSet(abstainer, np.asarray(fitted.trained_on.digests), inputs.fingerprints, _head_settings(job))
+        head_settings = None if fitted.adapted_to else _head_settings(job)
+        known = TrainingSet(abstainer, np.asarray(fitted.trained_on.digests), inputs.fingerprints, head_settings)
 
     method, recipe = get_method(settings.method), job.recipe.changed(flip=fitted.was_mirrored)
     used_settings = recipe.in_effect(method.follows_schedule, job.teacher is not None, method.has_adapters)
@@ -148,7 +149,7 @@ def _abstainer(job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray
 def _head_settings(job: Job) -> HeadSettings | None:
     """Only where they would give the same head again."""
     settings = job.settings
-    has_more_to_it = job.unlabelled or settings.teacher or settings.classes or settings.uses_names or settings.recall
+    has_more_to_it = settings.teacher or settings.classes or settings.uses_names or settings.recall
     if has_more_to_it or not get_method(settings.method).fits_head_only:
         return None
     return HeadSettings(list(settings.views), job.recipe.balance_classes, settings.target_accuracy)

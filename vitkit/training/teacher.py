@@ -200,10 +200,10 @@ class Teacher:
         return task.chances(logits)
 
     def _cached_features(self, split: Split, title: str) -> np.ndarray:
-        """What a vitkit model's own head reads."""
+        """What a vitkit model's own head reads, but for any patch scores."""
         assert isinstance(self.network, ViTForImageClassification)
-        read, batches = self.network.head_features, Encoder(self.network, self.device).batches(split, title=title)
-        features = (self._without_scores(read(*map(torch.from_numpy, each.arrays))) for each in batches)
+        read, batches = self.network.summed_up, Encoder(self.network, self.device).batches(split, title=title)
+        features = (read(*map(torch.from_numpy, each.arrays)) for each in batches)
         return join_each(((each.numpy(),) for each in features), len(split))[0]
 
     def _without_scores(self, features: Tensor) -> Tensor:

@@ -28,8 +28,7 @@ def adapted(probe: Probe, unlabelled: Split) -> Adapted | None:
     """None, and a word on why, if the head is better left as it is."""
     head, data, encoder = probe.head, probe.data, probe.encoder
     assert isinstance(head, LinearHead)
-    digests, first = np.unique(np.asarray(unlabelled.digests), return_index=True)
-    photos = unlabelled.select(first[~np.isin(digests, np.asarray(data.images.digests))]).sample(MOST_ADAPTED_TO)
+    photos = unlabelled.distinct(but=np.asarray(data.images.digests)).sample(MOST_ADAPTED_TO)
     if not len(photos):
         logger.warning("the model is not adapted to the unlabelled photos, since all of them are training photos")
         return None

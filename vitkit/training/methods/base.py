@@ -82,6 +82,7 @@ class Fitted:
     best_checkpoint: str | None = None
     was_mirrored: bool = False  # at random, as it trained
     untuned_logits: np.ndarray | None = None  # for the scored images, by the default head on the backbone as it came
+    final_logits: np.ndarray | None = None  # for those, by a model that went on to learn from them
     adapted_to: int | None = None  # photos with no labels
 
 
@@ -108,7 +109,8 @@ class Method(ABC):
         return {"head_hidden_size": None}
 
     def default_recipe(self, start: Start, device: torch.device) -> Recipe:
-        return Recipe()
+        """For a method that follows a schedule."""
+        raise NotImplementedError
 
     @abstractmethod
     def fit(self, job: Job) -> Fitted: ...

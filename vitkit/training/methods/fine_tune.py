@@ -25,7 +25,7 @@ from ..recipe import RECIPES, Recipe
 from ..settings import Settings
 from .base import Fitted, Job, Method, Start
 from .closing import ClosingPhase
-from .tuning import Responses, calibrated, start_from_default_head, start_from_fitted_head, train_and_validation
+from .tuning import Responses, answers_of, calibrated, start_from_fitted_head, train_and_validation
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
@@ -70,7 +70,7 @@ class FineTune(Method):
 
     def fit(self, job: Job) -> Fitted:
         train, validation = train_and_validation(job)
-        untuned_logits = start_from_default_head(job, train, validation)
+        untuned_logits = start_from_fitted_head(job, train, validation)
         trainer = self._train(job, train, validation)
         logits = trainer.predict(validation).predictions
         state, recipe, is_main = trainer.state, trainer.recipe, trainer.is_world_process_zero()
@@ -88,8 +88,10 @@ class FineTune(Method):
         model = self.restore(tuned)
         if responses is None:  # Only the first process saves.
             return Fitted(model, None, None)
+        final_logits = None
         if "validation" not in job.data.splits:
             responses = responses.carried_to(model, job.device)
+            final_logits = answers_of(model, validation, job.device).logits
         fitted = calibrated(job, model, validation, logits, responses)
         history, best = state.log_history, state.best_model_checkpoint
         return replace(
@@ -98,14 +100,13 @@ class FineTune(Method):
             best_checkpoint=best,
             was_mirrored=recipe.flip is True,
             untuned_logits=untuned_logits,
+            final_logits=final_logits,
         )
 
     def _train(self, job: Job, train: Split, validation: Split) -> VitkitTrainer:
         last = last_whole_checkpoint(job.output) if job.options.resume else None
         if job.options.resume:
             logger.info(f"resuming from {last or 'the start, as there is no checkpoint yet'}")
-        if last is None and job.recipe.head_boost:
-            start_from_fitted_head(job, train)
         cuda, images_seen = job.device.type == "cuda", len(train) * job.recipe.epochs
         if cuda and job.options.compile is None and images_seen >= _COMPILE_FROM:
             logger.info("this is a long run, which --compile may speed up")

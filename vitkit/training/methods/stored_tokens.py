@@ -38,7 +38,8 @@ def crop_count(recipe: Recipe) -> int:
 class StoredTokens:
     def __init__(self, job: Job, on_step: Callable[[], None]) -> None:
         config, self._job, self._train = job.model.config, job, job.data.splits["train"]
-        self.start, self.are_mirrored = first_tuned_block(config), _may_mirror(job)
+        self.start, flip = first_tuned_block(config), job.recipe.flip
+        self.are_mirrored = mirroring.is_harmless_to(job.data, job.encoder()) if flip == "auto" else bool(flip)
         summaries = "summaries", np.float32, (self.start, *config.summary_shape[1:])
         tokens = "tokens", np.float16, (config.num_prefix_tokens + config.patch_count, config.hidden_size)
         record, shape = np.dtype([summaries, tokens]), (crop_count(job.recipe), len(self._train))
@@ -86,12 +87,3 @@ class StoredTokens:
         batches = (self.outputs(model, np.array(part)) for part in batched(rows, _ANSWERED_AT_ONCE))
         arrays = ((each.logits.cpu().numpy(), each.pooled.cpu().numpy()) for each in batches)
         return LogitsAndPooled(*join_each(arrays, len(rows)))
-
-
-def _may_mirror(job: Job) -> bool:
-    if job.recipe.flip != "auto":
-        return bool(job.recipe.flip)
-    train, classes, task = job.data.splits["train"], job.data.classes, job.data.classification
-    return mirroring.is_harmless(
-        train, train.targets(classes, task), classes, task, mirroring.by_encoder(job.encoder())
-    )

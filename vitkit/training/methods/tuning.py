@@ -48,26 +48,25 @@ def teacher_caveat(job: Job, scored: Split) -> str | None:
     return None if teacher.knowledge_of(scored) is Knowledge.NONE else "known"
 
 
-def start_from_default_head(job: Job, train: Split, validation: Split) -> np.ndarray | None:
-    """Its logits for the validation images, which tuning has to match. A head that does not learn is set to it."""
-    if job.settings.model in PRESETS or len(np.unique(np.asarray(train.groups))) < 2:
+def start_from_fitted_head(job: Job, train: Split, validation: Split) -> np.ndarray | None:
+    """Returns the default head's logits for the validation images, which tuning has to match.
+
+    A head that does not learn is set to the default one.
+    """
+    model, is_frozen = job.model, not job.recipe.head_boost
+    is_new = model.was_given_new_head and model.config.head_hidden_size is None
+    is_one_group = len(np.unique(np.asarray(train.groups))) < 2
+    if job.settings.model in PRESETS or (is_one_group and not (is_frozen or is_new)):
         return None
-    probe = Probe.fit(job.encoder(), _starting_data(job, train))
-    logits = answers_for(probe.model(), probe.encoder, validation, "encoding validation").logits
-    if not job.recipe.head_boost:
-        probe.put_in(job.model)
+    encoder, images = job.encoder(), train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
+    data = HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
+    probe = Probe.fit(encoder, data)
+    logits = answers_for(probe.model(), encoder, validation, "encoding validation").logits
+    if is_frozen:
+        probe.put_in(model)
+    elif is_new:
+        fit_starting_head(encoder, data)
     return logits
-
-
-def start_from_fitted_head(job: Job, train: Split) -> None:
-    """For a head that learns too."""
-    if job.model.was_given_new_head and job.model.config.head_hidden_size is None:
-        fit_starting_head(job.encoder(), _starting_data(job, train))
-
-
-def _starting_data(job: Job, train: Split) -> HeadData:
-    images = train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
-    return HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,11 @@ class Responses:
     @classmethod
     def of(cls, model: ViTForImageClassification, train: Split, validation: Split, device: torch.device) -> "Responses":
         examples = train.even_sample(_MOST_EXAMPLES, 0)
-        return cls(examples, _answers(model, examples, device), _answers(model, validation, device))
+        return cls(examples, answers_of(model, examples, device), answers_of(model, validation, device))
 
     def carried_to(self, later: ViTForImageClassification, device: torch.device) -> "Responses":
         """For a model that has since learnt the unseen images. Each keeps its place beside the nearest example."""
-        seen = _answers(later, self.examples, device)
+        seen = answers_of(later, self.examples, device)
         nearest = (self.unseen.pooled @ unit_length(self.seen.pooled).T).argmax(1)
         logits = self.unseen.logits + (seen.logits - self.seen.logits)[nearest]
         pooled = self.unseen.pooled + (seen.pooled - self.seen.pooled)[nearest]
@@ -108,7 +107,7 @@ def calibrated(
     return Fitted(model, job.data.splits["train"], replace(scored, logits=logits / temperature), temperature, region)
 
 
-def _answers(model: ViTForImageClassification, split: Split, device: torch.device) -> LogitsAndPooled:
+def answers_of(model: ViTForImageClassification, split: Split, device: torch.device) -> LogitsAndPooled:
     """By the model as it stands, with any adapters in it."""
 
     def respond(pixel_values: Tensor) -> EngineOutputs:

@@ -6,16 +6,20 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from ...data.splits import Split
 from ...evaluation.metrics import with_interval
-from ...features.backbones import Role, backbone_named, backbones_for
+from ...features.backbones import Role, backbone_named, backbones_for, small_backbone
+from ...features.encoder import Encoder
 from ...features.probing import Probe
 from ...features.variant import Variant
 from ...formats.downloading import download_weights
+from ...heads.patch_scorer import MOST_VIEWS
+from ...heads.patches import FEWEST_FOR_THRESHOLD
 from ...heads.selection import FEW_MISTAKES, OutOfFold, cross_selected
 from ...heads.tasks import REGRESSION, SINGLE_LABEL
 from ...heads.values import FEWEST_VALUES
@@ -31,18 +35,23 @@ from ..methods.blocks import FOLDS, Tuner
 from ..methods.blocks import method as blocks
 from ..methods.head import fit_probe, training_images
 from ..methods.head import method as head
+from ..methods.patches import fit_patch_probe
+from ..methods.patches import method as patches
 from ..methods.stored_tokens import crop_count
 from ..methods.teaching import pseudo_labelled
 from ..names import are_words, has_text_tower, names_for, open_tokenizer
+from ..proportions import size_for_patches
 from ..recipe import Recipe
 from ..settings import Settings
 from .clock import Clock, OutOfTime
 from .ranking import Handicap
 
 _FEWEST_SCORED = 50  # images to score tuning on
-_CLEAR_GAIN = 0.9  # of the log loss, by tuning. A few dozen images cannot tell a smaller one from luck.
+_CLEAR_GAIN = 0.9  # of the log loss, by another method. A few dozen images cannot tell a smaller one from luck.
 _MORE_PIXELS = 1.43  # of each side, so twice the pixels
 _SECONDS_FOR_TEXT_TOWER = 6.0  # to load it; each name then costs about as much as an image
+_SCORER_COST, _MOST_SCORER_ROWS = 0.2, 1000  # A row takes a patch scorer this share of the time to encode it.
+_PASSES_FOR_PATCHES, _SECONDS_FOR_CENTROIDS = 3, 6.0  # of a normal class, should the cache not hold the patches
 _CLEARLY_SLOWER = 1.5
 logger = logging.getLogger("vitkit")
 
@@ -61,6 +70,7 @@ class Search:
     first: Job
     clock: Clock
     job_for: Callable[[Settings], Job]
+    aspects: np.ndarray  # of the training images
     may_change_model: bool
     may_mirror: bool
     tried: list[dict[str, Any]] = field(default_factory=list)
@@ -78,17 +88,37 @@ class Search:
         self.clock.time_encoding(self._variant(self.first.settings), encoder.seconds_per_image(self._train))
         pseudo_labelled(self.first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
-        for settings in self._frozen_candidates():
-            self._try_frozen(settings)
-        tuned = self._try_tuning()
-        larger = self._scaled(self._leader, _MORE_PIXELS).changed(views=("whole",))
-        is_open = self.first.settings.image_size is None and not larger.most_images
-        if tuned is None and is_open and self._makes_mistakes and self._fits(larger):
-            self._try_frozen(larger)
-        best = self.best
-        job, fitted = tuned or (best.job, head.finish(best.job, best.probe, self._candidates))
+        first = self.first.settings
+        self._try_frozen(first if self._fits(first) else self._on_fewer_images(first), encoder)
+        del encoder  # Only the leader's is kept.
+        job, fitted = self._improved() or self._finished_leader()
         self._say_choice(job.settings)
         return job, fitted
+
+    def _improved(self) -> tuple[Job, Fitted] | None:
+        """A winner that is no linear head, if there is one.
+
+        Each step builds on the best so far. The order is the same for every limit, so more time tries all that less
+        time would.
+        """
+        if self._leader.most_images:
+            self._try_each(self._with_names())
+            return None
+        self._try_each(self._with_view("close"), self._with_names())
+        if self._makes_mistakes:  # The default is left, if the search did not start from it.
+            self._try_each(self._backbones(Role.SMALL), self._backbones(Role.DEFAULT))
+        self._try_each(islice(self._backbones(Role.LARGE), 1), self._with_view("close"))
+        if by_patches := self._try_normal_classes():
+            return by_patches
+        for view in ("mirrored", "zoomed") if self.may_mirror else ("zoomed",):
+            self._try_each(self._with_view(view, spare=self._seconds_to_keep_for_tuning()))
+        if tuned := self._try_tuning():
+            return tuned
+        self._try_each(self._with_more_pixels())
+        return None
+
+    def _finished_leader(self) -> tuple[Job, Fitted]:
+        return self.best.job, head.finish(self.best.job, self.best.probe, self._candidates)
 
     @property
     def _leader(self) -> Settings:
@@ -104,8 +134,8 @@ class Search:
         return self.first.data.splits["train"]
 
     @property
-    def _validation_images(self) -> int:
-        """And any others that only the winner encodes."""
+    def _winners_images(self) -> int:
+        """Those that only the winner encodes: to be scored on, and to adapt to."""
         adapted_to = 0 if self.first.teacher else min(len(self.first.unlabelled or ()), MOST_ADAPTED_TO)
         return len(self.first.data.splits.get("validation", ())) + adapted_to
 
@@ -137,24 +167,14 @@ class Search:
 
     # Frozen backbones
 
-    def _frozen_candidates(self) -> Iterator[Settings]:
-        """Each is made after the one before has been tried, so it can build on the best so far.
+    def _try_each(self, *steps: Iterator[Settings]) -> None:
+        for settings in chain(*steps):
+            self._try_frozen(settings, self.best.probe.encoder if self._has_best_backbone(settings) else None)
 
-        The order is the same for every limit, so more time tries all that less time would.
-        """
-        first = self.first.settings
-        yield first if self._fits(first) else self._on_fewer_images(first)
-        if self._leader.most_images:
-            yield from self._with_names()
-            return
-        yield from self._with_view("close")
-        yield from self._with_names()
-        if self._makes_mistakes:
-            yield from self._backbones(Role.SMALL)
-            yield from self._backbones(Role.DEFAULT)  # if the search did not start from it
-        yield from self._backbones(Role.LARGE)
-        for view in ("close", "mirrored", "zoomed") if self.may_mirror else ("close", "zoomed"):
-            yield from self._with_view(view, spare=self._seconds_to_keep_for_tuning())
+    def _with_more_pixels(self) -> Iterator[Settings]:
+        settings = self._scaled(self._leader, _MORE_PIXELS).changed(views=("whole",))
+        if self.first.settings.image_size is None and self._makes_mistakes and self._fits(settings):
+            yield settings
 
     def _with_view(self, view: str, spare: float = 0.0) -> Iterator[Settings]:
         settings = self._leader.changed(views=(*self._leader.views, view))
@@ -181,11 +201,9 @@ class Search:
         return any(trial["name"] == self._describe(settings) for trial in self.tried)
 
     def _is_mirroring_harmless(self) -> bool:
-        if self.first.data.task is REGRESSION:  # It may be an angle.
-            return False
-        classes, task = self.first.data.classes, self.first.data.classification
-        encode = mirroring.by_encoder(self.best.probe.encoder)
-        return mirroring.is_harmless(self._train, self._train.targets(classes, task), classes, task, encode)
+        """A value may be an angle."""
+        data = self.first.data
+        return data.task is not REGRESSION and mirroring.is_harmless_to(data, self.best.probe.encoder)
 
     def _backbones(self, role: Role) -> Iterator[Settings]:
         """Those that this search, this machine and the time allow."""
@@ -197,14 +215,13 @@ class Search:
             if role is Role.LARGE and row.family != backbone_named(str(self._leader.model)).family:
                 continue
             settings = self._with_backbone(row.id)
-            spare = self._seconds_to_keep_for_tuning() if role is Role.LARGE else 0.0
-            if self._is_at_hand(row.id, weights=False) and self._fits(settings, spare) and self._is_at_hand(row.id):
+            if self._is_at_hand(row.id, weights=False) and self._fits(settings) and self._is_at_hand(row.id):
                 yield settings
 
-    def _try_frozen(self, settings: Settings) -> None:
+    def _try_frozen(self, settings: Settings, encoder: Encoder | None) -> None:
         start = time.monotonic()
         job, variant = self._job(settings), self._variant(settings)
-        encoder = job.encoder()
+        encoder = encoder or job.encoder()
         probe = fit_probe(job, encoder)
         if encoder.encoded >= 32:  # A longer timing than the first, and of this model.
             self.clock.time_encoding(variant, encoder.encoding_seconds / encoder.encoded)
@@ -221,7 +238,10 @@ class Search:
         rows = new = len(train) * len(settings.views) + len((self.first.teacher and self.first.unlabelled) or ())
         if self._has_best_backbone(settings):
             new = sum(len(self.best.probe.encoder.missing(train, view)) for view in settings.views)
-        return self.clock.encoding(self._variant(settings), new + self._validation_images) + self.clock.solving(rows)
+        encoding = self.clock.encoding(self._variant(settings), new + self._winners_images)
+        scored_rows = min(len(train) * min(len(settings.views), MOST_VIEWS), _MOST_SCORER_ROWS)
+        scoring = _SCORER_COST * scored_rows * self.clock.per_image(self._variant(self.first.settings))
+        return encoding + scoring + self.clock.solving(rows)
 
     def _fits(self, settings: Settings, spare: float = 0.0) -> bool:
         """With `spare` seconds left over."""
@@ -232,7 +252,7 @@ class Search:
         if not self.first.encoder().missing(self._train):
             return settings
         per_image = self.clock.per_image(self._variant(settings))
-        affordable = int(0.8 * self.clock.left / per_image) - self._validation_images
+        affordable = int(0.8 * self.clock.left / per_image) - self._winners_images
         count = max(affordable, FEWEST_VALUES if data.task is REGRESSION else 2 * len(data.classes))
         if count >= images:
             return settings
@@ -242,6 +262,38 @@ class Search:
             f"all of them need --time-limit {minutes}"
         )
         return settings.changed(most_images=count)
+
+    # A normal class
+
+    def _normal_candidates(self) -> Iterator[Settings]:
+        """Of two classes, one may be whatever is unlike the other, as defects are."""
+        first, data, counts = self.first.settings, self.first.data, self._train.counts()
+        has_other_aims = first.teacher or self.first.unlabelled or first.pad or self.first.recipe.balance_classes
+        has_two_classes = data.task is SINGLE_LABEL and len(data.classes) == len(counts) == 2
+        if has_other_aims or not (has_two_classes and self.may_change_model and self._makes_mistakes):
+            return
+        if (model := small_backbone()) not in self._backbones_tried:  # Then it may not be at hand.
+            return
+        size = size_for_patches(self._train, self.aspects, pair(self._usual(model).config.patch_size))
+        for name in data.classes:
+            settings = first.changed(model=model, method="patches", normal=name, image_size=size)
+            groups = np.unique(np.asarray(self._train.groups)[[labels == (name,) for labels in self._train.labels]])
+            passes = _PASSES_FOR_PATCHES * len(self._train) + self._winners_images
+            seconds = self.clock.encoding(self._variant(settings), passes) + _SECONDS_FOR_CENTROIDS
+            if len(groups) >= FEWEST_FOR_THRESHOLD and seconds <= self.clock.left:
+                yield settings
+
+    def _try_normal_classes(self) -> tuple[Job, Fitted] | None:
+        """A clear winner among them."""
+        leader = self.best.probe
+        for settings in self._normal_candidates():
+            start, job, problem = time.monotonic(), self.job_for(settings), leader.data.problem
+            probe = fit_patch_probe(job)
+            tried = problem.out_of_fold(probe.head.left_out[problem.scored])
+            self._report(settings, self._train.select(problem.scored), tried, start)
+            if tried.loss < _CLEAR_GAIN * leader.head.out_of_fold.loss:
+                return job, _after_choosing(patches.finish(job, probe), tried, leader.head.out_of_fold)
+        return None
 
     # Tuning
 
@@ -253,7 +305,7 @@ class Search:
     def _tuning_seconds(self, frozen: Settings) -> float:
         """With the fewest folds that can judge it."""
         variant, images = self._variant(frozen), len(self._train)
-        passes = crop_count(self._tuning_recipe) * images + self._validation_images
+        passes = crop_count(self._tuning_recipe) * images + self._winners_images
         folds = min(FOLDS, math.ceil(_FEWEST_SCORED * FOLDS / images))
         tunings = 1 + folds * (FOLDS - 1) / FOLDS
         each = self.clock.tuning(variant, images, self._tuning_recipe.epochs)
@@ -289,7 +341,7 @@ class Search:
         for fold in range(1, tuner.useful_folds + 1):
             tuner.score_next_fold()
             per_fold = (time.monotonic() - start) / fold
-            validation = self.clock.encoding(self._variant(job.settings), self._validation_images)
+            validation = self.clock.encoding(self._variant(job.settings), self._winners_images)
             if 1.1 * per_fold * (1 + FOLDS / (FOLDS - 1)) + validation > self.clock.left:
                 break  # Another fold would leave no time to tune on every image.
         tuned, _, _ = tuner.out_of_fold()
@@ -298,10 +350,7 @@ class Search:
         untuned, _, _ = tuner.out_of_fold(is_tuned=False)
         if not self._has_paid(scored, untuned, tuned):
             return None
-        fitted = tuner.finish()
-        if fitted.scored is not None and fitted.scored.how == "cross-validation":
-            logits = cross_selected([tuned, untuned], np.asarray(scored.groups))
-            fitted = replace(fitted, scored=replace(fitted.scored, logits=logits), untuned_logits=None)
+        fitted = _after_choosing(tuner.finish(), tuned, untuned)
         return replace(job, settings=job.settings.changed(folds=tuner.folds_done)), fitted
 
     def _has_paid(self, scored: Split, untuned: OutOfFold, tuned: OutOfFold) -> bool:
@@ -339,6 +388,8 @@ class Search:
             parts.append("with the class names")
         if settings.method == "blocks":
             parts.append("last blocks tuned")
+        if settings.normal:
+            parts.append(f"with {settings.normal} as the normal class")
         return ", ".join(parts)
 
     def _report(self, settings: Settings, split: Split, candidate: OutOfFold, start: float) -> None:
@@ -370,6 +421,14 @@ class Search:
             logger.warning(f"{part} is left out of the search, since it cannot be downloaded ({error})")
             return False
         return True
+
+
+def _after_choosing(fitted: Fitted, *candidates: OutOfFold) -> Fitted:
+    """With a left-out score that allows for the luck of winning."""
+    if fitted.scored is None or fitted.scored.how != "cross-validation":
+        return fitted
+    logits = cross_selected(candidates, np.asarray(fitted.scored.split.groups))
+    return replace(fitted, scored=replace(fitted.scored, logits=logits), untuned_logits=None)
 
 
 def _backbone_of(settings: Settings) -> tuple[object, ...]:
