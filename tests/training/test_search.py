@@ -186,24 +186,20 @@ def test_one_larger_backbone_is_tried_and_waits_for_a_long_limit(clock, tmp_path
     assert larger == {1.5: set(), 2: {"fine"}, 3: {"large"}}[minutes]
 
 
-def tiled(count):
-    """Mosaics of a few colours. Half have one tile of a colour that no other has, which no linear score can learn."""
-    rng, rows = np.random.default_rng(0), []
-    palette = rng.integers(256, size=(6, 3))
-    for i in range(count):
-        tiles = rng.choice(palette, (2, 2))
-        if i % 2:
-            tiles[tuple(rng.integers(2, size=2))] = rng.integers(256, size=3)
-        pixels = tiles.repeat(8, 0).repeat(8, 1) + rng.normal(0, 2, (16, 16, 3))
-        rows.append((Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), "stained" if i % 2 else "sound"))
-    return rows
+def painted(count):
+    """Sound ones have one of a few colours, and the others any colour, which no linear head can tell."""
+    rng = np.random.default_rng(0)
+    palette = rng.integers(60, 200, (6, 3))
+    colours = [rng.integers(60, 200, 3) if i % 2 else palette[i // 2 % 6] for i in range(count)]
+    images = (Image.fromarray(rng.normal(colour, 2, (16, 16, 3)).astype(np.uint8)) for colour in colours)
+    return list(zip(images, ["sound", "off"] * count, strict=False))
 
 
 @pytest.mark.parametrize("options", [{}, {"balance_classes": True}])
 def test_of_two_classes_one_may_win_as_the_normal_one(clock, base, tmp_path, options):
     shutil.copytree(base, tmp_path / "weak", dirs_exist_ok=True)
-    result = vitkit.train(tiled(80), tmp_path / "m", time_limit=5, **options)
+    result = vitkit.train(painted(80), tmp_path / "m", time_limit=5, **options)
     assert json.loads((result.output / "config.json").read_text()).get("normal_label") == (None if options else "sound")
-    again = vitkit.train(tiled(80), tmp_path / "again", settings=result.output / "run.json")
+    again = vitkit.train(painted(80), tmp_path / "again", settings=result.output / "run.json")
     assert_same_weights(weights(again.output), weights(result.output), 1e-3)
-    assert vitkit.train(tiled(80), tmp_path / "m", time_limit=5, resume=True, **options).method == result.method
+    assert vitkit.train(painted(80), tmp_path / "m", time_limit=5, resume=True, **options).method == result.method

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ...data.splits import Split
 from ...evaluation.metrics import with_interval
-from ...features.backbones import Role, backbone_named, backbones_for, small_backbone
+from ...features.backbones import Backbone, Role, backbone_named, backbones_for, small_backbone
 from ...features.encoder import Encoder
 from ...features.probing import Probe
 from ...features.variant import Variant
@@ -76,7 +76,7 @@ class Search:
     tried: list[dict[str, Any]] = field(default_factory=list)
     _candidates: list[OutOfFold] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
-    _backbones_tried: set[str] = field(default_factory=set)
+    _backbones_tried: set[Backbone] = field(default_factory=set)
     _usual: Callable[[str], Variant] = field(default_factory=lambda: cache(Variant.usual))
 
     @property
@@ -98,16 +98,14 @@ class Search:
     def _improved(self) -> tuple[Job, Fitted] | None:
         """A winner that is no linear head, if there is one.
 
-        Each step builds on the best so far. The order is the same for every limit, so more time tries all that less
-        time would.
+        Each step builds on the best so far, and one that does not fit is passed over.
         """
         if self._leader.most_images:
             self._try_each(self._with_names())
             return None
-        self._try_each(self._with_view("close"), self._with_names())
+        self._try_each(self._backbones(Role.LARGE), self._with_view("close"), self._with_names())
         if self._makes_mistakes:  # The default is left, if the search did not start from it.
-            self._try_each(self._backbones(Role.SMALL), self._backbones(Role.DEFAULT))
-        self._try_each(islice(self._backbones(Role.LARGE), 1), self._with_view("close"))
+            self._try_each(*map(self._backbones, (Role.SMALL, Role.DEFAULT, Role.LARGE)), self._with_view("close"))
         if by_patches := self._try_normal_classes():
             return by_patches
         for view in ("mirrored", "zoomed") if self.may_mirror else ("zoomed",):
@@ -187,7 +185,7 @@ class Search:
         settings, data = self._leader.changed(uses_names=True), self.first.data
         model = str(settings.model)
         may_tell = data.task is SINGLE_LABEL and are_words(data.classes) and has_text_tower(model)
-        if settings.classes or not may_tell:
+        if settings.classes or not may_tell or backbone_named(model).role is Role.LARGE:  # Its text tower is huge.
             return
         reading = _SECONDS_FOR_TEXT_TOWER + len(data.classes) * self.clock.per_image(self._variant(settings))
         if self._fits(settings, reading) and self._is_at_hand(model, with_text_tower=True):
@@ -210,13 +208,17 @@ class Search:
         for row in backbones_for(role) if self.may_change_model else ():
             if self.clock.minutes < row.least_minutes or available_memory() < row.least_gib * 2**30:
                 continue
-            if row.id in self._backbones_tried:
+            if row in self._backbones_tried:
                 continue
-            if role is Role.LARGE and row.family != backbone_named(str(self._leader.model)).family:
+            if role is Role.LARGE and not self._wants_larger(row.family):
                 continue
             settings = self._with_backbone(row.id)
             if self._is_at_hand(row.id, weights=False) and self._fits(settings) and self._is_at_hand(row.id):
                 yield settings
+
+    def _wants_larger(self, family: str | None) -> bool:
+        has_tried_one = any(row.role is Role.LARGE and row.family == family for row in self._backbones_tried)
+        return family == backbone_named(str(self._leader.model)).family and not has_tried_one
 
     def _try_frozen(self, settings: Settings, encoder: Encoder | None) -> None:
         start = time.monotonic()
@@ -226,7 +228,7 @@ class Search:
         if encoder.encoded >= 32:  # A longer timing than the first, and of this model.
             self.clock.time_encoding(variant, encoder.encoding_seconds / encoder.encoded)
         handicap = Handicap.of(settings, self._slowness(settings))
-        self._backbones_tried.add(variant.backbone)
+        self._backbones_tried.add(backbone_named(variant.backbone))
         self._candidates += map(handicap.applied, probe.head.candidates)
         trials = [*self._trials, Trial(job, probe, handicap.applied(probe.head.out_of_fold))]
         self._trials = [min(trials, key=lambda trial: trial.judged.loss)]
@@ -272,7 +274,7 @@ class Search:
         has_two_classes = data.task is SINGLE_LABEL and len(data.classes) == len(counts) == 2
         if has_other_aims or not (has_two_classes and self.may_change_model and self._makes_mistakes):
             return
-        if (model := small_backbone()) not in self._backbones_tried:  # Then it may not be at hand.
+        if backbone_named(model := small_backbone()) not in self._backbones_tried:  # Then it may not be at hand.
             return
         size = size_for_patches(self._train, self.aspects, pair(self._usual(model).config.patch_size))
         for name in data.classes:
