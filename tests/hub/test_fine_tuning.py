@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import COLOURS, WITHOUT_VITKIT, make_photos, picture
+from helpers import COLOURS, WITHOUT_VITKIT, assert_same_weights, make_photos, picture, weights
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -29,11 +29,11 @@ def save_photos(rows, desk):
         image.save(desk / "photos" / label / f"{i}.png")
 
 
-def run_example(model, desk, forked):
+def run_example(model, desk, forked, rate="2e-5"):
     """Returns the held-out accuracy that it printed last."""
     code = re.findall(r"```python\n(.*?)```", (model / "README.md").read_text(), re.DOTALL)[-1]
     (desk / model.name).symlink_to(model)
-    printed = forked("-c", WITHOUT_VITKIT + code, cwd=desk).stdout
+    printed = forked("-c", WITHOUT_VITKIT + code.replace("2e-5", rate), cwd=desk).stdout
     return float(re.findall(r"'eval_accuracy': '?([\d.]+)", printed)[-1])
 
 
@@ -61,6 +61,12 @@ def test_the_example_teaches_other_classes(headed, tmp_path, forked):
         == vitkit.evaluate(tmp_path / "fine-tuned", tmp_path / "photos").accuracy
         == 1
     )
+
+
+def test_the_example_keeps_a_model_that_it_would_ruin(headed, tmp_path, forked):
+    make_photos(tmp_path / "photos")
+    assert run_example(headed, tmp_path, forked, rate="1e4") < 1
+    assert_same_weights(weights(tmp_path / "fine-tuned"), weights(headed))
 
 
 def test_the_example_for_several_labels_an_image(base, tmp_path, forked):
