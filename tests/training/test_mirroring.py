@@ -48,7 +48,7 @@ def test_only_the_published_recipes_mirror_whatever_the_data(recipe, tmp_path):
 
 
 def test_the_search_tries_no_harmful_mirror_view(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitkit.training.time_limit.search.Search._try_tuning", lambda _: None)
+    monkeypatch.setattr("vitkit.training.time_limit.tuning.Tuning.run", lambda _: None)
     with_twins, without = sides(96), [row for row in sides(96) if row[1] != "right"]
     for name, rows in ("twins", with_twins), ("none", without):
         tried = vitkit.train(rows, tmp_path / name, model=base, time_limit=60).metrics["tried"]

@@ -21,7 +21,7 @@ from vitkit.heads.ridge import Ridge
 from vitkit.heads.selection import FEW_MISTAKES
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.support.costs import BlockCosts
-from vitkit.training.time_limit import search
+from vitkit.training.time_limit import search, trials, tuning
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def clock(monkeypatch, tmp_path, base):
     monkeypatch.setattr(TorchEngine, "__call__", encode)
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
     monkeypatch.setattr("time.monotonic", lambda: Clock.now)
-    monkeypatch.setattr(search, "FEW_MISTAKES", 0)
+    monkeypatch.setattr(trials, "FEW_MISTAKES", 0)
     monkeypatch.setenv("VITKIT_CACHE", str(tmp_path / "cache"))
     # Only the first two have a model in their folder.
     folders = [base, tmp_path / "weak", tmp_path / "large", tmp_path / "fine", tmp_path / "wide"]
@@ -90,7 +90,7 @@ def test_a_new_row_is_tried_and_the_first_is_the_default(clock, base, tmp_path):
 
 
 def test_a_tuned_winner_repeats_too(clock, tmp_path, monkeypatch):
-    monkeypatch.setattr(search.Search, "_has_paid", lambda *_: True)
+    monkeypatch.setattr(tuning.Tuning, "_has_paid", lambda *_: True)
     monkeypatch.setattr("vitkit.training.run._did_harm", lambda *_: False)
     result = vitkit.train(marked(60), tmp_path / "m", time_limit=12)
     again = vitkit.train(marked(60), tmp_path / "again", settings=result.output / "run.json")
@@ -126,7 +126,7 @@ def test_more_time_tries_all_that_less_time_does_and_more_images_keep_the_backbo
 
 
 def test_nothing_less_sturdy_is_tried_where_there_are_few_mistakes(clock, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "FEW_MISTAKES", FEW_MISTAKES)
+    monkeypatch.setattr(trials, "FEW_MISTAKES", FEW_MISTAKES)
     result = vitkit.train(photos, tmp_path / "m", time_limit=30)
     assert not any("weak" in trial["name"] or "tuned" in trial["name"] for trial in result.metrics["tried"])
     assert "close" in json.loads((result.output / "run.json").read_text())["settings"]["effort"]["views"]
@@ -171,10 +171,10 @@ def test_it_resumes_from_the_cache_after_a_kill(clock, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(search.Search, "_try_tuning", kill)
+        patched.setattr(tuning.Tuning, "run", kill)
         vitkit.train(marked(60), tmp_path / "m", time_limit=12)
-    trials = vitkit.train(marked(60), tmp_path / "m", time_limit=12, resume=True).metrics["tried"]
-    assert [trial["seconds"] for trial in trials[:4]] == pytest.approx([0] * 4, abs=0.1)  # less than one image
+    tried = vitkit.train(marked(60), tmp_path / "m", time_limit=12, resume=True).metrics["tried"]
+    assert [trial["seconds"] for trial in tried[:4]] == pytest.approx([0] * 4, abs=0.1)  # less than one image
 
 
 @pytest.mark.parametrize("minutes", [1.5, 2, 3])

@@ -52,6 +52,7 @@ def test_tuning_gets_a_teacher_that_has_not_learnt_the_held_out_photos(root, tmp
     monkeypatch.setattr(
         teacher, "_ridge_head", lambda features, *rest: fitted.append(len(features)) or fit(features, *rest)
     )
+    monkeypatch.setattr("vitkit.training.run._did_harm", lambda *_: False)  # With these labels it is chance.
     scores = taught(root, root / "teacher", tmp_path / "student", method="full", epochs=1).metrics
     assert fitted == [60 - scores["count"]] and "teacher_caveat" not in scores
     assert taught(root, tmp_path / "student", tmp_path / "again", method="full", epochs=1).metrics["teacher_caveat"]

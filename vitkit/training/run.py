@@ -42,6 +42,7 @@ from .settings import Options, Settings
 from .teacher import Teacher
 from .time_limit.clock import Clock
 from .time_limit.search import Search
+from .time_limit.trials import Trials
 
 _WRITTEN = *MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART, RUN_FILE, NEXT_RUN_FILE, TRAINING_SET
 logger = logging.getLogger("vitkit")
@@ -178,7 +179,9 @@ def _first_job(
         download_weights(str(settings.model), with_text_tower=bool(settings.classes))
     job = job_for(settings)
     may_change_model = asked.model is None and not (settings.classes or settings.image_size)
-    return job, Search(job, clock, job_for, inputs.aspects, may_change_model, may_mirror=changes.get("flip", True))
+    return job, Search(
+        Trials(job, clock, job_for), inputs.aspects, may_change_model, may_mirror=changes.get("flip", True)
+    )
 
 
 def _carry_out(
@@ -207,7 +210,7 @@ def _carry_out(
             job_for(job.settings.changed(method="head", recipe=balance, teacher=None)), teacher=None, unlabelled=None
         )
         fitted = replace(get_method("head").fit(job), best_checkpoint=fitted.best_checkpoint)  # for whoever wants it
-    return save_run(job, fitted, inputs, record, search.tried if search else None)
+    return save_run(job, fitted, inputs, record, search.trials.tried if search else None)
 
 
 def _did_harm(job: Job, fitted: Fitted) -> bool:
