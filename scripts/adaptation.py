@@ -1,9 +1,10 @@
 """What `train --unlabelled` wins on new photos, and what it loses when they are not what it hopes for.
 
-    python scripts/adaptation.py STRANGERS SET [SET ...] [--draws 3]
+    python scripts/adaptation.py STRANGERS SET [SET ...] [--draws 3] [--change tinted]
 
 Each SET has train/ and test/; if NAME-few.csv lies beside it, the model learns from that draw. Half of the test photos
 are given without labels, and the balanced accuracy is that of the other half. STRANGERS holds unrelated photos.
+`--change` makes up a new scene, by spoiling all the test photos in one way.
 """
 
 import argparse
@@ -15,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import cached_answers, hardware
-from shifts import read_draw
+from PIL import Image
+from shifts import CHANGES, read_draw
 from sklearn.metrics import balanced_accuracy_score
 
 import vitkit
@@ -33,6 +35,13 @@ def photos_of(folder):
     return [
         [(str(file), file.parent.name) for file in sorted(folder.glob(f"{kind}/*/*"))] for kind in ("train", "test")
     ]
+
+
+def changed(photos, change, folder):
+    folder.mkdir()
+    for number, (file, label) in enumerate(photos):
+        CHANGES[change](Image.open(file).convert("RGB")).save(copy := folder / f"{number}.png", compress_level=1)
+        yield str(copy), label
 
 
 def judged(train, unlabelled, test, strangers=()):
@@ -79,12 +88,15 @@ def main():
     parser.add_argument("strangers", type=Path)
     parser.add_argument("sets", nargs="+", type=Path)
     parser.add_argument("--draws", type=int, default=3)
+    parser.add_argument("--change", choices=CHANGES)
     args = parser.parse_args()
     logging.getLogger("vitkit").setLevel(logging.ERROR)
     files = random.Random(0).sample(sorted(args.strangers.resolve().rglob("*.jpg")), STRANGERS)
-    rows = []
+    rows, scratch = [], tempfile.TemporaryDirectory()
     for folder in args.sets:
         train, test = photos_of(folder.resolve())
+        if args.change:
+            test = list(changed(test, args.change, Path(scratch.name, folder.name)))
         strangers = [(str(file), train[0][1]) for file in files]
         for draw in range(args.draws):
             before = {}

@@ -53,6 +53,20 @@ def test_a_batch_that_is_no_mix_of_the_classes_costs_little(ids, move):
     assert isinstance(found, str) or world.accuracy(found.applied(old), *move) > world.accuracy(old, *move) - 0.015
 
 
+@pytest.mark.parametrize("classes", [2, 4])
+def test_one_class_that_a_new_scene_has_widened_is_not_taken_for_a_mix(classes):
+    world = World(classes, apart=8)
+    photos = world.photos(np.zeros(200, int), away=8)
+    photos += 0.15 * world.rng.normal(size=(200, classes)) @ world.things[:classes] / WIDTH**0.5  # Twice the variance
+    assert "mostly of one class" in world.adapted(photos)
+    assert not isinstance(world.adapted(world.photos(np.arange(200) % classes, away=8)), str)
+
+
+def test_unchanged_photos_with_a_class_that_the_model_lacks_change_nothing():
+    world = World(apart=5)
+    assert "much like the labelled" in world.adapted(world.photos(np.arange(200) % 5))
+
+
 def test_it_wins_back_a_move_that_is_only_along_the_heads_direction():
     world = World(2)
     new = world.adapted(world.photos(np.arange(200) % 2, 1.0)).applied(world.head.linear)

@@ -1,7 +1,8 @@
 """Decide how far a head may follow its own guesses about photos from another scene.
 
 Self-training takes every class to be there. A batch of mostly one class would be torn apart, so the old head keeps all
-of its say unless the batch is as varied as a mix.
+of its say unless the batch is as varied as a mix. Where the photos have not moved as a whole, guesses lose as often as
+they win.
 """
 
 import math
@@ -16,11 +17,9 @@ from .self_training import means_by_class, self_trained
 _FEWEST_PHOTOS, _FEWEST_A_CLASS, _ENOUGH_A_CLASS = 20, 2, 7
 _MOST_SAY = 0.75
 _ONE_CLASS, _A_MIX = 1.05, 1.4  # the variance of a batch's logits, over that within a class
+# A new scene widens a single class too. So that variance must also be as near a mix's as a class's, by their ratios.
+_NEARER_ONE_CLASS, _NEARER_A_MIX = 0.75, 0.9
 _CORE = 0.88  # of a batch. If nine tenths are of one class, the others lie outside it.
-_LOPSIDED = 0.4  # the squared move of a batch's mean logits, over their variance
-_MOST_LOSS = 0.015  # of the labelled images, unless the scene has changed
-# This share of left-out answers counts as faint. Where as few are, nothing has changed; many are of other classes.
-_FAINTEST, _USUALLY_FAINT, _MOST_FAINT = 0.1, 0.14, 0.4
 _MOVED = 3.0  # times what sampling explains
 
 
@@ -54,18 +53,14 @@ class Adaptation:
         if not problem.counts.all():
             return "a class has no labelled photo, and would be lost"
         spaces = (known.vectors[problem.scored], new.vectors), (known.levels, new.levels)
-        has_moved = any(_has_moved(before, ids, after) for before, after in spaces)
-        if not has_moved and _faint_share(known, new) < _USUALLY_FAINT:
-            return "they are much like the labelled ones"
-        if not (say := _say_of_guesses(known, ids, new, has_moved)):
+        if not any(_has_moved(before, ids, after) for before, after in spaces):
+            return "on average they are much like the labelled ones; only labels for a few of them would help"
+        if not (say := _say_of_guesses(known, ids, new)):
             return "they seem to be mostly of one class, or to hold classes that the model lacks"
 
-        linear, left_out, offset = self_trained(known.vectors, problem, new.vectors, has_moved)
+        linear, left_out, offset = self_trained(known.vectors, problem, new.vectors)
         temperature, _ = problem.calibrate(left_out)
         left_out = say * left_out / temperature + (1 - say) * known.logits
-        lost = (known.logits.argmax(1) == ids).sum() - (left_out.argmax(1) == ids).sum()
-        if not has_moved and lost > 1 + _MOST_LOSS * len(ids):
-            return "they are much like the labelled ones, on which guessing did harm"
         sharper, shifts = problem.calibrate(left_out)
         scale = say / temperature / sharper
         shifts = shifts - scale * offset
@@ -79,23 +74,17 @@ class Adaptation:
         return Linear(weight, self.old_share * old.bias + self.linear.bias)
 
 
-def _say_of_guesses(known: Seen, ids: np.ndarray, new: Seen, has_moved: bool) -> float:
+def _say_of_guesses(known: Seen, ids: np.ndarray, new: Seen) -> float:
     """From 0 up. Unrelated pictures vary more in every way, which does not count."""
     members = [known.levels[ids == each] for each in np.unique(ids)]
     within = float(np.mean([_spread(each) for each in members if len(each) > 1] or [math.inf]))
-    variance = _spread(new.levels)
-    if not has_moved:  # Then nothing but their classes can make the answers lopsided, or faint.
-        is_lopsided = np.square(new.levels.mean(0) - known.levels.mean(0)).sum() > _LOPSIDED * variance
-        if is_lopsided or _faint_share(known, new) > _MOST_FAINT:
-            return 0.0
-        within = max(within, _spread(known.levels) / 2)
-    variety = variance / max(1, new.vectors.var(0).sum() / known.vectors.var(0).sum()) / max(within, 1e-9)
-    is_a_mix = np.clip((variety - _ONE_CLASS) / (_A_MIX - _ONE_CLASS), 0, 1)
+    variance, midway = _spread(new.levels), math.sqrt(within * _spread(known.levels))
+    widening = max(1, new.vectors.var(0).sum() / known.vectors.var(0).sum())
+    is_a_mix = min(
+        np.interp(variance / widening / max(within, 1e-9), (_ONE_CLASS, _A_MIX), (0, 1)),
+        np.interp(variance / max(midway, 1e-9), (_NEARER_ONE_CLASS, _NEARER_A_MIX), (0, 1)),
+    )
     return float(_MOST_SAY * is_a_mix * min(1, len(new.vectors) / len(members) / _ENOUGH_A_CLASS))
-
-
-def _faint_share(known: Seen, new: Seen) -> float:
-    return float(np.mean(new.levels.max(1) < np.quantile(known.levels.max(1), _FAINTEST)))
 
 
 def _spread(levels: np.ndarray) -> float:

@@ -20,9 +20,7 @@ _MOST_AMONG_CLASSES = 0.4  # of the square of a move
 _IN_NEW_SCENE = 0.7  # of the way there
 
 
-def self_trained(
-    known: np.ndarray, problem: Problem, new: np.ndarray, has_moved: bool
-) -> tuple[Linear, np.ndarray, np.ndarray]:
+def self_trained(known: np.ndarray, problem: Problem, new: np.ndarray) -> tuple[Linear, np.ndarray, np.ndarray]:
     """A head for the known scene, its left-out outputs there, and what the new scene adds to its outputs."""
     labels, ids = problem.labels.toarray(), problem.labels.argmax(1)
     means = means_by_class(known, ids)
@@ -35,7 +33,7 @@ def self_trained(
     linear, left_out = _ridge(seen(move, known), problem, max(usual, _FIRST_PENALTY))
     # Labels in the new scene set each class's level better than taking the classes to be about as common.
     is_in_new_scene = (known - known.mean(0)) @ move > _IN_NEW_SCENE * (move @ move)
-    needs_levelling = has_moved and not (may_be_blind and (labels[is_in_new_scene].sum(0) >= 2).mean() > 0.5)
+    needs_levelling = not (may_be_blind and (labels[is_in_new_scene].sum(0) >= 2).mean() > 0.5)
     for done in range(1, _ROUNDS + 1):
         outputs = linear(new)
         if needs_levelling:
