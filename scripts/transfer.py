@@ -111,8 +111,9 @@ def plot(rows, path):
         points = [(minutes_of(name, rows[name]), 100 * mean(rows[name], "accuracy")) for name in timed]
         if points:
             axes.plot(*zip(*points, strict=True), marker="o", label=title)
-        for point in points:
-            axes.annotate(f"{point[1]:.1f}", point, xytext=(0, -14), textcoords="offset points", ha="center", size=8)
+        for name, point in zip(timed, points, strict=True):
+            text = f"{point[1]:.1f}" + name.removeprefix(library).replace(", ", "\ngiven ")
+            axes.annotate(text, point, xytext=(0, -8), textcoords="offset points", ha="center", va="top", size=8)
     axes.set(xlabel="minutes of training", ylabel="test accuracy, mean of the sets (%)", xlim=0)
     axes.margins(0.1)
     axes.grid(alpha=0.3)
