@@ -114,8 +114,8 @@ def plot(rows, path):
         for name, point in zip(timed, points, strict=True):
             text = f"{point[1]:.1f}" + name.removeprefix(library).replace(", ", "\ngiven ")
             axes.annotate(text, point, xytext=(0, -8), textcoords="offset points", ha="center", va="top", size=8)
-    axes.set(xlabel="minutes of training", ylabel="test accuracy, mean of the sets (%)", xlim=0)
     axes.margins(0.1)
+    axes.set(xlabel="minutes of training", ylabel="test accuracy, mean of the sets (%)", xlim=0)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(path)
