@@ -16,8 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import cached_answers, hardware
-from PIL import Image
-from shifts import CHANGES, read_draw
+from shifts import CHANGES, changed, read_draw
 from sklearn.metrics import balanced_accuracy_score
 
 import vitkit
@@ -35,13 +34,6 @@ def photos_of(folder):
     return [
         [(str(file), file.parent.name) for file in sorted(folder.glob(f"{kind}/*/*"))] for kind in ("train", "test")
     ]
-
-
-def changed(photos, change, folder):
-    folder.mkdir()
-    for number, (file, label) in enumerate(photos):
-        CHANGES[change](Image.open(file).convert("RGB")).save(copy := folder / f"{number}.png", compress_level=1)
-        yield str(copy), label
 
 
 def judged(train, unlabelled, test, strangers=()):

@@ -54,11 +54,16 @@ def read_draw(manifest):
         return [Photo(str(manifest.parent / row["file"]), row["label"], row["split"]) for row in csv.DictReader(file)]
 
 
+def changed(photos, change, folder):
+    folder.mkdir()
+    for number, (file, label) in enumerate(photos):
+        CHANGES[change](Image.open(file).convert("RGB")).save(copy := folder / f"{number}.png", compress_level=1)
+        yield str(copy), label
+
+
 def spoilt(photos, scratch):
-    for name, change in CHANGES.items():
-        for number, photo in enumerate(random.Random(0).sample(photos, SPOILT_PHOTOS)):
-            change(Image.open(photo.file).convert("RGB")).save(file := scratch / f"{name}-{number}.png")
-            yield Photo(str(file), photo.label, name)
+    sample = [each[:2] for each in random.Random(0).sample(photos, SPOILT_PHOTOS)]
+    return [Photo(*copy, change) for change in CHANGES for copy in changed(sample, change, scratch / change)]
 
 
 def timm_answers(train, photos, scratch):

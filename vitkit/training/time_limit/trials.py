@@ -49,11 +49,12 @@ class Trials:
     candidates: list[OutOfFold] = field(default_factory=list)  # every linear head, with its handicap
     backbones_tried: set[Backbone] = field(default_factory=set)
     usual: Callable[[str], Variant] = field(default_factory=lambda: cache(Variant.usual))
-    _trials: list[Trial] = field(default_factory=list)  # only the best so far, since each holds a model
+    _best: Trial | None = None  # No other is kept, since each holds a model.
 
     @property
     def best(self) -> Trial:
-        return self._trials[0]
+        assert self._best is not None
+        return self._best
 
     @property
     def leader(self) -> Settings:
@@ -92,11 +93,11 @@ class Trials:
         return replace(job, names=job.names or names_for(settings, job.data.classes, job.options.allow_pickle))
 
     def _has_best_backbone(self, settings: Settings) -> bool:
-        return bool(self._trials) and _backbone_of(settings) == _backbone_of(self.leader)
+        return self._best is not None and _backbone_of(settings) == _backbone_of(self.leader)
 
     def keep_names(self, names: ClassNames) -> None:
         """With the leader, so that its text tower is read once."""
-        self._trials = [replace(self.best, job=replace(self.best.job, names=names))]
+        self._best = replace(self.best, job=replace(self.best.job, names=names))
 
     def try_frozen(self, settings: Settings, encoder: Encoder | None = None) -> None:
         start = time.monotonic()
@@ -108,8 +109,9 @@ class Trials:
         handicap = Handicap.of(settings, self.slowness(settings))
         self.backbones_tried.add(backbone_named(variant.backbone))
         self.candidates += map(handicap.applied, probe.head.candidates)
-        trials = [*self._trials, Trial(job, probe, handicap.applied(probe.head.out_of_fold))]
-        self._trials = [min(trials, key=lambda trial: trial.judged.loss)]
+        judged = handicap.applied(probe.head.out_of_fold)
+        if self._best is None or judged.loss < self._best.judged.loss:
+            self._best = Trial(job, probe, judged)
         self.report(settings, training_images(job).select(probe.head.scored), probe.head.out_of_fold, start)
 
     def frozen_seconds(self, settings: Settings) -> float:
