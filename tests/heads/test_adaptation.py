@@ -77,6 +77,8 @@ def test_photos_that_have_not_changed_or_are_few_change_nothing():
     world = World()
     assert "much like the labelled" in world.adapted(world.photos(np.arange(200) % 4))
     assert "at least 20" in world.adapted(world.photos(np.arange(19) % 4))
+    two = World(2)
+    assert "at least 60" in two.adapted(two.photos(np.arange(59) % 2, 1.0))
 
 
 def test_drift_along_the_heads_direction_is_found_and_other_shares_are_none():

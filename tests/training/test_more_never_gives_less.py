@@ -9,6 +9,7 @@ from helpers import marked, picture, tiny_model, weights
 import vitkit
 from vitkit.features import backbones
 from vitkit.features.backbones import Backbone, Role
+from vitkit.training.objective import training_loss
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +20,20 @@ def siglip(tmp_path_factory):
     return folder
 
 
+def assert_tuned_under_the_head(tuned, head):
+    before, after = weights(head.output), weights(tuned.output)
+    assert before.keys() == after.keys()
+    assert torch.equal(before["patch_scorer.weight"], after["patch_scorer.weight"])
+    directions = (each["classifier.weight"].flatten() for each in (before, after))
+    assert torch.cosine_similarity(*directions, dim=0) > 0.9999
+    assert not torch.equal(*(each["vit.encoder.blocks.3.fc1.weight"] for each in (before, after)))
+
+
 @pytest.mark.parametrize("method", ["blocks", "full", "lora"])
-def test_a_run_that_does_harm_saves_the_default_head(method, siglip, tmp_path, caplog):
-    options = {"model": siglip, "method": method, "epochs": 1, "learning_rate": 3.0, "flip": False}
+def test_a_run_that_does_harm_saves_the_default_head(method, siglip, tmp_path, caplog, monkeypatch):
+    for module in "methods.blocks", "loop.trainer":  # It learns the wrong answers.
+        monkeypatch.setattr(f"vitkit.training.{module}.training_loss", lambda *given: -training_loss(*given))
+    options = {"model": siglip, "method": method, "epochs": 1, "learning_rate": 0.02, "flip": False}
     head = vitkit.train(marked(160), tmp_path / "head", model=siglip)
     tuned = vitkit.train(marked(160), tmp_path / "tuned", **options)
     assert "tuning took the accuracy" in caplog.text and (tuned.method, tuned.accuracy) == ("head", head.accuracy)
@@ -37,7 +49,17 @@ def test_harm_in_the_closing_phase_counts_too(siglip, tmp_path, monkeypatch):
 
     monkeypatch.setattr("vitkit.training.methods.fine_tune._close", ruin)
     options = {"model": siglip, "method": "full", "epochs": 1, "learning_rate": 1e-7, "flip": False}
+    options["recipe"] = {"base": "gentle", "head_boost": 1.0}
     assert vitkit.train(marked(80), tmp_path / "tuned", **options).method == "head"
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_frozen_head_ends_as_the_default_one_of_every_image(method, siglip, tmp_path):
+    options = {"method": method, "epochs": 1, "learning_rate": 1e-6, "flip": False}
+    head = vitkit.train(marked(120), tmp_path / "head", model=siglip)
+    tuned = vitkit.train(marked(120), tmp_path / "tuned", model=siglip, **options)
+    assert tuned.method == method
+    assert_tuned_under_the_head(tuned, head)
 
 
 @pytest.mark.parametrize("method", ["blocks", "full", "lora"])
@@ -50,12 +72,8 @@ def test_siglip_is_tuned_under_the_default_head(method, siglip, tmp_path):
     head = vitkit.train(tmp_path / "photos", tmp_path / "head", model=siglip)
     options = {"method": method, "epochs": 2, "learning_rate": 1e-6, "flip": False}
     tuned = vitkit.train(tmp_path / "photos", tmp_path / "tuned", model=siglip, **options)
-    before, after = weights(head.output), weights(tuned.output)
     assert tuned.method == method and tuned.accuracy >= head.accuracy
-    assert torch.equal(before["patch_scorer.weight"], after["patch_scorer.weight"])
-    directions = (each["classifier.weight"].flatten() for each in (before, after))
-    assert torch.cosine_similarity(*directions, dim=0) > 0.9999
-    assert not torch.equal(*(each["vit.encoder.blocks.3.fc1.weight"] for each in (before, after)))
+    assert_tuned_under_the_head(tuned, head)
 
 
 def test_a_random_head_is_never_frozen(tmp_path):

@@ -98,19 +98,21 @@ class Probe:
 
     def model(self) -> ViTForImageClassification:
         """A light copy of the backbone, with this head."""
-        return self.put_in(light_copy(self.encoder.backbone))
-
-    def put_in(self, model: ViTForImageClassification) -> ViTForImageClassification:
-        if isinstance(self.head, LinearHead):
-            model.set_plain_head(*map(torch.from_numpy, self.head.plain))
-        if self.head.summary:
-            scaling, linear = self.head.summary
-            scorer = (self.head.scorer.weight, self.head.scorer.bias) if self.head.scorer else ()
-            model.set_summary_head(*map(torch.from_numpy, (*linear, scaling.centre, scaling.gain, *scorer)))
-        if isinstance(self.head, ValueHead):
-            model.drop_plain_head()
-            model.config.measured = asdict(self.head.quantity)
+        model = light_copy(self.encoder.backbone)
+        set_head(model, self.head)
         return model
+
+
+def set_head(model: ViTForImageClassification, head: LinearHead | ValueHead) -> None:
+    if isinstance(head, LinearHead):
+        model.set_plain_head(*map(torch.from_numpy, head.plain))
+    if head.summary:
+        scaling, linear = head.summary
+        scorer = (head.scorer.weight, head.scorer.bias) if head.scorer else ()
+        model.set_summary_head(*map(torch.from_numpy, (*linear, scaling.centre, scaling.gain, *scorer)))
+    if isinstance(head, ValueHead):
+        model.drop_plain_head()
+        model.config.measured = asdict(head.quantity)
 
 
 def views_for_scorer(encoder: Encoder, data: HeadData) -> int:

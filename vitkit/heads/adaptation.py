@@ -15,6 +15,7 @@ from .ridge import Linear, Problem
 from .self_training import means_by_class, self_trained
 
 _FEWEST_PHOTOS, _FEWEST_A_CLASS, _ENOUGH_A_CLASS = 20, 2, 7
+_FEWEST_FOR_TWO_CLASSES = 60  # Their logits vary in one direction, so fewer cannot tell one class from a mix.
 _MOST_SAY = 0.75
 _ONE_CLASS, _A_MIX = 1.05, 1.4  # the variance of a batch's logits, over that within a class
 # A new scene widens a single class too. So that variance must also be as near a mix's as a class's, by their ratios.
@@ -48,7 +49,8 @@ class Adaptation:
     def fit(cls, known: Seen, problem: Problem, new: Seen) -> "Adaptation | str":
         """Or why the head is better left as it is. `problem` has the known vectors' rows."""
         ids, classes = problem.truth.argmax(1), len(problem.counts)
-        if len(new.vectors) < (fewest := max(_FEWEST_PHOTOS, _FEWEST_A_CLASS * classes)):
+        fewest = _FEWEST_FOR_TWO_CLASSES if classes == 2 else max(_FEWEST_PHOTOS, _FEWEST_A_CLASS * classes)
+        if len(new.vectors) < fewest:
             return f"that needs at least {fewest} of them"
         if not problem.counts.all():
             return "a class has no labelled photo, and would be lost"

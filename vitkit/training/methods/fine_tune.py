@@ -13,6 +13,7 @@ from transformers import PrinterCallback, TrainingArguments
 
 from ...configuration import ViTConfig
 from ...data.splits import Split
+from ...features.probing import Probe, set_head
 from ...modeling import ViTForImageClassification
 from ...support.costs import BlockCosts
 from ...support.machine import can_compile, fast_half_precision
@@ -25,7 +26,7 @@ from ..recipe import RECIPES, Recipe
 from ..settings import Settings
 from .base import Fitted, Job, Method, Start
 from .closing import ClosingPhase
-from .tuning import Responses, answers_of, calibrated, start_from_fitted_head, train_and_validation
+from .tuning import Responses, answers_of, calibrated, head_data, start_from_fitted_head, train_and_validation
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29
@@ -70,6 +71,10 @@ class FineTune(Method):
 
     def fit(self, job: Job) -> Fitted:
         train, validation = train_and_validation(job)
+        holds_out, head_learns = "validation" not in job.data.splits, bool(job.recipe.head_boost)
+        last_head = None
+        if holds_out and not head_learns:  # It takes the place of a closing phase, and needs the backbone as it came.
+            last_head = Probe.fit(job.encoder(), head_data(job, job.data.splits["train"])).head
         untuned_logits = start_from_fitted_head(job, train, validation)
         trainer = self._train(job, train, validation)
         logits = trainer.predict(validation).predictions
@@ -82,14 +87,16 @@ class FineTune(Method):
         gc.collect()  # The optimiser's state is twice the size of the weights.
 
         responses = Responses.of(model, train, validation, job.device) if is_main else None
-        if "validation" not in job.data.splits:
+        if holds_out and head_learns:
             epochs = sum("eval_score" in entry for entry in state.log_history)
             tuned = _close(job, tuned, ClosingPhase.after(epochs, recipe, train, validation, job.unlabelled))
         model = self.restore(tuned)
         if responses is None:  # Only the first process saves.
             return Fitted(model, None, None)
+        if last_head is not None:
+            set_head(model, last_head)
         final_logits = None
-        if "validation" not in job.data.splits:
+        if holds_out:
             responses = responses.carried_to(model, job.device)
             final_logits = answers_of(model, validation, job.device).logits
         fitted = calibrated(job, model, validation, logits, responses)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split
-from ...features.probing import HeadData, Probe, answers_for, class_means_of, fit_starting_head
+from ...features.probing import HeadData, Probe, answers_for, class_means_of, fit_starting_head, set_head
 from ...heads.calibration import fit_temperature
 from ...heads.features import LogitsAndPooled, unit_length
 from ...inference.engines import EngineOutputs
@@ -48,6 +48,10 @@ def teacher_caveat(job: Job, scored: Split) -> str | None:
     return None if teacher.knowledge_of(scored) is Knowledge.NONE else "known"
 
 
+def head_data(job: Job, images: Split) -> HeadData:
+    return HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
+
+
 def start_from_fitted_head(job: Job, train: Split, validation: Split) -> np.ndarray | None:
     """Returns the default head's logits for the validation images, which tuning has to match.
 
@@ -59,11 +63,11 @@ def start_from_fitted_head(job: Job, train: Split, validation: Split) -> np.ndar
     if job.settings.model in PRESETS or (is_one_group and not (is_frozen or is_new)):
         return None
     encoder, images = job.encoder(), train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
-    data = HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
+    data = head_data(job, images)
     probe = Probe.fit(encoder, data)
     logits = answers_for(probe.model(), encoder, validation, "encoding validation").logits
     if is_frozen:
-        probe.put_in(model)
+        set_head(model, probe.head)
     elif is_new:
         fit_starting_head(encoder, data)
     return logits
