@@ -16,7 +16,7 @@ from transformers import get_cosine_schedule_with_warmup
 
 from ...data.holdout import assign_folds
 from ...features.encoder import Encoder
-from ...features.probing import HeadData, Probe, answers_for, class_means_of
+from ...features.probing import Probe, answers_for, class_means_of
 from ...heads.selection import OutOfFold
 from ...heads.tasks import dense
 from ...modeling import ViTForImageClassification
@@ -25,7 +25,7 @@ from ..objective import class_weights, label_rows, training_loss
 from ..recipe import RECIPES, Recipe
 from .base import Fitted, Job, Method, Predictions, Start
 from .stored_tokens import StoredTokens
-from .tuning import divide_logits
+from .tuning import divide_logits, head_data
 
 FOLDS = 4
 _ENOUGH_SCORED = 150  # images; more folds would cost much and tell little
@@ -86,7 +86,7 @@ class Tuner:
 
     def out_of_fold(self, is_tuned: bool = True) -> tuple[OutOfFold, float, np.ndarray]:
         """The calibrated answers for the `scored` images; the temperature; and each class's shift."""
-        problem = replace(self._data(np.arange(len(self.train))).problem, scored=self.scored)
+        problem = replace(head_data(self.job, self.train).problem, scored=self.scored)
         outputs = (self._outputs if is_tuned else self._untuned)[self.scored]
         temperature, shift = problem.calibrate(outputs)
         return problem.out_of_fold(outputs / temperature + shift), temperature, shift
@@ -119,13 +119,10 @@ class Tuner:
             untuned_logits=untuned,
         )
 
-    def _data(self, rows: np.ndarray) -> HeadData:
-        data, views = self.job.data, self.job.settings.views
-        return HeadData(self.train.select(rows), data.classes, data.task, views, self.job.recipe.balance_classes)
-
     def _with_head(self, rows: np.ndarray) -> ViTForImageClassification:
         """The default model of these images. Its last blocks are its own, and only they learn."""
-        model = Probe.fit(self.encoder, self._data(rows)).model().requires_grad_(False)
+        data = head_data(self.job, self.train.select(rows))
+        model = Probe.fit(self.encoder, data).model().requires_grad_(False)
         blocks = model.vit.encoder.blocks
         for index in range(self.tokens.start, len(blocks)):
             blocks[index] = copy.deepcopy(blocks[index]).requires_grad_(True)

@@ -8,13 +8,13 @@ import numpy as np
 
 from ...data.splits import Split
 from ...features.encoder import Encoder
-from ...features.probing import HeadData, Probe, answers_for, class_means_of
+from ...features.probing import Probe, answers_for, class_means_of
 from ...heads.selection import OutOfFold, cross_selected
 from ...heads.tasks import SINGLE_LABEL
 from .adapting import adapted
 from .base import Fitted, Job, Method, Predictions
 from .teaching import LeftOutAnswers, pseudo_labelled, without_leak
-from .tuning import divide_logits, teacher_caveat
+from .tuning import divide_logits, head_data, teacher_caveat
 
 
 class HeadMethod(Method):
@@ -65,11 +65,8 @@ class HeadMethod(Method):
 
 
 def fit_probe(job: Job, encoder: Encoder) -> Probe:
-    settings, balance, classes, task = job.settings, job.recipe.balance_classes, job.data.classes, job.data.task
-    data = HeadData(
-        training_images(job), classes, task, settings.views, balance, pseudo_labelled(job), unit=job.data.unit
-    )
-    uses_names = settings.classes or settings.uses_names
+    data = replace(head_data(job, training_images(job)), pseudo_labelled=pseudo_labelled(job), unit=job.data.unit)
+    uses_names = job.settings.classes or job.settings.uses_names
     return Probe.fit(encoder, data, job.names.head if job.names and uses_names else None)
 
 

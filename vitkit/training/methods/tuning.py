@@ -49,7 +49,7 @@ def teacher_caveat(job: Job, scored: Split) -> str | None:
 
 
 def head_data(job: Job, images: Split) -> HeadData:
-    return HeadData(images, job.data.classes, job.data.task, balance=job.recipe.balance_classes)
+    return HeadData(images, job.data.classes, job.data.task, job.settings.views, job.recipe.balance_classes)
 
 
 def start_from_fitted_head(job: Job, train: Split, validation: Split) -> np.ndarray | None:
