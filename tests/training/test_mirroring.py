@@ -6,7 +6,7 @@ import shlex
 import numpy as np
 import pytest
 import torch
-from helpers import COLOURS, picture, tiny_model
+from helpers import COLOURS, make_photos, picture, tiny_model
 from PIL import Image
 from transformers import TrainingArguments
 
@@ -92,4 +92,10 @@ def test_a_suggested_command_keeps_the_users_flags(cli, photos, base, tmp_path):
         tmp_path / "my model",
     )
     suggested = shlex.split(cli(*typed, text=True).splitlines()[-1])
-    assert suggested == ["vitkit", *map(str, typed), "--overwrite", "--time-limit", "10"]
+    assert suggested == ["vitkit", *map(str, typed), "--overwrite", "--time-limit", "3"]
+
+
+def test_the_suggested_minutes_grow_with_the_photos(cli, base, tmp_path):
+    typed = "train", make_photos(tmp_path / "photos", per_class=110), "--model", base, "--output", tmp_path / "model"
+    for again in [], ["--resume"]:
+        assert cli(*typed, *again, text=True).endswith("--time-limit 4\n")

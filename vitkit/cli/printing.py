@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from ..training.methods import get_method
 from . import tables
 
 Output = Iterator[tuple[Mapping[str, Any], list[str]]]
+_FEWEST_MINUTES, _IMAGES_A_MINUTE = 3, 100  # That lets a laptop try the large backbone. Further steps gain little.
 
 
 def hide_loading_bars() -> None:
@@ -77,7 +79,8 @@ def _what_may_do_better(args: TrainArgs, typed: list[str], result: Training) -> 
         return []
     typed = [word for word in typed if word not in ("--overwrite", "--resume")]
     end = typed.index("--") if "--" in typed else len(typed)
-    words = [program(), *typed[:end], "--overwrite", "--time-limit", "10", *typed[end:]]
+    minutes = max(_FEWEST_MINUTES, math.ceil((result.train_images or 0) / _IMAGES_A_MINUTE))
+    words = [program(), *typed[:end], "--overwrite", "--time-limit", str(minutes), *typed[end:]]
     return ["More time may give a better model:", f"  {shlex.join(words)}"]
 
 

@@ -22,6 +22,7 @@ class Training(ScoredResult):
     temperature: float | None = field(default=None, repr=False)
     skipped: list[str] | None = field(default=None, repr=False)
     mirrored: bool | None = field(default=None, repr=False)
+    train_images: int | None = field(default=None, repr=False)
     doubtful_labels: int | None = None  # among the scored images
     near_duplicates: int | None = None  # training images that have one
     has_test_split: bool | None = field(default=None, repr=False)
@@ -39,7 +40,8 @@ class Training(ScoredResult):
         scores, flat = Scores.of_record(results), results | {"basis": from_dict(Basis, results)}
         errors = from_dict(Errors, flat) if "mae" in results else None
         alarms = from_dict(FalseAlarms, flat) if "false_alarms" in results and not scores else None
-        return from_dict(cls, record["settings"] | results | {"scores": scores, "errors": errors, "alarms": alarms})
+        parts = {"scores": scores, "errors": errors, "alarms": alarms}
+        return from_dict(cls, record["data"] | record["settings"] | results | parts)
 
     def _shown(self) -> dict[str, Any]:
         notes = {"notes": " ".join(self.alarms.notes())} if self.alarms else {}

@@ -47,6 +47,7 @@ def save_run(
         fitted.temperature,
         skipped=list(record["skipped"]),
         mirrored=fitted.was_mirrored or "mirrored" in settings.views,
+        train_images=inputs.facts.get("train_images"),
         teacher_accuracy=job.teacher.accuracy if job.teacher else None,
         adapted_to=fitted.adapted_to,
         tried=tried,
