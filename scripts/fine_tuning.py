@@ -21,6 +21,7 @@ from pathlib import Path
 from common import cached_answers, hardware, set_names
 
 import vitkit
+from vitkit.formats.opening import read_architecture
 
 CASES = {  # the photos of the model, and those of the example
     "few": ("few", "few"),
@@ -41,19 +42,20 @@ def copy_photos(sets, name, which, folder):
     return folder
 
 
+def accuracy(model, photos):
+    answers, split = cached_answers(model, photos)
+    return float((answers.logits.argmax(1) == split.targets(read_architecture(model).labels, split.task)).mean())
+
+
 def run(sets, name, case, backbone):
     first, second = CASES[case]
     with tempfile.TemporaryDirectory() as scratch:
         desk, test = Path(scratch), sets / name / "test"
         trained = vitkit.train(copy_photos(sets, name, first, desk / "first"), desk / "my-model", model=backbone)
-        answers, split = cached_answers(trained.output, test)
-        targets = split.targets(trained.metrics["classes"], split.task)
-        before = float((answers.logits.argmax(1) == targets).mean())
-
         copy_photos(sets, name, second, desk / "photos")
         example = re.findall(r"```python\n(.*?)```", (trained.output / "README.md").read_text(), re.DOTALL)[-1]
         subprocess.run([sys.executable, "-c", WITHOUT_VITKIT + example], cwd=desk, check=True, stdout=sys.stderr)
-        return {"before": before, "after": vitkit.evaluate(desk / "fine-tuned", test).accuracy}
+        return {"before": accuracy(trained.output, test), "after": accuracy(desk / "fine-tuned", test)}
 
 
 def main():

@@ -34,7 +34,7 @@ def run_example(model, desk, forked, change=("", "")):
     code = re.findall(r"```python\n(.*?)```", (model / "README.md").read_text(), re.DOTALL)[-1]
     (desk / model.name).symlink_to(model)
     printed = forked("-c", WITHOUT_VITKIT + code.replace(*change), cwd=desk).stdout
-    return float(re.findall(r"'eval_accuracy': '?([\d.]+)", printed)[-1])
+    return float(re.findall(r"accuracy went from [\d.]+ to (\d\.\d+)", printed)[-1])
 
 
 @pytest.fixture(scope="module")
@@ -65,14 +65,14 @@ def test_the_example_teaches_other_classes(headed, tmp_path, forked):
 
 def test_the_example_keeps_a_model_that_it_would_ruin(headed, tmp_path, forked):
     make_photos(tmp_path / "photos")
-    assert run_example(headed, tmp_path, forked, change=("2e-5", "1e4")) < 1
+    assert run_example(headed, tmp_path, forked, change=("3e-3", "1e6")) < 1
     assert_same_weights(weights(tmp_path / "fine-tuned"), weights(headed))
 
 
 @pytest.mark.parametrize("names", [("brick", "grass", "sea"), ("green", "red")], ids=["other", "fewer"])
 def test_the_example_saves_the_classes_of_the_photos_when_its_score_falls(headed, tmp_path, forked, names):
     make_photos(tmp_path / "photos", names=names)
-    run_example(headed, tmp_path, forked, change=("< before", "< 2"))
+    run_example(headed, tmp_path, forked, change=("<= before", "<= 2"))
     saved = json.loads((tmp_path / "fine-tuned/config.json").read_text())
     assert tuple(saved["id2label"].values()) == names
 
