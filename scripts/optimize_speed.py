@@ -24,7 +24,7 @@ from vitkit.features.backbones import default_backbone
 from vitkit.formats.onnx_format import to_onnx
 from vitkit.formats.opening import open_model
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
-from vitkit.inference.engines.workers import worker_count
+from vitkit.inference.engines.workers import computing_cores
 from vitkit.inference.streaming import outputs_for
 from vitkit.support.ownership import INT8_GRAPH
 
@@ -56,7 +56,7 @@ def compare(model, fast, data):
     engine = Classifier(fast).engine
     logits = outputs_for(test, engine, chosen.image_processor, "testing").logits
     before, after = (100 * float((each.argmax(1) == targets).mean()) for each in (answers.logits, logits))
-    peer, few = OnnxEngine(to_onnx(exact), exact.image_processor), test.sample(4 * worker_count())
+    peer, few = OnnxEngine(to_onnx(exact), exact.image_processor), test.sample(4 * computing_cores())
     turns = (peer, pixels_of(few, exact)), (engine, pixels_of(few, chosen))
     rounds = [[seconds(*turn) for turn in turns] for _ in range(ROUNDS + 1)][1:]  # The first prepares the kernels.
     return {"accuracy": before, "drop": before - after, "speedup": statistics.median(a / b for a, b in rounds)}

@@ -228,7 +228,7 @@ def test_a_job_and_the_server_answer_as_predict(desk, kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["defects", "values"])
 def test_the_standalone_export_answers_as_predict(cli, desk, kind, tmp_path):
-    vitkit.export(desk / kind, format="standalone", output=tmp_path / "out")
+    vitkit.export(desk / kind, format="standalone", output=tmp_path / "out", exact=True)
     records = list(map(json.loads, python(tmp_path / "out/predict.py", desk / "files").stdout.splitlines()))
     assert_as_predict(desk, kind, [each["predictions"][0] for each in records])
     assert records[0].keys() == vitkit.predict(desk / kind, desk / "files")[0].keys()

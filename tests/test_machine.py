@@ -1,6 +1,9 @@
+import hashlib
+import os
 import platform
 import shutil
 import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +13,7 @@ from helpers import tiny_model
 
 import vitkit
 from vitkit.inference.engines.pytorch import TorchEngine
-from vitkit.support import machine
+from vitkit.support import digests, machine
 from vitkit.support.global_state import global_state_kept
 
 
@@ -96,15 +99,28 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(monkeypatch, caplog,
     assert machine.pick_device().type == chosen and ("too old" in caplog.text) == (chosen == "cpu")
 
 
+def test_a_large_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "_FEWEST_BYTES", 1)
+    (file := tmp_path / "weights").write_bytes(b"old")
+    first, status = digests.digest(file), file.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "file_digest")
+        assert digests.digest(file) == first == hashlib.sha256(b"old").hexdigest()
+    time.sleep(0.02)
+    file.write_bytes(b"new")
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert digests.digest(file) == hashlib.sha256(b"new").hexdigest()
+
+
 def test_without_a_compiler_it_goes_on_uncompiled(monkeypatch, caplog):
     monkeypatch.setattr("shutil.which", lambda _: None)
-    engine = TorchEngine(tiny_model(), torch.device("cpu"), compile=True)
+    engine = TorchEngine(tiny_model(), "cpu", compile=True)
     assert engine(torch.zeros(2, 3, 16, 16, dtype=torch.uint8)).logits.shape == (2, 3)
     assert "C++ compiler" in caplog.text
 
 
 def test_a_full_memory_halves_the_batch(caplog):
-    engine, pixels = TorchEngine(tiny_model(), torch.device("cpu")), torch.randint(256, (8, 3, 16, 16))
+    engine, pixels = TorchEngine(tiny_model(), "cpu"), torch.randint(256, (8, 3, 16, 16))
     expected, read = engine(pixels), engine.model.outputs
 
     def cramped(values):
@@ -122,7 +138,7 @@ def test_cores_with_images_of_their_own_give_the_same_logits():
     expected, threads = model(model.image_processor.standardize(pixels)).logits, torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        torch.testing.assert_close(TorchEngine(model, torch.device("cpu"))(pixels).logits, expected)
+        torch.testing.assert_close(torch.from_numpy(TorchEngine(model, "cpu")(pixels).logits), expected)
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)

@@ -89,5 +89,5 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if "transformers" in sys.modules:  # Its import is already paid for, so let the Auto classes know us at once.
+if sys.modules.get("transformers"):  # Its import is already paid for, so let the Auto classes know us at once.
     importlib.import_module("vitkit.formats.registration")

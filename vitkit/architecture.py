@@ -15,6 +15,7 @@ _LATER_BACKBONE_OPTIONS = "num_register_tokens", "norm_before_blocks", "rotary_b
 FITTED_OPTIONS = "patch_blocks", "normal_label", "measured", "operating_points"  # They hold for one head alone.
 _ADDED_IN_FORMAT = dict.fromkeys(("summary_head", *_LATER_BACKBONE_OPTIONS), 2) | {"plain_head": 3}
 _ADDED_IN_FORMAT |= dict.fromkeys(FITTED_OPTIONS, 4) | dict.fromkeys(("scored_blocks", "patch_scorers"), 5)
+ANSWERING_HEADS = "classifier", "distillation_classifier"
 CENTROIDS = 64  # of each block that a patch head reads
 TOP_PATCHES = 5  # An image's logit from a patch head is the mean of this many patches'.
 PATCHES_A_TOP_ONE = 16  # A patch scorer gives the mean of the highest scores: of one patch in this many.
@@ -160,8 +161,16 @@ class Architecture:
         return self.has_later_encoder or self.pooling == "attention"
 
     @property
+    def patch_shape(self) -> tuple[int, ...]:
+        return tuple(side for (side,) in _beside(self.patch_size))
+
+    @property
+    def patch_grid(self) -> tuple[int, ...]:
+        return tuple(side // patch for side, patch in _beside(self.image_size, self.patch_size))
+
+    @property
     def patch_count(self) -> int:
-        return math.prod(side // patch for side, patch in _beside(self.image_size, self.patch_size))
+        return math.prod(self.patch_grid)
 
     @property
     def merges_tokens(self) -> bool:
@@ -170,6 +179,11 @@ class Architecture:
     @property
     def has_two_heads(self) -> bool:
         return self.use_distillation_token and self.use_distillation_head and not self.reads_blocks
+
+    @property
+    def head_names(self) -> tuple[str, ...]:
+        """Of those that answer."""
+        return ANSWERING_HEADS[: 1 + self.has_two_heads]
 
     @property
     def keeps_plain_head(self) -> bool:

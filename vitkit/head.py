@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .architecture import CENTROIDS, Architecture, top_count
+from .architecture import ANSWERING_HEADS, CENTROIDS, Architecture, top_count
 from .vit import Head
 
-ANSWERING_HEADS = "classifier", "distillation_classifier"
 FEATURE_PARTS = "summary_scaler.", "patch_scorer.", "usual_patches."  # They have no row for a label.
 HEAD_PARTS = *(f"{name}." for name in ANSWERING_HEADS), "plain_head.", *FEATURE_PARTS
 _FORMAT_2_SUMMARY_HEAD = {

@@ -9,8 +9,6 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 if TYPE_CHECKING:
@@ -75,6 +73,9 @@ def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
     if Path(source).is_dir():
         path = Path(source, hub.get("subfolder", ""), name)
         return path if path.is_file() else None
+    from huggingface_hub import constants, hf_hub_download  # A folder does without, and opens sooner.
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
     try:
         return Path(hf_hub_download(source, name, **hub))
     except LocalEntryNotFoundError as error:  # Raised for an outage too, and for a mirror's bare 404.
@@ -92,12 +93,17 @@ def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
 
 def _was_absent(repo: str, name: str, hub: dict[str, Any]) -> bool:
     """Whether the cache remembers a 404 for the file, in the revision that it holds."""
+    from huggingface_hub import try_to_load_from_cache
+
     path = Path(hub.get("subfolder", ""), name).as_posix()
     cached = try_to_load_from_cache(repo, path, hub.get("cache_dir"), hub.get("revision"))
     return cached is not None and not isinstance(cached, str)
 
 
 def download_fault(source: str, name: str, error: BaseException) -> str:
+    from huggingface_hub import constants
+    from huggingface_hub.errors import GatedRepoError
+
     status = status_of(error)
     said = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
     if isinstance(error, GatedRepoError):
@@ -187,24 +193,31 @@ def _read_shards(source: str | Path, index: Path, **hub: Any) -> State:
     return state
 
 
-def read_tensors(path: Path, pickled: bool | None = None, unread: tuple[str, ...] = ()) -> State:
-    """By default, the name tells whether the file is a pickle. Safetensors that start with `unread` are passed over."""
-    import torch  # Reading data needs the rest of this file, but not torch.
+def read_tensors(
+    path: Path, pickled: bool | None = None, unread: tuple[str, ...] = (), as_arrays: bool = False
+) -> dict[str, Any]:
+    """By default, the name tells whether the file is a pickle. Safetensors that start with `unread` are passed over.
 
+    `as_arrays`, they are read for numpy, and need no torch.
+    """
     if pickled is None:
         pickled = path.suffix == ".bin"
     try:
-        return torch.load(path, "cpu", weights_only=True) if pickled else _read_safetensors(path, unread)
+        if not pickled:
+            return _read_safetensors(path, unread, "np" if as_arrays else "pt")
+        import torch
+
+        return torch.load(path, "cpu", weights_only=True)
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
         raise OSError(f"{path} is truncated or damaged ({error}); copy or download it again") from error
 
 
-def _read_safetensors(path: Path, unread: tuple[str, ...]) -> State:
+def _read_safetensors(path: Path, unread: tuple[str, ...], framework: str) -> dict[str, Any]:
     """Unmapped where safetensors can (from 0.8), so that a tensor that is converted or packed frees its memory."""
-    from safetensors.torch import load_file
+    from safetensors.numpy import load_file
 
     options: Any = {"backend": "pread"} if "backend" in inspect.signature(load_file).parameters else {}
-    with safe_open(path, "pt", **options) as file:
+    with safe_open(path, framework, **options) as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names if not name.startswith(unread)}
 

@@ -11,7 +11,7 @@ from helpers import AWKWARD_NAMES, COLOURS, hosting, make_photos, picture, tiny_
 import vitkit
 from vitkit.deploying import small_graph, web_runtime
 from vitkit.deploying.status_graph import status_graph
-from vitkit.formats.onnx_format import open_session
+from vitkit.formats.onnx_session import open_session
 from vitkit.heads.abstainer import Abstainer
 from vitkit.heads.class_means import KnownRegion
 from vitkit.heads.features import unit_length

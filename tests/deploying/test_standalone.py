@@ -5,9 +5,10 @@ import sys
 import numpy as np
 import pillow_heif
 import pytest
-from helpers import COLOURS, picture, python, tiny_model
+from helpers import COLOURS, WITHOUT_VITKIT, picture, python, tiny_model
 from PIL import Image
 
+import vitkit
 from vitkit.deploying import standalone
 
 # Stands in for ONNX Runtime, and ends the program once it has been told to stop its events.
@@ -23,7 +24,7 @@ def disable_telemetry_events():
 def test_onnx_runtime_starts_with_its_telemetry_off(tmp_path):
     standalone.write_code(tmp_path)
     (tmp_path / "onnxruntime.py").write_text(WATCHER)
-    in_vitkit = "-c", "from vitkit.formats.onnx_format import require_onnx; require_onnx()"
+    in_vitkit = "-c", "from vitkit.formats.onnx_session import require_onnx; require_onnx()"
     for arguments in ("predict.py", "image.jpg"), in_vitkit:
         assert python(*arguments, cwd=tmp_path, env={"ORT_DISABLE_TELEMETRY": "0"}).stdout == "1\n"
 
@@ -40,6 +41,27 @@ def test_it_reads_12_bit_images_at_their_depth(cli, tmp_path):
     assert deep == plain and not any("status" in json.loads(line) for line in lines)  # It was never trained.
 
 
+def test_a_program_gives_it_arrays_and_its_weights_are_small(headed, photos, tmp_path):
+    for name, exact in ("small", False), ("exact", True):
+        vitkit.export(headed, format="standalone", output=tmp_path / name, exact=exact)
+    assert (tmp_path / "small/model.onnx").stat().st_size < 0.6 * (tmp_path / "exact/model.onnx").stat().st_size
+    (tmp_path / "files.py").write_text("raise SystemExit('This module is not for it.')")
+    program = """
+import json, numpy, PIL.Image
+from small.predict import classify
+frame = numpy.asarray(PIL.Image.open(sys.argv[1]))
+print(json.dumps([classify(frame), classify(frame[..., ::-1])]))
+assert "torch" not in sys.modules
+"""
+    rgb, bgr = json.loads(python("-c", WITHOUT_VITKIT + program, photos / "red/0.png", cwd=tmp_path).stdout)
+    (expected,) = vitkit.Classifier(headed).predict(photos / "red/0.png", abstain=True)
+    assert rgb["predictions"][0] == {
+        "label": "red",
+        "score": pytest.approx(expected["predictions"][0]["score"], abs=0.01),
+    }
+    assert rgb["status"] == expected["status"] and bgr["predictions"][0]["label"] == "blue"
+
+
 @pytest.mark.pretrained  # It downloads the requirements.
 def test_it_prints_predicts_lines_with_only_its_requirements(cli, headed, tmp_path):
     files, image, exif = tmp_path / "files", picture(COLOURS["red"], 0, (32, 48)), Image.Exif()
@@ -50,7 +72,7 @@ def test_it_prints_predicts_lines_with_only_its_requirements(cli, headed, tmp_pa
     pillow_heif.from_pillow(image).save(files / "phone.heic")
     Image.fromarray(np.asarray(image)[..., 0].astype(np.uint16) * 257).save(files / "deep.png")
     (files / "cut.jpg").write_bytes((files / "turned.jpg").read_bytes()[:700])
-    cli("export", headed, "--format", "standalone", "--output", tmp_path / "out")
+    cli("export", headed, "--format", "standalone", "--exact", "--output", tmp_path / "out")
     assert "python predict.py" in (tmp_path / "out/README.md").read_text()
 
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)

@@ -57,6 +57,32 @@ def test_each_revision_has_its_own_tower(publish):
     assert_opens_as(old, revision="old")
 
 
+def test_a_new_readme_does_not_fetch_the_tower_again(hub, publish):
+    assert_opens_as(expected := publish())
+    first, commit = share_sent(hub), hub.sha(REPO)
+    hub.repos[REPO]["README.md"] = b"A better card"
+    assert_opens_as(expected)
+    assert hub.sha(REPO) != commit and share_sent(hub) == pytest.approx(first, abs=1e-3)
+
+
+def test_a_download_goes_on_from_where_it_broke_off(hub, publish, monkeypatch):
+    expected, read, pieces = publish(), downloading._RemoteFile.read, []
+
+    def breaking(remote, start, stop):
+        if stop - start > 10_000:
+            pieces.append(start)
+            if len(pieces) == 3:
+                raise KeyboardInterrupt
+        return read(remote, start, stop)
+
+    monkeypatch.setattr(downloading, "_PIECE_BYTES", 20_000)
+    monkeypatch.setattr(downloading._RemoteFile, "read", breaking)
+    with pytest.raises(KeyboardInterrupt):
+        download_weights(REPO)
+    assert_opens_as(expected)
+    assert len(pieces) > 3 and pieces[3] == pieces[2] and len(set(pieces)) == len(pieces) - 1
+
+
 def test_the_whole_file_serves_if_it_is_there(hub, publish):
     expected = publish()
     assert download_weights(REPO, with_text_tower=True)

@@ -15,6 +15,7 @@ from PIL import Image
 
 import vitkit
 from vitkit import Classifier, VitkitImageProcessor, ViTModel
+from vitkit.formats.network_graph import Wanted
 from vitkit.heads import tasks
 from vitkit.inference.engines.pytorch import TorchEngine, compile_blocks
 from vitkit.inference.gpu_decoding import DeviceDecoder
@@ -34,6 +35,13 @@ def test_stream_reads_only_a_little_ahead(trained):
     endless = (picture((0, 0, 0), next(taken)) for _ in itertools.repeat(None))
     assert len(list(itertools.islice(Classifier(trained, batch_size=2).stream(endless), 10))) == 10
     assert next(taken) < 50
+
+
+def test_a_live_source_gets_each_answer_before_it_gives_the_next_image(trained):
+    taken, images = [], [image for image, _ in pairs(20)]
+    camera = (taken.append(image) or image for image in images)
+    live = [(len(taken), answer[0]["label"]) for _, answer in Classifier(trained).stream(camera)]
+    assert live == [(count, answer[0]["label"]) for count, answer in enumerate(Classifier(trained).predict(images), 1)]
 
 
 def test_predict_reports_a_bad_file_and_finishes_the_rest(cli, trained, photos, tmp_path):
@@ -114,18 +122,18 @@ def test_a_short_batch_replays_the_graph_of_a_full_one(monkeypatch):
     """CUDA's part is imitated: a replay reads the captured input and overwrites the captured output."""
     model, pixels = tiny_model(), torch.randint(256, (11, 3, 16, 16), dtype=torch.uint8)
     model.image_processor = VitkitImageProcessor(16, image_mean=(0.2, 0.4, 0.6), image_std=(0.1, 0.2, 0.3))
-    engine = TorchEngine(model, torch.device("cpu"))
+    engine = TorchEngine(model, "cpu")
     expected, engine.replays = model(model.image_processor.standardize(pixels)).logits, True
 
     def replay():
         ((_, inputs, outputs),) = engine._graphs.values()
-        for captured, fresh in zip(outputs, engine._forward(inputs), strict=True):
+        for captured, fresh in zip(outputs.values(), engine._forward(inputs).values(), strict=True):
             captured.copy_(fresh)
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=replay))
     for name in "graph", "device":
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
-    torch.testing.assert_close(torch.cat([engine(batch).logits.clone() for batch in pixels.split(4)]), expected)
+    torch.testing.assert_close(torch.cat([torch.tensor(engine(batch).logits) for batch in pixels.split(4)]), expected)
 
 
 def test_merging_blocks_share_their_compiled_graphs(monkeypatch, tmp_path):
@@ -147,13 +155,13 @@ def test_device_decoding_takes_only_files_that_it_reads_like_the_reader(tmp_path
     image.save(tmp_path / "turned.jpg", exif=exif)
     image.convert("CMYK").save(tmp_path / "cmyk.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "plain.jpg").read_bytes()[:-99])
-    files, decoder = sorted(tmp_path.iterdir()), DeviceDecoder(processor, torch.device("cpu"))
+    files, decoder = sorted(tmp_path.iterdir()), DeviceDecoder(processor, "cpu")
     assert [file.name for file in files if decoder.plain_jpeg(file)] == ["plain.jpg"]
     assert decoder([files[2].read_bytes()]) is not None
-    engine = TorchEngine(model, torch.device("cpu"))
+    engine = TorchEngine(model, "cpu")
     (ours,), (usual,) = (stream_batches(engine, processor, files, on) for on in (True, False))
     assert str(ours.errors) == str(usual.errors) and list(ours.errors) == [1]
-    assert torch.allclose(ours.outputs.logits, usual.outputs.logits, atol=0.01)
+    assert np.allclose(ours.outputs.logits, usual.outputs.logits, atol=0.01)
 
 
 @pytest.mark.parametrize(("block", "changes"), [(1, {"pooling": "cls_mean"}), (0, {"norm_before_blocks": True})])
@@ -161,6 +169,6 @@ def test_device_decoding_takes_only_files_that_it_reads_like_the_reader(tmp_path
 def test_the_tokens_before_a_block_lead_to_the_same_features(block, changes):
     model, pixels = tiny_model(**changes), torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8)
     expected = model.outputs(model.image_processor.standardize(pixels), with_summaries=True)
-    found = TorchEngine(model, torch.device("cpu"), features_only=True, tokens_before=block)(pixels)
+    found = TorchEngine(model, "cpu", wanted=Wanted(True, block))(pixels).map(torch.from_numpy)
     torch.testing.assert_close((found.pooled, found.summaries), (expected.pooled, expected.summaries))
     torch.testing.assert_close(model.outputs(found.tokens, start=block).logits, expected.logits)

@@ -1,21 +1,27 @@
 """The graphs that OpenVINO and ONNX Runtime run, against the model in torch."""
 
+import json
 import platform
 
+import numpy as np
 import pytest
 import torch
 from helpers import make_photos, python, tiny_model
 
+import vitkit
 from vitkit import Classifier
-from vitkit.formats.network_graph import ACTIVATIONS, first_block_read
+from vitkit.formats.arrays import NetworkArrays, shapes_of
+from vitkit.formats.network_graph import ACTIVATIONS, NetworkGraph, Wanted, first_block_read
 from vitkit.formats.onnx_format import to_engine_graph
+from vitkit.formats.opening import open_model
 from vitkit.inference.engines import openvino
 from vitkit.inference.engines.choice import engine_for
+from vitkit.inference.engines.interpreter import NumpyEngine
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
 from vitkit.inference.engines.pytorch import TorchEngine
 
 pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="OpenVINO is for x86")
-CPU = torch.device("cpu")
+CPU = "cpu"
 SIGLIP = {"use_cls_token": False, "pooling": "attention", "hidden_act": "gelu_pytorch_tanh", "summary_head": True}
 DINOV2 = {"pooling": "cls_mean", "layerscale_value": 0.5, "num_register_tokens": 2, "summary_head": True}
 SCORING = {"summary_head": True, "scored_blocks": [1, 2], "patch_scorers": 5, "image_size": 48, "patch_size": 8}
@@ -42,39 +48,49 @@ ARCHITECTURES = {
 
 def pixels_for(model, count=16):
     shape = count, model.config.num_channels, *model.image_processor.output_size
-    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).numpy()
 
 
 @torch.no_grad()
 def outputs_of(model, pixels):
-    return model.outputs(model.image_processor.standardize(pixels), with_summaries=True)
+    return model.outputs(model.image_processor.standardize(torch.from_numpy(pixels)), with_summaries=True)
 
 
 def assert_close(found, expected):
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert found.dtype == np.float32 and found.shape == expected.shape
+    np.testing.assert_allclose(found, np.asarray(expected), atol=2e-5, rtol=1e-4)
+
+
+def graph_engines(model):
+    arrays, processor = NetworkArrays.of(model), model.image_processor
+    in_numpy = NumpyEngine(NetworkGraph(arrays).graph, processor)
+    return in_numpy, openvino.OpenVinoEngine(arrays), OnnxEngine(to_engine_graph(model), processor)
 
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr(openvino, "worker_count", lambda: 2)
+    monkeypatch.setattr(openvino, "computing_cores", lambda: 2)
 
 
 @pytest.mark.parametrize("changes", ARCHITECTURES.values(), ids=ARCHITECTURES)
-def test_both_graphs_give_the_models_answers(changes):
+def test_all_graphs_give_the_models_answers(changes):
     model = tiny_model(**changes)
     pixels = pixels_for(model)
     expected = outputs_of(model, pixels)
-    for engine in openvino.OpenVinoEngine(model), OnnxEngine(to_engine_graph(model), model.image_processor):
+    for engine in graph_engines(model):
         found = engine(pixels)
-        assert_close((found.logits, found.pooled), (expected.logits, expected.pooled))
+        assert_close(found.logits, expected.logits)
+        assert_close(found.pooled, expected.pooled)
+    assert shapes_of(model.config) == {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 @pytest.mark.parametrize(("name", "block"), [("SigLIP", 1), ("DINOv2", 1), ("CLIP", 0)])
 def test_features_and_the_tokens_before_a_block(name, block):
     model = tiny_model(**ARCHITECTURES[name])
-    pixels, options = pixels_for(model), {"features_only": True, "tokens_before": block}
-    expected = TorchEngine(model, CPU, **options)(pixels)
-    assert_close(openvino.OpenVinoEngine(model, **options)(pixels), expected)
+    pixels, wanted = pixels_for(model), Wanted(features_only=True, tokens_before=block)
+    engines = openvino.OpenVinoEngine(NetworkArrays.of(model), wanted=wanted), TorchEngine(model, CPU, wanted=wanted)
+    for found, expected in zip(*(engine(pixels) for engine in engines), strict=True):
+        assert_close(found, expected)
 
 
 @pytest.mark.parametrize(("unread", "first"), [(0, 0), (1, 1), (3, 2)])
@@ -82,8 +98,8 @@ def test_summaries_that_the_head_ignores_are_left_out(unread, first):
     model = tiny_model(**DINOV2, num_hidden_layers=3)
     model.summary_scaler.gain[model.config.pooled_width :].view(3, -1)[:unread] = 0
     pixels = pixels_for(model)
-    assert first_block_read(model) == first
-    for engine in openvino.OpenVinoEngine(model), OnnxEngine(to_engine_graph(model), model.image_processor):
+    assert first_block_read(NetworkArrays.of(model)) == first
+    for engine in graph_engines(model):
         assert_close(engine(pixels).logits, outputs_of(model, pixels).logits)
 
 
@@ -91,15 +107,35 @@ def test_bf16_stays_near_the_exact_answers():
     """Without instructions for it, OpenVINO computes this graph in fp32."""
     model = tiny_model(**SIGLIP)
     pixels = pixels_for(model, 1)
-    found = openvino.OpenVinoEngine(model, "bf16")(pixels).logits
-    torch.testing.assert_close(found, outputs_of(model, pixels).logits, atol=0.1, rtol=0.05)
+    found = openvino.OpenVinoEngine(NetworkArrays.of(model), "bf16")(pixels).logits
+    np.testing.assert_allclose(found, outputs_of(model, pixels).logits.numpy(), atol=0.1, rtol=0.05)
 
 
 def test_a_few_images_compile_nothing(monkeypatch):
     monkeypatch.setattr(openvino, "import_openvino", None)
     model = tiny_model()
-    pixels = pixels_for(model, 15)
-    assert_close(openvino.OpenVinoEngine(model)(pixels).logits, outputs_of(model, pixels).logits)
+    pixels = pixels_for(model, 7)
+    assert_close(openvino.OpenVinoEngine(NetworkArrays.of(model))(pixels).logits, outputs_of(model, pixels).logits)
+
+
+def test_single_images_come_to_share_all_the_cores():
+    model = tiny_model()
+    engine, pixels = openvino.OpenVinoEngine(NetworkArrays.of(model)), pixels_for(model, 10)
+    assert_close(np.concatenate([engine(image[None]).logits for image in pixels]), outputs_of(model, pixels).logits)
+    assert list(engine._idle) == [1]
+
+
+@pytest.mark.parametrize(("count", "also_absent"), [(1, ["openvino", "onnx", "huggingface_hub"]), (12, [])])
+def test_a_folder_predicts_without_torch(photos, tmp_path, count, also_absent):
+    tiny_model(0.02, hidden_size=192, **SIGLIP).save_pretrained(tmp_path / "base")
+    model, files = vitkit.train(photos, tmp_path / "model", model=tmp_path / "base").output, photos.glob("red/*")
+    files = sorted(files)[:count]
+    absent = f"import sys; sys.modules.update(dict.fromkeys({['torch', 'transformers', *also_absent]}))\n"
+    done = python("-c", absent + "from vitkit.cli import main; sys.exit(main())", "predict", model, *files, "--json")
+    answers, opened = [json.loads(line) for line in done.stdout.splitlines()], open_model(model)
+    logits = outputs_of(opened, np.stack([opened.image_processor.pixels(file) for file in files])).logits
+    assert [each["predictions"][0]["score"] for each in answers] == pytest.approx(logits.softmax(1).amax(1), abs=1e-4)
+    assert all(each["status"] for each in answers)
 
 
 def test_torch_takes_what_the_graph_cannot_express(monkeypatch):

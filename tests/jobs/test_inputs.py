@@ -244,4 +244,4 @@ def test_an_output_may_have_a_colon_but_is_no_url(cli, headed, files, tmp_path, 
     for _ in range(2):
         assert len(vitkit.predict(headed, files, output="run-12:30", resume=True).labels) == 12
     assert vitkit.embed(headed, files, output="run-12:30/v.parquet").count == 12
-    assert "is a URL" in cli("predict", headed, files[0], "--output", "s3://bucket/answers", fails=True)
+    assert "is a URL" in cli("predict", headed, files[0], "--output", "https://127.0.0.1:9/answers", fails=True)

@@ -183,7 +183,7 @@ def test_a_part_counts_for_drift_just_the_images_that_it_holds(headed, photos, t
 
 
 def test_a_slow_job_saves_often_into_few_files(tmp_path, monkeypatch):
-    writer, no_drift = parts.PartWriter(tmp_path, 0), {"strangeness": 0, "answers": []}
+    writer, no_drift = parts.PartWriter(tmp_path, 0, lambda: None), {"strangeness": 0, "answers": []}
     for second in range(60):
         monkeypatch.setattr(parts.time, "monotonic", lambda second=second: second)
         rows = pa.table({"id": range(4 * second, 4 * second + 4), "error": pa.nulls(4, pa.string())})

@@ -238,7 +238,7 @@ def test_the_exact_model_is_exact_on_a_cpu_with_bf16(photos, tmp_path, monkeypat
     def rounding(model, device, precision, **options):
         return TorchEngine(model, device, precision, **options)
 
-    monkeypatch.setattr(encoder.openvino, "suits", lambda model, device, precision: precision == "bf16")
+    monkeypatch.setattr(encoder.openvino, "suits", lambda model, device, precision, wanted: precision == "bf16")
     monkeypatch.setattr(encoder, "engine_for", rounding)
     tiny_model(0.2).save_pretrained(tmp_path / "base")
     model = vitkit.train(photos, tmp_path / "model", model=tmp_path / "base").output

@@ -4,7 +4,7 @@ from helpers import tiny_model
 from torch import nn
 
 from vitkit.formats.graph import Graph
-from vitkit.formats.onnx_format import open_session
+from vitkit.formats.onnx_session import open_session
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.optimization.int8 import Int8Linear
 

@@ -72,7 +72,7 @@ def test_requests_share_batches_and_each_gets_its_own_answer(desk, url, engine):
 
 
 def test_batches_fill_every_core(desk, image, engine, monkeypatch):
-    monkeypatch.setattr(batching, "worker_count", lambda: 4)
+    monkeypatch.setattr(batching, "computing_cores", lambda: 4)
     engine.may_go.set()
     with serving(desk / "<b>model", "127.0.0.1", free_port()) as url, ThreadPoolExecutor(11) as clients:
         engine.may_go.clear()

@@ -14,7 +14,9 @@ from vitkit.inference.engines import openvino
 @pytest.mark.pretrained
 def test_it_learns_and_transformers_gives_the_same_answers(tmp_path, monkeypatch):
     compiled, compile_model = [], openvino.OpenVinoEngine._compiled
-    monkeypatch.setattr(openvino.OpenVinoEngine, "_compiled", lambda self: compiled.append(1) or compile_model(self))
+    monkeypatch.setattr(
+        openvino.OpenVinoEngine, "_compiled", lambda *given: compiled.append(1) or compile_model(*given)
+    )
     rows = [
         (picture(colour, 10 * i + c, (64, 64)), name)
         for i in range(7)

@@ -223,7 +223,7 @@ def test_a_summary_head_survives_merging_and_int8(summarising, tmp_path):
     pixels = torch.from_numpy(np.stack([model.image_processor.pixels(image) for image, _ in marked(40, 1)]))
     values = model.image_processor.standardize(pixels)
     engine = OnnxEngine(to_engine_graph(to_int8(model, values)), model.image_processor)
-    assert (engine(pixels).logits.argmax(1) == model(values).logits.argmax(1)).float().mean() > 0.85
+    assert (engine(pixels.numpy()).logits.argmax(1) == model(values).logits.argmax(1).numpy()).mean() > 0.85
 
 
 def test_training_on_some_of_a_models_classes_says_so(cli, headed, photos, tmp_path):

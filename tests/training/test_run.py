@@ -67,13 +67,11 @@ def test_automatic_choices(base, tmp_path):
     def method(images, device, changes=(), **settings):
         return plan(Settings("data", **settings), dict(changes), images, torch.device(device)).method
 
-    assert method(300, "cpu") == method(50_000, "cpu") == method(300, "cuda") == "head"
-    assert (
-        method(50_000, "cuda") == method(300, "cpu", model="vit-tiny") == method(3000, "cpu", {"epochs": 2}) == "full"
-    )
+    assert {method(images, device) for images in (300, 50_000) for device in ("cpu", "cuda")} == {"head"}
+    assert method(300, "cpu", model="vit-tiny") == method(3000, "cpu", {"epochs": 2}) == "full"
     assert method(300, "cpu", {"epochs": 2}, model=str(base)) == "full"
     tiny_model(pooling="attention", use_cls_token=False).save_pretrained(tmp_path)
-    assert method(300, "cpu", {"epochs": 2}, model=str(tmp_path)) == "blocks"
+    assert {method(300, device, {"epochs": 2}, model=str(tmp_path)) for device in ("cpu", "cuda")} == {"blocks"}
     with pytest.raises(ValueError, match="needs pretrained weights"):
         method(300, "cpu", model="vit-tiny", method="head")
 

@@ -91,6 +91,7 @@ class ExportArgs(Arguments):
     format: Annotated[str, choice(("transformers", "timm", "onnx", "standalone", "web"))]
     output: Annotated[str | Path, path("a folder, or a file for onnx", "PATH")]
     plain_head: Annotated[bool, switch("accept the accuracy that is lost without the summary head")] = False
+    exact: Annotated[bool, switch("give a standalone export exact weights, of four times the size")] = False
     overwrite: Overwrite = False
 
 
@@ -103,9 +104,11 @@ def export(args: ExportArgs) -> Export:
 
     output = Path(args.output)
     if args.format == "web":
+        if args.exact:
+            raise ValueError("a site always has 8-bit weights; drop --exact, or use --format standalone")
         difference = export_site(args.model, output, args.overwrite)
     elif args.format == "standalone":
-        difference = export_standalone(args.model, output, args.overwrite)
+        difference = export_standalone(args.model, output, args.overwrite, args.exact)
     else:
         difference = export_model(args.model, args.format, output, args.overwrite, args.plain_head)
     return Export(args.format, difference, output=output)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from itertools import chain
@@ -70,7 +70,16 @@ def train(args: TrainArgs) -> Training:
             )
         settings, changes = _settings_of(args, saved)
         source = _source(args, settings)
-        return run.train(source, settings, Path(args.output), args, changes, repeated)
+        with _encoding_on(args) as cluster:
+            return run.train(source, settings, Path(args.output), args, changes, repeated, cluster)
+
+
+def _encoding_on(args: TrainArgs) -> AbstractContextManager[Any]:
+    if args.cluster is None:
+        return nullcontext()
+    from ..jobs.encoding import encoding_on
+
+    return encoding_on(args.cluster, args.device)
 
 
 def _source(args: TrainArgs, settings: Settings) -> Any:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from ..data.options import InputOptions, ReadOptions
 from ..serving.process import Server
 from ..support.answers import USUAL_TOP_K, Answer
+from ..support.buckets import AnyPath, is_in_bucket, path_of
 from ..support.common_options import Device, Model, Overwrite
 from ..support.options import Option, choice, part, path, switch, text, whole
 from . import results
@@ -52,7 +53,7 @@ class PredictArgs(JobOptions, InputOptions, SpeedOptions, Arguments):
         return Predictor(str(self.model), part(self.given, SpeedOptions), self.top_k, self.abstain)
 
 
-@command(PredictArgs)
+@command(PredictArgs, uses_torch=False)
 def predict(args: PredictArgs) -> results.Answers:
     """Label images.
 
@@ -65,7 +66,7 @@ def predict(args: PredictArgs) -> results.Answers:
     from ..heads.out_of_distribution import Drift
 
     if args.output:
-        return _predict_job(args, Path(args.output))
+        return _predict_job(args, path_of(args.output))
     drift = Drift()
     records = list(each_answer(args, drift))
     answers = results.Answers(records, drift.is_found, output=optional_path(args.csv or args.sort_into))
@@ -84,6 +85,10 @@ def each_answer(args: PredictArgs, drift: "Drift") -> Iterator[Answer]:
     if args.link and not args.sort_into:
         raise ValueError("--link goes with --sort-into DIR; add that, or drop it")
     driver, inputs = args.driver(), _inputs(args, has_output=bool(args.csv or args.sort_into))
+    if args.sort_into and any(map(is_in_bucket, inputs.paths)):
+        raise ValueError(
+            "--sort-into copies files of this computer, and the data is in a bucket; use --output or --csv"
+        )
     images, has_ids = inputs.with_ids()
     table = args.csv and answer_file(csv_writer, Path(args.csv), args.overwrite, driver, inputs, has_ids)
     with table or nullcontext() as write:
@@ -115,7 +120,7 @@ def _inputs(args: "PredictArgs | EmbedArgs", has_output: bool) -> "Inputs":
     return inputs
 
 
-def _predict_job(args: PredictArgs, output: Path) -> results.Answers:
+def _predict_job(args: PredictArgs, output: AnyPath) -> results.Answers:
     from ..jobs.parts import StoredAnswers
 
     if args.csv or args.sort_into or args.link:
@@ -126,7 +131,7 @@ def _predict_job(args: PredictArgs, output: Path) -> results.Answers:
     return results.Answers(StoredAnswers(output.absolute()), drift.is_found, counts, output=output)
 
 
-def _run_job(driver: "Driver", args: "PredictArgs | EmbedArgs", output: Path) -> tuple["JobCounts", "Drift"]:
+def _run_job(driver: "Driver", args: "PredictArgs | EmbedArgs", output: AnyPath) -> tuple["JobCounts", "Drift"]:
     from ..data.inputs.sources import Inputs
     from ..jobs.run import run_job
 
@@ -211,8 +216,8 @@ class EmbedArgs(JobOptions, InputOptions, SpeedOptions, Arguments):
 
     @property
     def is_job(self) -> bool:
-        output = Path(self.output)
-        return output.is_dir() or not (output.exists() or output.suffix.lower() in (".parquet", ".pq"))
+        output = path_of(self.output)
+        return output.is_dir() or not (output.exists() or output.name.lower().endswith((".parquet", ".pq")))
 
 
 @command(EmbedArgs)
@@ -227,7 +232,7 @@ def embed(args: EmbedArgs) -> results.EmbeddedImages:
     from ..inference.drivers import Embedder
     from ..jobs.parts import StoredAnswers
 
-    driver, output = Embedder(str(args.model), part(args.given, SpeedOptions)), Path(args.output)
+    driver, output = Embedder(str(args.model), part(args.given, SpeedOptions)), path_of(args.output)
     if args.is_job:
         counts, _ = _run_job(driver, args, output)
         return results.EmbeddedImages(
@@ -236,7 +241,7 @@ def embed(args: EmbedArgs) -> results.EmbeddedImages:
     inputs = _inputs(args, has_output=True)
     images, has_ids = inputs.with_ids()
     count, failures = 0, list[Answer]()
-    with answer_file(embeddings_writer, output, args.overwrite, driver, inputs, has_ids) as write:
+    with answer_file(embeddings_writer, Path(args.output), args.overwrite, driver, inputs, has_ids) as write:
         for batch in driver.run(tqdm(images, "encoding", unit="img", leave=False, delay=2)):
             write(batch)
             for answered in batch:

@@ -8,10 +8,10 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..api.arguments import COMMANDS
 from ..api.learning import TrainArgs
+from ..support.buckets import path_of
 from ..support.machine import keep_freed_memory
 from ..support.options import OptionError
 from ..support.text import printable
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _can_resume(args: Namespace) -> bool:
-    is_job = args.command in ("predict", "embed") and args.output and Path(args.output).is_dir()
+    is_job = args.command in ("predict", "embed") and args.output and path_of(args.output).is_dir()
     return args.command == "train" or bool(is_job)
 
 

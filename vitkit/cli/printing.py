@@ -16,7 +16,7 @@ from ..api.learning import CalibrateArgs, ReviewArgs, TrainArgs
 from ..data.options import ReadOptions
 from ..results.learning import Review, Training
 from ..support.answers import SOME_UNREADABLE, answer_text
-from ..support.machine import CACHE_LIMIT_VARIABLE, import_torch_quickly, keep_threads_to_cores
+from ..support.machine import CACHE_LIMIT_VARIABLE, keep_threads_to_cores
 from ..support.options import declared, flag_of
 from ..training.methods import get_method
 from . import tables
@@ -111,7 +111,7 @@ def calibrate(args: CalibrateArgs) -> Output:
 
 
 def predict(args: running.PredictArgs) -> Output:
-    import_torch_quickly()
+    keep_threads_to_cores()
     from ..formats.opening import read_plain
     from ..heads.out_of_distribution import Drift
 
@@ -120,7 +120,6 @@ def predict(args: running.PredictArgs) -> Output:
     if args.output:
         yield from _job(api.predict(**args.given).metrics, "answers")
         return
-    keep_threads_to_cores()
     failures = 0
     for record in running.each_answer(args, Drift()):
         failures += "error" in record

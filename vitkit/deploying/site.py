@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from PIL import Image
 
 from ..formats.exporting import export_draft, naming_what_is_lacking
-from ..formats.onnx_format import open_session, require_onnx
+from ..formats.onnx_session import require_onnx
 from ..formats.opening import open_model
 from ..hub.exported_card import write_exported_card
 from ..network import Network
@@ -26,7 +24,6 @@ from .status_graph import STATUS_GRAPH, write_status_graph
 
 PAGE, GRAPH = "index.html", f"{GRAPH_FOLDER}/model.onnx"
 _FILES = PAGE, CARD, GRAPH_FOLDER, STATUS_GRAPH, "config.json", PROCESSOR_FILE, *web_runtime.FILES
-_TOLERANCE = 0.25  # of the largest logit, or of 4 if that is more; rounding costs far less, even on pictures so strange
 
 
 def export_site(source: str | Path, output: Path, overwrite: bool = False) -> float:
@@ -43,8 +40,7 @@ def write_site(source: str | Path, folder: Path, name: str, file_hosts: Sequence
     with naming_what_is_lacking("web", source):
         if model.image_processor.resample > Image.Resampling.HAMMING:
             raise NotImplementedError("a resampling filter that is newer than Pillow's first six")
-        graph = small_graph(model)
-    difference = _checked_difference(model, graph)
+        graph, difference = small_graph(model, takes_rgb=True)
     (folder / GRAPH_FOLDER).mkdir()
     for file, content in (web_runtime.runtime_files() | {GRAPH: graph}).items():
         (folder / file).write_bytes(content)
@@ -55,23 +51,6 @@ def write_site(source: str | Path, folder: Path, name: str, file_hosts: Sequence
     page = render("deploying/site.html.jinja", described, plan=_plan(model, folder), file_hosts=file_hosts)
     (folder / PAGE).write_text(page, "utf-8")
     return difference
-
-
-def _checked_difference(model: Network, graph: bytes) -> float:
-    """On two pictures of blotches."""
-    processor = model.image_processor
-    colours = torch.rand(2, processor.num_channels, 6, 6, generator=torch.Generator().manual_seed(0))
-    offset, gain = map(torch.from_numpy, processor.normalisation())
-    pixels = 255 * F.interpolate(colours, processor.output_size, mode="bilinear") * gain + offset
-    ours = model.outputs(pixels).logits
-    (theirs,) = open_session(graph).run(["logits"], {"pixel_values": pixels.expand(-1, 3, -1, -1).contiguous().numpy()})
-    gap = (torch.from_numpy(theirs) - ours).abs().max().item()
-    if not gap <= _TOLERANCE * max(4.0, ours.abs().max().item()):
-        raise ValueError(
-            f"with 8-bit weights, the model's logits change by {gap:.2g}, so no site was made; "
-            "use `vitkit serve`, or --format standalone"
-        )
-    return gap
 
 
 def _plan(model: Network, folder: Path) -> dict[str, Any]:

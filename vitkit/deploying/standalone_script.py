@@ -1,8 +1,12 @@
-"""Label images with the model in this folder, one line of JSON each: python predict.py IMAGE_OR_FOLDER..."""
+"""Label images with the model in this folder, one line of JSON each: python predict.py IMAGE_OR_FOLDER...
+
+A program can import `classify` from here.
+"""
 
 import argparse
 import json
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +18,36 @@ from ..preprocessor import Preprocessor
 from ..quantity import Quantity
 from ..support.answers import SOME_UNREADABLE, STATUSES
 
+_MODEL, _STATUS_RULE = Path(__file__).with_name("model.onnx"), Path(__file__).with_name("status.onnx")
 
-def open_graph(graph: Path) -> Any:
+
+@cache
+def _session(graph: Path) -> Any:
     onnxruntime = import_onnxruntime()
     try:
         return onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-    except Exception:  # ONNX Runtime's errors share no base class.
-        sys.exit(f"vitkit: error: {graph} is missing or damaged; copy or export it again")
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise OSError(f"{graph} is missing or damaged; copy or export it again") from error
+
+
+def classify(image: Any, top_k: int = 5, abstain: bool | None = None) -> dict[str, Any]:
+    """One image's "predictions", best first, and its "status" if the model can abstain.
+
+    The image is an RGB array, a PIL image, bytes or a path. OpenCV's frames are BGR: give `frame[..., ::-1]`.
+    """
+    if top_k < 1:
+        raise ValueError(f"top_k must be at least 1, not {top_k}")
+    session = _session(_MODEL)
+    notes = {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
+    processor = Preprocessor.of(notes["preprocessing"])
+    offset, gain = processor.normalisation()
+    logits, pooled = session.run(["logits", "pooled"], {"pixel_values": processor.pixels(image)[None] * gain + offset})
+    quantity = Quantity(**notes["measured"]) if "measured" in notes else None
+    (answer,) = answers_of(logits, notes["labels"], notes["problem_type"], quantity, top_k)
+    if abstain or (abstain is None and _STATUS_RULE.exists()):
+        (status,) = _session(_STATUS_RULE).run(None, {"logits": logits, "pooled": pooled})
+        answer["status"] = STATUSES[int(status[0])]
+    return answer
 
 
 def main() -> None:
@@ -32,27 +59,15 @@ def main() -> None:
     if args.top_k < 1:
         parser.error("--top-k must be at least 1")
 
-    session, status_graph = open_graph(Path(__file__).with_name("model.onnx")), Path(__file__).with_name("status.onnx")
-    abstains = status_graph.exists() if args.abstain is None else args.abstain
-    status_rule = open_graph(status_graph) if abstains else None
-    notes = session.get_modelmeta().custom_metadata_map
-    labels, task, settings = (json.loads(notes[name]) for name in ("labels", "problem_type", "preprocessing"))
-    quantity = Quantity(**json.loads(notes["measured"])) if "measured" in notes else None
-    processor = Preprocessor.of(settings)
-    offset, gain = processor.normalisation()
-
     failures = 0
     for path in expand_folders(args.paths, {}):
         try:
-            pixel_values = processor.pixels(path)[None] * gain + offset
-            logits, pooled = session.run(["logits", "pooled"], {"pixel_values": pixel_values})
-            record = {"path": path, **answers_of(logits, labels, task, quantity, args.top_k)[0]}
-            if status_rule:
-                (status,) = status_rule.run(None, {"logits": logits, "pooled": pooled})
-                record["status"] = STATUSES[int(status[0])]
+            record = {"path": path, **classify(path, args.top_k, args.abstain)}
         except ImageError as error:
             record = {"path": path, "error": str(error).removeprefix(f"{path}: ")}
             failures += 1
+        except OSError as error:
+            sys.exit(f"vitkit: error: {error}")
         print(json.dumps(record), flush=True)
     if failures:
         sys.exit(f"vitkit: error: {SOME_UNREADABLE.format(failures)}")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from ..architecture import Architecture
 from ..formats.graph import Graph, Value
@@ -27,9 +27,9 @@ def status_graph(abstainer: Abstainer, config: Architecture) -> bytes:
     g = Graph()
     logits, pooled = g.input("logits", (1, config.num_labels)), g.input("pooled", (1, config.pooled_width))
     direction = g("Div", pooled, g("Max", g("ReduceL2", pooled), 1e-12))
-    distance = g("Sub", 1.0, g("ReduceMax", g("MatMul", direction, torch.tensor(abstainer.region.means.T))))
+    distance = g("Sub", 1.0, g("ReduceMax", g("MatMul", direction, abstainer.region.means.T)))
     best = g("ArgMax", logits, axis=1, keepdims=0)
-    least_confidence = g("Gather", torch.tensor(abstainer.least_confidence).float(), best)
+    least_confidence = g("Gather", abstainer.least_confidence.astype(np.float32), best)
     is_sure = g("GreaterOrEqual", _CONFIDENCES[abstainer.task](g, logits), least_confidence)
     if detector := abstainer.out_of_distribution:
         is_usual = g("LessOrEqual", _score(g, logits, best, distance, detector), float(detector.threshold))
@@ -43,8 +43,8 @@ def status_graph(abstainer: Abstainer, config: Architecture) -> bytes:
 def _score(g: Graph, logits: Value, best: Value, distance: Value, detector: OutOfDistribution) -> Value:
     misfit = g("ReduceL2", _GAPS[detector.task](g, logits, best, detector))
     signals = g("Concat", misfit, g("Log", g("Max", distance, LEAST_DISTANCE)), axis=1)
-    excess = g("Sub", signals, g("Gather", torch.tensor(detector.usual).float(), best))
-    return g("Sub", g("ReduceSum", g("Mul", excess, torch.tensor(detector.weights).float())), float(detector.centre))
+    excess = g("Sub", signals, g("Gather", detector.usual.astype(np.float32), best))
+    return g("Sub", g("ReduceSum", g("Mul", excess, detector.weights.astype(np.float32))), float(detector.centre))
 
 
 def _single_label_gaps(g: Graph, logits: Value, best: Value, detector: OutOfDistribution) -> Value:

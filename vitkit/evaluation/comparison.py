@@ -33,7 +33,7 @@ class Rival:
 
     def answers(self, images: Split) -> list[Labels]:
         batches = self.classifier.outputs(images, "comparing")
-        return [answer for outputs in batches for answer in self.task.answers(outputs.logits.numpy(), self._classes)]
+        return [answer for outputs in batches for answer in self.task.answers(outputs.logits, self._classes)]
 
     def is_right(self, labels: Labels | None, answer: Labels) -> bool:
         return {self.spellings.get(name) for name in labels or ()} == set(answer)

@@ -88,7 +88,7 @@ def score(classifier: Classifier, sample: Sample) -> Scored:
     scored = Scored(sample, Scorecard.of(classifier.config))
     labels = task.labels(sample.images, classifier.labels)
     for outputs in classifier.outputs(sample.images, "evaluating"):
-        logits, pooled, start = outputs.logits.numpy(), outputs.pooled.numpy(), scored.scorecard.count
+        logits, pooled, start = outputs.logits, outputs.pooled, scored.scorecard.count
         if abstainer:
             scored.statuses += abstainer.statuses(logits, pooled, scored.drift)
         judged = scored.scorecard.add(logits, labels[start : start + len(logits)])
@@ -99,7 +99,5 @@ def score(classifier: Classifier, sample: Sample) -> Scored:
 
 
 def estimate(regressor: Classifier, sample: Sample) -> Estimates:
-    values = np.concatenate(
-        [outputs.logits.numpy()[:, 0] for outputs in regressor.outputs(sample.images, "evaluating")]
-    )
+    values = np.concatenate([outputs.logits[:, 0] for outputs in regressor.outputs(sample.images, "evaluating")])
     return Estimates(sample.images, values, regressor.config.quantity, sample.basis)

@@ -74,7 +74,7 @@ def similar_to_mistakes(
     model = open_model(source, as_transformers=True)
     pooled = np.stack([each.pooled for each in scored.mistakes])
     labels = [scored.split.labels[each.place] or () for each in scored.mistakes]
-    return find_similar(model, classifier.engine.device, photos, pooled, labels)
+    return find_similar(model, torch.device(classifier.engine.device), photos, pooled, labels)
 
 
 def find_similar(

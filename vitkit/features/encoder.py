@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ..data.examining import DecodedPixels
 from ..data.splits import Split
+from ..formats.network_graph import Wanted
 from ..heads.features import Features
 from ..image_processing import VitkitImageProcessor
 from ..inference.engines import Engine, EngineOutputs, openvino
@@ -23,9 +25,20 @@ from ..support.store import RECORDS_A_SHARD, Store, trim_store
 from .views import ZOOMS
 
 _FEWEST_TIMED = 16
+_FEWEST_SENT = 16  # Fewer are encoded here before a worker has started.
 _MOST_PATCH_BYTES = 600 * 2**20  # about a thousand images of the default backbone
 _VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
 _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
+
+
+class Elsewhere(Protocol):
+    """Other machines that can encode."""
+
+    @property
+    def has_bf16(self) -> bool: ...
+
+    def rows(self, encoder: "Encoder", images: Split, view: str, record: np.dtype) -> Iterator[EngineOutputs]:
+        """In order, with the fields of the record."""
 
 
 class Encoder:
@@ -36,15 +49,18 @@ class Encoder:
         exact: bool = False,
         tokens_before: int | None = None,
         decoded: DecodedPixels | None = None,
+        elsewhere: Elsewhere | None = None,
     ) -> None:
         """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
-        self.backbone, self.device, self._tokens_before, self._decoded = backbone, device, tokens_before, decoded
-        config = backbone.config
+        self.backbone, self.device, self._decoded = backbone, device, decoded
+        self._wanted = Wanted(features_only=True, tokens_before=tokens_before)
+        config, self._elsewhere = backbone.config, elsewhere
+        exact |= elsewhere is not None and not elsewhere.has_bf16
         summaries = "summaries", np.float32, config.summary_shape
         self.record = np.dtype([("pooled", np.float32, (config.pooled_width,)), summaries])
         self._patches_record = np.dtype([("patches", np.float16, config.patches_shape)])
         # The head that is fitted to these features answers as well from exact ones.
-        self.precision = "bf16" if not exact and openvino.suits(backbone, device, "bf16") else "fp32"
+        self.precision = "bf16" if not exact and openvino.suits(backbone, str(device), "bf16", self._wanted) else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
 
     def encode(self, images: Split, view: str = "whole", with_patches: bool = False) -> Features:
@@ -60,7 +76,12 @@ class Encoder:
             stores[self._patches_record] = self._store(view, config.blocks_for_patches, is_kept)
         digests = np.asarray(images.digests).tolist()
         missing = {index for index, digest in enumerate(digests) if any(digest not in each for each in stores.values())}
-        encoded = iter(tqdm(self.run(images.select(missing), view), title, len(missing), unit="img", delay=1))
+        if self._elsewhere and len(missing) >= _FEWEST_SENT:
+            fields = np.dtype([field for record in stores for field in record.descr])
+            rows = self._elsewhere.rows(self, images.select(missing), view, fields)
+        else:
+            rows = self.run(images.select(missing), view)
+        encoded = iter(tqdm(rows, title, len(missing), unit="img", delay=1))
         for indices in batched(range(len(images)), RECORDS_A_SHARD):
             wanted = [digests[index] for index in indices]
             stored = {record: store.read(wanted) for record, store in stores.items()}
@@ -70,7 +91,7 @@ class Encoder:
             for index in absent:
                 row = next(encoded if index in missing else damaged)
                 for record in (record for record in stores if digests[index] not in stored[record]):
-                    new[record][digests[index]] = _as_bytes(row, record)
+                    new[record][digests[index]] = as_bytes(row, record)
             arrays: dict[str, np.ndarray] = {}
             for record, store in stores.items():
                 store.write(new[record])
@@ -91,7 +112,7 @@ class Encoder:
 
     def run(self, images: Split, view: str) -> Iterator[EngineOutputs]:
         """Past the store."""
-        start, processor = time.monotonic(), self._processor(view)
+        start, processor = time.monotonic(), self.processor(view)
         if self._decoded and self._decoded.by_digest and self._decoded.processor.settings() == processor.settings():
             images = Split.of(
                 map(self._decoded.by_digest.pop, np.asarray(images.digests).tolist(), images), images.labels
@@ -105,12 +126,12 @@ class Encoder:
     def seconds_per_image(self, images: Split) -> float:
         """On this machine, with decoding."""
         few, processor = images.peek(max(_FEWEST_TIMED, self.engine.batch_size)), self.backbone.image_processor
-        warm_up(self.engine, torch.zeros(2, processor.num_channels, *processor.output_size, dtype=torch.uint8))
+        warm_up(self.engine, np.zeros((2, processor.num_channels, *processor.output_size), np.uint8))
         start = time.monotonic()
         list(self.run(few, "whole"))
         return (time.monotonic() - start) / len(few)
 
-    def _processor(self, view: str) -> VitkitImageProcessor:
+    def processor(self, view: str) -> VitkitImageProcessor:
         processor = self.backbone.image_processor
         if view not in ZOOMS:
             return processor
@@ -120,13 +141,13 @@ class Encoder:
     @cached_property
     def engine(self) -> Engine:
         model = light_copy(self.backbone)
-        return engine_for(model, self.device, self.precision, features_only=True, tokens_before=self._tokens_before)
+        return engine_for(model, str(self.device), self.precision, wanted=self._wanted)
 
     def _store(self, view: str, patch_blocks: Sequence[int] = (), is_kept: bool = True) -> Store:
         """Of the summaries, or of these blocks' patches."""
         config = self.backbone.config
         shaping = [getattr(config, name) for name in (*_SHAPING_OPTIONS, "token_merging", "num_register_tokens")]
-        preprocessing = self._processor(view).settings()
+        preprocessing = self.processor(view).settings()
         identity = [_VERSION, self._weights_digest, [*shaping, *patch_blocks], preprocessing, view, self.precision]
         return Store(
             "patches" if patch_blocks else "features",
@@ -145,5 +166,5 @@ class Encoder:
         return digest.hexdigest()
 
 
-def _as_bytes(row: EngineOutputs, record: np.dtype) -> bytes:
-    return np.array(tuple(getattr(row, name).numpy() for name in record.names or ()), record).tobytes()
+def as_bytes(row: EngineOutputs, record: np.dtype) -> bytes:
+    return np.array(tuple(getattr(row, name) for name in record.names or ()), record).tobytes()

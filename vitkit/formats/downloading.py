@@ -1,18 +1,20 @@
 """Download a backbone. Of SigLIP or CLIP, only the image tower: the text tower is in the same file, and far larger."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff, tqdm
 
 from ..repository import download_fault, expanded, find_file, has_weights, is_lost_connection, read_json
-from ..support.outputs import staged_file
+from ..support.outputs import move, writing
 
 _WHOLE, _TOWER = "model.safetensors", "vitkit_image_tower.safetensors"
 _LENGTH_BYTES = 8  # A safetensors file is its header's length, the header in JSON, and then the tensors.
@@ -29,8 +31,7 @@ def download_weights(source: str | Path, with_text_tower: bool = False) -> bool:
 def image_tower_file(source: str | Path, **hub: Any) -> Path | None:
     """A file with the image tower of a model that has two. None leaves the weights to the ordinary download.
 
-    It lies beside config.json in the Hub client's cache, and so belongs to one commit, is found offline, and is
-    deleted with the rest.
+    It lies beside config.json in the Hub client's cache, and so is found offline, and deleted with the rest.
     """
     config = find_file(source, "config.json", **hub)
     if config is None or read_json(config).get("model_type") not in ("siglip", "clip"):
@@ -44,17 +45,36 @@ def image_tower_file(source: str | Path, **hub: Any) -> Path | None:
 
 
 def _download_tower(repo: str, tower: Path, token: Any) -> None:
+    """It is kept among the blobs by the whole file's ETag, so that a commit with the same weights finds it there."""
     snapshot = tower.parent  # CACHE/models--OWNER--NAME/snapshots/COMMIT
-    lock = snapshot.parents[2] / ".locks" / snapshot.parents[1].name / f"{snapshot.name}.lock"
+    lock, blobs = (
+        snapshot.parents[2] / ".locks" / snapshot.parents[1].name / "tower.lock",
+        snapshot.parents[1] / "blobs",
+    )
     remote = _RemoteFile(hf_hub_url(repo, _WHOLE, revision=snapshot.name), build_hf_headers(token=token))
     try:
         with FileLock(lock):
-            if not tower.is_file() and remote.serves_ranges():  # Another process may just have written it.
-                _copy_tower(remote, tower, repo)
+            if tower.is_file() or not remote.serves_ranges():  # Another process may just have written it.
+                return
+            etag = Path(get_hf_file_metadata(remote.url, token=token).etag or snapshot.name).name
+            if (blobs / etag).is_file():  # Both towers are here.
+                return
+            if not (blob := blobs / f"{etag}.tower").is_file():
+                _copy_tower(remote, blob, repo)
+            _link(tower, blob)
     except Exception as error:
         if not (isinstance(error, HfHubHTTPError) or is_lost_connection(error)):
             raise
         raise OSError(download_fault(repo, _WHOLE, error)) from error
+
+
+def _link(tower: Path, blob: Path) -> None:
+    """As the Hub's client does."""
+    tower.unlink(missing_ok=True)
+    if are_symlinks_supported(blob.parent):
+        tower.symlink_to(os.path.relpath(blob, tower.parent))
+    else:
+        blob.rename(tower)
 
 
 @dataclass(frozen=True)
@@ -90,11 +110,16 @@ def _copy_tower(remote: _RemoteFile, tower: Path, repo: str) -> None:
         header, start, stop = _tower_header(json.loads(remote.read(_LENGTH_BYTES, data)))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise OSError(f"{_WHOLE} of {repo} is damaged, or has no image tower ({error}); choose another model") from None
-    bar = tqdm(desc=f"{repo}, image tower", total=stop - start, unit="B", unit_scale=True)
-    with bar, staged_file(tower) as draft, draft.open("wb") as file:
-        file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-        for piece in remote.pieces(data + start, data + stop):
-            bar.update(file.write(piece))
+    head, draft = len(header).to_bytes(_LENGTH_BYTES, "little") + header, tower.with_name(f"{tower.name}.incomplete")
+    with writing(tower):
+        tower.parent.mkdir(exist_ok=True)
+        with draft.open("ab") as file:  # It goes on from where an earlier try broke off.
+            file.write(head[file.tell() :])
+            done = file.tell() - len(head)
+            with tqdm(desc=f"{repo}, image tower", total=stop - start, initial=done, unit="B", unit_scale=True) as bar:
+                for piece in remote.pieces(data + start + done, data + stop):
+                    bar.update(file.write(piece))
+        move(draft, tower)
 
 
 def _tower_header(tensors: dict[str, Any]) -> tuple[bytes, int, int]:

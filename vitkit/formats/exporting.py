@@ -15,6 +15,7 @@ from ..modeling import ViTForImageClassification
 from ..support.outputs import count_with_folder, output_file, output_folder
 from . import onnx_format, timm_format, transformers_format
 from .destination import model_paths, require_apart
+from .onnx_session import open_session
 from .opening import open_model
 
 _WRITERS = {"timm": timm_format, "transformers": transformers_format}
@@ -73,7 +74,7 @@ def write_graph(
 ) -> float:
     sample = _Sample.of(model)
     file.write_bytes(onnx_format.to_onnx(model, card, with_pooled))
-    session = onnx_format.open_session(file)
+    session = open_session(file)
     batches = [session.run(None, {"pixel_values": batch.numpy()})[0] for batch in sample.pixels.split([1, 4])]
     return sample.difference(torch.cat([torch.from_numpy(batch) for batch in batches]), "onnx")
 

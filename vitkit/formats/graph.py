@@ -1,9 +1,8 @@
 """Write an ONNX graph an operator at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 Value = str  # the name of a tensor in the graph
 _OPSETS = {"": 20, "com.microsoft": 1}  # 20 is the first with a Gelu operator.
@@ -11,12 +10,19 @@ _IR_VERSION = 9
 _FEWEST_WEIGHTS = 4096  # A smaller constant may be a shape or an index, which a runtime needs as it reads the graph.
 
 
+class Node(NamedTuple):
+    operator: str
+    inputs: list[Value]  # "" for one that is left out
+    outputs: list[Value]
+    attributes: dict[str, Any]
+
+
 class Graph:
     def __init__(self) -> None:
-        self._nodes: list[Any] = []
+        self.nodes: list[Node] = []
         self._inputs: dict[Value, tuple[int, ...]] = {}
         self.outputs: dict[Value, tuple[int, ...]] = {}
-        self._constants: dict[Value, np.ndarray] = {}
+        self.constants: dict[Value, np.ndarray] = {}
 
     def input(self, name: str, shape: tuple[int, ...]) -> Value:
         self._inputs[name] = shape
@@ -27,33 +33,31 @@ class Graph:
         self.outputs[name] = shape
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
-        """An input is a value, None for one that is left out, or a constant: a tensor, a float or a list of ints."""
+        """An input is a value, None for one that is left out, or a constant: an array, a float or a list of ints."""
         return self.several(1, operator, *inputs, **attributes)[0]
 
     def several(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[Value]:
-        outputs = [f"{operator}_{len(self._nodes)}_{index}" for index in range(count)]
+        outputs = [f"{operator}_{len(self.nodes)}_{index}" for index in range(count)]
         self._add(operator, list(inputs), outputs, **attributes)
         return outputs
 
     def _add(self, operator: str, inputs: list[Any], outputs: list[Value], **attributes: Any) -> None:
-        from onnx.helper import make_node
-
-        self._nodes.append(make_node(operator, list(map(self._value, inputs)), outputs, **attributes))
+        self.nodes.append(Node(operator, list(map(self._value, inputs)), outputs, attributes))
 
     def _value(self, given: Any) -> Value:
         if given is None or isinstance(given, Value):
             return given or ""
-        name = f"constant_{len(self._constants)}"
-        if isinstance(given, Tensor):
-            self._constants[name] = given.detach().contiguous().numpy()
+        name = f"constant_{len(self.constants)}"
+        if hasattr(given, "shape"):
+            self.constants[name] = np.asarray(given, order="C")
         else:
-            self._constants[name] = np.array(given, np.float32 if isinstance(given, float) else np.int64)
+            self.constants[name] = np.array(given, np.float32 if isinstance(given, float) else np.int64)
         return name
 
     @property
     def weights(self) -> dict[Value, np.ndarray]:
-        """The large constants. They share the memory of the tensors that they came from."""
-        constants = self._constants.items()
+        """The large constants. They share the memory of the arrays that they came from."""
+        constants = self.constants.items()
         return {name: each for name, each in constants if each.dtype == np.float32 and each.size >= _FEWEST_WEIGHTS}
 
     def serialised(
@@ -69,12 +73,13 @@ class Graph:
             return [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
 
         outside = {} if with_weights else {name: each.shape for name, each in self.weights.items()}
-        inside = [numpy_helper.from_array(each, name) for name, each in self._constants.items() if name not in outside]
+        inside = [numpy_helper.from_array(each, name) for name, each in self.constants.items() if name not in outside]
         inputs, outputs = described(self._inputs | outside), described(self.outputs)
-        graph = helper.make_graph(self._nodes, "vitkit", inputs, outputs, inside)
+        nodes = [helper.make_node(node.operator, node.inputs, node.outputs, **node.attributes) for node in self.nodes]
+        graph = helper.make_graph(nodes, "vitkit", inputs, outputs, inside)
         if any_batch:
             graph = self._for_each_image(graph)
-        domains = {node.domain for node in self._nodes}
+        domains = {node.domain for node in nodes}
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items() if domain in domains]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         helper.set_model_props(model, notes or {})

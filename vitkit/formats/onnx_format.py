@@ -1,19 +1,17 @@
 """A model as an ONNX graph: `pixel_values` in, `logits` out."""
 
-import importlib
 import json
 import logging
 import warnings
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from ..network import Network
-from ..support.machine import cores
+from .arrays import NetworkArrays
 from .network_graph import NetworkGraph
-from .runtime import import_onnxruntime
+from .onnx_session import require_onnx
 
 if TYPE_CHECKING:  # Running a graph needs no transformers.
     from ..modeling import ViTForImageClassification
@@ -27,17 +25,6 @@ class _Outputs(nn.Module):
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
         outputs = self.model.outputs(pixel_values)
         return tuple(getattr(outputs, name) for name in self.names)
-
-
-def require_onnx(to_write: bool = True) -> None:
-    try:
-        import_onnxruntime()  # First, so that no exporter imports it with its telemetry on.
-        for module in ("onnx", "onnxscript") if to_write else ():
-            importlib.import_module(module)
-    except ImportError:
-        raise ImportError(
-            "ONNX and int8 need the extra vitkit[onnx]; run `pip install onnx onnxscript onnxruntime`"
-        ) from None
 
 
 def to_onnx(model: "ViTForImageClassification", card: str | None = None, with_pooled: bool = False) -> bytes:
@@ -65,7 +52,7 @@ def to_onnx(model: "ViTForImageClassification", card: str | None = None, with_po
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    program.model.metadata_props.update(_notes(model))
+    program.model.metadata_props.update(notes_of(model))
     program.model.doc_string = card
     return bytes(program.model_proto.SerializeToString())
 
@@ -74,10 +61,7 @@ def to_engine_graph(model: Network) -> bytes:
     """For `OnnxEngine`: one image in, and its `logits` and `pooled` vector out. Layers may be quantised."""
     require_onnx()
     require_one_file(model)
-    network = NetworkGraph(model)
-    network.give_logits()
-    network.give_pooled()
-    return network.graph.serialised(_notes(model))
+    return NetworkGraph(NetworkArrays.of(model)).graph.serialised(notes_of(model))
 
 
 def require_one_file(model: Network) -> None:
@@ -85,7 +69,7 @@ def require_one_file(model: Network) -> None:
         raise NotImplementedError("more than 2 GB of weights in one file")
 
 
-def _notes(model: Network) -> dict[str, str]:
+def notes_of(model: Network) -> dict[str, str]:
     notes = {
         "labels": model.config.labels,
         "problem_type": model.config.problem_type,
@@ -93,15 +77,3 @@ def _notes(model: Network) -> dict[str, str]:
     }
     notes |= {"measured": model.config.measured} if model.config.measured else {}
     return {name: json.dumps(value) for name, value in notes.items()}
-
-
-def open_session(graph: bytes | Path, threads: int = 0) -> Any:
-    require_onnx(to_write=False)
-    onnxruntime = import_onnxruntime()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads or cores(), 3
-    try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors share no base class.
-        name = graph if isinstance(graph, Path) else "the ONNX graph"
-        raise OSError(f"{name} is truncated or damaged ({error}); copy or make it again") from error

@@ -1,16 +1,13 @@
 """The one way to open a model. None of a repository's own code is run.
 
 transformers takes longer to import than everything else, so a whole, ordinary folder of vitkit's opens without it.
+Its settings are read without torch too.
 """
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-import torch
-
 from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
-from ..head import migrate_heads
-from ..network import ACTIVATIONS, Network
 from ..preprocessor import PROCESSOR_FILE, Preprocessor
 from ..repository import ADAPTER_CONFIG, State, expanded, find_file, read_config, read_json, read_tensors
 from ..support.outputs import write_json
@@ -18,12 +15,14 @@ from ..support.ownership import INT8_GRAPH
 
 if TYPE_CHECKING:
     from ..modeling import ViTForImageClassification
+    from ..network import Network
 
 HeadRule = Literal["required", "optional", "unused"]
+_PLAIN_ACTIVATIONS = "gelu", "gelu_pytorch_tanh", "silu"  # The network takes any other from transformers.
 
 
 @overload
-def open_model(source: str | Path, *, head: HeadRule = ...) -> Network: ...
+def open_model(source: str | Path, *, head: HeadRule = ...) -> "Network": ...
 
 
 @overload
@@ -44,7 +43,7 @@ def open_model(
     head: HeadRule = "required",
     allow_pickle: bool = False,
     **changes: Any,
-) -> Network:
+) -> "Network":
     """A folder or Hub id of any format that we read: frozen, in fp32, at its processor's size, any adapter merged.
 
     A checkpoint that does not state its preprocessing is refused. So is one with no head, since a new head answers at
@@ -60,7 +59,9 @@ def open_model(
     return model.requires_grad_(False).eval()
 
 
-def _open_any(source: str | Path, head: HeadRule, allow_pickle: bool, changes: dict[str, Any]) -> Network:
+def _open_any(source: str | Path, head: HeadRule, allow_pickle: bool, changes: dict[str, Any]) -> "Network":
+    import torch
+
     from .registration import ViTForImageClassification
 
     if head == "unused":  # Under other labels, not even an adapter's head has to fit.
@@ -74,8 +75,13 @@ def _open_any(source: str | Path, head: HeadRule, allow_pickle: bool, changes: d
     return model
 
 
-def _open_plain(source: str | Path) -> Network | None:
+def _open_plain(source: str | Path) -> "Network | None":
     """None leaves the folder, and the naming of its faults, to transformers' class."""
+    import torch
+
+    from ..head import migrate_heads
+    from ..network import Network
+
     described = read_plain(source)
     if described is None:
         return None
@@ -91,7 +97,7 @@ def _open_plain(source: str | Path) -> Network | None:
     return model
 
 
-def _shapes(state: State) -> dict[str, torch.Size]:
+def _shapes(state: State) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in state.items()}
 
 
@@ -124,9 +130,9 @@ def read_plain(source: str | Path) -> tuple[Architecture, Preprocessor] | None:
         return None
     try:
         architecture, processor = _SavedArchitecture(settings), Preprocessor.of(preprocessing)
-        is_ordinary = architecture.hidden_act in ACTIVATIONS and processor.num_channels == architecture.num_channels
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
+    is_ordinary = architecture.hidden_act in _PLAIN_ACTIVATIONS and processor.num_channels == architecture.num_channels
     return (architecture, processor) if is_ordinary else None
 
 

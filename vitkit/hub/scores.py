@@ -1,13 +1,12 @@
 """How well a model scored, stored beside its card. run.json has this too, but holds paths, and so stays at home."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..repository import ADAPTER_CONFIG, find_file, read_json, read_tensors
+from ..repository import find_file, read_json
 from ..results.scores import Errors, FalseAlarms, Scores
 from ..support.outputs import write_json
-from ..support.ownership import RUN_FILE, SCORES_FILE, TRAINING_SET, digest
+from ..support.ownership import RUN_FILE, SCORES_FILE, was_trained_further
 from .card_text import Card, card_metadata
 
 _SCORED_ON = {
@@ -86,14 +85,3 @@ def copy_scores(source: str | Path, folder: Path) -> None:
     scores = StoredScores.of_model(source)
     if scores and not was_trained_further(source):
         scores.save(folder)
-
-
-def was_trained_further(source: str | Path) -> bool:
-    """Then the thresholds and scores beside the weights are those of earlier ones."""
-    thresholds = find_file(source, TRAINING_SET)
-    if thresholds is None:
-        return False
-    weights = find_file(source, "model.safetensors")
-    if weights is None or find_file(source, ADAPTER_CONFIG):
-        return True
-    return json.loads(read_tensors(thresholds)["notes"].numpy().tobytes())["weights"] != digest(weights)

@@ -96,6 +96,8 @@ def job_schema(keys: list[str], has_integer_ids: bool) -> "pa.Schema":
 
     if "embedding" in keys:
         answer = {"embedding": pa.list_(pa.float32())}  # Parquet's readers stumble on a null among lists of fixed size.
+    elif "features" in keys:
+        answer = {"features": pa.large_binary()}
     else:
         best = {"label": pa.string(), "score": pa.float32()} | ({"applies": pa.bool_()} if "applies" in keys else {})
         best |= {"value": pa.float64(), "interval": pa.list_(pa.float64())} if "value" in keys else {}

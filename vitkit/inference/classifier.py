@@ -1,15 +1,14 @@
 """Fast prediction."""
 
-import logging
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ..architecture import Architecture
-from ..formats.opening import int8_graph, open_model, optimized_precision, read_architecture, read_processor
+from ..formats.arrays import NetworkArrays
+from ..formats.network_graph import NetworkGraph
 from ..heads.abstainer import Abstainer
 from ..heads.features import LogitsAndPooled
 from ..heads.out_of_distribution import Drift
@@ -17,19 +16,17 @@ from ..heads.predictions import answers_of
 from ..heads.tasks import classification_if_any
 from ..image_reading import ImageError, each_image
 from ..preprocessor import Preprocessor
-from ..repository import expanded
 from ..support.answers import USUAL_TOP_K
-from ..support.machine import fast_half_precision, pick_device
 from .engines import Engine, EngineOutputs
-from .engines.choice import engine_for
-from .engines.onnx_runtime import OnnxEngine
+from .engines.interpreter import FEWEST_COMPILED, NumpyEngine
+from .opened import OpenedModel
 from .streaming import OutputBatch, all_readable, outputs_for, stream_batches, with_progress
 from .training_set import TrainingSet, require_abstainer
 
 if TYPE_CHECKING:
-    from ..data.splits import Split
+    import torch
 
-logger = logging.getLogger("vitkit")
+    from ..data.splits import Split
 
 
 class Classifier:
@@ -42,9 +39,9 @@ class Classifier:
 
     def __init__(
         self,
-        name_or_folder: str | Path,
+        name_or_folder: str | Path | OpenedModel,
         *,
-        device: str | torch.device | None = None,
+        device: "str | torch.device | None" = None,
         batch_size: int | None = None,
         precision: str | None = None,
         compile: bool = False,
@@ -52,40 +49,28 @@ class Classifier:
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        name_or_folder = expanded(name_or_folder)
-        self.source, self._gpu_decode = name_or_folder, gpu_decode
-        self.engine: Engine
-        self.config: Architecture
-        self.processor: Preprocessor
-        chosen = optimized_precision(name_or_folder)
-        if (precision or chosen) == "int8":
-            self._open_graph(device, batch_size, compile)
-        else:
-            self._open_model(pick_device(device), precision, chosen, batch_size, compile)
-        if gpu_decode and self.engine.device.type != "cuda":
-            raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
+        model = name_or_folder if isinstance(name_or_folder, OpenedModel) else OpenedModel.of(name_or_folder, precision)
+        self.source, self._gpu_decode, self._batch_size = model.source, gpu_decode, batch_size
+        self.config: Architecture = model.weights.config
+        self.processor: Preprocessor = model.weights.image_processor
         self.labels: list[str] = self.config.labels
         self.task = classification_if_any(self.config)
         self.channels = self.processor.num_channels
+        self._open_engine: Callable[[], Engine] = partial(model.engine, device, compile, batch_size)
+        self._for_few: Engine | None = None  # It spares a few images the start of the other.
+        self._images_seen = 0
+        is_usual = model.precision == "fp32" and device in (None, "cpu") and not (compile or gpu_decode)
+        if is_usual and isinstance(model.weights, NetworkArrays):
+            self._for_few = NumpyEngine(NetworkGraph(model.weights).graph, self.processor, batch_size)
+        elif not self.engine.device.startswith("cuda") and gpu_decode:  # Any other fault in the options shows too.
+            raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
 
-    def _open_graph(self, device: str | torch.device | None, batch_size: int | None, compile: bool) -> None:
-        source, graph = self.source, int8_graph(self.source)
-        if pick_device(device or "cpu").type != "cpu":
-            raise ValueError(f"{source} is int8, which runs on the CPU; use that, or --precision bf16")
-        if compile:
-            logger.warning(f"{source} is int8, which ONNX Runtime runs, so --compile has no effect")
-        self.config, self.processor = read_architecture(source), read_processor(source)
-        self.engine = OnnxEngine(graph, self.processor, batch_size)
-
-    def _open_model(
-        self, device: torch.device, asked: str | None, chosen: str, batch_size: int | None, compile: bool
-    ) -> None:
-        if asked is None and chosen == "bf16" and not fast_half_precision(device):
-            logger.info(f"{self.source} was optimised for bf16, which this device lacks; computing in fp32")
-            chosen = "fp32"
-        model = open_model(self.source)
-        self.config, self.processor = model.config, model.image_processor
-        self.engine = engine_for(model, device, asked or chosen, compile, batch_size)
+    @cached_property
+    def engine(self) -> Engine:
+        """The one for many images."""
+        engine, self._for_few = self._open_engine(), None
+        self._open_engine = lambda: engine  # This lets go of the weights, which a GPU no longer needs.
+        return engine
 
     @cached_property
     def training_set(self) -> TrainingSet | None:
@@ -103,14 +88,24 @@ class Classifier:
         With `abstain`, each answer is {"predictions": that list, "status": "sure", "unsure" or "unknown"}.
         """
         answers = []
-        for _, answer in self.stream(images, top_k, abstain):
+        for _, answer in self._answered(self.batches(each_image(images)), top_k, abstain):
             if isinstance(answer, ImageError):
                 raise answer
             answers.append(answer)
         return answers
 
     def stream(self, images: Any, top_k: int = USUAL_TOP_K, abstain: bool = False) -> Iterator[tuple[Any, Any]]:
-        """Yield (image, its answer or its error) in order, holding only a few batches at a time."""
+        """Yield (image, its answer or its error) in order, holding only a few batches at a time.
+
+        A source with no length, such as a camera's generator, is live: each image is answered before the next is taken.
+        With a `batch_size`, it is read ahead as a list is, which is faster.
+        """
+        images = each_image(images)
+        is_live = not isinstance(images, Sized) and self._batch_size is None
+        batches = chain.from_iterable(self.batches([image]) for image in images) if is_live else self.batches(images)
+        return self._answered(batches, top_k, abstain)
+
+    def _answered(self, batches: Iterable[OutputBatch], top_k: int, abstain: bool) -> Iterator[tuple[Any, Any]]:
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
         abstainer = (self.abstainer or require_abstainer(self.source)) if abstain else None
@@ -118,21 +113,25 @@ class Classifier:
         def answer(outputs: EngineOutputs) -> list[Any]:
             return [each if abstain else each["predictions"] for each in self.answers(outputs, top_k, abstainer)]
 
-        for batch in self.batches(each_image(images)):
+        for batch in batches:
             yield from zip(batch.sources, batch.results(answer), strict=True)
 
     def batches(self, images: Iterable[Any]) -> Iterator[OutputBatch]:
-        return stream_batches(self.engine, self.processor, images, self._gpu_decode)
+        images = iter(images)
+        first = list(islice(images, FEWEST_COMPILED if self._for_few else 0))
+        self._images_seen += len(first)
+        engine = (self._images_seen < FEWEST_COMPILED and self._for_few) or self.engine
+        yield from stream_batches(engine, self.processor, chain(first, images), self._gpu_decode)
 
     def answers(
         self, outputs: EngineOutputs, top_k: int, abstainer: Abstainer | None, drift: Drift | None = None
     ) -> list[dict[str, Any]]:
         """Each image's "predictions" and any value, and with an abstainer its "status"."""
-        logits = outputs.logits.numpy()
+        logits = outputs.logits
         answers = answers_of(logits, self.labels, self.config.problem_type, self.config.quantity, top_k)
         if abstainer is None:
             return answers
-        statuses = abstainer.statuses(logits, outputs.pooled.numpy(), drift)
+        statuses = abstainer.statuses(logits, outputs.pooled, drift)
         return [each | {"status": status} for each, status in zip(answers, statuses, strict=True)]
 
     def outputs(self, split: "Split", title: str) -> Iterator[EngineOutputs]:

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 from ..data.inputs import Input
 from ..formats.opening import open_model, optimized_precision, read_architecture
@@ -13,12 +13,10 @@ from ..heads.abstainer import Abstainer
 from ..heads.out_of_distribution import Drift
 from ..heads.tasks import classification_if_any
 from ..image_reading import ImageError, image_name
-from ..preprocessor import Preprocessor
 from ..support.answers import Answer
-from ..support.machine import pick_device
 from .classifier import Classifier
 from .engines import Engine
-from .engines.choice import engine_for
+from .opened import OpenedModel
 from .streaming import stream_batches
 from .training_set import abstainer_of, require_abstainer
 
@@ -44,7 +42,7 @@ class Answered(NamedTuple):
 
 @dataclass(frozen=True)
 class Driver(ABC):
-    """It opens its model when it is first run, so until then it can be sent to the workers of a cluster."""
+    """It opens its model when it is first run."""
 
     model: str
     speed: dict[str, Any]  # keywords of `Classifier`
@@ -61,6 +59,12 @@ class Driver(ABC):
         for outcomes in self._outcomes(images(), drift):
             yield [Answered(waiting.popleft(), each) for each in outcomes]
 
+    def portable(self, device: str) -> Self:
+        """A copy for the workers of a cluster, which has read all that it needs."""
+        copy = replace(self, speed=self.speed | {"device": device})
+        copy._read_model()
+        return copy
+
     @property
     @abstractmethod
     def keys(self) -> list[str]:
@@ -69,6 +73,9 @@ class Driver(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Beside the model, all that changes the answers."""
+
+    @abstractmethod
+    def _read_model(self) -> object: ...
 
     @abstractmethod
     def _outcomes(self, images: Iterable[Any], drift: Drift | None) -> Iterator[list[Outcome]]: ...
@@ -80,8 +87,17 @@ class Predictor(Driver):
     abstain: bool | None  # None: if the model can
 
     @cached_property
+    def _opened(self) -> OpenedModel:
+        return OpenedModel.of(self.model, self.speed.get("precision"))
+
+    def _read_model(self) -> object:
+        return self._opened, self.abstainer, self.keys
+
+    @cached_property
     def classifier(self) -> Classifier:
-        return Classifier(self.model, **self.speed)
+        classifier = Classifier(self._opened, **self.speed)
+        vars(self).pop("_opened")  # Its engine keeps what it needs of the weights.
+        return classifier
 
     @cached_property
     def abstainer(self) -> Abstainer | None:
@@ -121,11 +137,19 @@ class Embedder(Driver):
         return {"the command": "embed", "--precision": self.speed.get("precision", "fp32")}
 
     @cached_property
-    def _opened(self) -> tuple[Engine, Preprocessor]:
-        model = open_model(self.model, head="unused")
-        options = {name: value for name, value in self.speed.items() if name not in ("device", "gpu_decode")}
-        return engine_for(model, pick_device(self.speed.get("device")), **options), model.image_processor
+    def _opened(self) -> OpenedModel:
+        return OpenedModel(self.model, open_model(self.model, head="unused"), self.speed.get("precision") or "fp32")
+
+    def _read_model(self) -> object:
+        return self._opened, self.width
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return self._opened.engine(
+            self.speed.get("device"), self.speed.get("compile", False), self.speed.get("batch_size")
+        )
 
     def _outcomes(self, images: Iterable[Any], drift: Drift | None) -> Iterator[list[Outcome]]:
-        for batch in stream_batches(*self._opened, images, self.speed.get("gpu_decode", False)):
-            yield batch.results(lambda outputs: [{"embedding": row} for row in outputs.pooled[:, : self.width].numpy()])
+        processor = self._opened.weights.image_processor
+        for batch in stream_batches(self._engine, processor, images, self.speed.get("gpu_decode", False)):
+            yield batch.results(lambda outputs: [{"embedding": row} for row in outputs.pooled[:, : self.width]])

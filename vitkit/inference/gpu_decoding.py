@@ -35,7 +35,7 @@ def _jpeg_decoder() -> Callable[..., Any]:
 
 
 class DeviceDecoder:
-    def __init__(self, processor: Preprocessor, device: torch.device) -> None:
+    def __init__(self, processor: Preprocessor, device: str) -> None:
         if processor.num_channels != 3 or processor.resample not in _MODES:
             raise ValueError("--gpu-decode needs an RGB model with bilinear or bicubic resizing; drop the flag")
         self.processor, self.device, self.trusted = processor, device, True
@@ -74,6 +74,10 @@ class DeviceDecoder:
                 )
                 self.trusted = False
         return pixels if self.trusted else None
+
+    def stack(self, images: list[Any]) -> Any:
+        """Its own pixels and the reader's, as a batch on the device."""
+        return torch.stack([torch.as_tensor(image, device=self.device) for image in images])
 
     def _resize(self, image: Tensor) -> Tensor:
         (width, height), (left, top, right, bottom) = self.processor.geometry(image.shape[2], image.shape[1])

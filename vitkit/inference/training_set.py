@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors.numpy import save_file
 
 from ..formats.opening import open_model, read_architecture
@@ -14,10 +13,8 @@ from ..heads.abstainer import Abstainer
 from ..heads.class_means import FEWEST_IN_A_MEAN, ClassMeans, KnownRegion
 from ..heads.out_of_distribution import OutOfDistribution
 from ..heads.tasks import Classification, classification_if_any, classification_of
-from ..hub.scores import was_trained_further
 from ..repository import find_file, read_tensors
-from ..support.ownership import TRAINING_SET, digest
-from ..vit import pair
+from ..support.ownership import TRAINING_SET, digest, was_trained_further
 
 # Each attribute of an `OutOfDistribution`, and its tensor
 _DETECTOR = {name: f"habits.{name}" for name in ("heights", "usual", "counts", "weights", "centre")}
@@ -82,7 +79,7 @@ class TrainingSet:
         if file is None or weights is None:
             raise NoTrainingSet(f"{source} lacks {TRAINING_SET}, which holds the thresholds for abstaining")
         try:
-            tensors = {name: each.numpy().copy() for name, each in read_tensors(file).items()}
+            tensors = read_tensors(file, as_arrays=True)
             notes = json.loads(tensors["notes"].tobytes())
             if not was_trained_further(source):
                 abstainer = _abstainer_in(tensors, notes, source) if "vectors" in tensors else None
@@ -172,10 +169,11 @@ def _migrated_region(
     return _RegionAroundPhotos(means, max(region.radius, radius), photos=KnownRegion(vectors, radius))
 
 
-@torch.no_grad()
 def _answered_classes(vectors: np.ndarray, source: str | Path, task: Classification) -> list[Any]:
     """The vectors were stored with no labels, and without their length, which a final norm makes alike for all."""
+    import torch
+
     model = open_model(source)
-    blank = model.outputs(torch.zeros(1, model.config.num_channels, *pair(model.config.image_size))).pooled
+    blank = model.outputs(torch.zeros(1, model.config.num_channels, *model.image_processor.output_size)).pooled
     logits = model.plain_logits(torch.from_numpy(vectors) * blank.norm())
     return [()] * len(vectors) if logits is None else task.answers(logits.numpy(), model.config.labels)

@@ -8,10 +8,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ..data.inputs import Input, Roles, Shard
 from ..data.inputs.shards import ShardReader
+from ..support.buckets import AnyPath, BucketPath, is_in_bucket
 from ..support.text import valid_unicode
 from .ranges import Range
 
@@ -19,6 +20,32 @@ _LINES_A_MARK = 1024
 Line = dict[str, Any]
 Lines = Iterator[Line]
 Key = tuple[str | None, Any]  # a table and a row, or None and a file's id
+
+
+class ShardRows(NamedTuple):
+    shard: Shard
+    start: int
+    stop: int
+
+
+class RowReader:
+    """It keeps the last shard open, since the next rows tend to go on in it."""
+
+    _reader: ShardReader | None = None
+
+    def reader(self, shard: Shard) -> ShardReader:
+        if self._reader is None or self._reader.shard != shard:
+            self._reader = ShardReader(shard)
+        return self._reader
+
+    def inputs(self, entries: Iterable[tuple[int, Input | ShardRows]]) -> Iterator[tuple[int, Input]]:
+        """Each with its position."""
+        for position, entry in entries:
+            if isinstance(entry, Input):
+                yield position, entry
+                continue
+            for each in self.reader(entry.shard).inputs(entry.start, entry.stop):
+                yield position + (each.row or 0) - entry.shard.first_row - entry.start, each
 
 
 @dataclass
@@ -29,7 +56,7 @@ class Listing:
     has_integer_ids: bool = True
     vacant: list[Range] = field(default_factory=list)  # positions that no input has
     _marks: list[tuple[int, int]] = field(default_factory=list)  # a line's position and offset
-    _shard: ShardReader | None = None  # the last one read, since the next range tends to go on in it
+    rows: RowReader = field(default_factory=RowReader)
 
     def write(self, entries: Iterable[Input | Shard], arranged: Callable[[Lines], Lines]) -> None:
         with self.file.open("wb") as file, self.held.open("wb") as images:
@@ -44,12 +71,12 @@ class Listing:
                     self.has_integer_ids &= line.get("has_integer_ids", _fits_int64(line.get("id")))
                 self.count += size_of(line)
 
-    def inputs(self, start: int, stop: int) -> Iterator[tuple[int, Input]]:
-        """Each with its position."""
+    def entries(self, start: int, stop: int) -> Iterator[tuple[int, Input | ShardRows]]:
+        """Each with its first position."""
         for position, line in self._lines(start, stop):
             if "rows" in line:
-                rows = self._rows(line, max(start - position, 0), min(stop - position, size_of(line)))
-                yield from ((position + row, each) for row, each in rows)
+                shard, skipped = Shard(**line)._replace(roles=Roles(*line["roles"])), max(start - position, 0)
+                yield position + skipped, ShardRows(shard, skipped, min(stop - position, shard.rows))
             else:
                 yield position, self._input(line)
 
@@ -64,21 +91,16 @@ class Listing:
             if position + size_of(line) > start:
                 yield position, line
 
-    def _rows(self, line: Line, start: int, stop: int) -> Iterator[tuple[int, Input]]:
-        shard = Shard(**line)._replace(roles=Roles(*line["roles"]))
-        if self._shard is None or self._shard.shard != shard:
-            self._shard = ShardReader(shard)
-        return (((each.row or 0) - shard.first_row, each) for each in self._shard.inputs(start, stop))
-
     def _input(self, line: Line) -> Input:
         if "held" not in line:
-            return Input(image=line.pop("path", None), **line)
+            path = line.pop("path", None)
+            return Input(image=BucketPath(path) if is_in_bucket(path) else path, **line)
         with self.held.open("rb") as images:  # This run wrote it.
             images.seek(line.pop("held"))
             return Input(image=pickle.load(images), **line)
 
 
-def read_lines(file: Path, position: int = 0, offset: int = 0) -> Iterator[tuple[int, Line]]:
+def read_lines(file: AnyPath, position: int = 0, offset: int = 0) -> Iterator[tuple[int, Line]]:
     """Each with its first position."""
     with file.open("rb") as lines:
         lines.seek(offset)
@@ -115,8 +137,8 @@ def _input_line(each: Input, images: IO[bytes]) -> Line:
     image = line.pop("image")
     if image is None:
         return line
-    if isinstance(image, str):
-        return line | _file_cells(image, each.stamp)
+    if isinstance(image, str | BucketPath):
+        return line | _file_cells(str(image), each.stamp)
     content, offset = pickle.dumps(image.read() if hasattr(image, "read") else image), images.tell()
     images.write(content)
     return line | {"held": offset, "stamp": hashlib.sha256(content).hexdigest()}
@@ -124,11 +146,16 @@ def _input_line(each: Input, images: IO[bytes]) -> Line:
 
 def _file_cells(path: str, stamp: str | None) -> dict[str, Any]:
     """A worker has another working folder."""
-    if path.startswith("hf://"):
+    if path.startswith("hf://") or is_in_bucket(path):
         return {"path": path, "stamp": stamp}
+    found = file_stamp(path)
+    return {"path": os.path.join(os.getcwd(), path), "stamp": found and (stamp or found)}  # noqa: PTH109, PTH118
+
+
+def file_stamp(path: str) -> str | None:
+    """None if this machine has no such file."""
     try:
         status = os.stat(path)  # noqa: PTH116  (pathlib is slow, on every file)
-        stamp = stamp or f"{status.st_size} {status.st_mtime_ns}"
     except OSError:
-        stamp = None
-    return {"path": os.path.join(os.getcwd(), path), "stamp": stamp}  # noqa: PTH109, PTH118
+        return None
+    return f"{status.st_size} {status.st_mtime_ns}"

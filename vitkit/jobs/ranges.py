@@ -32,6 +32,20 @@ def without(ranges: Iterable[Range], positions: Sequence[int]) -> list[Range]:
     return [(start, stop) for start, stop in result if start < stop]
 
 
+def pieces(ranges: Iterable[Range], size: int) -> Iterator[list[Range]]:
+    """With `size` positions in each but the last."""
+    piece, room = list[Range](), size
+    for start, stop in ranges:
+        while stop - start >= room:
+            yield [*piece, (start, start + room)]
+            piece, start, room = [], start + room, size
+        if start < stop:
+            piece.append((start, stop))
+            room -= stop - start
+    if piece:
+        yield piece
+
+
 def overlaps(ranges: Sequence[Range], start: int, stop: int) -> bool:
     before = bisect_left(ranges, stop, key=lambda each: each[0])
     return before > 0 and ranges[before - 1][1] > start

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..repository import ADAPTER_CONFIG, SHIPPED, find_file
+from ..support.buckets import AnyPath
 from ..support.ownership import CARD, JOB_RECORD, RECEIPT, RUN_FILE, SEARCH_RECORD, digest, model_files
 from ..support.text import valid_unicode
 from .folder import FORMAT_VERSION, LISTING
@@ -23,14 +24,14 @@ logger = logging.getLogger("vitkit")
 
 @dataclass(frozen=True)
 class EarlierRun:
-    folder: Path
+    folder: AnyPath
     answered: list[Range] = field(default_factory=list)
     had_integer_ids: bool = False
     failed: Collection[Key] = ()
     failed_positions: list[int] = field(default_factory=list)
 
     @classmethod
-    def of(cls, folder: Path, record: dict[str, Any]) -> "EarlierRun":
+    def of(cls, folder: AnyPath, record: dict[str, Any]) -> "EarlierRun":
         """It must be the job that `record` describes."""
         done = Tally(part_files(folder)).ranges
         if not done:
@@ -100,7 +101,7 @@ def model_identity(model: str) -> dict[str, str]:
     return {"repository": model, "commit": config.parent.name if config else ""}
 
 
-def _positions(listing: Path, keys: Collection[Key], end: int) -> Iterator[int]:
+def _positions(listing: AnyPath, keys: Collection[Key], end: int) -> Iterator[int]:
     """Of the inputs with these keys, in order. The listing must reach `end`."""
     rows_of = defaultdict(list)
     for source, row in keys:

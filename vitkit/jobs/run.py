@@ -5,16 +5,16 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from ..data.inputs.sources import Inputs
 from ..heads.out_of_distribution import Drift
 from ..inference.drivers import Driver
+from ..support.buckets import AnyPath
 from ..support.outputs import writing
-from . import cluster
-from .folder import FORMAT_VERSION, claimed
+from .cluster import joined_cluster
+from .folder import FORMAT_VERSION, JobFolder, claimed
 from .listing import Listing
 from .parts import Chunk, PartWriter, Tally, part_files
 from .ranges import Range, gaps, joined, total
@@ -31,11 +31,11 @@ class JobCounts:
     kept: int  # from an earlier run
     unreadable: int
     parts: int
-    output: Path
+    output: AnyPath
 
 
 def run_job(
-    driver: Driver, inputs: Inputs, output: Path, resume: bool, overwrite: bool, address: str | None
+    driver: Driver, inputs: Inputs, output: AnyPath, resume: bool, overwrite: bool, address: str | None
 ) -> tuple[JobCounts, Drift]:
     if address:
         require_reachable(address)
@@ -44,7 +44,7 @@ def run_job(
         record = {"format_version": FORMAT_VERSION, "settings": settings, "model": model}
         earlier = EarlierRun.of(folder.path, record) if resume else EarlierRun(folder.path)
         listing = Listing(folder.draft("inputs"), folder.draft("images"))
-        with writing(output):
+        with writing(folder.scratch):
             listing.write(tqdm(inputs.entries(), "listing", unit="file", leave=False, delay=2), earlier.arranged)
         earlier.compare(listing)
         record |= {"model_name": driver.model, "integer_ids": listing.has_integer_ids}
@@ -63,12 +63,12 @@ def run_job(
                 kept = tally.count
             if kept:
                 logger.info(f"{kept:,} images in {output} are done already")
-            _write(chain(waiting, chunks), folder.path, tally, listing.count)
+            _write(chain(waiting, chunks), folder, tally, listing.count)
         if missing := _missing(tally.ranges, listing):
             first_missing = listing.line_at(missing[0][0])["name"]
             raise OSError(
                 f"{total(missing):,} images, such as {first_missing}, were out of reach, so {output} "
-                "is not complete; check their drive, and run the command with --resume"
+                "is not complete; check their drive or store, and run the command with --resume"
             )
         folder.finish()
     inputs.report_passed_over()
@@ -85,13 +85,15 @@ def _chunks(
     driver: Driver, listing: Listing, missing: list[Range], address: str | None
 ) -> Generator[Chunk, None, None]:
     if address and missing:
-        yield from cluster.chunks(address, driver, listing, missing)
+        device = driver.speed.get("device") or ("cpu" if driver.settings()["--precision"] == "int8" else None)
+        with joined_cluster(address, device) as cluster:
+            yield from cluster.chunks(driver, listing, missing)
         return
     for gap in missing:
-        yield from chunks_of(driver, listing, *gap)
+        yield from chunks_of(driver, listing.rows.inputs(listing.entries(*gap)), listing.has_integer_ids, *gap)
 
 
-def _first_answers(chunks: Iterator[Chunk], output: Path) -> tuple[Chunk, list[Chunk]]:
+def _first_answers(chunks: Iterator[Chunk], output: AnyPath) -> tuple[Chunk, list[Chunk]]:
     """The first chunk that holds more than errors, and those before it."""
     failed: list[Chunk] = []
     for chunk in chunks:
@@ -101,8 +103,8 @@ def _first_answers(chunks: Iterator[Chunk], output: Path) -> tuple[Chunk, list[C
     raise ValueError(f"no image could be read, so {output} was left as it was; check the data")
 
 
-def _write(chunks: Iterator[Chunk], output: Path, tally: Tally, count: int) -> None:
-    writer, done = PartWriter(output, tally.count), total(tally.ranges)
+def _write(chunks: Iterator[Chunk], folder: JobFolder, tally: Tally, count: int) -> None:
+    writer, done = PartWriter(folder.path, tally.count, folder.require_ours), total(tally.ranges)
     with tqdm(desc="answering", total=count, initial=done, unit="img", leave=False, delay=2) as bar:
         for chunk in _saving_on_failure(chunks, writer):
             tally.add(chunk)

@@ -1,24 +1,26 @@
 """Answer a range of a listing. The single process and each worker of a cluster run this same code."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..data.inputs import Input
 from ..heads.out_of_distribution import Drift
 from ..image_reading import UnreachableImage
 from ..inference.answer_files import arrow_table, job_schema
 from ..inference.drivers import Answered, Driver
-from .listing import Listing
+from ..support.buckets import BucketPath
 from .parts import Chunk
 from .ranges import without
 
 
-def chunks_of(driver: Driver, listing: Listing, start: int, stop: int) -> Iterator[Chunk]:
+def chunks_of(
+    driver: Driver, placed_inputs: Iterable[tuple[int, Input]], has_integer_ids: bool, start: int, stop: int
+) -> Iterator[Chunk]:
     """One for each batch. They cover the range, but for listed files that are out of reach by now."""
-    schema, drift, positions = job_schema(driver.keys, listing.has_integer_ids), Drift(), deque[int]()
+    schema, drift, positions = job_schema(driver.keys, has_integer_ids), Drift(), deque[int]()
 
     def inputs() -> Iterator[Input]:
-        for position, each in listing.inputs(start, stop):
+        for position, each in placed_inputs:
             positions.append(position)
             yield each
 
@@ -34,5 +36,5 @@ def chunks_of(driver: Driver, listing: Listing, start: int, stop: int) -> Iterat
 
 
 def _is_out_of_reach(answered: Answered) -> bool:
-    was_there = isinstance(answered.input.image, str) and answered.input.stamp is not None
+    was_there = isinstance(answered.input.image, str | BucketPath) and answered.input.stamp is not None
     return was_there and isinstance(answered.outcome, UnreachableImage)

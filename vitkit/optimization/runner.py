@@ -8,22 +8,21 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..data.splits import Split
 from ..formats.network_graph import ACTIVATIONS
-from ..formats.onnx_format import require_onnx, to_engine_graph
+from ..formats.onnx_format import to_engine_graph
+from ..formats.onnx_session import require_onnx
 from ..heads.features import LogitsAndPooled
 from ..inference.engines import Engine
 from ..inference.engines.choice import engine_for, warm_up
 from ..inference.engines.fp8 import has_fp8
 from ..inference.engines.layers import light_copy
 from ..inference.engines.onnx_runtime import OnnxEngine
-from ..inference.engines.workers import worker_count
 from ..inference.streaming import outputs_for
 from ..modeling import ViTForImageClassification
 from ..results.optimization import Timing
-from ..support.machine import fast_half_precision, map_ahead
+from ..support.machine import computing_cores, fast_half_precision, map_ahead
 from .int8 import CALIBRATION_IMAGES, to_int8
 
 _ROUNDS, _LEAST_SECONDS, _NOISE = 3, 0.25, 1.03
@@ -55,20 +54,22 @@ class Runner:
     images: Split  # to calibrate and time it on
 
     @cached_property
-    def _pixels(self) -> Tensor:
+    def _pixels(self) -> np.ndarray:
         few = self.images.peek(CALIBRATION_IMAGES)
-        return torch.from_numpy(np.stack(list(map_ahead(self.model.image_processor.pixels, few))))
+        return np.stack(list(map_ahead(self.model.image_processor.pixels, few)))
 
     @cached_property
     def int8_graph(self) -> bytes:
-        return to_engine_graph(to_int8(self.model, self.model.image_processor.standardize(self._pixels)))
+        return to_engine_graph(
+            to_int8(self.model, self.model.image_processor.standardize(torch.from_numpy(self._pixels)))
+        )
 
     @cached_property
     def engine(self) -> Engine:
         if self.precision == "int8":
             engine: Engine = OnnxEngine(self.int8_graph, self.model.image_processor)
         else:
-            engine = engine_for(light_copy(self.model), self.device, self.precision)
+            engine = engine_for(light_copy(self.model), str(self.device), self.precision)
         warm_up(engine, self._pixels[:2])
         return engine
 
@@ -77,8 +78,8 @@ class Runner:
 
     def rate(self) -> float:
         """Images a second. A CPU is at work with an image a core, and a longer turn would tell little more."""
-        size = min(self.engine.batch_size, worker_count()) if self.device.type == "cpu" else self.engine.batch_size
-        batch = self._pixels[torch.arange(size) % len(self._pixels)]
+        size = min(self.engine.batch_size, computing_cores()) if self.device.type == "cpu" else self.engine.batch_size
+        batch = self._pixels[np.arange(size) % len(self._pixels)]
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < _LEAST_SECONDS:
             self.engine(batch)

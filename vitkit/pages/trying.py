@@ -8,12 +8,12 @@ from ..architecture import PRECISION_KEY, problem_type_of
 from ..data.files import IMAGE_SUFFIXES, LITTER
 from ..formats.opening import read_architecture
 from ..heads.tasks import MULTI_LABEL, classification_if_any
-from ..hub.scores import StoredScores, was_trained_further
+from ..hub.scores import StoredScores
 from ..repository import ADAPTER_CONFIG, TRAINING_SET, find_file, read_config, read_json, read_tensors
 from ..results.scores import wilson_interval
 from ..support.answers import USUAL_TOP_K
 from ..support.image_files import UNSUPPORTED_SUFFIXES
-from ..support.ownership import SEARCH_RECORD
+from ..support.ownership import SEARCH_RECORD, was_trained_further
 
 # By the `judged_on` of optimized.json
 _JUDGING_PHOTOS = {

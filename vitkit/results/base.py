@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+from ..support.buckets import AnyPath
 from ..support.text import first_few, html_table, printable
 from .scores import Errors, Scores
 from .serialising import INLINE, to_dict
@@ -14,7 +14,7 @@ from .serialising import INLINE, to_dict
 class Result:
     """`metrics` is what the command prints with --json."""
 
-    output: Path | None = field(default=None, kw_only=True)  # the folder or file that it wrote
+    output: AnyPath | None = field(default=None, kw_only=True)  # the folder or file that it wrote
 
     @cached_property
     def metrics(self) -> dict[str, Any]:

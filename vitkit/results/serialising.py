@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any, TypeVar
+
+from ..support.buckets import AnyPath
 
 T = TypeVar("T")
 INLINE = {"prefix": ""}  # the metadata of a field that holds a dataclass, whose keys go among those of its owner
@@ -33,6 +34,6 @@ def _plain(value: Any) -> Any:
         return {name: _plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    if isinstance(value, Path):
+    if isinstance(value, AnyPath):
         return str(value)
     return to_dict(value) if is_dataclass(value) else value

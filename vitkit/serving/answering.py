@@ -47,7 +47,7 @@ class Answerer:
         predictions = [each | {"status": answer.get("status")} for each in answer["predictions"]]
         if parameters.function_to_apply is None:
             return predictions
-        scores = SCORE_FUNCTIONS[parameters.function_to_apply](np.sort(outputs.logits.numpy()[0])[::-1])
+        scores = SCORE_FUNCTIONS[parameters.function_to_apply](np.sort(outputs.logits[0])[::-1])
         return [each | {"score": score} for each, score in zip(predictions, scores.tolist(), strict=False)]
 
     async def preview(self, image: bytes) -> bytes:

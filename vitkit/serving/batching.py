@@ -6,18 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ..inference.classifier import Classifier
 from ..inference.engines import EngineOutputs
 from ..inference.engines.choice import warm_up
-from ..inference.engines.workers import worker_count
-from ..support.machine import cores
+from ..support.machine import computing_cores, cores
 
 T = TypeVar("T")
 _Place = tuple[asyncio.Future[EngineOutputs], int]  # a batch that has started, and an image's row in it
-_Waiting = tuple[Tensor, asyncio.Future[_Place]]
+_Waiting = tuple[np.ndarray, asyncio.Future[_Place]]
 _LINGER_SECONDS = 0.02  # how long an idle engine waits for images that are being decoded
 
 
@@ -26,15 +24,15 @@ class Batcher:
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
-        is_cpu = classifier.engine.device.type == "cpu"
+        is_cpu = classifier.engine.device == "cpu"
         # On a CPU each core takes its own images. A core that ends its part of one batch goes on with a second.
-        self._cores, self._most_running = (worker_count(), 2) if is_cpu else (1, 1)
+        self._cores, self._most_running = (computing_cores(), 2) if is_cpu else (1, 1)
         self._decoders = ThreadPoolExecutor(min(cores(), 16))
         self._runners = ThreadPoolExecutor(self._most_running)
         self._waiting: deque[_Waiting] = deque()
         self._running = self._decoding = 0
         shape = classifier.channels, *classifier.processor.output_size
-        warm_up(classifier.engine, torch.zeros(self._cores, *shape, dtype=torch.uint8))
+        warm_up(classifier.engine, np.zeros((self._cores, *shape), np.uint8))
 
     async def outputs(self, image: bytes) -> EngineOutputs:
         """As a batch of one. An unreadable image raises ImageError, and one whose request is cancelled is not run."""
@@ -45,7 +43,7 @@ class Batcher:
         finally:
             self._decoding -= 1
         started: asyncio.Future[_Place] = loop.create_future()
-        self._waiting.append((torch.from_numpy(pixels), started))
+        self._waiting.append((pixels, started))
         self._start_batches(may_linger=self._decoding > 0)
         loop.call_later(_LINGER_SECONDS, self._start_batches)
         batch, row = await started
@@ -76,7 +74,7 @@ class Batcher:
 
     def _start(self, waiting: list[_Waiting]) -> None:
         images = [image for image, _ in waiting]
-        batch = asyncio.wrap_future(self._runners.submit(lambda: self._classifier.engine(torch.stack(images))))
+        batch = asyncio.wrap_future(self._runners.submit(lambda: self._classifier.engine(np.stack(images))))
         batch.add_done_callback(self._go_on)
         self._running += 1
         for row, (_, started) in enumerate(waiting):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from .machine import keep_threads_to_cores
+from .machine import keep_threads_to_cores, loaded_torch
 
 
 @contextmanager
@@ -16,7 +16,8 @@ def global_state_kept(uses_torch: bool = True) -> Iterator[None]:
     with ExitStack() as restoring:
         restoring.callback(_restore, os.environ, dict(os.environ))  # First, since some imports change it.
         restoring.callback(random.setstate, random.getstate())
-        if not uses_torch:
+        if not (uses_torch or loaded_torch()):
+            keep_threads_to_cores()
             yield
             return
         import numpy as np

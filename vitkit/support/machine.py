@@ -1,13 +1,13 @@
 """What this machine offers: a device, cores, memory, and threads that work ahead."""
 
 import ctypes
-import gc
 import importlib.util
 import logging
 import math
 import os
 import platform
 import re
+import runpy
 import shutil
 import sys
 from collections import deque
@@ -17,7 +17,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 
@@ -75,11 +75,28 @@ def _file_cache_bytes(group: Path, prefix: str) -> int:
     return sum(map(int, re.findall(rf"^{prefix}(?:in)?active_file (\d+)", text, re.MULTILINE)))
 
 
-def keep_threads_to_cores() -> None:
-    import torch
+def loaded_torch() -> Any:
+    """None if nothing has imported it."""
+    return sys.modules.get("torch")
 
-    if torch.get_num_threads() > cores():
-        torch.set_num_threads(cores())
+
+def computing_cores() -> int:
+    """As many as torch uses, or would: one thread for each real core, unless the user has said otherwise."""
+    if torch := loaded_torch():
+        return min(torch.get_num_threads(), cores())
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    return min((stated.isdecimal() and int(stated)) or psutil.cpu_count(logical=False) or cores(), cores())
+
+
+def keep_threads_to_cores() -> None:
+    use_cores(computing_cores())
+
+
+def use_cores(count: int) -> None:
+    if (torch := loaded_torch()) is None:
+        os.environ["OMP_NUM_THREADS"] = str(count)  # numpy and torch read it as they load.
+    elif torch.get_num_threads() != count:
+        torch.set_num_threads(count)
 
 
 def cache_folder() -> Path:
@@ -104,13 +121,35 @@ def _processor() -> str:
     return info.read_text() if info.exists() else platform.processor()
 
 
-def fast_half_precision(device: "torch.device") -> bool:
+def fast_half_precision(device: "str | torch.device") -> bool:
     """Whether the device has instructions for bf16. Emulated, it is slower than fp32."""
-    import torch
+    if str(device).startswith("cuda"):
+        import torch
 
-    if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and "avx512_bf16" in _processor()
+    return str(device) == "cpu" and "avx512_bf16" in _processor()
+
+
+def device_name(name: "str | torch.device | None" = None) -> str:
+    """Of `pick_device`'s choice. Where that can only be the CPU, torch is not imported to ask."""
+    if name == "cpu" or (name is None and not _may_have_accelerator()):
+        return "cpu"
+    device = pick_device(name)
+    return "cpu" if device.type == "cpu" else str(device)
+
+
+def _may_have_accelerator() -> bool:
+    package = importlib.util.find_spec("torch")
+    if package is None or package.origin is None:
+        return False
+    if loaded_torch() or sys.platform == "darwin":
+        return True
+    build = runpy.run_path(str(Path(package.origin).with_name("version.py")))
+    if build["cuda"] and sys.platform == "linux":  # PyPI's usual build, whether or not there is a card
+        with suppress(OSError):
+            return bool(ctypes.CDLL("libcuda.so.1"))
+        return False
+    return any(map(build.get, ("cuda", "hip", "xpu")))
 
 
 def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
@@ -165,18 +204,6 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 * 2**20)
         libc.mallopt(trim_threshold, 512 * 2**20)
-
-
-def import_torch_quickly() -> None:
-    """Its many objects all stay, so the collector's walks over them would be wasted. For a process that is ours."""
-    if "torch" in sys.modules:
-        return
-    gc.disable()
-    try:
-        importlib.import_module("torch")
-        gc.freeze()
-    finally:
-        gc.enable()
 
 
 def release_freed_memory() -> None:

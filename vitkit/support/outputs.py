@@ -227,7 +227,7 @@ def _settle(folder: Path) -> None:
 def _locked(output: Path, lock: Path) -> Iterator[None]:
     """The system frees the lock if the process dies. Folders that were made for it, and stay empty, go again."""
     if re.match(r"[a-z][a-z0-9]+:/", output.as_posix()):
-        raise ValueError(f"{output} is a URL, and vitkit writes to none; give a path on this computer")
+        raise ValueError(f"{output} is a URL, and only a job writes to one, as s3://BUCKET/FOLDER; give a path")
     made = [parent for parent in lock.parents if not parent.exists()]
     holder = FileLock(lock)
     try:

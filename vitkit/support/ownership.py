@@ -1,6 +1,5 @@
 """Which files of a folder vitkit wrote. It replaces and deletes no others."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -8,8 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ..preprocessor import PROCESSOR_FILE
-from ..repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GIT_IGNORE, NOT_FOR_THE_HUB, SHIPPED, expanded, is_our_code
+from ..repository import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    GIT_IGNORE,
+    NOT_FOR_THE_HUB,
+    SHIPPED,
+    expanded,
+    find_file,
+    is_our_code,
+    read_tensors,
+)
 from ..repository import TRAINING_SET as TRAINING_SET
+from .digests import digest as digest
 
 RECEIPT = ".vitkit.json"  # {"files": {name: SHA-256}}, left with whatever vitkit writes
 CARD = "README.md"
@@ -77,9 +87,15 @@ def read_receipt(file: Path) -> dict[str, str]:
     return listed if isinstance(listed, dict) else {}
 
 
-def digest(file: Path) -> str:
-    with file.open("rb") as handle:
-        return hashlib.file_digest(handle, "sha256").hexdigest()
+def was_trained_further(source: str | Path) -> bool:
+    """Then the thresholds and scores beside the weights are those of earlier ones."""
+    thresholds = find_file(source, TRAINING_SET)
+    if thresholds is None:
+        return False
+    weights = find_file(source, "model.safetensors")
+    if weights is None or find_file(source, ADAPTER_CONFIG):
+        return True
+    return json.loads(read_tensors(thresholds, as_arrays=True)["notes"].tobytes())["weights"] != digest(weights)
 
 
 def is_our_card(content: bytes) -> bool:

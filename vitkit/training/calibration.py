@@ -19,7 +19,7 @@ from ..data.sources import describe, load_data_for, pick_split
 from ..data.splits import LabelledData, Split
 from ..evaluation.metrics import Scorecard
 from ..features.probing import class_means_of
-from ..formats.onnx_format import require_onnx
+from ..formats.onnx_session import require_onnx
 from ..formats.opening import int8_graph, note_precision, open_model, optimized_precision
 from ..heads.abstainer import Abstainer
 from ..heads.calibration import fit_temperature

@@ -40,7 +40,8 @@ def is_harmless(train: Split, targets: Any, classes: list[str], task: Classifica
 def by_model(model: ViTForImageClassification, device: torch.device) -> BothViews:
     def both_views(pixels: Tensor) -> EngineOutputs:
         views = (model.outputs(each, with_summaries=True) for each in (pixels, pixels.flip(3)))
-        return EngineOutputs(torch.stack([_parts(view.pooled, view.summaries) for view in views], dim=1))
+        parts = torch.stack([_parts(view.pooled, view.summaries) for view in views], dim=1)
+        return EngineOutputs.of_tensors(logits=parts)
 
     def encode(split: Split) -> tuple[np.ndarray, np.ndarray]:
         engine = FunctionEngine(both_views, model.to(device).eval().image_processor, device)

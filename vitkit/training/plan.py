@@ -1,4 +1,4 @@
-"""Choose what the user left open, from the data and the hardware."""
+"""Choose what the user left open, from the data. The method is the same on every device."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ from .names import has_text_tower, require_text_tower
 from .recipe import Recipe
 from .settings import SEARCHED, Settings
 
-_FULL_FROM = 2000  # training images; with fewer, fine-tuning on a GPU is not worth its risk of overfitting
+_DELICATE_BELOW = 2000  # training images
 _ABOUT_THE_DATA = {"balance_classes", "flip"}  # recipe settings that say nothing of a schedule
 logger = logging.getLogger("vitkit")
 
@@ -32,7 +32,7 @@ def plan(
     if not from_scratch and "/" not in model and not Path(model).exists():
         raise ValueError(f"the model {model!r} is not a folder, a Hub id or a preset ({first_few(PRESETS, 99)})")
     schedule = changes.keys() - _ABOUT_THE_DATA
-    name, reason = _choose_method(settings, from_scratch, bool(schedule), searches, images, device)
+    name, reason = _choose_method(settings, from_scratch, bool(schedule), searches, images)
     method = get_method(name)
     if from_scratch and method.needs_pretrained_weights:
         raise ValueError(f"--method {name} needs pretrained weights, and {model} has none; use --method full")
@@ -66,7 +66,7 @@ def _start(settings: Settings, images: int) -> Start:
     """With many images, or a teacher, the head has to learn too."""
     if (model := starting_model(settings)) in PRESETS:
         return Start.SCRATCH
-    may_be_delicate = images < _FULL_FROM and not settings.teacher
+    may_be_delicate = images < _DELICATE_BELOW and not settings.teacher
     return Start.DELICATE if may_be_delicate and read_architecture(model).pooling == "attention" else Start.PRETRAINED
 
 
@@ -149,7 +149,7 @@ def carried_over(saved: Settings, now: Settings) -> tuple[Settings, dict[str, An
 
 
 def _choose_method(
-    settings: Settings, from_scratch: bool, has_schedule: bool, searches: bool, images: int, device: torch.device
+    settings: Settings, from_scratch: bool, has_schedule: bool, searches: bool, images: int
 ) -> tuple[str, str]:
     """The method, and why."""
     if settings.method != "auto":
@@ -162,17 +162,13 @@ def _choose_method(
         return ("zero-shot", "there are no images") if settings.data is None else ("head", "the names are its prior")
     if from_scratch:
         return "full", "a preset has no pretrained weights"
-    if has_schedule and not settings.recipe and device.type == "cpu" and _start(settings, images) is Start.DELICATE:
+    if has_schedule and not settings.recipe and _start(settings, images) is Start.DELICATE:
         return "blocks", "a training schedule was given, and there are few images"
     if settings.recipe or has_schedule:
         return "full", "a training schedule was given"
-    if settings.teacher and not (settings.unlabelled and device.type != "cuda"):
+    if settings.teacher and not settings.unlabelled:
         return "full", "a teacher was given"
-    if device.type != "cuda" or settings.reading.task == "regression" or settings.unlabelled:
-        return "head", "the quickest"
-    if images >= _FULL_FROM:
-        return "full", f"there is a GPU and {images} images"
-    return "head", "few images"
+    return "head", "the quickest"
 
 
 def _with_enough_updates(recipe: Recipe, images: int) -> Recipe:

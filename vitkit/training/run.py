@@ -15,6 +15,7 @@ from transformers import set_seed
 
 from ..data.audit import warn_of_imbalance
 from ..features.backbones import default_backbone, small_backbone
+from ..features.encoder import Elsewhere
 from ..formats.downloading import download_weights
 from ..formats.opening import read_architecture
 from ..heads.tasks import REGRESSION
@@ -55,6 +56,7 @@ def train(
     options: Options,
     changes: dict[str, Any],
     repeated: Record | None = None,
+    cluster: Elsewhere | None = None,
 ) -> Training:
     """Train, calibrate, save and perhaps push. `changes` alter the recipe, and `repeated` gave the settings."""
     processes, device = _start_processes(options)
@@ -73,6 +75,8 @@ def train(
             settings = settings.changed(most_images=None)
         settings = _suited_to_data(settings, inputs)
         settings = plan(settings, changes, inputs.images_to_tune_on(settings.seed), device, bool(options.time_limit))
+        if cluster and (options.time_limit or get_method(settings.method).follows_schedule):
+            raise ValueError("--cluster encodes images for a head; drop it, or drop --time-limit and any tuning")
         if not (settings.normal or (settings.recipe and settings.recipe.balance_classes)):
             warn_of_imbalance(inputs.data)
         record = new_record(settings, inputs.facts, inputs.skipped)
@@ -85,6 +89,7 @@ def train(
         else:
             job_for = _job_maker(settings, inputs, output, options, device)
             job, search = _first_job(job_for, settings, asked, changes, inputs, options, device)
+            job = replace(job, cluster=cluster)
             result = _carry_out(job, job_for, search, inputs, record, processes, is_new=earlier is None)
         if result is None or not processes.is_main_process:
             return Training(
@@ -111,7 +116,7 @@ def _suited_to_data(settings: Settings, inputs: TrainingData) -> Settings:
 
 
 def _start_processes(options: Options) -> tuple[PartialState, torch.device]:
-    device = pick_device(options.device)
+    device = pick_device("cpu" if options.cluster else options.device)  # Otherwise it names the workers' device.
     if device.index:  # Trainer always takes the first.
         raise ValueError(f"train cannot use --device {device}; set CUDA_VISIBLE_DEVICES={device.index} instead")
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # It would leave the teacher empty in all processes but one.

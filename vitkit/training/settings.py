@@ -167,6 +167,7 @@ class Options:
     private: Private = None  # None is public, unless the base model is private or gated.
     report_to: Annotated[Sequence[str], _LOGGERS] = ()
     device: Device = None
+    cluster: Annotated[str | None, text("of a Ray cluster to encode on; local starts one here", "ADDRESS")] = None
     device_batch_size: Annotated[int | None, whole("most images in memory at once; the rest accumulates")] = None
     cache_gib: Annotated[float, number("memory for decoded images")] = 1
     compile: Annotated[

@@ -222,7 +222,7 @@ class Teacher:
         return np.stack([self._stored[digest] for digest in digests])
 
     def _outputs(self, function: Callable[[Tensor], Tensor], split: Split, title: str) -> np.ndarray:
-        engine = FunctionEngine(lambda pixels: EngineOutputs(function(pixels)), self.own, self.device)
+        engine = FunctionEngine(lambda pixels: EngineOutputs.of_tensors(logits=function(pixels)), self.own, self.device)
         return outputs_for(split, engine, self.own, title).logits
 
     @torch.no_grad()

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...support.buckets import AnyPath
+
 
 class Input(NamedTuple):
     id: str | int | None
@@ -34,7 +36,7 @@ class Shard(NamedTuple):
     """A Parquet or Arrow file that holds its images. It stands for its rows until they are needed."""
 
     name: str
-    path: str  # or an address on the Hub
+    path: str  # or an address on the Hub, or in a bucket
     is_arrow: bool
     rows: int
     roles: Roles
@@ -44,7 +46,7 @@ class Shard(NamedTuple):
     first_row: int = 0  # in the split of a dataset, which may have several files
 
 
-def as_archived(entry: Input | Shard, content: Path, archive: Path) -> Input | Shard:
+def as_archived(entry: Input | Shard, content: Path, archive: AnyPath) -> Input | Shard:
     """What was unpacked into `content` is named as if the archive were a folder."""
 
     def shown(name: Any) -> Any:

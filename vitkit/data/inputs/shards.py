@@ -1,6 +1,7 @@
 """Tables that store their images. A file of them is listed as a shard, and read when its rows are needed."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -41,6 +42,11 @@ class ShardReader:
         self._batches: Iterator[tuple[int, pa.RecordBatch]] | None = None
         self._held: tuple[int, Any] = 0, ()  # a batch, and its first row
         self._wanted = 0
+
+    @property
+    def group_edges(self) -> Iterator[int]:
+        """The row after each row group."""
+        return accumulate(self._file.group_sizes)
 
     def inputs(self, start: int, stop: int) -> Iterator[Input]:
         shard = self.shard

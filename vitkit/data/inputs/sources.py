@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...image_reading import as_list, each_image, is_array
+from ...support.buckets import AnyPath, BucketPath, is_in_bucket
 from ...support.options import at_home
 from .. import opening
 from ..archives import ARCHIVE_SUFFIXES, unpacked
@@ -66,7 +67,7 @@ class Inputs:
     def files(self) -> Iterator[str]:
         """Every file that may be read, so that no output replaces one."""
         yield from self.paths
-        for entry in Inputs(self.paths, self.options)._entries():
+        for entry in Inputs([path for path in self.paths if not is_in_bucket(path)], self.options)._entries():
             files = [entry.path] if isinstance(entry, Shard) else [entry.image, entry.source]
             yield from (file for file in files if isinstance(file, str))
 
@@ -95,6 +96,8 @@ class Inputs:
     def _of(self, source: Any, number: int) -> Entries:
         if isinstance(source, str) and not self._is_one_source and _is_sidecar(source):
             self._passed_over[source] = "about the photo beside it"
+        elif is_in_bucket(source):
+            yield from self._in_bucket(BucketPath(source.rstrip("/")))
         elif isinstance(source, str) or is_source(source):
             yield from self._opened(source)
         else:
@@ -119,6 +122,32 @@ class Inputs:
             case _:
                 yield Input.of_file(source)
 
+    def _in_bucket(self, source: BucketPath) -> Entries:
+        """Under a prefix, a table counts only if it stores its images."""
+        from . import in_bucket
+
+        is_empty = True
+        for file, split in in_bucket.files_at(source):
+            is_empty, name, is_named = False, file.name.lower(), file == source
+            if name.endswith(PARQUET_SUFFIXES):
+                table = in_bucket.parquet_table(file)
+                if is_named or any(map(table.stores, table.image_columns())):
+                    yield from self._table(table, split)
+                    continue
+            if is_named and name.endswith(MANIFEST_SUFFIXES):
+                for manifest in in_bucket.manifest_in(file, self.options):
+                    yield from self._table(manifest, split)
+            elif name.endswith(ARCHIVE_SUFFIXES):
+                with in_bucket.downloaded(file) as copy:
+                    content = unpacked(copy, self.options.encoding)
+                yield from self._archive(content, file, split)
+            elif not (is_named or is_named_as_picture(name)):
+                self._passed_over[file.url] = "not named as an image"
+            elif is_wanted(split, self.options.split):
+                yield Input(file.url, file.url, file, stamp=file.stamp())
+        if is_empty:
+            raise FileNotFoundError(f"found no files at {source}; check the bucket's name and the prefix")
+
     def _manifest(self, tables: Iterable[Table], source: str) -> Entries:
         """Among other files, as after photos/*, a text file may be mere notes, which must not stop the rest."""
         try:
@@ -140,10 +169,14 @@ class Inputs:
             from .shards import stored_entries
 
             yield from stored_entries(table, roles, self.options)
+        elif is_in_bucket(table.name):
+            from .in_bucket import listed_in_bucket
+
+            yield from listed_in_bucket(table, roles, self.options)
         else:
             yield from listed_inputs(table, roles, self.options)
 
-    def _archive(self, content: Path, archive: Path, split: str | None) -> Entries:
+    def _archive(self, content: Path, archive: AnyPath, split: str | None) -> Entries:
         is_empty_shard = not any(content.iterdir()) and self.sources != [str(archive)]
         for entry in () if is_empty_shard else self._folder(str(content), str(archive), split):
             yield as_archived(entry, content, archive)

@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...support.buckets import BucketPath, is_in_bucket
 from ...support.image_files import begins_as_image
 from ..splits import Split
 from .addresses import holds_paths
@@ -92,7 +93,7 @@ class TypedTable(Table):
 
 @dataclass(kw_only=True)
 class ArrowFile(TypedTable):
-    path: str  # or an address on the Hub
+    path: str  # or an address on the Hub, or in a bucket
     is_arrow: bool = False  # or else Parquet
     is_streamed: bool = False
     first_row: int = 0
@@ -114,8 +115,12 @@ class ArrowFile(TypedTable):
         return self._outline[0]
 
     @property
+    def group_sizes(self) -> list[int]:
+        return self._outline[1]
+
+    @property
     def count(self) -> int:
-        return sum(self._outline[1])
+        return sum(self.group_sizes)
 
     @property
     def is_empty(self) -> bool:
@@ -160,7 +165,7 @@ class ArrowFile(TypedTable):
             from .hub_datasets import copied_images
 
             return self._read(others), copied_images(Path(self.path), image, self.name)
-        _, counts = self._outline
+        counts = self.group_sizes
         groups = [_RowGroup(self, image, self.name, first) for first in accumulate(counts[:-1], initial=0)]
         return self._read(others), Split.of_streams(groups, counts)
 
@@ -172,6 +177,8 @@ class ArrowFile(TypedTable):
                 from huggingface_hub import HfFileSystem
 
                 file = HfFileSystem().open(self.path, "rb", cache_type="none")
+            elif is_in_bucket(self.path):
+                file = BucketPath(self.path).open_raw()
             else:
                 file = pa.OSFile(self.path)
             with file:

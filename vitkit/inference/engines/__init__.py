@@ -1,30 +1,36 @@
-"""Ways to run a model, one to a file. Each turns a batch of uint8 pixels into float32 outputs on the host."""
+"""Ways to run a model, one to a file. Each turns a batch of uint8 pixels into float32 arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+import numpy as np
 
-_ABSENT = torch.empty(0)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ABSENT = np.empty(0, np.float32)
 
 
 class EngineOutputs(NamedTuple):
     """Of a batch, or without that dimension of one image. What an engine does not compute is empty."""
 
-    logits: Tensor = _ABSENT  # (batch, labels)
-    pooled: Tensor = _ABSENT  # (batch, `pooled_width`)
-    summaries: Tensor = _ABSENT  # (batch, *`summary_shape`)
-    patches: Tensor = _ABSENT  # (batch, *`patches_shape`)
-    tokens: Tensor = _ABSENT  # (batch, tokens, width), as they enter some block
+    logits: np.ndarray = _ABSENT  # (batch, labels)
+    pooled: np.ndarray = _ABSENT  # (batch, `pooled_width`)
+    summaries: np.ndarray = _ABSENT  # (batch, *`summary_shape`)
+    patches: np.ndarray = _ABSENT  # (batch, *`patches_shape`)
+    tokens: np.ndarray = _ABSENT  # (batch, tokens, width), as they enter some block
+
+    @classmethod
+    def of_tensors(cls, **tensors: "Tensor") -> "EngineOutputs":
+        return cls(**{name: each.float().cpu().numpy() for name, each in tensors.items()})
 
     @classmethod
     def joined(cls, batches: Sequence["EngineOutputs"]) -> "EngineOutputs":
-        return batches[0] if len(batches) == 1 else cls(*map(torch.cat, zip(*batches, strict=True)))
+        return batches[0] if len(batches) == 1 else cls(*map(np.concatenate, zip(*batches, strict=True)))
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "EngineOutputs":
-        return EngineOutputs(*(function(each) if each.numel() else each for each in self))
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "EngineOutputs":
+        return EngineOutputs(*(function(each) if each.size else each for each in self))
 
     @property
     def size(self) -> int:
@@ -32,16 +38,16 @@ class EngineOutputs(NamedTuple):
         return max(map(len, self))
 
     def rows(self) -> Iterator["EngineOutputs"]:
-        return map(EngineOutputs, *(each if each.numel() else repeat(_ABSENT, self.size) for each in self))
+        return map(EngineOutputs, *(each if each.size else repeat(_ABSENT, self.size) for each in self))
 
 
 class Engine(Protocol):
-    device: torch.device
+    device: str  # as torch names it
     batch_size: int
 
-    def __call__(self, pixels: Tensor) -> EngineOutputs: ...
+    def __call__(self, pixels: np.ndarray) -> EngineOutputs: ...
 
 
-def usual_batch_size(tokens: int, device: torch.device) -> int:
+def usual_batch_size(tokens: int, device: str) -> int:
     """For images of this many tokens. On a CPU, a batch whose activations stay in the cache beats a larger one."""
-    return max(1, (1050 if device.type == "cpu" else 25_000) // tokens)
+    return max(1, (1050 if device == "cpu" else 25_000) // tokens)

@@ -1,34 +1,46 @@
-"""The fastest engine for a model."""
+"""The fastest engine for a model. torch is imported only if it is to do the work."""
 
-import torch
-from torch import Tensor
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...network import Network
+import numpy as np
+
+from ...formats.arrays import NetworkArrays
+from ...formats.network_graph import ANSWERS, Wanted
+from ...preprocessor import Preprocessor
 from . import Engine, openvino
-from .pytorch import TorchEngine
+from .onnx_runtime import OnnxEngine
+
+if TYPE_CHECKING:
+    from ...network import Network
 
 
 def engine_for(
-    model: Network,
-    device: torch.device,
+    model: "Network | NetworkArrays",
+    device: str,
     precision: str = "fp32",
     compile: bool = False,
     batch_size: int | None = None,
-    *,
-    features_only: bool = False,
-    tokens_before: int | None = None,
+    wanted: Wanted = ANSWERS,
 ) -> Engine:
     """The arguments are those of `TorchEngine`, and the model may be changed in place."""
-    if not compile and openvino.suits(model, device, precision):
-        return openvino.OpenVinoEngine(
-            model, precision, batch_size, features_only=features_only, tokens_before=tokens_before
-        )
-    return TorchEngine(
-        model, device, precision, compile, batch_size, features_only=features_only, tokens_before=tokens_before
-    )
+    if not compile and openvino.suits(model, device, precision, wanted):
+        arrays = model if isinstance(model, NetworkArrays) else NetworkArrays.of(model)
+        return openvino.OpenVinoEngine(arrays, precision, batch_size, wanted)
+    from .pytorch import TorchEngine
+
+    network = model.in_torch() if isinstance(model, NetworkArrays) else model
+    return TorchEngine(network, device, precision, compile, batch_size, wanted)
 
 
-def warm_up(engine: Engine, pixels: Tensor) -> None:
+def int8_engine(
+    graph: bytes, processor: Preprocessor, batch_size: int | None = None, file: Path | None = None
+) -> Engine:
+    """`file` is where the graph came from."""
+    return OnnxEngine(graph, processor, batch_size, file)
+
+
+def warm_up(engine: Engine, pixels: np.ndarray) -> None:
     """Bring it to its full speed, before it is timed or has to answer quickly. A few images are enough."""
     if isinstance(engine, openvino.OpenVinoEngine):
         engine.compile()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,15 +23,15 @@ class FunctionEngine:
         device: torch.device,
         memory: MemoryGuard | None = None,
     ) -> None:
-        self.function, self.processor, self.device = function, processor, device
+        self.function, self.processor, self.device = function, processor, str(device)
         self.memory = memory or MemoryGuard()
         height, width = processor.output_size
-        self.batch_size = usual_batch_size(max(height * width // _PIXELS_PER_TOKEN, _FEWEST_TOKENS), device)
+        self.batch_size = usual_batch_size(max(height * width // _PIXELS_PER_TOKEN, _FEWEST_TOKENS), device.type)
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> EngineOutputs:
+    def __call__(self, pixels: np.ndarray | Tensor) -> EngineOutputs:
         """Floats are taken to be normalised already."""
-        pixels = send(pixels, self.device)
-        if not pixels.is_floating_point():
-            pixels = self.processor.standardize(pixels)
-        return self.memory.in_pieces(self.function, pixels).map(lambda each: each.float().cpu())
+        batch = send(torch.as_tensor(pixels), torch.device(self.device))
+        if not batch.is_floating_point():
+            batch = self.processor.standardize(batch)
+        return self.memory.in_pieces(self.function, batch)

@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ...formats.onnx_format import open_session
+from ...formats.onnx_session import open_session
 from ...preprocessor import Preprocessor
+from ...support.machine import computing_cores
 from . import EngineOutputs
-from .workers import IMAGES_PER_WORKER, prepare_for_forks, worker_count, workers
+from .workers import IMAGES_PER_WORKER, prepare_for_forks, workers
 
 
 class OnnxEngine:
@@ -18,19 +17,21 @@ class OnnxEngine:
     That keeps cores busy through the small operations of merging, and an image's answer independent of its batch.
     """
 
-    device = torch.device("cpu")
+    device = "cpu"
 
-    def __init__(self, graph: bytes | Path, processor: Preprocessor, batch_size: int | None = None) -> None:
+    def __init__(
+        self, graph: bytes, processor: Preprocessor, batch_size: int | None = None, file: Path | None = None
+    ) -> None:
         prepare_for_forks()
-        self.session = open_session(graph, threads=1)
-        self.batch_size = batch_size or IMAGES_PER_WORKER * worker_count()
+        self.session = open_session(graph, threads=1, file=file)
+        self.batch_size = batch_size or IMAGES_PER_WORKER * computing_cores()
         self._offset, self._gain = processor.normalisation()
 
-    def __call__(self, pixels: Tensor) -> EngineOutputs:
+    def __call__(self, pixels: np.ndarray) -> EngineOutputs:
         names = [output.name for output in self.session.get_outputs()]
 
         def run(image: np.ndarray) -> EngineOutputs:
             arrays = self.session.run(names, {"pixel_values": image[None] * self._gain + self._offset})
-            return EngineOutputs(**dict(zip(names, map(torch.from_numpy, arrays), strict=True)))
+            return EngineOutputs(**dict(zip(names, arrays, strict=True)))
 
-        return EngineOutputs.joined(list(workers().map(run, pixels.numpy())))
+        return EngineOutputs.joined(list(workers().map(run, pixels)))

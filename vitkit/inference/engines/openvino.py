@@ -5,26 +5,28 @@ import importlib.util
 import math
 import os
 import platform
+import threading
+from collections import Counter
 from functools import cached_property
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from ...formats.arrays import NetworkArrays
 from ...formats.graph import Graph, Value
-from ...formats.network_graph import ACTIVATIONS, NetworkGraph, first_block_read
+from ...formats.network_graph import ACTIVATIONS, ANSWERS, NetworkGraph, Wanted
 from ...formats.runtime import import_openvino
-from ...network import Network
-from ...support.machine import fast_half_precision, release_freed_memory
+from ...support.machine import computing_cores, fast_half_precision, release_freed_memory
 from . import EngineOutputs
-from .pytorch import TorchEngine
-from .workers import IMAGES_PER_WORKER, has_lost_threads, worker_count, workers
+from .interpreter import FEWEST_COMPILED, NumpyEngine
+from .workers import IMAGES_PER_WORKER, has_lost_threads, prepare_for_forks, workers
+
+if TYPE_CHECKING:
+    from ...network import Network
 
 _NARROWEST = 192  # A narrower model's work is too little to repay compiling it.
-_FEWEST_IMAGES = 16  # The same, for a job.
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16"}  # by OpenVINO's names
 _COMPILED: "WeakSet[SimpleQueue[Any]]" = WeakSet()
 
@@ -54,56 +56,64 @@ def _gelu_tanh(g: Graph, x: Value) -> Value:
 _DISGUISED = {"gelu": _gelu, "gelu_pytorch_tanh": _gelu_tanh, "gelu_new": _gelu_tanh}
 
 
-def suits(model: Network, device: torch.device, precision: str) -> bool:
-    """Whether OpenVINO is installed, and is the faster engine for this."""
-    if device.type != "cpu" or platform.machine() not in ("x86_64", "AMD64") or has_lost_threads():
+def can_run(precision: str) -> bool:
+    """Whether OpenVINO is installed, and is fast at this precision on this machine."""
+    if platform.machine() not in ("x86_64", "AMD64") or has_lost_threads():
         return False
-    if precision not in _PRECISIONS or (precision == "bf16" and not fast_half_precision(device)):
-        return False
-    if model.config.hidden_size < _NARROWEST or model.config.hidden_act not in ACTIVATIONS:
-        return False
-    if any(hasattr(module, "base_layer") for module in model.modules()):  # An adapter that is not merged
+    if precision not in _PRECISIONS or (precision == "bf16" and not fast_half_precision("cpu")):
         return False
     return all(map(importlib.util.find_spec, ("openvino", "onnx")))
 
 
-class OpenVinoEngine:
-    """Gives what `TorchEngine` gives. The heads run in torch, and so always in fp32.
+def suits(model: "Network | NetworkArrays", device: str, precision: str, wanted: Wanted) -> bool:
+    """Whether OpenVINO is the faster engine for this."""
+    if device != "cpu" or not can_run(precision):
+        return False
+    if model.config.hidden_size < _NARROWEST or model.config.hidden_act not in ACTIVATIONS:
+        return False
+    if precision == "bf16" and model.config.patch_blocks and not wanted.features_only:  # Its distances need fp32.
+        return False
+    has_adapter = not isinstance(model, NetworkArrays) and any(hasattr(each, "base_layer") for each in model.modules())
+    return not has_adapter
 
-    In fp32, torch also takes a job that is too short to repay compiling, and a batch with fewer images than cores.
+
+class OpenVinoEngine:
+    """Gives what `TorchEngine` gives.
+
+    In fp32, numpy answers until there have been enough images to repay compiling. Batches with fewer images than cores,
+    as from a camera, are counted apart, and get a compilation in which all the cores share an image.
     """
 
-    device = torch.device("cpu")
+    device = "cpu"
 
     def __init__(
-        self,
-        model: Network,
-        precision: str = "fp32",
-        batch_size: int | None = None,
-        *,
-        features_only: bool = False,
-        tokens_before: int | None = None,
+        self, network: NetworkArrays, precision: str = "fp32", batch_size: int | None = None, wanted: Wanted = ANSWERS
     ) -> None:
-        self._for_few = TorchEngine(model, self.device, features_only=features_only, tokens_before=tokens_before)
-        self.model, self._precision = self._for_few.model, precision
-        self.batch_size = batch_size or IMAGES_PER_WORKER * worker_count()
-        self._features_only, self._tokens_before = features_only, tokens_before
-        self._offset, self._gain = model.image_processor.normalisation()
-        self._images_seen = 0
+        prepare_for_forks()
+        self._network, self._precision, self._wanted = network, precision, wanted
+        self._cores = computing_cores()
+        self.batch_size = batch_size or IMAGES_PER_WORKER * self._cores
+        self._offset, self._gain = network.image_processor.normalisation()
+        # Both are by the number of streams, which is how many images run at once.
+        self._images_seen, self._idle = Counter[int](), dict[int, SimpleQueue[Any]]()
+        self._compiling = threading.Lock()
 
-    def compile(self) -> None:
+    def compile(self, streams: int | None = None) -> None:
         """Now, for a caller that knows that much work will follow."""
-        self._images_seen = _FEWEST_IMAGES
-        if not has_lost_threads():
-            _ = self._requests
+        streams = streams or self._cores
+        with self._compiling:
+            if streams not in self._idle and not has_lost_threads():
+                self._idle[streams] = self._requests(streams)
 
-    @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> EngineOutputs:
-        self._images_seen += len(pixels)
-        are_few = self._images_seen < _FEWEST_IMAGES or len(pixels) < worker_count()
-        if has_lost_threads() or (self._precision == "fp32" and are_few):
-            return self._for_few(pixels)
-        idle, names = self._requests, self._graph.outputs
+    def __call__(self, pixels: np.ndarray) -> EngineOutputs:
+        is_exact = self._precision == "fp32"
+        streams = 1 if is_exact and len(pixels) < self._cores else self._cores
+        self._images_seen[streams] += len(pixels)
+        if not has_lost_threads() and (self._images_seen[streams] >= FEWEST_COMPILED or not is_exact):
+            self.compile(streams)
+        idle = self._idle.get(streams) or next(iter(self._idle.values()), None)
+        if idle is None or has_lost_threads():
+            return self._numpy(pixels)
 
         def run(image: np.ndarray) -> EngineOutputs:
             request = idle.get()
@@ -111,42 +121,29 @@ class OpenVinoEngine:
                 arrays = request.infer([image[None] * self._gain + self._offset])
             finally:
                 idle.put(request)
-            return EngineOutputs(**dict(zip(names, map(torch.from_numpy, arrays.values()), strict=True)))
+            return EngineOutputs(**dict(zip(self._graph.outputs, arrays.values(), strict=True)))
 
-        features = EngineOutputs.joined(list(workers().map(run, pixels.numpy())))
-        return features if self._features_only else self._answer(features)
+        return EngineOutputs.joined(list(workers().map(run, pixels)))
 
-    def _answer(self, features: EngineOutputs) -> EngineOutputs:
-        summaries = features.summaries
-        if self.model.config.summary_head:
-            unread = self.model.config.num_hidden_layers - features.summaries.shape[1]
-            summaries = torch.nn.functional.pad(features.summaries, (0, 0, 0, 0, unread, 0))
-        return EngineOutputs(self.model.answer(features.pooled, summaries, features.patches).logits, features.pooled)
+    @cached_property
+    def _numpy(self) -> NumpyEngine:
+        return NumpyEngine(NetworkGraph(self._network, self._wanted).graph, self._network.image_processor)
 
     @cached_property
     def _graph(self) -> Graph:
         """It holds the weights, which OpenVINO reads where they lie."""
-        model = self.model
-        network = NetworkGraph(model, _DISGUISED.get(model.config.hidden_act) if self._precision == "fp32" else None)
-        network.give_pooled()
-        if self._features_only or model.config.summary_head:
-            network.give_summaries(0 if self._features_only else first_block_read(model))
-        if self._features_only or model.config.reads_patches:
-            network.give_patches()
-        if self._tokens_before is not None:
-            network.give_tokens(self._tokens_before)
-        return network.graph
+        activation = _DISGUISED.get(self._network.config.hidden_act) if self._precision == "fp32" else None
+        return NetworkGraph(self._network, self._wanted, activation).graph
 
-    @cached_property
-    def _requests(self) -> SimpleQueue[Any]:
-        """One for each core. Making one later would wait for another core's image to finish."""
-        compiled, requests = self._compiled(), SimpleQueue[Any]()
-        for _ in range(worker_count()):
+    def _requests(self, streams: int) -> SimpleQueue[Any]:
+        """One for each stream. Making one later would wait for another's image to finish."""
+        compiled, requests = self._compiled(streams), SimpleQueue[Any]()
+        for _ in range(streams):
             requests.put(compiled.create_infer_request())
         _COMPILED.add(requests)
         return requests
 
-    def _compiled(self) -> Any:
+    def _compiled(self, streams: int) -> Any:
         openvino = import_openvino()
         core, weights = openvino.Core(), self._graph.weights
         model = core.read_model(self._graph.serialised(with_weights=False))
@@ -156,8 +153,8 @@ class OpenVinoEngine:
                 model.remove_parameter(parameter)
         settings = {
             "INFERENCE_PRECISION_HINT": _PRECISIONS[self._precision],  # Its own choice is bf16 wherever there is any.
-            "NUM_STREAMS": worker_count(),
-            "INFERENCE_NUM_THREADS": worker_count(),
+            "NUM_STREAMS": streams,
+            "INFERENCE_NUM_THREADS": self._cores,
             "ENABLE_CPU_PINNING": False,  # Two processes would choose the same cores.
         }
         compiled = core.compile_model(model, "CPU", settings)

@@ -6,109 +6,108 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ...formats.network_graph import ANSWERS, Wanted
 from ...network import Network
-from ...support.machine import cache_folder, cache_limit, can_compile, send
+from ...support.machine import cache_folder, cache_limit, can_compile, computing_cores, send
 from ...vit import patch_grid
 from ..memory import MemoryGuard
 from . import EngineOutputs, usual_batch_size
 from .fp8 import has_fp8, to_fp8
-from .workers import prepare_for_forks, worker_count, workers
+from .workers import prepare_for_forks, workers
 
 _NARROWEST_SHARED = 192  # A narrower model spends its time in Python, which runs one thread at a time.
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+Tensors = dict[str, Tensor]  # named as in `EngineOutputs`
 
 
 class TorchEngine:
-    """Gives `logits` and `pooled`. The model is changed in place.
-
-    With `features_only` no head runs, and it gives `pooled`, `summaries` and `patches`; and with `tokens_before`, the
-    `tokens` that enter that block.
-    """
+    """The model is changed in place. Besides an array, it takes a tensor of pixels that is on its device."""
 
     def __init__(
         self,
         model: Network,
-        device: torch.device,
+        device: str,
         precision: str = "fp32",
         compile: bool = False,
         batch_size: int | None = None,
-        *,
-        features_only: bool = False,
-        tokens_before: int | None = None,
+        wanted: Wanted = ANSWERS,
     ) -> None:
+        self.device, self._wanted = device, wanted
+        self._place = place = torch.device(device)
         if precision not in _DTYPES:
             raise ValueError(f"precision {precision!r} is unknown; use one of {', '.join(_DTYPES)}")
-        if precision == "fp8" and not has_fp8(device):
+        if precision == "fp8" and not has_fp8(place):
             raise ValueError(
                 "fp8 needs an Ada, Hopper or newer GPU, and a torch built for it; use --precision fp32 or bf16 here"
             )
         prepare_for_forks()
         dtype, width, processor = _DTYPES[precision], model.config.hidden_size, model.image_processor
-        self._compiles = compile and can_compile(device)
+        self._compiles = compile and can_compile(place)
         model = model.to(device, dtype).eval()
         self.model = to_fp8(model) if precision == "fp8" else model
-        self.device = device
-        self._features_only, self._tokens_before = features_only, tokens_before
         # Once, since a CUDA graph cannot copy them in.
         self._offset, self._gain = (torch.from_numpy(each).to(device) for each in processor.normalisation())
-        self._shares_out = device.type == "cpu" and not self._compiles and width >= _NARROWEST_SHARED
+        self._shares_out = place.type == "cpu" and not self._compiles and width >= _NARROWEST_SHARED
         tokens = math.prod(patch_grid(processor.output_size, model.config.patch_size))
         per_worker = usual_batch_size(tokens, device)
-        self.batch_size = batch_size or per_worker * (worker_count() if self._shares_out else 1)
-        self.replays = self._compiles and device.type == "cuda"
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, EngineOutputs]] = {}
+        self.batch_size = batch_size or per_worker * (computing_cores() if self._shares_out else 1)
+        self.replays = self._compiles and place.type == "cuda"
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensors]] = {}
         self._memory = MemoryGuard()
         if self._compiles:
             compile_blocks(self.model)
 
     @torch.no_grad()
-    def _forward(self, pixels: Tensor) -> EngineOutputs:
+    def _forward(self, pixels: Tensor) -> Tensors:
         pixel_values = torch.addcmul(self._offset, pixels.float(), self._gain)
-        if self._features_only:
-            return self._features(pixel_values).map(Tensor.float)
+        if self._wanted.features_only:
+            return self._features(pixel_values)
         outputs = self.model.outputs(pixel_values)
-        return EngineOutputs(outputs.logits.float(), outputs.pooled.float())
+        return {"logits": outputs.logits, "pooled": outputs.pooled}
 
-    def _features(self, pixel_values: Tensor) -> EngineOutputs:
-        trunk, block = self.model.vit, self._tokens_before
+    def _features(self, pixel_values: Tensor) -> Tensors:
+        trunk, block = self.model.vit, self._wanted.tokens_before
         encoding = trunk.encode(pixel_values, with_summaries=True, with_patches=True, with_states=block is not None)
         assert encoding.summaries is not None
         assert encoding.patches is not None
         pooled = trunk.pool(encoding).flatten(1)
-        features = EngineOutputs(pooled=pooled, summaries=encoding.summaries, patches=encoding.patches)
+        features = {"pooled": pooled, "summaries": encoding.summaries, "patches": encoding.patches}
         if block is None or encoding.hidden_states is None:
             return features
         tokens, first_norm = encoding.hidden_states[block], trunk.encoder.first_norm
-        return features._replace(tokens=first_norm(tokens) if block == 0 and first_norm else tokens)
+        return features | {"tokens": first_norm(tokens) if block == 0 and first_norm else tokens}
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> EngineOutputs:
+    def __call__(self, pixels: np.ndarray | Tensor) -> EngineOutputs:
+        is_cuda, batch = self._place.type == "cuda", torch.as_tensor(pixels)
         with (
             _lasting_compiler_cache() if self._compiles else nullcontext(),
-            _without_tf32() if self.device.type == "cuda" else nullcontext(),
+            _without_tf32() if is_cuda else nullcontext(),
         ):
-            return self._memory.in_pieces(self._run, pixels)
+            return self._memory.in_pieces(self._run, batch.pin_memory() if is_cuda and batch.is_cpu else batch)
 
     def _run(self, pixels: Tensor) -> EngineOutputs:
-        if self._shares_out and 1 < worker_count() <= len(pixels):
-            return EngineOutputs.joined(list(workers().map(self._forward, pixels.tensor_split(worker_count()))))
+        if self._shares_out and 1 < computing_cores() <= len(pixels):
+            shares = workers().map(self._forward, pixels.tensor_split(computing_cores()))
+            return EngineOutputs.joined([EngineOutputs.of_tensors(**share) for share in shares])
         if not self.replays:
-            return self._forward(send(pixels, self.device)).map(Tensor.cpu)
+            return EngineOutputs.of_tensors(**self._forward(send(pixels, self._place)))
         # A short last batch runs in the smallest graph that holds it, not in a new one.
         size = min((size for size in self._graphs if len(pixels) <= size), default=len(pixels))
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(self._place):
             if size not in self._graphs:
-                self._graphs[size] = self._capture(pixels.to(self.device, copy=True))
+                self._graphs[size] = self._capture(pixels.to(self._place, copy=True))
             graph, inputs, outputs = self._graphs[size]
             inputs[: len(pixels)].copy_(pixels, non_blocking=True)
             graph.replay()
-            return outputs.map(lambda each: each[: len(pixels)].cpu())
+            return EngineOutputs.of_tensors(**{name: each[: len(pixels)] for name, each in outputs.items()})
 
-    def _capture(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, EngineOutputs]:
+    def _capture(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensors]:
         for _ in range(3):  # Compiles, and lets the libraries choose their kernels.
             self._forward(inputs)
         graph = torch.cuda.CUDAGraph()

@@ -7,10 +7,9 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
-import torch
-
-from ...support.machine import cores
+from ...support.machine import computing_cores, loaded_torch
 
 IMAGES_PER_WORKER = 8  # in a batch that is shared out an image at a time. With fewer, cores wait at its end.
 _forked = threading.Event()
@@ -24,7 +23,7 @@ def prepare_for_forks() -> None:
     """
     if hasattr(os, "register_at_fork"):  # Windows has no fork.
         os.register_at_fork(after_in_child=_forked.set)
-        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+        os.register_at_fork(after_in_child=lambda: (torch := loaded_torch()) and torch.set_num_threads(1))
 
 
 def has_lost_threads() -> bool:
@@ -32,16 +31,15 @@ def has_lost_threads() -> bool:
     return _forked.is_set()
 
 
-def worker_count() -> int:
-    return min(torch.get_num_threads(), cores())
-
-
 def workers() -> ThreadPoolExecutor:
-    return _started(worker_count(), os.getpid())  # A forked process does not inherit threads.
+    return _started(computing_cores(), os.getpid(), loaded_torch())  # A forked process does not inherit threads.
 
 
 @cache
-def _started(count: int, process: int) -> ThreadPoolExecutor:
+def _started(count: int, process: int, torch: Any) -> ThreadPoolExecutor:
+    pool = ThreadPoolExecutor(count)
+    if torch is None:
+        return pool
     threads, all_started = torch.get_num_threads(), threading.Barrier(count)
 
     def start(_: int) -> None:
@@ -50,7 +48,6 @@ def _started(count: int, process: int) -> ThreadPoolExecutor:
         torch.set_flush_denormal(True)  # Attention makes many such numbers, and they are slow.
         all_started.wait()
 
-    pool = ThreadPoolExecutor(count)
     list(pool.map(start, range(count)))
     torch.set_num_threads(threads)  # The workers have also changed what later threads would start with.
     return pool

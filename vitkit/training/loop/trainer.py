@@ -327,7 +327,7 @@ class VitkitTrainer(AtomicTrainer):
 
         def logits_of(pixels: Tensor) -> EngineOutputs:
             with self.accelerator.autocast():
-                return EngineOutputs(model(pixel_values=pixels, return_dict=True).logits)
+                return EngineOutputs.of_tensors(logits=model(pixel_values=pixels, return_dict=True).logits)
 
         def from_all_processes(rows: Tensor, size: int) -> Tensor:
             return self.accelerator.gather(rows.to(device))[:size].cpu()
@@ -335,7 +335,7 @@ class VitkitTrainer(AtomicTrainer):
         engine = FunctionEngine(logits_of, self.processing_class, device, self._memory)
         evaluation = RunningScores(self._classifier.config, batches.keep_logits)
         for loaded, size in batches:
-            logits = from_all_processes(engine(loaded.pixels).logits, size)
+            logits = from_all_processes(torch.from_numpy(engine(loaded.pixels).logits), size)
             evaluation.add(logits, None if loaded.labels is None else from_all_processes(loaded.labels, size))
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         return evaluation

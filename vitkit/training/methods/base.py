@@ -11,7 +11,7 @@ import torch
 
 from ...data.examining import DecodedPixels
 from ...data.splits import LabelledData, Split
-from ...features.encoder import Encoder
+from ...features.encoder import Elsewhere, Encoder
 from ...heads.class_means import KnownRegion
 from ...heads.features import LogitsAndPooled
 from ...modeling import ViTForImageClassification
@@ -33,9 +33,10 @@ class Job:
     options: Options
     device: torch.device
     decoded: DecodedPixels | None = None
+    cluster: Elsewhere | None = None
 
     def encoder(self) -> Encoder:
-        return Encoder(self.model.eval(), self.device, decoded=self.decoded)
+        return Encoder(self.model.eval(), self.device, decoded=self.decoded, elsewhere=self.cluster)
 
     @property
     def recipe(self) -> Recipe:

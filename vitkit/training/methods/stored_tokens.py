@@ -52,7 +52,7 @@ class StoredTokens:
         encoder = Encoder(job.model.eval(), job.device, tokens_before=self.start)
         rows = chain(encoder.run(self._train, "whole"), *(self._cropped(encoder, crop) for crop in range(1, shape[0])))
         for index, row in enumerate(tqdm(rows, "encoding", math.prod(shape), unit="img", mininterval=1)):
-            self._records[divmod(index, shape[1])] = row.summaries[: self.start].numpy(), row.tokens.numpy()
+            self._records[divmod(index, shape[1])] = row.summaries[: self.start], row.tokens
             on_step()
 
     def _cropped(self, encoder: Encoder, crop: int) -> Iterator[EngineOutputs]:
@@ -63,7 +63,7 @@ class StoredTokens:
         for images in batched(map_ahead(larger.pixels, self._train), encoder.engine.batch_size):
             aspects, draws = np.full(len(images), width / height), rng.random((len(images), DRAWS))
             pixels = augment(torch.from_numpy(np.stack(images)), aspects, draws, size, recipe)
-            yield from encoder.engine(pixels.round().clamp(0, 255).byte()).rows()
+            yield from encoder.engine(pixels.round().clamp(0, 255).byte().numpy()).rows()
 
     def outputs(self, model: ViTForImageClassification, rows: np.ndarray, crops: np.ndarray | int = 0) -> Outputs:
         """For these images. Crop 0 is the whole one, and the numbers wrap around."""

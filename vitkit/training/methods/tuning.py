@@ -116,7 +116,7 @@ def answers_of(model: ViTForImageClassification, split: Split, device: torch.dev
 
     def respond(pixel_values: Tensor) -> EngineOutputs:
         outputs = model.outputs(pixel_values)
-        return EngineOutputs(outputs.logits, outputs.pooled)
+        return EngineOutputs.of_tensors(logits=outputs.logits, pooled=outputs.pooled)
 
     engine = FunctionEngine(respond, model.to(device).eval().image_processor, device)
     return outputs_for(split, engine, model.image_processor, "encoding")
