@@ -5,6 +5,9 @@ import inspect
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any
@@ -67,12 +70,34 @@ def expanded(source: str | Path) -> str:
     return os.path.expanduser(source)  # noqa: PTH111  (never raises, and keeps a leading ./)
 
 
+_found_on_hub: ContextVar[dict[Any, Path | None] | None] = ContextVar("found_on_hub", default=None)
+
+
+@contextmanager
+def asking_hub_once() -> Iterator[None]:
+    """Within it, the Hub is asked about each file only the first time."""
+    token = _found_on_hub.set({})
+    try:
+        yield
+    finally:
+        _found_on_hub.reset(token)
+
+
 def find_file(source: str | Path, name: str, **hub: Any) -> Path | None:
     """A file of a folder or Hub repository, or None if it has none of that name."""
     source = expanded(source)
     if Path(source).is_dir():
         path = Path(source, hub.get("subfolder", ""), name)
         return path if path.is_file() else None
+    found, key = _found_on_hub.get(), (source, name, *hub.items())
+    if found is None:
+        return _download(source, name, hub)
+    if key not in found:
+        found[key] = _download(source, name, hub)
+    return found[key]
+
+
+def _download(source: str, name: str, hub: dict[str, Any]) -> Path | None:
     from huggingface_hub import constants, hf_hub_download  # A folder does without, and opens sooner.
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 

@@ -57,6 +57,7 @@ def train(args: TrainArgs) -> Training:
     if args.data is None and args.settings is None and args.classes is None:
         raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
     with trainer_state_kept():
+        from ..repository import asking_hub_once
         from ..training import run
         from ..training.inputs import has_facts
         from ..training.records import read_record, repeated_settings
@@ -70,7 +71,7 @@ def train(args: TrainArgs) -> Training:
             )
         settings, changes = _settings_of(args, saved)
         source = _source(args, settings)
-        with _encoding_on(args) as cluster:
+        with asking_hub_once(), _encoding_on(args) as cluster:
             return run.train(source, settings, Path(args.output), args, changes, repeated, cluster)
 
 

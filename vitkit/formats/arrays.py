@@ -1,7 +1,8 @@
 """A network as numpy arrays, which is all that a graph is written from. Reading one needs no torch."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..architecture import CENTROIDS, Architecture
 from ..preprocessor import Preprocessor
-from ..repository import expanded
+from ..repository import expanded, read_tensors
 from .graph import Graph, Value
 from .opening import read_plain
 
@@ -41,22 +42,31 @@ class NetworkArrays:
         return cls(model.config, model.image_processor, tensors, quantised)
 
     @classmethod
-    def read(cls, source: str | Path) -> "NetworkArrays | None":
-        """None leaves all but an ordinary folder in fp32, and the naming of its faults, to `open_model`."""
+    def read(cls, source: str | Path, mapped: bool = False) -> "NetworkArrays | None":
+        """None leaves all but an ordinary folder in fp32, and the naming of its faults, to `open_model`.
+
+        Arrays that are `mapped` are there at once, but change with their file. They are for a few images, right away.
+        """
         if (described := read_plain(source)) is None:
             return None
         config, processor = described
         if grid_of(config, processor) != config.patch_grid:
             return None
+        weights = Path(expanded(source), "model.safetensors")
         try:
-            with safe_open(Path(expanded(source), "model.safetensors"), "np", backend="pread") as file:
+            with safe_open(weights, "np") as file:
                 stored = {name: file.get_slice(name) for name in file.offset_keys()}
                 shapes = {name: tuple(each.get_shape()) for name, each in stored.items()}
-                if shapes != shapes_of(config) or any(each.get_dtype() != "F32" for each in stored.values()):
-                    return None
-                return cls(config, processor, {name: file.get_tensor(name) for name in stored})
+                is_ordinary = shapes == shapes_of(config) and all(each.get_dtype() == "F32" for each in stored.values())
         except SafetensorError:
             return None
+        if not is_ordinary:
+            return None
+        return cls(config, processor, _mapped(weights, shapes) if mapped else read_tensors(weights, as_arrays=True))
+
+    def in_memory(self) -> "NetworkArrays":
+        """With a copy of whatever is mapped."""
+        return replace(self, tensors={name: np.require(each, requirements="W") for name, each in self.tensors.items()})
 
     def in_torch(self) -> "Network":
         """Frozen, and in the same memory."""
@@ -69,6 +79,13 @@ class NetworkArrays:
         model.load_state_dict({name: torch.from_numpy(each) for name, each in self.tensors.items()}, assign=True)
         model.image_processor = self.image_processor
         return model.requires_grad_(False).eval()
+
+
+def _mapped(weights: Path, shapes: Shapes) -> dict[str, np.ndarray]:
+    """The tensors end the file, in this order and with no gaps."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    values = np.asarray(np.memmap(weights, "<f4", "r", offset=weights.stat().st_size - 4 * int(ends[-1])))
+    return {name: part.reshape(shapes[name]) for name, part in zip(shapes, np.split(values, ends[:-1]), strict=True)}
 
 
 def grid_of(config: Architecture, processor: Preprocessor) -> tuple[float, ...]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Value = str  # the name of a tensor in the graph
-_OPSETS = {"": 20, "com.microsoft": 1}  # 20 is the first with a Gelu operator.
+_OPSET = 20  # the first with a Gelu operator.
 _IR_VERSION = 9
 _FEWEST_WEIGHTS = 4096  # A smaller constant may be a shape or an index, which a runtime needs as it reads the graph.
 
@@ -79,9 +79,7 @@ class Graph:
         graph = helper.make_graph(nodes, "vitkit", inputs, outputs, inside)
         if any_batch:
             graph = self._for_each_image(graph)
-        domains = {node.domain for node in nodes}
-        opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items() if domain in domains]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
         helper.set_model_props(model, notes or {})
         return bytes(model.SerializeToString())
 

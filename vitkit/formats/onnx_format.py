@@ -58,7 +58,7 @@ def to_onnx(model: "ViTForImageClassification", card: str | None = None, with_po
 
 
 def to_engine_graph(model: Network) -> bytes:
-    """For `OnnxEngine`: one image in, and its `logits` and `pooled` vector out. Layers may be quantised."""
+    """For an `Int8Model`: one image in, and its `logits` and `pooled` vector out. Layers may be quantised."""
     require_onnx()
     require_one_file(model)
     return NetworkGraph(NetworkArrays.of(model)).graph.serialised(notes_of(model))

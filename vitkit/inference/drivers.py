@@ -88,7 +88,7 @@ class Predictor(Driver):
 
     @cached_property
     def _opened(self) -> OpenedModel:
-        return OpenedModel.of(self.model, self.speed.get("precision"))
+        return OpenedModel.of(self.model, self.speed.get("precision"), mapped=True)
 
     def _read_model(self) -> object:
         return self._opened, self.abstainer, self.keys

@@ -15,10 +15,10 @@ from ..formats.onnx_format import to_engine_graph
 from ..formats.onnx_session import require_onnx
 from ..heads.features import LogitsAndPooled
 from ..inference.engines import Engine
-from ..inference.engines.choice import engine_for, warm_up
+from ..inference.engines.choice import engine_for, int8_engine, warm_up
 from ..inference.engines.fp8 import has_fp8
 from ..inference.engines.layers import light_copy
-from ..inference.engines.onnx_runtime import OnnxEngine
+from ..inference.engines.onnx_runtime import Int8Model
 from ..inference.streaming import outputs_for
 from ..modeling import ViTForImageClassification
 from ..results.optimization import Timing
@@ -60,14 +60,13 @@ class Runner:
 
     @cached_property
     def int8_graph(self) -> bytes:
-        return to_engine_graph(
-            to_int8(self.model, self.model.image_processor.standardize(torch.from_numpy(self._pixels)))
-        )
+        pixel_values = self.model.image_processor.standardize(torch.from_numpy(self._pixels))
+        return to_engine_graph(to_int8(self.model, pixel_values))
 
     @cached_property
     def engine(self) -> Engine:
         if self.precision == "int8":
-            engine: Engine = OnnxEngine(self.int8_graph, self.model.image_processor)
+            engine = int8_engine(Int8Model(self.model.config, self.model.image_processor, self.int8_graph))
         else:
             engine = engine_for(light_copy(self.model), str(self.device), self.precision)
         warm_up(engine, self._pixels[:2])

@@ -1,15 +1,13 @@
 """The fastest engine for a model. torch is imported only if it is to do the work."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...formats.arrays import NetworkArrays
 from ...formats.network_graph import ANSWERS, Wanted
-from ...preprocessor import Preprocessor
 from . import Engine, openvino
-from .onnx_runtime import OnnxEngine
+from .onnx_runtime import Int8Model, OnnxEngine
 
 if TYPE_CHECKING:
     from ...network import Network
@@ -33,11 +31,12 @@ def engine_for(
     return TorchEngine(network, device, precision, compile, batch_size, wanted)
 
 
-def int8_engine(
-    graph: bytes, processor: Preprocessor, batch_size: int | None = None, file: Path | None = None
-) -> Engine:
-    """`file` is where the graph came from."""
-    return OnnxEngine(graph, processor, batch_size, file)
+def int8_engine(model: Int8Model, batch_size: int | None = None) -> Engine:
+    if not (model.is_standard and openvino.suits(model, "cpu", "int8")):
+        return OnnxEngine(model.graph, model.image_processor, batch_size, model.file)
+    engine = openvino.OpenVinoEngine(model, "int8", batch_size)
+    engine.compile()  # A damaged graph shows now.
+    return engine
 
 
 def warm_up(engine: Engine, pixels: np.ndarray) -> None:

@@ -1,14 +1,29 @@
 """Run an ONNX graph."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from ...architecture import Architecture
 from ...formats.onnx_session import open_session
 from ...preprocessor import Preprocessor
 from ...support.machine import computing_cores
 from . import EngineOutputs
 from .workers import IMAGES_PER_WORKER, prepare_for_forks, workers
+
+
+@dataclass(frozen=True)
+class Int8Model:
+    config: Architecture
+    image_processor: Preprocessor
+    graph: bytes  # from one image to its `logits` and `pooled` vector
+    file: Path | None = None  # that it came from
+
+    @property
+    def is_standard(self) -> bool:
+        """Those of releases before 0.4 have an operator that is ONNX Runtime's own."""
+        return b"DynamicQuantizeMatMul" not in self.graph
 
 
 class OnnxEngine:

@@ -7,6 +7,7 @@ import os
 import platform
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -19,15 +20,16 @@ from ...formats.graph import Graph, Value
 from ...formats.network_graph import ACTIVATIONS, ANSWERS, NetworkGraph, Wanted
 from ...formats.runtime import import_openvino
 from ...support.machine import computing_cores, fast_half_precision, release_freed_memory
-from . import EngineOutputs
+from . import Engine, EngineOutputs
 from .interpreter import FEWEST_COMPILED, NumpyEngine
+from .onnx_runtime import Int8Model, OnnxEngine
 from .workers import IMAGES_PER_WORKER, has_lost_threads, prepare_for_forks, workers
 
 if TYPE_CHECKING:
     from ...network import Network
 
 _NARROWEST = 192  # A narrower model's work is too little to repay compiling it.
-_PRECISIONS = {"fp32": "f32", "bf16": "bf16"}  # by OpenVINO's names
+_PRECISIONS = "fp32", "bf16", "int8"
 _COMPILED: "WeakSet[SimpleQueue[Any]]" = WeakSet()
 
 
@@ -65,7 +67,7 @@ def can_run(precision: str) -> bool:
     return all(map(importlib.util.find_spec, ("openvino", "onnx")))
 
 
-def suits(model: "Network | NetworkArrays", device: str, precision: str, wanted: Wanted) -> bool:
+def suits(model: "Network | NetworkArrays | Int8Model", device: str, precision: str, wanted: Wanted = ANSWERS) -> bool:
     """Whether OpenVINO is the faster engine for this."""
     if device != "cpu" or not can_run(precision):
         return False
@@ -73,7 +75,7 @@ def suits(model: "Network | NetworkArrays", device: str, precision: str, wanted:
         return False
     if precision == "bf16" and model.config.patch_blocks and not wanted.features_only:  # Its distances need fp32.
         return False
-    has_adapter = not isinstance(model, NetworkArrays) and any(hasattr(each, "base_layer") for each in model.modules())
+    has_adapter = any(hasattr(each, "base_layer") for each in getattr(model, "modules", tuple)())
     return not has_adapter
 
 
@@ -87,7 +89,11 @@ class OpenVinoEngine:
     device = "cpu"
 
     def __init__(
-        self, network: NetworkArrays, precision: str = "fp32", batch_size: int | None = None, wanted: Wanted = ANSWERS
+        self,
+        network: NetworkArrays | Int8Model,
+        precision: str = "fp32",
+        batch_size: int | None = None,
+        wanted: Wanted = ANSWERS,
     ) -> None:
         prepare_for_forks()
         self._network, self._precision, self._wanted = network, precision, wanted
@@ -113,7 +119,7 @@ class OpenVinoEngine:
             self.compile(streams)
         idle = self._idle.get(streams) or next(iter(self._idle.values()), None)
         if idle is None or has_lost_threads():
-            return self._numpy(pixels)
+            return self._stand_in(pixels)
 
         def run(image: np.ndarray) -> EngineOutputs:
             request = idle.get()
@@ -121,17 +127,32 @@ class OpenVinoEngine:
                 arrays = request.infer([image[None] * self._gain + self._offset])
             finally:
                 idle.put(request)
-            return EngineOutputs(**dict(zip(self._graph.outputs, arrays.values(), strict=True)))
+            return EngineOutputs(**dict(zip(self._names, arrays.values(), strict=True)))
 
         return EngineOutputs.joined(list(workers().map(run, pixels)))
 
     @cached_property
-    def _numpy(self) -> NumpyEngine:
-        return NumpyEngine(NetworkGraph(self._network, self._wanted).graph, self._network.image_processor)
+    def _stand_in(self) -> Engine:
+        network = self._network
+        if isinstance(network, Int8Model):
+            return OnnxEngine(network.graph, network.image_processor)
+        return NumpyEngine(NetworkGraph(network, self._wanted).graph, network.image_processor)
+
+    @property
+    def _uses_bf16(self) -> bool:
+        """Between int8 layers it adds little to their own rounding."""
+        config = self._network.config
+        may_round = self._precision == "int8" and not (config.patch_blocks or config.measured)
+        return self._precision == "bf16" or (may_round and fast_half_precision("cpu"))
+
+    @property
+    def _names(self) -> Iterable[str]:
+        return ("logits", "pooled") if isinstance(self._network, Int8Model) else self._graph.outputs
 
     @cached_property
     def _graph(self) -> Graph:
         """It holds the weights, which OpenVINO reads where they lie."""
+        assert isinstance(self._network, NetworkArrays)
         activation = _DISGUISED.get(self._network.config.hidden_act) if self._precision == "fp32" else None
         return NetworkGraph(self._network, self._wanted, activation).graph
 
@@ -143,20 +164,29 @@ class OpenVinoEngine:
         _COMPILED.add(requests)
         return requests
 
-    def _compiled(self, streams: int) -> Any:
-        openvino = import_openvino()
-        core, weights = openvino.Core(), self._graph.weights
-        model = core.read_model(self._graph.serialised(with_weights=False))
+    def _read(self, core: Any) -> Any:
+        if isinstance(network := self._network, Int8Model):
+            try:
+                return core.read_model(network.graph)
+            except RuntimeError as error:
+                raise OSError(f"{network.file} is truncated or damaged; copy or make it again") from error
+        model, weights = core.read_model(self._graph.serialised(with_weights=False)), self._graph.weights
         for parameter in model.get_parameters():
             if (weight := weights.get(parameter.friendly_name)) is not None:
-                parameter.output(0).replace(openvino.op.Constant(weight, shared_memory=True).output(0))
+                parameter.output(0).replace(import_openvino().op.Constant(weight, shared_memory=True).output(0))
                 model.remove_parameter(parameter)
+        return model
+
+    def _compiled(self, streams: int) -> Any:
+        core = import_openvino().Core()
         settings = {
-            "INFERENCE_PRECISION_HINT": _PRECISIONS[self._precision],  # Its own choice is bf16 wherever there is any.
+            "INFERENCE_PRECISION_HINT": "bf16"
+            if self._uses_bf16
+            else "f32",  # Its own choice is bf16 wherever there is any.
             "NUM_STREAMS": streams,
             "INFERENCE_NUM_THREADS": self._cores,
             "ENABLE_CPU_PINNING": False,  # Two processes would choose the same cores.
         }
-        compiled = core.compile_model(model, "CPU", settings)
+        compiled = core.compile_model(self._read(core), "CPU", settings)
         release_freed_memory()
         return compiled

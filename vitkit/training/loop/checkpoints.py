@@ -5,11 +5,11 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 from safetensors import SafetensorError, safe_open
-from transformers.trainer import TRAINER_STATE_NAME
 
 from ...repository import read_json
 from ...support.ownership import CHECKPOINT
 
+TRAINER_STATE_NAME = "trainer_state.json"  # Trainer's module, which names it too, takes a second to import.
 logger = logging.getLogger("vitkit")
 
 

@@ -65,7 +65,7 @@ class HeadMethod(Method):
 
 
 def fit_probe(job: Job, encoder: Encoder) -> Probe:
-    data = replace(head_data(job, training_images(job)), pseudo_labelled=pseudo_labelled(job), unit=job.data.unit)
+    data = replace(head_data(job, training_images(job)), pseudo_labelled=pseudo_labelled(job))
     uses_names = job.settings.classes or job.settings.uses_names
     return Probe.fit(encoder, data, job.names.head if job.names and uses_names else None)
 

@@ -49,7 +49,8 @@ def teacher_caveat(job: Job, scored: Split) -> str | None:
 
 
 def head_data(job: Job, images: Split) -> HeadData:
-    return HeadData(images, job.data.classes, job.data.task, job.settings.views, job.recipe.balance_classes)
+    data = job.data
+    return HeadData(images, data.classes, data.task, job.settings.views, job.recipe.balance_classes, unit=data.unit)
 
 
 def start_from_fitted_head(job: Job, train: Split, validation: Split) -> np.ndarray | None:
