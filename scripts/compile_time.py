@@ -24,7 +24,7 @@ def first_prediction(how):
 
     model = ViTForImageClassification(ViTConfig(token_merging=MERGING))
     precision = "bf16" if torch.cuda.is_available() else "fp32"
-    engine = TorchEngine(model, pick_device(), precision, compile=True)
+    engine = TorchEngine(model, str(pick_device()), precision, compile=True)
     if how == "whole":
         for block in model.vit.encoder.blocks:
             block._compiled_call_impl = None

@@ -2,9 +2,8 @@
 
     python scripts/inference_speed.py PHOTOS [--model MODEL] [--optimized DIR ...] [--plot FILE.png]
     python scripts/inference_speed.py PHOTOS --batch-sizes 256      # on a GPU; also try 1
-    python scripts/inference_speed.py PHOTOS --files                # JPEG files to labels, against the pipeline
+    python scripts/inference_speed.py PHOTOS --files                # files to labels, against the pipeline or --peers
     python scripts/inference_speed.py PHOTOS --encoding             # files to features, as `train` encodes
-    python scripts/inference_speed.py PHOTOS --start-up             # one photo, as a whole process
 
 MODEL is ViT-B/16, or a folder from `vitkit train`. PHOTOS is a labelled dataset in its classes, of which the last split
 is used, and DIR comes from `vitkit optimize`. Each peer first finds its best settings; vitkit keeps its defaults. Each
@@ -24,7 +23,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import hardware, measure, synchronize
+from common import hardware, synchronize
 from runtimes import onnx_runtime, openvino
 
 from vitkit.data.sources import load_data
@@ -125,7 +124,7 @@ def build(name, work, batch, image_per_core):
         engine = Classifier(source or work.model, precision=precision, compile=CUDA).engine
 
         def logits(x):
-            return engine(x).logits
+            return torch.from_numpy(engine(x.numpy()).logits)
 
         logits.batch_size = engine.batch_size
         return logits
@@ -165,7 +164,7 @@ def build_encoder(name, work, batch, image_per_core):
 
 
 def build_from_files(name, work, batch, image_per_core):
-    if work.encoding:
+    if work.encoding or name.startswith(RUNTIMES):
         return build_encoder(name, work, batch, image_per_core)
     if name.startswith("vitkit"):
         from vitkit import Classifier
@@ -279,26 +278,11 @@ def plot(rows, title, path):
     figure.savefig(path)
 
 
-def start_up(work, rounds):
-    from vitkit.deploying.standalone import export_standalone
-
-    export_standalone(work.model, work.folder / "alone")
-    photo = work.images().image(0)
-    commands = {
-        "vitkit predict": ["-m", "vitkit", "predict", work.model, photo, "--json"],
-        "standalone": [work.folder / "alone/predict.py", photo],
-    }
-    print(hardware())
-    for name, command in commands.items():
-        print(f"{name}: {statistics.median(measure(*command)['seconds'] for _ in range(rounds)):.2f} s")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--model", default=VIT_BASE)
     parser.add_argument("--peers", nargs="+", help="by default all that can run here")
-    parser.add_argument("--start-up", action="store_true")
     parser.add_argument("--optimized", type=Path, nargs="*", default=[])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[256] if CUDA else [1, 4, 8])
     parser.add_argument("--rounds", type=int, default=15)
@@ -312,7 +296,7 @@ def main():
     config = ViTConfig.from_pretrained(args.model)
     shape = config.hidden_size, config.num_hidden_layers, config.intermediate_size, config.num_labels
     if args.files:
-        names = ["transformers", "vitkit", *["vitkit, GPU decoding"] * CUDA]
+        names = [*(args.peers or ["transformers"]), "vitkit", *["vitkit, GPU decoding"] * CUDA]
     else:
         runtimes = [f"ONNX Runtime {kind}" for kind in ("fp32", "int8", "int8-tuned")] + ["OpenVINO f32"]
         if fast_half_precision(torch.device("cpu")):
@@ -325,22 +309,20 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         work = Work(args.model, args.photos, Path(scratch), args.encoding)
         context = multiprocessing.get_context("spawn")
-        if args.start_up:
-            return start_up(work, args.rounds)
         split, pipes, rows = work.images(), {}, {}
         labels, truth = np.array(config.labels), np.array([names[0] for names in split.labels])
         flops = model_costs(work.processor().output_size, config.patch_size, 3, *shape)["flops"]
-        files = (list(split) * 10 if CUDA else list(split)[:32]) if args.files else None
+        files = (list(split) * 10 if CUDA else list(split)[:64]) if args.files else None
         if args.encoding:
             files = split.peek(16 * cores())
         prepare(work, names)
         for name in names:
             settings = args.batch_sizes[-1], False
-            if name.startswith("vitkit") and not (CUDA or args.files):
+            if name.startswith("vitkit") and not CUDA:
                 settings = None, False
             elif "compiled" in name and not CUDA:  # Each size would take minutes to compile.
                 settings = rows["transformers"]["batch"], False
-            elif not (args.files or (CUDA and len(args.batch_sizes) == 1)):
+            elif name.startswith(RUNTIMES) or not (args.files or (CUDA and len(args.batch_sizes) == 1)):
                 with ProcessPoolExecutor(1, context) as tuner:  # Its trials must not count as peak memory.
                     settings = tuner.submit(best_settings, name, work, args.batch_sizes).result()
             pipes[name], theirs = context.Pipe()

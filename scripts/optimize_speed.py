@@ -4,7 +4,7 @@
 
 SETS holds NAME/train, NAME/test and NAME-few.csv. Models and results stay in DIR, so sets can be run one at a time; the
 table has all that are there. Speeds are from pixels to logits, in turns with ONNX Runtime's fp32 on the unoptimised
-model, an image to a core.
+model, an image to a core. With --nncf, which needs `pip install nncf`, its static int8 on OpenVINO takes turns too.
 """
 
 import argparse
@@ -18,14 +18,18 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import cached_answers, hardware, set_names
+from runtimes import openvino
 
 from vitkit import Classifier
+from vitkit.data.sources import load_data
 from vitkit.features.backbones import default_backbone
 from vitkit.formats.onnx_format import to_onnx
 from vitkit.formats.opening import open_model
+from vitkit.formats.runtime import import_openvino
+from vitkit.inference.engines import EngineOutputs
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
-from vitkit.inference.engines.workers import computing_cores
 from vitkit.inference.streaming import outputs_for
+from vitkit.support.machine import computing_cores, fast_half_precision
 from vitkit.support.ownership import INT8_GRAPH
 
 ROUNDS = 5
@@ -39,27 +43,52 @@ def run(*arguments):
 
 
 def pixels_of(images, model):
-    return torch.from_numpy(np.stack([model.image_processor.pixels(image) for image in images]))
+    return np.stack([model.image_processor.pixels(image) for image in images])
 
 
 def seconds(engine, pixels):
     start = time.perf_counter()
-    for batch in pixels.split(engine.batch_size):
-        engine(batch)
+    engine(pixels)
     return time.perf_counter() - start
 
 
-def compare(model, fast, data):
+def nncf_engine(graph, processor, pixels):
+    """As NNCF's manual has it for a transformer, with every shape fixed."""
+    sys.modules["openvino_telemetry"] = None  # NNCF would report through it.
+    runtime, (offset, gain) = import_openvino(), processor.normalisation()
+    import nncf
+
+    model = runtime.Core().read_model(graph)
+    model.reshape([1, *pixels.shape[1:]])
+    photos = nncf.Dataset(list(pixels[:, None] * gain + offset))
+    small = nncf.quantize(model, photos, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(pixels))
+    run = openvino(small, processor, "bf16" if fast_half_precision("cpu") else "f32", 1, image_per_core=True)
+
+    def engine(batch):
+        return EngineOutputs(run(torch.from_numpy(batch)).numpy())
+
+    engine.batch_size = 8 * computing_cores()
+    return engine
+
+
+def compare(model, fast, data, with_nncf):
     answers, test = cached_answers(model, data)
     exact, chosen = open_model(model, as_transformers=True), open_model(fast, as_transformers=True)
     targets = test.targets(exact.config.labels, test.task)
-    engine = Classifier(fast).engine
-    logits = outputs_for(test, engine, chosen.image_processor, "testing").logits
-    before, after = (100 * float((each.argmax(1) == targets).mean()) for each in (answers.logits, logits))
-    peer, few = OnnxEngine(to_onnx(exact), exact.image_processor), test.sample(4 * computing_cores())
-    turns = (peer, pixels_of(few, exact)), (engine, pixels_of(few, chosen))
-    rounds = [[seconds(*turn) for turn in turns] for _ in range(ROUNDS + 1)][1:]  # The first prepares the kernels.
-    return {"accuracy": before, "drop": before - after, "speedup": statistics.median(a / b for a, b in rounds)}
+    graph, processor, few = to_onnx(exact), exact.image_processor, test.sample(4 * computing_cores())
+    engines = {"": (Classifier(fast).engine, chosen)}
+    if with_nncf:
+        photos = pixels_of(load_data(data).splits["train"].sample(30), exact)
+        engines["nncf_"] = nncf_engine(graph, processor, photos), exact
+    turns = [(engine, pixels_of(few, of)) for engine, of in [(OnnxEngine(graph, processor), exact), *engines.values()]]
+    rounds = np.array([[seconds(*turn) for turn in turns] for _ in range(ROUNDS + 1)][1:])  # The first warms up.
+    row = {"accuracy": 100 * float((answers.logits.argmax(1) == targets).mean())}
+    for column, (prefix, (engine, of)) in enumerate(engines.items(), 1):
+        labels = outputs_for(test, engine, of.image_processor, "testing").logits.argmax(1)
+        row[f"{prefix}drop"] = row["accuracy"] - 100 * float((labels == targets).mean())
+        row[f"{prefix}changed"] = 100 * float((labels != answers.logits.argmax(1)).mean())
+        row[f"{prefix}speedup"] = float(np.median(rounds[:, 0] / rounds[:, column]))
+    return row
 
 
 def megabytes(folder):
@@ -76,6 +105,8 @@ def main():
     parser.add_argument("--whole", action="store_true", help="all of train/, and not the few-image draw")
     parser.add_argument("--model", default=default_backbone())
     parser.add_argument("--max-drop", type=float, default=1)
+    parser.add_argument("--nncf", action="store_true")
+    parser.add_argument("--time-limit", type=float, default=3)
     args = parser.parse_args()
     work = args.work / f"{Path(args.model).name}-{'whole' if args.whole else 'few'}"
     for name in set_names(args.folder) if args.sets is None else args.sets:
@@ -83,20 +114,18 @@ def main():
         model, fast = work / name, work / f"{name}-fast"
         if not (model / "model.safetensors").exists():
             run("train", data, "--model", args.model, "--output", model, "--overwrite")
-        found, took = run("optimize", model, data, "--max-drop", args.max_drop, "--output", fast, "--overwrite")
+        options = "--max-drop", args.max_drop, "--time-limit", args.time_limit
+        found, took = run("optimize", model, data, *options, "--output", fast, "--overwrite")
         row = {"set": name, "chosen": found["chosen"], "seconds": took, "megabytes": megabytes(fast)}
-        (work / f"{name}.json").write_text(json.dumps(row | compare(model, fast, data)))
+        (work / f"{name}.json").write_text(json.dumps(row | compare(model, fast, data, args.nncf)))
 
     rows = [json.loads(file.read_text()) for file in sorted(work.glob("*.json"))]
     mean = {key: statistics.mean(row[key] for row in rows) for key in rows[0] if key not in ("set", "chosen")}
     print(f"{hardware()}\n{work.name}")
-    print(
-        "| Set | What `optimize` chose | Seconds | Exact accuracy | Points lost on `test/` | MB | Over ONNX Runtime |"
-    )
-    print("|---|---|---:|---:|---:|---:|---:|")
-    line = "| {set} | {chosen} | {seconds:.0f} | {accuracy:.1f} | {drop:.1f} | {megabytes:.0f} | {speedup:.2f} |"
+    print("| set | chosen |", " | ".join(mean), "|")
+    print("|---|---|" + "---:|" * len(mean))
     for row in [*rows, mean | {"set": "Mean", "chosen": ""}]:
-        print(line.format(**row))
+        print(f"| {row['set']} | {row['chosen']} |", " | ".join(f"{row[key]:.2f}" for key in mean), "|")
 
 
 if __name__ == "__main__":

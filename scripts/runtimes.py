@@ -24,7 +24,7 @@ def openvino(graph, processor, precision, batch, image_per_core):
     """With every shape fixed, which is its fastest. A short last batch is filled up."""
     runtime, (offset, gain) = import_openvino(), processor.normalisation()
     core = runtime.Core()
-    model, batch = core.read_model(graph), 1 if image_per_core else batch
+    model, batch = graph if isinstance(graph, runtime.Model) else core.read_model(graph), 1 if image_per_core else batch
     model.reshape([batch, processor.num_channels, *processor.output_size])
     settings = {"INFERENCE_PRECISION_HINT": precision, "NUM_STREAMS": cores() if image_per_core else 1}
     queue = runtime.AsyncInferQueue(core.compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": cores()}))

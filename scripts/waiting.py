@@ -2,8 +2,8 @@
 
     python scripts/waiting.py PHOTOS... [--counts 60 2000]
 
-PHOTOS have a subfolder for each class. Each count is drawn from all that lies under them. Times are medians, in turns with
-a process that only imports torch.
+PHOTOS have a subfolder for each class. Each count is drawn from all that lies under them. Times are medians, in
+turns with a process that only imports torch.
 """
 
 import argparse

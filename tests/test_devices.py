@@ -15,7 +15,7 @@ def test_every_command_runs_there_and_agrees_with_the_cpu(cli, base, headed, pho
         "blocks": [*train, tmp_path / "blocks", "--method", "blocks", "--epochs", 1],
         "lora": [*train, tmp_path / "lora", "--method", "lora", "--epochs", 1],
         "full": [*train, tmp_path / "full", "--recipe", "small-data", "--epochs", 2, "--teacher", headed],
-        "predict": ["predict", headed, image, "--abstain"],
+        "predict": ["predict", headed, image, "--abstain", "--device", "pretend"],
         "evaluate": ["evaluate", headed, photos],
         "review": ["review", photos, "--model", base],
         "embed": ["embed", headed, image, "--output", tmp_path / "there.parquet"],
@@ -40,7 +40,7 @@ def test_every_command_runs_there_and_agrees_with_the_cpu(cli, base, headed, pho
     for method in "lora", "full":
         assert cli("evaluate", tmp_path / method, photos)["accuracy"] > 0.6
     assert results["predict"]["predictions"][0] == pytest.approx(
-        cli(*commands["predict"])[0]["predictions"][0], abs=1e-5
+        cli(*commands["predict"][:-2])[0]["predictions"][0], abs=1e-5
     )
     heat = cli("explain", headed, image, "--output", tmp_path / "here.png")["heat"]
     assert results["explain"]["heat"][0] == pytest.approx(heat[0], rel=1e-3)

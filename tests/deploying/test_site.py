@@ -34,7 +34,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 512}
 @torch.no_grad()
 def test_the_graph_is_small_and_near_for_any_batch(changes):
     model = tiny_model(0.02, **WIDE | changes)
-    graph = small_graph.small_graph(model)
+    graph, _ = small_graph.small_graph(model, takes_rgb=True)
     assert len(graph) < sum(each.nbytes for each in model.parameters()) / 3
     pixels = torch.randn(5, model.config.num_channels, *model.image_processor.output_size)
     (logits,) = open_session(graph).run(["logits"], {"pixel_values": pixels.expand(-1, 3, -1, -1).contiguous().numpy()})

@@ -64,7 +64,9 @@ def make(way, folder, headed, trained, others):
         return vitkit.optimize(calibrated, others, max_drop=0, time_limit=0.01, output=folder).output
     if way == "format 2":  # With few right answers, not even the class means tell such a file from a pushed one.
         tensors = load_file(calibrated / KNOWN)
-        vectors = torch.cat([batch.outputs.pooled for batch in Classifier(calibrated).batches(others.glob("*/*"))])
+        vectors = torch.cat(
+            [torch.tensor(batch.outputs.pooled) for batch in Classifier(calibrated).batches(others.glob("*/*"))]
+        )
         kept = {name: tensors[name].clone() for name in ("digests", "notes")}
         save_file(kept | {"vectors": F.normalize(vectors).half()}, calibrated / KNOWN)
     return calibrated
@@ -98,7 +100,9 @@ def test_no_photos_vector_is_published(way, hub, headed, trained, photos, others
         published.append(((tmp_path / "standalone/status.onnx").read_bytes(), "graph"))
 
     files = [*photos.glob("*/*"), *others.glob("*/*")]
-    vectors = F.normalize(torch.cat([batch.outputs.pooled for batch in Classifier(folder).batches(files)]))
+    vectors = F.normalize(
+        torch.cat([torch.tensor(batch.outputs.pooled) for batch in Classifier(folder).batches(files)])
+    )
     apart = torch.cdist(vectors, vectors).fill_diagonal_(np.inf).min()
     for content, name in published:
         assert torch.cdist(F.normalize(rows_in(content, name)), vectors).min() > apart / 5

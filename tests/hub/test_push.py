@@ -184,7 +184,7 @@ def test_a_pushed_model_abstains_by_the_means_of_its_classes(cli, hub, model, ph
     assert (model / KNOWN).read_bytes() == before
     local, sent = load_file(model / KNOWN), b"".join(hub.repos["me/x"].values())
     vectors = F.normalize(
-        torch.cat([each.outputs.pooled for each in Classifier(model).batches(sorted(photos.glob("*/*")))])
+        torch.cat([torch.tensor(each.outputs.pooled) for each in Classifier(model).batches(sorted(photos.glob("*/*")))])
     )
     private = [*vectors, *vectors.half(), *local["digests"], *local["fingerprints"]]
     assert not any(row.numpy().tobytes() in sent for row in private)

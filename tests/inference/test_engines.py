@@ -132,9 +132,11 @@ def test_a_folder_predicts_without_torch(photos, tmp_path, count, also_absent):
     files = sorted(files)[:count]
     absent = f"import sys; sys.modules.update(dict.fromkeys({['torch', 'transformers', *also_absent]}))\n"
     done = python("-c", absent + "from vitkit.cli import main; sys.exit(main())", "predict", model, *files, "--json")
-    answers, opened = [json.loads(line) for line in done.stdout.splitlines()], open_model(model)
+    answers, opened = [json.loads(line) for line in done.stdout.splitlines()], open_model(model, as_transformers=True)
     logits = outputs_of(opened, np.stack([opened.image_processor.pixels(file) for file in files])).logits
-    assert [each["predictions"][0]["score"] for each in answers] == pytest.approx(logits.softmax(1).amax(1), abs=1e-4)
+    assert [each["predictions"][0]["score"] for each in answers] == pytest.approx(
+        logits.softmax(1).amax(1).tolist(), abs=1e-4
+    )
     assert all(each["status"] for each in answers)
 
 

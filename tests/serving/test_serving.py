@@ -75,7 +75,7 @@ def test_the_hubs_client(desk, url):
     assert [each.label for each in client.image_classification(file, top_k=1)] == [answer[0].label]
 
     (batch,) = classifier.batches([file])
-    logits = batch.outputs.logits[0].sort(descending=True).values
+    logits = torch.from_numpy(batch.outputs.logits[0]).sort(descending=True).values
     for name, scores in {"none": logits, "sigmoid": logits.sigmoid(), "softmax": logits.softmax(0)}.items():
         answer = client.image_classification(file, function_to_apply=name, top_k=2)
         assert [each.score for each in answer] == pytest.approx(scores[:2].tolist(), abs=1e-4)

@@ -25,7 +25,7 @@ def test_it_learns_and_transformers_gives_the_same_answers(tmp_path, monkeypatch
     train, test = rows[:18], rows[18:]
     result = vitkit.train(train, tmp_path / "model")
     model = AutoModelForImageClassification.from_pretrained(result.output)
-    assert bool(compiled) == openvino.suits(model, torch.device("cpu"), "fp32")
+    assert bool(compiled) == openvino.suits(model, "cpu", "fp32")
     assert (result.model, result.accuracy) == (default_backbone(), 1)
 
     images, names = zip(*test, strict=True)

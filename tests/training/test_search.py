@@ -35,7 +35,7 @@ def clock(monkeypatch, tmp_path, base):
         now, step, dearer = 0.0, 0.05, 20_000  # about DINOv2-small
 
     def encode(engine, pixels):
-        Clock.now += 0.1 * pixels[:, 0].numel() / 256
+        Clock.now += 0.1 * pixels[:, 0].size / 256
         return run(engine, pixels)
 
     def step(optimiser):

@@ -101,7 +101,7 @@ def outputs_for(split: "Split", engine: Engine, processor: Preprocessor, title: 
 
 
 def require_finite(outputs: Values) -> Values:
-    if not math.isfinite(outputs.sum()):
+    if not (abs(outputs) < math.inf).all():
         raise FloatingPointError(
             "the model's outputs are not finite; run it in fp32, or if it was, restore its weights"
         )
