@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import set_seed
+from accelerate.utils import set_seed
 
 from ..data.audit import warn_of_imbalance
 from ..features.backbones import default_backbone, small_backbone
