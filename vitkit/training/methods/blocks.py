@@ -12,7 +12,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from tqdm.auto import tqdm
-from transformers import get_cosine_schedule_with_warmup
 
 from ...data.holdout import assign_folds
 from ...features.encoder import Encoder
@@ -134,6 +133,8 @@ class Tuner:
         groups = parameter_groups(model, config.num_hidden_layers, recipe.learning_rate, recipe.weight_decay, recipe)
         optimiser = torch.optim.AdamW(groups, fused=True)
         batches = list(_batches(len(rows), recipe, job.settings.seed))
+        from transformers import get_cosine_schedule_with_warmup  # It imports peft, which a head does without.
+
         schedule = get_cosine_schedule_with_warmup(optimiser, math.ceil(recipe.warmup * len(batches)), len(batches))
         targets = self.train.select(rows).targets(job.data.classes, task)
         weights = class_weights(targets, config.num_labels, task).to(job.device) if recipe.balance_classes else None
