@@ -10,7 +10,7 @@ from torch import nn
 from vitkit.formats.graph import Graph
 from vitkit.formats.onnx_format import to_engine_graph
 from vitkit.formats.onnx_session import open_session
-from vitkit.formats.runtime import import_openvino
+from vitkit.formats.runtime import import_onnxruntime, import_openvino
 from vitkit.inference.engines.choice import int8_engine
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.onnx_runtime import Int8Model, OnnxEngine
@@ -75,6 +75,15 @@ def test_int8_runs_on_openvino_and_an_earlier_releases_graph_on_onnx_runtime():
     graph.graph.node.append(onnx.helper.make_node("DynamicQuantizeMatMul", inputs, ["old"], domain="com.microsoft"))
     graph.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     assert isinstance(int8_engine(replace(small, graph=graph.SerializeToString())), OnnxEngine)
+
+
+def test_onnx_runtime_multiplies_in_integers(tmp_path):
+    runtime, model = import_onnxruntime(), tiny_model(0.02)
+    small, options = to_int8(model, torch.randn(24, 3, 16, 16)), runtime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "run.onnx")
+    runtime.InferenceSession(to_engine_graph(small), options)
+    operators = [node.op_type for node in onnx.load(tmp_path / "run.onnx").graph.node]
+    assert operators.count("MatMulIntegerToFloat") == sum(isinstance(each, Int8Linear) for each in small.modules()) > 0
 
 
 def test_fp8_rounds_like_three_mantissa_bits_and_leaves_the_original():

@@ -47,10 +47,8 @@ def image_tower_file(source: str | Path, **hub: Any) -> Path | None:
 def _download_tower(repo: str, tower: Path, token: Any) -> None:
     """It is kept among the blobs by the whole file's ETag, so that a commit with the same weights finds it there."""
     snapshot = tower.parent  # CACHE/models--OWNER--NAME/snapshots/COMMIT
-    lock, blobs = (
-        snapshot.parents[2] / ".locks" / snapshot.parents[1].name / "tower.lock",
-        snapshot.parents[1] / "blobs",
-    )
+    blobs = snapshot.parents[1] / "blobs"
+    lock = snapshot.parents[2] / ".locks" / snapshot.parents[1].name / "tower.lock"
     remote = _RemoteFile(hf_hub_url(repo, _WHOLE, revision=snapshot.name), build_hf_headers(token=token))
     try:
         with FileLock(lock):

@@ -62,7 +62,9 @@ class Classifier:
         is_usual = model.precision == "fp32" and device in (None, "cpu") and not (compile or gpu_decode)
         if is_usual and isinstance(model.weights, NetworkArrays):
             self._for_few = NumpyEngine(NetworkGraph(model.weights).graph, self.processor, batch_size)
-        elif not self.engine.device.startswith("cuda") and gpu_decode:  # Any other fault in the options shows too.
+            return
+        is_cuda = self.engine.device.startswith("cuda")  # Opening it shows any fault in the options.
+        if gpu_decode and not is_cuda:
             raise ValueError("--gpu-decode needs a CUDA GPU; drop the flag")
 
     @cached_property
@@ -120,7 +122,7 @@ class Classifier:
         images = iter(images)
         first = list(islice(images, FEWEST_COMPILED if self._for_few else 0))
         self._images_seen += len(first)
-        engine = (self._images_seen < FEWEST_COMPILED and self._for_few) or self.engine
+        engine = self._for_few if self._for_few and self._images_seen < FEWEST_COMPILED else self.engine
         yield from stream_batches(engine, self.processor, chain(first, images), self._gpu_decode)
 
     def answers(

@@ -113,8 +113,11 @@ class JobFolder:
     def settle(self) -> None:
         """End a replacement, however far it came."""
         new, ready = self._successors()
-        for unfinished in (ready, new) if new.exists() else ():  # On a store, a renaming can stop halfway.
-            shutil.rmtree(unfinished, ignore_errors=True) if isinstance(unfinished, Path) else unfinished.rmdir()
+        if isinstance(new, Path):
+            shutil.rmtree(new, ignore_errors=True)
+        elif new.exists():  # On a store, the renaming can stop halfway.
+            ready.rmdir()
+            new.rmdir()
         if not ready.exists():
             return
         self.reopen()

@@ -71,7 +71,8 @@ class Int8Linear(nn.Module):
 
         x = g("Mul", x, self.gain)
         if not self.scales_tokens:
-            return g("Add", product(x), self.bias)
+            # With a flat bias, ONNX Runtime would join the two into a Gemm, which it runs in floats.
+            return g("Add", product(x), self.bias[None, None])
         reach = g("Add", g("ReduceMax", g("Abs", x), [2]), _LEAST_REACH)
         return g("Add", g("Mul", product(g("Div", x, reach)), reach), self.bias)
 

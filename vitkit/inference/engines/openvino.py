@@ -179,10 +179,9 @@ class OpenVinoEngine:
 
     def _compiled(self, streams: int) -> Any:
         core = import_openvino().Core()
+        precision = "bf16" if self._uses_bf16 else "f32"
         settings = {
-            "INFERENCE_PRECISION_HINT": "bf16"
-            if self._uses_bf16
-            else "f32",  # Its own choice is bf16 wherever there is any.
+            "INFERENCE_PRECISION_HINT": precision,  # Its own choice is bf16 wherever there is any.
             "NUM_STREAMS": streams,
             "INFERENCE_NUM_THREADS": self._cores,
             "ENABLE_CPU_PINNING": False,  # Two processes would choose the same cores.
