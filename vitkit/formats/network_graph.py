@@ -327,6 +327,6 @@ class NetworkGraph:
 def first_block_read(network: NetworkArrays) -> int:
     """The first whose summary matters to the summary head; the last, if none does."""
     gain, config = network.tensors["summary_scaler.gain"], network.config
-    matters = (gain != 0) & network.tensors["classifier.weight"].any(0)[: len(gain)]
+    matters = (gain != 0) & network.tensors["classifier.weight"][:, : len(gain)].any(0)
     read = np.flatnonzero(matters[config.pooled_width :].reshape(config.num_hidden_layers, -1).any(1))
     return int(read[0]) if len(read) else config.num_hidden_layers - 1
