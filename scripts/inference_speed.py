@@ -312,7 +312,7 @@ def main():
         split, pipes, rows = work.images(), {}, {}
         labels, truth = np.array(config.labels), np.array([names[0] for names in split.labels])
         flops = model_costs(work.processor().output_size, config.patch_size, 3, *shape)["flops"]
-        files = (list(split) * 10 if CUDA else list(split)[:64]) if args.files else None
+        files = (list(split) * 10 if CUDA else list(split)[:32]) if args.files else None
         if args.encoding:
             files = split.peek(16 * cores())
         prepare(work, names)

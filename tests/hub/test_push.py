@@ -195,6 +195,8 @@ def test_a_pushed_model_abstains_by_the_means_of_its_classes(cli, hub, model, ph
     expected = Classifier(model).predict(images, abstain=True)
     assert [each["status"] == "unknown" for each in expected] == [False] * 3 + [True] * 2
     cli("push", snapshot_download("me/x", local_dir=tmp_path / "copy"), "me/again")
+    for each in (each for answer in expected for each in answer["predictions"]):
+        each["score"] = pytest.approx(each["score"], abs=1e-5)  # A folder and a Hub id get different engines.
     for source in "me/x", tmp_path / "copy", "me/again":
         assert Classifier(source).predict(images, abstain=True) == expected
     assert TrainingSet.if_any(model).knows_images and not TrainingSet.if_any("me/x").knows_images
