@@ -26,6 +26,7 @@ STAND_INS = {
     "--model deit-base": "--epochs 1 --model deit-pico-28",
     "/shared/": "",
     "PHOTOS": "photos",
+    "SETS/coffee-few.csv": "leaves",
     "SETS/coffee": "leaves",
     "test-parts/": "other-photos/",
     "parts/": "photos/",
