@@ -14,10 +14,8 @@ from ..support.ownership import CARD, INT8_GRAPH
 from .small_graph import small_graph
 from .status_graph import STATUS_GRAPH, write_status_graph
 
-_SCRIPT, _PREFIX = (
-    "predict.py",
-    "vitkit_",
-)  # The prefix keeps them apart from the modules of a program.
+_SCRIPT = "predict.py"
+_PREFIX = "vitkit_"  # It keeps the modules apart from those of a program that imports the script.
 _MODULES = (
     *("architecture", "image_reading", "preprocessor", "quantity", "data/files", "formats/runtime"),
     *("heads/predictions", "heads/tasks", "support/answers", "support/image_files"),

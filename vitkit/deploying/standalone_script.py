@@ -30,6 +30,11 @@ def _session(graph: Path) -> Any:
         raise OSError(f"{graph} is missing or damaged; copy or export it again") from error
 
 
+@cache
+def _notes() -> dict[str, Any]:
+    return {name: json.loads(text) for name, text in _session(_MODEL).get_modelmeta().custom_metadata_map.items()}
+
+
 def classify(image: Any, top_k: int = 5, abstain: bool | None = None) -> dict[str, Any]:
     """One image's "predictions", best first, and its "status" if the model can abstain.
 
@@ -37,8 +42,7 @@ def classify(image: Any, top_k: int = 5, abstain: bool | None = None) -> dict[st
     """
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, not {top_k}")
-    session = _session(_MODEL)
-    notes = {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
+    session, notes = _session(_MODEL), _notes()
     processor = Preprocessor.of(notes["preprocessing"])
     offset, gain = processor.normalisation()
     logits, pooled = session.run(["logits", "pooled"], {"pixel_values": processor.pixels(image)[None] * gain + offset})
