@@ -12,7 +12,7 @@ import vitkit
 from vitkit.data.guesses import note_guess
 from vitkit.data.options import ReadOptions
 from vitkit.data.sources import load_data
-from vitkit.support.ownership import digest
+from vitkit.support.digests import digest
 
 
 def write(manifest, *rows):

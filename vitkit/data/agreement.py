@@ -8,7 +8,7 @@ from functools import cache
 from os.path import realpath
 from pathlib import Path
 
-from ..support.ownership import digest
+from ..support.digests import digest
 from ..support.text import first_few
 from .splits import LabelledData, Split
 

@@ -20,8 +20,8 @@ from typing import IO
 
 from filelock import FileLock
 
+from ..support.digests import digest
 from ..support.machine import cache_folder, cache_limit
-from ..support.ownership import digest
 
 _ZIP_SUFFIXES = ".zip", ".tm"  # The second is a project of Teachable Machine.
 ARCHIVE_SUFFIXES = *_ZIP_SUFFIXES, ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from ..support.ownership import digest
+from ..support.digests import digest
 from ..support.text import clean_label, first_few
 from .splits import LabelledData, Labels
 

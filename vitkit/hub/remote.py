@@ -12,7 +12,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Re
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from ..repository import is_lost_connection, is_our_code
-from ..support.ownership import CARD, RECEIPT, digest, read_receipt
+from ..support.digests import digest
+from ..support.ownership import CARD, RECEIPT, read_receipt
 
 _CURES = {
     401: "your token was rejected; run `hf auth login` again",

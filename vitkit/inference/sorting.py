@@ -14,8 +14,8 @@ from ..data.inputs import Input
 from ..data.layouts.folders import UNDECIDED
 from ..heads.abstainer import SURE, UNKNOWN, UNSURE
 from ..support.answers import Answer
+from ..support.digests import digest
 from ..support.outputs import UNFINISHED, writing
-from ..support.ownership import digest
 from .drivers import Predictor
 
 _NO_LABEL = "_no_label"

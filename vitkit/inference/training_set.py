@@ -14,7 +14,8 @@ from ..heads.class_means import FEWEST_IN_A_MEAN, ClassMeans, KnownRegion
 from ..heads.out_of_distribution import OutOfDistribution
 from ..heads.tasks import Classification, classification_if_any, classification_of
 from ..repository import find_file, read_tensors
-from ..support.ownership import TRAINING_SET, digest, was_trained_further
+from ..support.digests import digest
+from ..support.ownership import TRAINING_SET, was_trained_further
 
 # Each attribute of an `OutOfDistribution`, and its tensor
 _DETECTOR = {name: f"habits.{name}" for name in ("heights", "usual", "counts", "weights", "centre")}

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..repository import ADAPTER_CONFIG, SHIPPED, find_file
 from ..support.buckets import AnyPath
-from ..support.ownership import CARD, JOB_RECORD, RECEIPT, RUN_FILE, SEARCH_RECORD, digest, model_files
+from ..support.digests import digest
+from ..support.ownership import CARD, JOB_RECORD, RECEIPT, RUN_FILE, SEARCH_RECORD, model_files
 from ..support.text import valid_unicode
 from .folder import FORMAT_VERSION, LISTING
 from .listing import Key, Line, Lines, Listing, key_of, read_lines, size_of, vacancy

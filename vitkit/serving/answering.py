@@ -16,7 +16,7 @@ from ..inference.streaming import require_finite
 from ..modeling import ViTForImageClassification
 from ..pages.rendering import as_jpeg, shrunk
 from ..repository import TRAINING_SET, find_file
-from ..support.ownership import digest
+from ..support.digests import digest
 from ..support.text import first_few
 from .batching import Batcher
 from .hub_api import SCORE_FUNCTIONS, image_and_parameters

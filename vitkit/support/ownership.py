@@ -19,7 +19,7 @@ from ..repository import (
     read_tensors,
 )
 from ..repository import TRAINING_SET as TRAINING_SET
-from .digests import digest as digest
+from .digests import digest
 
 RECEIPT = ".vitkit.json"  # {"files": {name: SHA-256}}, left with whatever vitkit writes
 CARD = "README.md"
