@@ -193,6 +193,18 @@ class Architecture:
     def labels(self) -> list[str]:
         return [str(self.id2label[i]) for i in range(self.num_labels)]
 
+    @property
+    def least_format_version(self) -> int:
+        """The oldest whose code can run this model."""
+        needs = {5: self.has_patch_scorers, 4: self.patch_blocks or self.measured, 3: self.summary_head}
+        needs |= {2: self.has_later_backbone, 1: True}
+        return max(version for version, is_needed in needs.items() if is_needed)
+
+    def use_plain_head(self) -> None:
+        """A linear one, on the pooled vector."""
+        self.summary_head, self.scored_blocks, self.patch_scorers = False, None, 0
+        self.head_hidden_size = self.patch_blocks = self.normal_label = None
+
     def check(self) -> None:
         """Refuse settings that no model can have."""
 
@@ -255,6 +267,11 @@ OPTIONS = [name for name in Architecture.__annotations__ if hasattr(Architecture
 def top_count(patches: int) -> int:
     """How many of an image's patches a scorer's answer is the mean of."""
     return max(1, patches // PATCHES_A_TOP_ONE)
+
+
+def ids_by_label(id2label: dict[int, str]) -> dict[str, int]:
+    """A name that two classes share (ImageNet's "crane") maps to the first."""
+    return {name: int(index) for index, name in reversed(id2label.items())}
 
 
 def require_whole(settings: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers.activations import ACT2FN
 
-from .architecture import FITTED_OPTIONS, OPTIONS, PRECISION_KEY, Architecture, require_whole
+from .architecture import FITTED_OPTIONS, OPTIONS, PRECISION_KEY, Architecture, ids_by_label, require_whole
 from .repository import converters_for, expanded, hub_options, read_config, require_room
 
 BaseConfig: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig  # Renamed in 5.0.
@@ -69,7 +69,7 @@ class VitkitConfig(Architecture, BaseConfig):
         super().__init__(**settings)
         self.output_attentions = output_attentions
         self.check()
-        self.label2id = _label2id(self.id2label)
+        self.label2id = ids_by_label(self.id2label)
         self.set_output_features_output_indices(out_features, out_indices)
 
     @property
@@ -155,17 +155,15 @@ class VitkitConfig(Architecture, BaseConfig):
 
     def to_dict(self) -> dict[str, Any]:
         settings = super().to_dict() | loading_entries(self.architectures)
-        settings["label2id"] = _label2id(self.id2label)
+        settings["label2id"] = ids_by_label(self.id2label)
         settings["out_indices"] = settings.pop("_out_indices", None)
         settings["out_features"] = self.out_features if settings["out_indices"] else None
-        needs = {5: self.has_patch_scorers, 4: self.patch_blocks or self.measured, 3: self.summary_head}
-        needs |= {2: self.has_later_backbone, 1: True}
-        settings["format_version"] = max(version for version, is_needed in needs.items() if is_needed)
+        settings["format_version"] = self.least_format_version
         return settings
 
     def to_diff_dict(self) -> dict[str, Any]:
         # Spelled out even when they are the default, so that a later load can tell whether they were changed.
-        return super().to_diff_dict() | {"id2label": self.id2label, "label2id": _label2id(self.id2label)}
+        return super().to_diff_dict() | {"id2label": self.id2label, "label2id": ids_by_label(self.id2label)}
 
 
 ViTConfig = VitkitConfig  # modeling.py says why there are two names.
@@ -191,8 +189,3 @@ def _relabelled(
     if num_labels not in (None, len(old)):
         return {"id2label": None, "num_labels": num_labels} | plain
     return {}
-
-
-def _label2id(id2label: dict[int, str]) -> dict[str, int]:
-    """A name that two classes share (ImageNet's "crane") maps to the first."""
-    return {name: int(index) for index, name in reversed(id2label.items())}

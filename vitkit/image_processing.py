@@ -1,6 +1,5 @@
 """The image processor: the one definition of evaluation preprocessing."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,10 @@ from PIL import Image
 from transformers import BaseImageProcessor, BatchFeature
 
 from .image_reading import MOST_UNIT_FLOAT, channels_last, each_image, is_array
-from .preprocessor import PROCESSOR_FILE, SETTINGS, Preprocessor, stack_planes
+from .preprocessor import PROCESSOR_FILE, PROCESSOR_TYPE, SETTINGS, Preprocessor, stack_planes
 from .repository import converters_for, expanded, find_file, hub_options, read_json, ship_code
 from .vit import Size, pair
 
-PROCESSOR_AUTO_MAP = {"AutoImageProcessor": "modeling.VitkitImageProcessor"}
 _DELIVERY = "data_format", "device"  # They change no value, and are not saved.
 _DATA_FORMATS = "channels_first", "channels_last"
 
@@ -41,14 +39,7 @@ class VitkitImageProcessor(Preprocessor, BaseImageProcessor):
         self.data_format, self.device = data_format, device
 
     def changed(self, **changes: Any) -> "VitkitImageProcessor":
-        return type(self)(**self.settings() | {name: getattr(self, name) for name in _DELIVERY} | changes)
-
-    def whole(self, pads: bool) -> "VitkitImageProcessor":
-        """With nothing cut off: the picture is stretched to fit, or else padded."""
-        height, width = size = self.output_size
-        if pads:
-            return self.changed(size={"max_height": height, "max_width": width}, crop_size=size, do_center_crop=None)
-        return self.changed(size=size, crop_size=None, do_center_crop=None)
+        return super().changed(**{name: getattr(self, name) for name in _DELIVERY} | changes)
 
     def fitted(self, size: Size | None = None, channels: int | None = None) -> "VitkitImageProcessor":
         """The same preprocessing for another input size (keeping the share that is cropped) or channel count."""
@@ -119,9 +110,11 @@ class VitkitImageProcessor(Preprocessor, BaseImageProcessor):
                 pixels = pixels / 255
         return self.standardize(torch.from_numpy(pixels))
 
-    def to_dict(self) -> dict[str, Any]:
-        stated = {name: value for name, value in self.settings().items() if value is not None or name == "crop_size"}
-        return stated | {"image_processor_type": VitkitImageProcessor.__name__, "auto_map": dict(PROCESSOR_AUTO_MAP)}
+    def save_with_model(self, folder: Path) -> None:
+        """Never over a processor that was saved there on purpose."""
+        path = folder / PROCESSOR_FILE
+        if not path.exists() or read_json(path).get("saved_with_model"):
+            super().save_with_model(folder)
 
     def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> Any:
         """With the code that loads it."""
@@ -145,7 +138,7 @@ class VitkitImageProcessor(Preprocessor, BaseImageProcessor):
         """The preprocessing that a checkpoint of any library states, if it states one."""
         path = find_file(source, PROCESSOR_FILE, **hub)
         settings = read_json(path) if path else {}
-        if settings.get("image_processor_type") != VitkitImageProcessor.__name__:
+        if settings.get("image_processor_type") != PROCESSOR_TYPE:
             config_file = find_file(source, "config.json", **hub)
             config = read_json(config_file) if config_file else {}
             if not settings and config.get("model_type") == "vitkit":
@@ -161,9 +154,3 @@ class VitkitImageProcessor(Preprocessor, BaseImageProcessor):
                 f"{pretrained_model_name_or_path} has no {PROCESSOR_FILE}; build a VitkitImageProcessor yourself"
             )
         return cls.from_dict(processor.settings(), **kwargs)
-
-    def save_with_model(self, folder: Path) -> None:
-        """Write the settings on a model's behalf, but never over a processor that was saved there on purpose."""
-        path = folder / PROCESSOR_FILE
-        if not path.exists() or read_json(path).get("saved_with_model"):
-            path.write_text(json.dumps(self.to_dict() | {"saved_with_model": True}, indent=2) + "\n")

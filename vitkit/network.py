@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .architecture import TOP_PATCHES, Architecture
-from .head import PatchScorer, PlainHead, Scaler, UsualPatches, join_heads, migrate_heads, new_head, split_heads
+from .head import PatchScorer, PlainHead, Scaler, UsualPatches, migrate_heads, new_head, split_heads
 from .preprocessor import Preprocessor
 from .vit import Block, Embeddings, Encoding, Merge, Summarise, Transformer, initialise, patch_grid, resize_positions
 
@@ -162,12 +162,12 @@ class Network(nn.Module):
                 torch.zeros(config.num_labels, config.plain_width), torch.zeros(config.num_labels)
             )
 
-    def _replace_heads(self, state: dict[str, Tensor]) -> None:
+    def replace_heads(self, state: dict[str, Any]) -> None:
         """With those that the config now describes. They are new tensors, so a light copy's original keeps its own."""
         like = next(self.classifier.parameters(), self.vit.norm.weight)
         with torch.device("meta"):
             self._build_heads()
-        state = {key: value.detach().to(like, copy=True).contiguous() for key, value in state.items()}
+        state = {key: torch.as_tensor(each).detach().to(like, copy=True).contiguous() for key, each in state.items()}
         self.load_state_dict(state, strict=False, assign=True)
         for head in self.heads:
             head.requires_grad_(like.requires_grad).train(self.training)
@@ -183,28 +183,13 @@ class Network(nn.Module):
 
     def set_plain_head(self, weight: Tensor, bias: Tensor) -> None:
         """Answer with a linear head on the pooled vector. `weight` is (labels, `plain_width`)."""
-        self.config.summary_head, self.config.scored_blocks, self.config.patch_scorers = False, None, 0
-        self.config.head_hidden_size = self.config.patch_blocks = self.config.normal_label = None
-        self._replace_heads(split_heads(weight, bias, self.config.pooled_size))
-
-    def set_summary_head(self, weight: Tensor, bias: Tensor, centre: Tensor, gain: Tensor, *scorer: Tensor) -> None:
-        """Answer with a summary head. The linear plain head that answered so far is kept beside it.
-
-        `scorer` is the weight and bias of any `PatchScorer`.
-        """
-        config, (plain_weight, plain_bias) = self.config, join_heads(self.state_dict())
-        state = {"classifier.weight": weight, "classifier.bias": bias}
-        if scorer:
-            config.scored_blocks, config.patch_scorers = config.blocks_for_patches, scorer[1].shape[1]
-            state |= {"patch_scorer.weight": scorer[0], "patch_scorer.bias": scorer[1]}
-        config.summary_head = config.plain_head = True
-        state |= {"summary_scaler.centre": centre, "summary_scaler.gain": gain}
-        self._replace_heads(state | {"plain_head.weight": plain_weight, "plain_head.bias": plain_bias})
+        self.config.use_plain_head()
+        self.replace_heads(split_heads(weight, bias, self.config.pooled_size))
 
     def set_patch_head(self, weight: Tensor, bias: Tensor, metric: Tensor, centroids: Tensor) -> None:
         """Answer with a head on each patch of the config's `patch_blocks`."""
         state = {"classifier.weight": weight, "classifier.bias": bias}
-        self._replace_heads(state | {"usual_patches.metric": metric, "usual_patches.centroids": centroids})
+        self.replace_heads(state | {"usual_patches.metric": metric, "usual_patches.centroids": centroids})
 
     def drop_summary_head(self) -> None:
         """Or a patch head. The plain head then answers. If none was kept, it starts from zero and has to be trained."""

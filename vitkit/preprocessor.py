@@ -1,8 +1,10 @@
 """From a picture to the pixels that a model sees. This file needs only numpy and Pillow."""
 
+import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -10,7 +12,9 @@ from PIL import Image
 from .image_reading import ImageError, channels_last, image_name, is_array, read_image, require_bit_depth, to_uint8
 
 Size = int | Sequence[int]
-PROCESSOR_FILE = "preprocessor_config.json"
+P = TypeVar("P", bound="Preprocessor")
+PROCESSOR_FILE, PROCESSOR_TYPE = "preprocessor_config.json", "VitkitImageProcessor"
+PROCESSOR_AUTO_MAP = {"AutoImageProcessor": f"modeling.{PROCESSOR_TYPE}"}
 SETTINGS = (
     *("size", "crop_size", "resample", "image_mean", "image_std", "round_crop"),
     *("do_resize", "do_center_crop", "do_rescale", "rescale_factor", "do_normalize", "bit_depth"),
@@ -102,6 +106,24 @@ class Preprocessor:
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "Preprocessor":
         return cls(**{name: value for name, value in saved.items() if name in SETTINGS})
+
+    def changed(self: P, **changes: Any) -> P:
+        return type(self)(**self.settings() | changes)
+
+    def whole(self: P, pads: bool) -> P:
+        """With nothing cut off: the picture is stretched to fit, or else padded."""
+        height, width = size = self.output_size
+        if pads:
+            return self.changed(size={"max_height": height, "max_width": width}, crop_size=size, do_center_crop=None)
+        return self.changed(size=size, crop_size=None, do_center_crop=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        stated = {name: value for name, value in self.settings().items() if value is not None or name == "crop_size"}
+        return stated | {"image_processor_type": PROCESSOR_TYPE, "auto_map": dict(PROCESSOR_AUTO_MAP)}
+
+    def save_with_model(self, folder: Path) -> None:
+        """Write the settings on a model's behalf."""
+        (folder / PROCESSOR_FILE).write_text(json.dumps(self.to_dict() | {"saved_with_model": True}, indent=2) + "\n")
 
     def pixels(self, source: Any, input_data_format: str | None = None) -> np.ndarray:
         """One image as (channels, height, width) uint8 of `output_size`, so that any of them make a batch."""

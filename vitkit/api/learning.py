@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from ..data.options import ReadOptions
 from ..results.learning import Calibration, Demo, Inspection, Review, Training
 from ..support.common_options import Device, Model, Overwrite, Recall, SkipUnreadable, TargetAccuracy
-from ..support.global_state import trainer_state_kept
 from ..support.options import Option, at_home, declared, part, path, switch, text
 from ..training.recipe import Recipe, get_recipe
 from ..training.settings import Choices, Options, RecipeChanges, Settings
@@ -44,7 +43,7 @@ class TrainArgs(ReadOptions, Options, RecipeChanges, Choices, Arguments):
     crop: Annotated[bool | None, switch("see the centre of each image, not the whole of it")] = None
 
 
-@command(TrainArgs)
+@command(TrainArgs, uses_torch=False)
 def train(args: TrainArgs) -> Training:
     """Turn labelled images into a Hub-ready model folder.
 
@@ -56,23 +55,22 @@ def train(args: TrainArgs) -> Training:
     """
     if args.data is None and args.settings is None and args.classes is None:
         raise ValueError("train needs DATA, such as a folder with one subfolder per class, or --classes or --settings")
-    with trainer_state_kept():
-        from ..repository import asking_hub_once
-        from ..training import run
-        from ..training.inputs import has_facts
-        from ..training.records import read_record, repeated_settings
+    from ..repository import asking_hub_once
+    from ..training import run
+    from ..training.inputs import has_facts
+    from ..training.records import read_record, repeated_settings
 
-        repeated, saved = None, Settings(None)
-        if args.settings:
-            repeated = read_record(Path(args.settings))
-            facts = repeated.get("data", {})
-            saved = repeated_settings(
-                repeated, lambda old: has_facts(_source(args, old), _settings_of(args, old)[0], facts)
-            )
-        settings, changes = _settings_of(args, saved)
-        source = _source(args, settings)
-        with asking_hub_once(), _encoding_on(args) as cluster:
-            return run.train(source, settings, Path(args.output), args, changes, repeated, cluster)
+    repeated, saved = None, Settings(None)
+    if args.settings:
+        repeated = read_record(Path(args.settings))
+        facts = repeated.get("data", {})
+        saved = repeated_settings(
+            repeated, lambda old: has_facts(_source(args, old), _settings_of(args, old)[0], facts)
+        )
+    settings, changes = _settings_of(args, saved)
+    source = _source(args, settings)
+    with asking_hub_once(), _encoding_on(args) as cluster:
+        return run.train(source, settings, Path(args.output), args, changes, repeated, cluster)
 
 
 def _encoding_on(args: TrainArgs) -> AbstractContextManager[Any]:

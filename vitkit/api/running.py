@@ -262,12 +262,13 @@ class CacheArgs(Arguments):
 def cache(args: CacheArgs) -> results.Cache:
     """Show where encoded images and unpacked archives are kept."""
     from ..data import archives
-    from ..support import store
+    from ..support import notes, store
     from ..support.machine import cache_limit
 
     if args.clear:
         store.clear_store()
         archives.clear()
+        notes.keep_latest_notes(0)
     folder = store.store_folder()
     size = sum(status.st_size for status in store.shards_in(folder).values())
     return results.Cache(str(folder), store.count_records("features"), size, cache_limit(), archives.stored_bytes())

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ..api.arguments import COMMANDS
 from ..api.learning import TrainArgs
 from ..support.buckets import path_of
+from ..support.global_state import hide_loading_bars
 from ..support.machine import keep_freed_memory
 from ..support.options import OptionError
 from ..support.text import printable
@@ -19,7 +20,7 @@ from . import printing
 from .parser import build_parser
 
 _USER_ERRORS = ValueError, OSError, ImportError, FloatingPointError, MemoryError
-_WITHOUT_TRANSFORMERS = "predict", "inspect", "tokens", "cache"  # It takes longer to import than all the rest.
+_WITHOUT_TRANSFORMERS = "predict", "train", "inspect", "tokens", "cache"  # or not always. It is slow to import.
 
 
 class _Formatter(logging.Formatter):
@@ -70,5 +71,5 @@ def _run(parsed: Namespace, typed: list[str]) -> printing.Output:
     keep_freed_memory()  # This process is ours, so we may tune its allocator.
     atexit.register(gc.freeze)  # Python's last collections would spend most of a second on torch's objects.
     if name not in _WITHOUT_TRANSFORMERS:
-        printing.hide_loading_bars()
+        hide_loading_bars()
     return printing.train(args, typed) if isinstance(args, TrainArgs) else getattr(printing, name)(args)

@@ -16,6 +16,7 @@ from ..api.learning import CalibrateArgs, ReviewArgs, TrainArgs
 from ..data.options import ReadOptions
 from ..results.learning import Review, Training
 from ..support.answers import SOME_UNREADABLE, answer_text
+from ..support.global_state import hide_loading_bars
 from ..support.machine import CACHE_LIMIT_VARIABLE, keep_threads_to_cores
 from ..support.options import declared, flag_of
 from ..training.methods import get_method
@@ -23,13 +24,6 @@ from . import tables
 
 Output = Iterator[tuple[Mapping[str, Any], list[str]]]
 _FEWEST_MINUTES, _IMAGES_A_MINUTE = 3, 100  # That lets a laptop try the large backbone. Further steps gain little.
-
-
-def hide_loading_bars() -> None:
-    """transformers draws them for steps that take no time."""
-    from transformers.utils.logging import set_tqdm_hook
-
-    set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
 
 
 def demo(args: Arguments) -> Output:

@@ -1,29 +1,32 @@
 """A frozen backbone's features of images. Only those that the store lacks are decoded."""
 
-import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 import numpy as np
-import torch
 from tqdm.auto import tqdm
 
 from ..data.examining import DecodedPixels
 from ..data.splits import Split
+from ..formats.arrays import NetworkArrays, arrays_of
 from ..formats.network_graph import Wanted
 from ..heads.features import Features
-from ..image_processing import VitkitImageProcessor
 from ..inference.engines import Engine, EngineOutputs, openvino
 from ..inference.engines.choice import engine_for, warm_up
-from ..inference.engines.layers import light_copy
 from ..inference.streaming import rows_for
-from ..modeling import ViTForImageClassification
+from ..preprocessor import Preprocessor
 from ..support.machine import batched
 from ..support.store import RECORDS_A_SHARD, Store, trim_store
 from .views import ZOOMS
 
+if TYPE_CHECKING:
+    import torch
+
+    from ..network import Network
+
+Model = TypeVar("Model", bound="Network | NetworkArrays")
 _FEWEST_TIMED = 16
 _FEWEST_SENT = 16  # Fewer are encoded here before a worker has started.
 _MOST_PATCH_BYTES = 600 * 2**20  # about a thousand images of the default backbone
@@ -41,18 +44,18 @@ class Elsewhere(Protocol):
         """In order, with the fields of the record."""
 
 
-class Encoder:
+class Encoder(Generic[Model]):
     def __init__(
         self,
-        backbone: ViTForImageClassification,
-        device: torch.device,
+        backbone: Model,
+        device: "str | torch.device",
         exact: bool = False,
         tokens_before: int | None = None,
         decoded: DecodedPixels | None = None,
         elsewhere: Elsewhere | None = None,
     ) -> None:
         """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
-        self.backbone, self.device, self._decoded = backbone, device, decoded
+        self.backbone, self.device, self._decoded = backbone, str(device), decoded
         self._wanted = Wanted(features_only=True, tokens_before=tokens_before)
         config, self._elsewhere = backbone.config, elsewhere
         exact |= elsewhere is not None and not elsewhere.has_bf16
@@ -60,7 +63,7 @@ class Encoder:
         self.record = np.dtype([("pooled", np.float32, (config.pooled_width,)), summaries])
         self._patches_record = np.dtype([("patches", np.float16, config.patches_shape)])
         # The head that is fitted to these features answers as well from exact ones.
-        self.precision = "bf16" if not exact and openvino.suits(backbone, str(device), "bf16", self._wanted) else "fp32"
+        self.precision = "bf16" if not exact and openvino.suits(backbone, self.device, "bf16", self._wanted) else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
 
     def encode(self, images: Split, view: str = "whole", with_patches: bool = False) -> Features:
@@ -131,7 +134,7 @@ class Encoder:
         list(self.run(few, "whole"))
         return (time.monotonic() - start) / len(few)
 
-    def processor(self, view: str) -> VitkitImageProcessor:
+    def processor(self, view: str) -> Preprocessor:
         processor = self.backbone.image_processor
         if view not in ZOOMS:
             return processor
@@ -140,8 +143,7 @@ class Encoder:
 
     @cached_property
     def engine(self) -> Engine:
-        model = light_copy(self.backbone)
-        return engine_for(model, str(self.device), self.precision, wanted=self._wanted)
+        return engine_for(self.backbone, self.device, self.precision, wanted=self._wanted)
 
     def _store(self, view: str, patch_blocks: Sequence[int] = (), is_kept: bool = True) -> Store:
         """Of the summaries, or of these blocks' patches."""
@@ -158,12 +160,7 @@ class Encoder:
 
     @cached_property
     def _weights_digest(self) -> str:
-        """By content, since a name or a folder may come to hold other weights."""
-        digest = hashlib.sha256()
-        for name, tensor in self.backbone.vit.state_dict().items():
-            digest.update(f"{name}{tuple(tensor.shape)}".encode())
-            digest.update(tensor.cpu().contiguous().numpy().reshape(-1))
-        return digest.hexdigest()
+        return arrays_of(self.backbone).trunk_digest()
 
 
 def as_bytes(row: EngineOutputs, record: np.dtype) -> bytes:

@@ -1,17 +1,19 @@
 """Fit a linear head to the features of some images, and put it in the model."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array, vstack
 
 from ..architecture import Architecture
 from ..data.holdout import assign_folds
 from ..data.splits import Split
+from ..formats.arrays import Arrays, NetworkArrays, trunk_of
 from ..heads import patch_scorer
 from ..heads.class_means import MOST_IN_ALL_MEANS, ClassMeans, unrelated_distance
 from ..heads.features import MOST_WHOLE_ROWS, Features, LogitsAndPooled, ScaledFeatures, join_each
@@ -19,9 +21,10 @@ from ..heads.linear import LinearHead
 from ..heads.ridge import Linear, Problem, rows_to_score, solve_unscaled
 from ..heads.tasks import SINGLE_LABEL, Classification, Task
 from ..heads.values import ValueHead
-from ..inference.engines.layers import light_copy
-from ..modeling import ViTForImageClassification
-from .encoder import Encoder
+from .encoder import Encoder, Model
+
+if TYPE_CHECKING:
+    from ..network import Network
 
 _BASIS_IMAGES = 1024
 _STARTING_PENALTY = 1.0
@@ -67,10 +70,10 @@ class HeadData:
 
 
 @dataclass(frozen=True)
-class Probe:
+class Probe(Generic[Model]):
     """A head on a frozen backbone."""
 
-    encoder: Encoder
+    encoder: Encoder[Model]
     data: HeadData
     head: LinearHead | ValueHead
     pooled: np.ndarray  # of the labelled images
@@ -78,10 +81,10 @@ class Probe:
     @classmethod
     def fit(
         cls,
-        encoder: Encoder,
+        encoder: Encoder[Model],
         data: HeadData,
         prior: Callable[[np.ndarray], Linear] | None = None,
-    ) -> "Probe":
+    ) -> "Probe[Model]":
         """`prior` makes a head to start from, given some pooled vectors."""
         views = views_for_scorer(encoder, data)
         features, patches = encode_for_head(encoder, data.parts, views)
@@ -96,23 +99,72 @@ class Probe:
             head = ValueHead(data.unit).fit(features, values, data.groups, data.scored)
         return cls(encoder, data, head, features.pooled[: len(data.images)])
 
-    def model(self) -> ViTForImageClassification:
-        """A light copy of the backbone, with this head."""
-        model = light_copy(self.encoder.backbone)
-        set_head(model, self.head)
+    def answers(self, images: Split, title: str) -> LogitsAndPooled:
+        return _answers(self.head.decision_function, self.encoder, images, title, self.head.scorer is not None)
+
+    def model(self) -> Model:
+        """With this head. It shares the backbone's memory."""
+        model: Any = self.encoder.backbone
+        if isinstance(model, NetworkArrays):
+            config = copy.copy(model.config)
+            model = replace(model, config=config, tensors=trunk_of(model.tensors) | _tensors_of(config, self.head))
+        else:
+            from ..inference.engines.layers import light_copy
+
+            model = light_copy(model)
+            set_head(model, self.head)
         return model
 
 
-def set_head(model: ViTForImageClassification, head: LinearHead | ValueHead) -> None:
-    if isinstance(head, LinearHead):
-        model.set_plain_head(*map(torch.from_numpy, head.plain))
-    if head.summary:
-        scaling, linear = head.summary
-        scorer = (head.scorer.weight, head.scorer.bias) if head.scorer else ()
-        model.set_summary_head(*map(torch.from_numpy, (*linear, scaling.centre, scaling.gain, *scorer)))
+def set_head(model: "Network", head: LinearHead | ValueHead) -> None:
+    model.replace_heads(_tensors_of(model.config, head))
+
+
+def _tensors_of(config: Architecture, head: LinearHead | ValueHead) -> Arrays:
+    """The config is changed to describe them."""
+    config.plain_head = isinstance(head, LinearHead) and head.summary is not None
+    if head.summary is None:
+        assert isinstance(head, LinearHead)
+        return _plain_head(config, head.plain)
+    config.use_plain_head()
+    scaling, linear = head.summary
+    parts: dict[str, Any] = {"classifier": linear._asdict()}
+    parts["summary_scaler"] = {"centre": scaling.centre, "gain": scaling.gain}
+    if head.scorer:
+        config.scored_blocks, config.patch_scorers = config.blocks_for_patches, head.scorer.bias.shape[1]
+        parts["patch_scorer"] = {"weight": head.scorer.weight, "bias": head.scorer.bias}
     if isinstance(head, ValueHead):
-        model.drop_plain_head()
-        model.config.measured = asdict(head.quantity)
+        config.measured = asdict(head.quantity)
+    else:
+        parts["plain_head"] = head.plain._asdict()
+    config.summary_head = True
+    return _named(parts)
+
+
+def _plain_head(config: Architecture, linear: Linear) -> Arrays:
+    """The same for a plain head. DeiT's two each read their part, and the answer is their mean."""
+    config.use_plain_head()
+    names = config.head_names
+    weights = np.split(linear.weight * len(names), len(names), axis=1)
+    return _named({name: {"weight": each, "bias": linear.bias} for name, each in zip(names, weights, strict=True)})
+
+
+def _named(layers: dict[str, Arrays]) -> Arrays:
+    """Copies, under their names in a network's state."""
+    named = ((f"{layer}.{name}", each) for layer, tensors in layers.items() for name, each in tensors.items())
+    return {name: np.array(each, np.float32, order="C") for name, each in named}
+
+
+def divide_logits(model: "Network | NetworkArrays", temperature: float, shift: np.ndarray | float = 0.0) -> None:
+    """In the heads' weights, so that every loader and export gets calibrated scores."""
+    config = model.config
+    tensors: Any = model.tensors if isinstance(model, NetworkArrays) else model.state_dict()
+    layers = [f"{head}.out" if config.head_hidden_size else head for head in config.head_names]
+    for layer in layers + ["plain_head"] * config.keeps_plain_head:
+        weight, bias = tensors[f"{layer}.weight"], tensors[f"{layer}.bias"]
+        weight /= temperature
+        bias /= temperature
+        bias += shift if isinstance(bias, np.ndarray) else bias.new_tensor(shift)
 
 
 def views_for_scorer(encoder: Encoder, data: HeadData) -> int:
@@ -140,7 +192,7 @@ def encode_for_head(
     return ScaledFeatures.projected(batches, count, encoder.encode(images.sample(_BASIS_IMAGES))), patches
 
 
-def fit_starting_head(encoder: Encoder, data: HeadData) -> None:
+def fit_starting_head(encoder: Encoder["Network"], data: HeadData) -> None:
     """Give the backbone a plain head for tuning to start from. A random one's gradients would undo good features.
 
     It is held well short of fitting the images, so that they still have something to teach.
@@ -148,19 +200,25 @@ def fit_starting_head(encoder: Encoder, data: HeadData) -> None:
     model, problem = encoder.backbone, replace(data.problem, penalty=_STARTING_PENALTY)
     (pooled,) = join_each(((batch.pooled,) for batch in _batches(encoder, data.parts)), len(problem.groups))
     linear = solve_unscaled(pooled[:, : model.config.plain_width], problem).linear
-    model.set_plain_head(*map(torch.from_numpy, linear))
+    model.replace_heads(_plain_head(model.config, linear))
 
 
-@torch.no_grad()
-def answers_for(model: ViTForImageClassification, encoder: Encoder, images: Split, title: str) -> LogitsAndPooled:
+def answers_for(model: "Network", encoder: Encoder, images: Split, title: str) -> LogitsAndPooled:
     """By the model's own head, on the encoder's features."""
+    import torch
 
-    def answer(features: Features) -> LogitsAndPooled:
-        logits = model.answer(*map(torch.from_numpy, features.arrays)).logits
-        return LogitsAndPooled(logits.numpy(), features.pooled)
+    @torch.no_grad()
+    def logits_of(features: Features) -> np.ndarray:
+        return model.answer(*map(torch.from_numpy, features.arrays)).logits.numpy()
 
-    batches = encoder.batches(images, title=title, with_patches=model.config.reads_patches)
-    return LogitsAndPooled(*join_each(map(answer, batches), len(images)))
+    return _answers(logits_of, encoder, images, title, model.config.reads_patches)
+
+
+def _answers(
+    head: Callable[[Features], np.ndarray], encoder: Encoder, images: Split, title: str, with_patches: bool
+) -> LogitsAndPooled:
+    batches = encoder.batches(images, title=title, with_patches=with_patches)
+    return LogitsAndPooled(*join_each(((head(each), each.pooled) for each in batches), len(images)))
 
 
 def class_means_of(images: Split, pooled: np.ndarray, config: Architecture) -> ClassMeans | None:

@@ -1,7 +1,9 @@
 """A network as numpy arrays, which is all that a graph is written from. Reading one needs no torch."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,12 +14,14 @@ from safetensors import SafetensorError, safe_open
 from ..architecture import CENTROIDS, Architecture
 from ..preprocessor import Preprocessor
 from ..repository import expanded, read_tensors
+from ..support.machine import cores
 from .graph import Graph, Value
 from .opening import read_plain
 
 if TYPE_CHECKING:
     from ..network import Network
 
+Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -64,6 +68,9 @@ class NetworkArrays:
             return None
         return cls(config, processor, _mapped(weights, shapes) if mapped else read_tensors(weights, as_arrays=True))
 
+    def trunk_digest(self) -> str:
+        return trunk_digest(trunk_of(self.tensors))
+
     def in_memory(self) -> "NetworkArrays":
         """With a copy of whatever is mapped."""
         return replace(self, tensors={name: np.require(each, requirements="W") for name, each in self.tensors.items()})
@@ -79,6 +86,25 @@ class NetworkArrays:
         model.load_state_dict({name: torch.from_numpy(each) for name, each in self.tensors.items()}, assign=True)
         model.image_processor = self.image_processor
         return model.requires_grad_(False).eval()
+
+
+def arrays_of(model: "Network | NetworkArrays") -> NetworkArrays:
+    return model if isinstance(model, NetworkArrays) else NetworkArrays.of(model)
+
+
+def trunk_of(tensors: Mapping[str, np.ndarray]) -> Arrays:
+    return {name: each for name, each in tensors.items() if name.startswith("vit.")}
+
+
+def trunk_digest(trunk: Arrays) -> str:
+    """By content, since a name or a folder may come to hold other weights."""
+
+    def digest_of(name: str) -> bytes:
+        tensor = trunk[name]
+        return f"{name}{tensor.shape}".encode() + hashlib.sha256(tensor.ravel().data).digest()
+
+    with ThreadPoolExecutor(cores()) as pool:
+        return hashlib.sha256(b"".join(pool.map(digest_of, sorted(trunk)))).hexdigest()
 
 
 def _mapped(weights: Path, shapes: Shapes) -> dict[str, np.ndarray]:

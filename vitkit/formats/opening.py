@@ -7,8 +7,8 @@ Its settings are read without torch too.
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from ..architecture import OPTIONS, PRECISION_KEY, Architecture, require_whole
-from ..preprocessor import PROCESSOR_FILE, Preprocessor
+from ..architecture import OPTIONS, PRECISION_KEY, Architecture, ids_by_label, require_whole
+from ..preprocessor import PROCESSOR_FILE, PROCESSOR_TYPE, Preprocessor
 from ..repository import ADAPTER_CONFIG, State, expanded, find_file, read_config, read_json, read_tensors
 from ..support.outputs import write_json
 from ..support.ownership import INT8_GRAPH
@@ -126,23 +126,35 @@ def read_plain(source: str | Path) -> tuple[Architecture, Preprocessor] | None:
     if not has_files or (folder / ADAPTER_CONFIG).exists():
         return None
     settings, preprocessing = read_json(folder / "config.json"), read_json(folder / PROCESSOR_FILE)
-    if (settings.get("model_type"), preprocessing.get("image_processor_type")) != ("vitkit", "VitkitImageProcessor"):
+    if (settings.get("model_type"), preprocessing.get("image_processor_type")) != ("vitkit", PROCESSOR_TYPE):
         return None
     try:
-        architecture, processor = _SavedArchitecture(settings), Preprocessor.of(preprocessing)
+        architecture, processor = SavedArchitecture(settings), Preprocessor.of(preprocessing)
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
     is_ordinary = architecture.hidden_act in _PLAIN_ACTIVATIONS and processor.num_channels == architecture.num_channels
     return (architecture, processor) if is_ordinary else None
 
 
-class _SavedArchitecture(Architecture):
+class SavedArchitecture(Architecture):
+    """From config.json, without transformers."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         require_whole(settings)
         vars(self).update({name: settings[name] for name in OPTIONS if name in settings})
         self.id2label = {int(index): name for index, name in settings["id2label"].items()}
         self.num_labels, self.problem_type = len(self.id2label), settings.get("problem_type")
+        self._settings = settings
         self.check()
+
+    def to_dict(self) -> dict[str, Any]:
+        """As config.json would now have it."""
+        settings = self._settings | {name: getattr(self, name) for name in (*OPTIONS, "id2label")}
+        return settings | {"label2id": ids_by_label(self.id2label), "format_version": self.least_format_version}
+
+
+def has_text_tower(source: str) -> bool:
+    return read_config(source).get("model_type") in ("siglip", "clip")
 
 
 def optimized_precision(source: str | Path) -> str:

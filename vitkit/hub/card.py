@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..data.splits import LabelledData, Split
-from ..modeling import ViTForImageClassification
+from ..preprocessor import Preprocessor
 from ..results.learning import Training
 from ..results.optimization import Optimization
 from ..results.scores import Scores
@@ -22,6 +22,16 @@ from .scores import StoredScores
 _METRICS = {"accuracy": "Accuracy", "f1": "Macro F1", "top5_accuracy": "Top-5 accuracy"}
 
 
+class Model(Protocol):
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def image_processor(self) -> Preprocessor: ...
+
+    def num_parameters(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class CardFacts:
     data: LabelledData
@@ -31,7 +41,7 @@ class CardFacts:
     used_settings: dict[str, Any]  # the part of the recipe that had an effect
 
 
-def write_card(folder: Path, name: str, model: ViTForImageClassification, training: CardFacts) -> None:
+def write_card(folder: Path, name: str, model: Model, training: CardFacts) -> None:
     """And its scores, for programs to read."""
     data, settings, scores = training.data, training.record["settings"], training.result.scores
     lineage = lineage_of(settings["model"], folder)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ..configuration import ViTConfig, loading_entries
-from ..image_processing import PROCESSOR_AUTO_MAP, VitkitImageProcessor
-from ..preprocessor import PROCESSOR_FILE
+from ..image_processing import VitkitImageProcessor
+from ..preprocessor import PROCESSOR_AUTO_MAP, PROCESSOR_FILE
 from ..repository import SHIPPED, read_config, read_json, ship_code
 from ..support.outputs import OutputFolder, output_folder, write_json
 from ..support.ownership import CHECKPOINT, owned_in_folder

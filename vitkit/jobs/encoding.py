@@ -14,6 +14,7 @@ import numpy as np
 from ..data.inputs import Input
 from ..data.splits import Split
 from ..features.encoder import Encoder, as_bytes
+from ..formats.arrays import NetworkArrays, arrays_of
 from ..formats.network_graph import Wanted
 from ..heads.out_of_distribution import Drift
 from ..image_reading import ImageError
@@ -21,7 +22,6 @@ from ..inference.drivers import Driver, Outcome
 from ..inference.engines import Engine, EngineOutputs, openvino
 from ..inference.engines.choice import engine_for
 from ..inference.streaming import stream_batches
-from ..network import Network
 from ..preprocessor import Preprocessor
 from .cluster import Cluster, joined_cluster
 from .listing import Listing
@@ -41,7 +41,8 @@ class ClusterEncoding:
     has_bf16: bool
 
     def rows(self, encoder: Encoder, images: Split, view: str, record: np.dtype) -> Iterator[EngineOutputs]:
-        driver = FeatureDriver("", {}, encoder.backbone, encoder.precision, encoder.processor(view), view, record)
+        backbone = arrays_of(encoder.backbone)
+        driver = FeatureDriver("", {}, backbone, encoder.precision, encoder.processor(view), view, record)
         named = (fspath(image) if isinstance(image, PathLike) else image for image in images)
         with tempfile.TemporaryDirectory() as scratch:
             listing = Listing(Path(scratch, "inputs"), Path(scratch, "images"))
@@ -59,7 +60,7 @@ class ClusterEncoding:
 
 @dataclass(frozen=True)
 class FeatureDriver(Driver):
-    backbone: Network
+    backbone: NetworkArrays
     precision: str
     processor: Preprocessor
     view: str

@@ -11,7 +11,7 @@ import numpy as np
 from ..data.splits import Split
 from ..features.backbones import small_backbone
 from ..features.encoder import Encoder
-from ..features.probing import HeadData, Probe, answers_for, class_means_of
+from ..features.probing import HeadData, Probe, class_means_of
 from ..features.variant import Variant
 from ..formats.opening import open_model
 from ..heads.abstainer import Abstainer
@@ -105,8 +105,7 @@ class Reshaper:
     def _try(self, variant: Variant, encoder: Encoder) -> Shape | None:
         original, images, name = self.original, self.original.judges.images, self._name(variant)
         probe = Probe.fit(encoder, self.data)
-        model = probe.model()
-        answers = answers_for(model, encoder, images, "encoding")
+        answers = probe.answers(images, "encoding")
         left_out = left_out_logits(probe, images, answers.logits)
         loss, drop_elsewhere = original.reference.loss(left_out), self._exact_elsewhere - self._elsewhere(encoder)
         fits = max(loss.most_drop, drop_elsewhere / SHARE_SHOWN) <= self.max_drop
@@ -117,7 +116,7 @@ class Reshaper:
         logger.info(f"{name}: {measured}; it {'fits' if fits else 'does not fit'}")
         if not fits:
             return None
-        return Shape(name, model, self._with_abstainer(probe), answers, left_out, self._student_of(variant))
+        return Shape(name, probe.model(), self._with_abstainer(probe), answers, left_out, self._student_of(variant))
 
     @cached_property
     def _exact_elsewhere(self) -> float:

@@ -17,7 +17,6 @@ from ..heads.features import LogitsAndPooled
 from ..inference.engines import Engine
 from ..inference.engines.choice import engine_for, int8_engine, warm_up
 from ..inference.engines.fp8 import has_fp8
-from ..inference.engines.layers import light_copy
 from ..inference.engines.onnx_runtime import Int8Model
 from ..inference.streaming import outputs_for
 from ..modeling import ViTForImageClassification
@@ -68,7 +67,7 @@ class Runner:
         if self.precision == "int8":
             engine = int8_engine(Int8Model(self.model.config, self.model.image_processor, self.int8_graph))
         else:
-            engine = engine_for(light_copy(self.model), str(self.device), self.precision)
+            engine = engine_for(self.model, str(self.device), self.precision)
         warm_up(engine, self._pixels[:2])
         return engine
 

@@ -13,9 +13,10 @@ from ..data.examining import digest_of
 from ..data.splits import LabelledData, Labels, Split
 from ..features.encoder import Encoder
 from ..features.probing import HeadData, encode_for_head
+from ..formats.opening import has_text_tower
 from ..heads.ridge import solve
 from ..heads.tasks import Classification
-from ..training.names import ClassNames, are_words, has_text_tower
+from ..training.names import ClassNames, are_words
 from ..training.proportions import needs_padding
 from .findings import Findings, encoder_for
 from .ranking import most_useful_first

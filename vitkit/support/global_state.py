@@ -36,17 +36,25 @@ def global_state_kept(uses_torch: bool = True) -> Iterator[None]:
 
 @contextmanager
 def trainer_state_kept() -> Iterator[None]:
-    """transformers' logging level, and Accelerate's settings."""
-    import transformers  # noqa: F401  (it sets its logger's level when it is first imported)
-    from accelerate.state import AcceleratorState, GradientState, PartialState
+    """For work that needs transformers: its logging level and bars too, and Accelerate's settings."""
+    with global_state_kept(), ExitStack() as restoring:
+        from accelerate.state import AcceleratorState, GradientState, PartialState
+        from transformers.utils.logging import set_tqdm_hook  # It sets its logger's level when it is first imported.
 
-    with ExitStack() as restoring:
+        restoring.callback(set_tqdm_hook, hide_loading_bars())
         logger = logging.getLogger("transformers")
         restoring.callback(logger.setLevel, logger.level)
         for singleton in PartialState, AcceleratorState, GradientState:
             restoring.callback(_restore, singleton._shared_state, dict(singleton._shared_state))
             singleton._shared_state.clear()  # Or an earlier Trainer's device and precision would hold for us too.
         yield
+
+
+def hide_loading_bars() -> Any:
+    """transformers draws them for steps that take no time. Returns its hook so far."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    return set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from ..data.scorable import scorable
 from ..data.sources import describe, load_data_for, pick_split
 from ..data.splits import LabelledData, Split
 from ..evaluation.metrics import Scorecard
-from ..features.probing import class_means_of
+from ..features.probing import class_means_of, divide_logits
 from ..formats.onnx_session import require_onnx
 from ..formats.opening import int8_graph, note_precision, open_model, optimized_precision
 from ..heads.abstainer import Abstainer
@@ -37,7 +37,6 @@ from ..results.scores import Basis
 from ..support.outputs import output_folder
 from ..support.ownership import CARD, INT8_GRAPH, MODEL_FILES, TRAINING_SET, owned_in_folder
 from ..support.text import first_few
-from .methods.tuning import divide_logits
 
 FEWEST_TO_CALIBRATE = 10
 

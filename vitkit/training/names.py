@@ -14,16 +14,11 @@ from transformers import AutoModel, AutoTokenizer
 from ..data.splits import Split
 from ..heads.ridge import Linear
 from ..heads.tasks import SINGLE_LABEL
-from ..repository import read_config
 from .settings import Settings
 
 _PROMPTS = "a photo of a {}.", "this is a photo of {}.", "{}"
 _TEXTS_AT_ONCE = 64
 _TELLING = 0.4  # of the way from chance to no mistakes. Names that do less than this add nothing to the images.
-
-
-def has_text_tower(source: str) -> bool:
-    return read_config(source).get("model_type") in ("siglip", "clip")
 
 
 def are_words(classes: list[str]) -> bool:
@@ -38,11 +33,6 @@ def names_for(settings: Settings, classes: list[str], allow_pickle: bool) -> "Cl
 
 def open_tokenizer(source: str) -> Any:
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-
-
-def require_text_tower(source: str) -> None:
-    if not has_text_tower(source):
-        raise ValueError(f"{source} has no text tower to read --classes; drop --model, or give a whole SigLIP or CLIP")
 
 
 @dataclass

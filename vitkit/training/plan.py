@@ -6,15 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
-from ..formats.opening import read_architecture
+from ..formats.opening import has_text_tower, read_architecture
+from ..support.machine import pick_device
 from ..support.presets import PRESETS
 from ..support.text import first_few
 from .methods import get_method
 from .methods.base import Method, Start
-from .names import has_text_tower, require_text_tower
 from .recipe import Recipe
 from .settings import SEARCHED, Settings
 
@@ -23,9 +21,7 @@ _ABOUT_THE_DATA = {"balance_classes", "flip"}  # recipe settings that say nothin
 logger = logging.getLogger("vitkit")
 
 
-def plan(
-    settings: Settings, changes: dict[str, Any], images: int, device: torch.device, searches: bool = False
-) -> Settings:
+def plan(settings: Settings, changes: dict[str, Any], images: int, device: str, searches: bool = False) -> Settings:
     """Settings with nothing left open. `changes` are recipe settings that the user gave."""
     model = starting_model(settings)
     from_scratch = model in PRESETS
@@ -37,18 +33,18 @@ def plan(
     if from_scratch and method.needs_pretrained_weights:
         raise ValueError(f"--method {name} needs pretrained weights, and {model} has none; use --method full")
     _require_usable(name, method, settings)
-    if settings.classes:
-        require_text_tower(model)
-    elif settings.uses_names and (from_scratch or not has_text_tower(model)):  # They were for another model.
+    if settings.classes and not has_text_tower(model):
+        raise ValueError(f"{model} has no text tower to read --classes; drop --model, or give a whole SigLIP or CLIP")
+    if settings.uses_names and (from_scratch or not has_text_tower(model)):  # They were for another model.
         settings = settings.changed(uses_names=False)
-    logger.info(f"model {model}, method {name} ({reason}), on {device.type}")
+    logger.info(f"model {model}, method {name} ({reason}), on {device.partition(':')[0]}")
     if settings.model is None and model == default_backbone() and not settings.classes:
         logger.info(f"--model {small_backbone()} is {SMALL_ADVANTAGE}, but loses more under a change of scene")
     if settings.most_images:
         logger.warning(f"training on at most {settings.most_images} images, as the run that this repeats did")
 
     if method.follows_schedule:
-        usual = settings.recipe or method.default_recipe(_start(settings, images), device)
+        usual = settings.recipe or method.default_recipe(_start(settings, images), pick_device(device))
         recipe = _scheduled(usual if settings.recipe else _with_enough_updates(usual, images), changes, images)
         if from_scratch and not recipe.head_boost:
             raise ValueError(f"head_boost 0 freezes the head, and that of {model} is random; choose another --recipe")

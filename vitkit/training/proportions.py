@@ -32,7 +32,7 @@ def needs_padding(train: Split, aspects: np.ndarray) -> bool:
     return _range(shapes) > _FAR_APART or _differ_by_class(shapes, train) or _differ_by_class(abs(shapes), train)
 
 
-def size_for_patches(train: Split, aspects: np.ndarray, patch: tuple[int, int]) -> list[int]:
+def size_for_patches(train: Split, aspects: np.ndarray, patch: tuple[int, ...]) -> list[int]:
     """The [height, width] for a patch head, in the images' proportions. Large ones get more patches."""
     side = math.isqrt(_MOST_SCALING * _MOST_PATCHES * math.prod(patch))
     areas = [math.prod(read_image(image, min_side=side, bit_depth=None).size) for image in train.peek(_SIZED_IMAGES)]

@@ -1,17 +1,12 @@
 """A whole run: from DATA to a model folder that is ready for the Hub."""
 
 import logging
-import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import torch
-from accelerate import PartialState
-from accelerate.utils import set_seed
+from typing import TYPE_CHECKING, Any
 
 from ..data.audit import warn_of_imbalance
 from ..features.backbones import default_backbone, small_backbone
@@ -19,31 +14,30 @@ from ..features.encoder import Elsewhere
 from ..formats.downloading import download_weights
 from ..formats.opening import read_architecture
 from ..heads.tasks import REGRESSION
-from ..hub import publishing
 from ..inference.training_set import write_published
 from ..results.learning import Training
 from ..results.sharing import Push
+from ..support.global_state import trainer_state_kept
 from ..support.machine import pick_device
 from ..support.outputs import OutputFolder, output_folder, remove, staged_file, write_json
 from ..support.ownership import CARD, CONFUSION_CHART, CURVES_CHART, MODEL_FILES, NEXT_RUN_FILE, RUN_FILE, TRAINING_SET
 from ..support.presets import PRESETS
-from ..vit import pair
-from .building import build_model, room_for_pixels
+from .building import build_frozen, build_model, room_for_pixels
+from .frozen import FrozenModel, note_saved_in
 from .inputs import TrainingData, read_inputs
 from .loop.checkpoints import list_checkpoints
 from .methods import get_method
 from .methods.base import Fitted, Job
-from .names import names_for
 from .plan import may_adapt, plan, require_open_to_search, starting_model, with_padding
+from .processes import start_processes, was_launched
 from .proportions import are_jpeg_thumbnails, needs_padding, size_for_patches
 from .recipe import Recipe
 from .records import Record, has_same_images, latest_record_file, new_record, read_record, require_same_run, resumed
 from .saving import save_run
 from .settings import Options, Settings
-from .teacher import Teacher
-from .time_limit.clock import Clock
-from .time_limit.search import Search
-from .time_limit.trials import Trials
+
+if TYPE_CHECKING:
+    from .time_limit.search import Search
 
 _WRITTEN = *MODEL_FILES, CARD, CONFUSION_CHART, CURVES_CHART, RUN_FILE, NEXT_RUN_FILE, TRAINING_SET
 logger = logging.getLogger("vitkit")
@@ -59,8 +53,13 @@ def train(
     cluster: Elsewhere | None = None,
 ) -> Training:
     """Train, calibrate, save and perhaps push. `changes` alter the recipe, and `repeated` gave the settings."""
-    processes, device = _start_processes(options)
-    with _claim(output, settings, options) if processes.is_main_process else nullcontext():
+    uses_torch = _uses_torch(settings, options, changes)
+    with ExitStack() as held:
+        if uses_torch:
+            held.enter_context(trainer_state_kept())
+        processes, device = start_processes(options, uses_torch)
+        if processes.is_main_process:
+            held.enter_context(_claim(output, settings, options))
         earlier = _earlier_run(output, options)
         asked = settings
         if options.time_limit:
@@ -69,7 +68,7 @@ def train(
             settings = resumed(settings, earlier)
         if processes.is_main_process:
             _prepare_push(settings, output, options, is_finished=bool(earlier and "results" in earlier))
-        room = partial(room_for_pixels, settings, starting_model(settings), searches=bool(options.time_limit))
+        room = partial(room_for_pixels, settings.changed(model=starting_model(settings)), options)
         inputs = read_inputs(source, settings, room, may_adapt(settings, changes))
         if repeated and not has_same_images(repeated, inputs.facts):  # A time limit's cap was for those.
             settings = settings.changed(most_images=None)
@@ -87,7 +86,7 @@ def train(
             logger.info(f"{output} is already finished")
             result: Training | None = replace(Training.of_record(earlier), output=output)
         else:
-            job_for = _job_maker(settings, inputs, output, options, device)
+            job_for = (_job_maker if uses_torch else _frozen_job_maker)(settings, inputs, output, options, device)
             job, search = _first_job(job_for, settings, asked, changes, inputs, options, device)
             job = replace(job, cluster=cluster)
             result = _carry_out(job, job_for, search, inputs, record, processes, is_new=earlier is None)
@@ -98,6 +97,12 @@ def train(
         return replace(result, push=_push(output, options))
 
 
+def _uses_torch(settings: Settings, options: Options, changes: dict[str, Any]) -> bool:
+    """Whether the run may be more than one process that fits a head to labels."""
+    has_more_to_it = options.time_limit or options.resume or settings.classes or settings.uses_names
+    return bool(has_more_to_it or was_launched() or not may_adapt(settings, changes))
+
+
 def _suited_to_data(settings: Settings, inputs: TrainingData) -> Settings:
     if inputs.unlabelled and not settings.teacher and not settings.unlabelled:  # It was left by a review.
         settings = settings.changed(method="head")
@@ -105,7 +110,7 @@ def _suited_to_data(settings: Settings, inputs: TrainingData) -> Settings:
     if inputs.data.task is REGRESSION:
         settings = settings.changed(reading=replace(settings.reading, task="regression"))
     if train and settings.normal and not settings.image_size and model not in PRESETS:
-        height, width = size = size_for_patches(train, inputs.aspects, pair(read_architecture(model).patch_size))
+        height, width = size = size_for_patches(train, inputs.aspects, read_architecture(model).patch_shape)
         logger.info(f"reading the images at {height}x{width}; a larger --image-size finds smaller defects, more slowly")
         settings = settings.changed(image_size=size)
     is_open = not (settings.model or settings.classes) and model == default_backbone()
@@ -113,15 +118,6 @@ def _suited_to_data(settings: Settings, inputs: TrainingData) -> Settings:
         logger.info(f"the images are JPEG thumbnails, which {small_backbone()} reads better than {model}")
         settings = settings.changed(model=small_backbone())
     return with_padding(settings, train is not None and needs_padding(train, inputs.aspects))
-
-
-def _start_processes(options: Options) -> tuple[PartialState, torch.device]:
-    device = pick_device("cpu" if options.cluster else options.device)  # Otherwise it names the workers' device.
-    if device.index:  # Trainer always takes the first.
-        raise ValueError(f"train cannot use --device {device}; set CUDA_VISIBLE_DEVICES={device.index} instead")
-    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # It would leave the teacher empty in all processes but one.
-    processes = PartialState(cpu=device.type == "cpu")
-    return processes, processes.device if processes.num_processes > 1 else device
 
 
 def _claim(output: Path, settings: Settings, options: Options) -> AbstractContextManager[OutputFolder]:
@@ -146,10 +142,25 @@ def _earlier_run(output: Path, options: Options) -> Record | None:
     return None
 
 
+def _frozen_job_maker(
+    first: Settings, inputs: TrainingData, output: Path, options: Options, device: str
+) -> Callable[[Settings], Job]:
+    def job_for(settings: Settings) -> Job:
+        model = build_frozen(settings, inputs.data, options.allow_pickle, inputs.bit_depth)
+        return Job(model, inputs.data, settings, None, None, inputs.unlabelled, output, options, device, inputs.decoded)
+
+    return job_for
+
+
 def _job_maker(
-    first: Settings, inputs: TrainingData, output: Path, options: Options, device: torch.device
+    first: Settings, inputs: TrainingData, output: Path, options: Options, device: str
 ) -> Callable[[Settings], Job]:
     """All the jobs of a search share one teacher."""
+    from accelerate.utils import set_seed
+
+    from .names import names_for
+    from .teacher import Teacher
+
     teacher = Teacher.load(first.teacher, options.allow_pickle) if first.teacher else None
     if teacher is not None:
         teacher.has_learnt = inputs.teacher_has_learnt
@@ -172,14 +183,18 @@ def _first_job(
     changes: dict[str, Any],
     inputs: TrainingData,
     options: Options,
-    device: torch.device,
-) -> tuple[Job, Search | None]:
+    device: str,
+) -> tuple[Job, "Search | None"]:
     """The job, and under a time limit the search that starts from it."""
     if not options.time_limit or settings.data is None:
         if settings.classes:  # Or the image tower would be downloaded twice.
             download_weights(str(settings.model), with_text_tower=True)
         return job_for(settings), None
-    clock = Clock(options.time_limit, options.started, device)
+    from .time_limit.clock import Clock
+    from .time_limit.search import Search
+    from .time_limit.trials import Trials
+
+    clock = Clock(options.time_limit, options.started, pick_device(device))
     with clock.paused():
         download_weights(str(settings.model), with_text_tower=bool(settings.classes))
     job = job_for(settings)
@@ -192,10 +207,10 @@ def _first_job(
 def _carry_out(
     job: Job,
     job_for: Callable[[Settings], Job],
-    search: Search | None,
+    search: "Search | None",
     inputs: TrainingData,
     record: Record,
-    processes: PartialState,
+    processes: Any,
     is_new: bool,
 ) -> Training | None:
     method = get_method(job.settings.method)
@@ -215,7 +230,10 @@ def _carry_out(
             job_for(job.settings.changed(method="head", recipe=balance, teacher=None)), teacher=None, unlabelled=None
         )
         fitted = replace(get_method("head").fit(job), best_checkpoint=fitted.best_checkpoint)  # for whoever wants it
-    return save_run(job, fitted, inputs, record, search.trials.tried if search else None)
+    result = save_run(job, fitted, inputs, record, search.trials.tried if search else None)
+    if isinstance(job.backbone, FrozenModel):
+        note_saved_in(job.backbone, job.output)
+    return result
 
 
 def _did_harm(job: Job, fitted: Fitted) -> bool:
@@ -247,6 +265,8 @@ def _prepare_push(settings: Settings, output: Path, options: Options, is_finishe
     """Whatever would refuse the push does so before the training."""
     if not options.push_to_hub or is_finished:
         return
+    from ..hub import publishing
+
     sources = [str(model) for model in (starting_model(settings), settings.teacher) if model]
     publishing.prepare_for_training(options.push_to_hub, options.private, sources, output)
 
@@ -254,6 +274,8 @@ def _prepare_push(settings: Settings, output: Path, options: Options, is_finishe
 def _push(output: Path, options: Options) -> Push | None:
     if not options.push_to_hub:
         return None
+    from ..hub import publishing
+
     try:
         with publishing.prepared(output, options.push_to_hub, options.private, write_published) as upload:
             pushed = upload.send()

@@ -1,6 +1,7 @@
 """A fitted model as a folder that is ready for the Hub: its scores, charts, card and record."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..data.splits import LabelledData
-from ..evaluation import charts
 from ..evaluation.estimates import Estimates
 from ..evaluation.metrics import Scorecard
+from ..features.probing import divide_logits
 from ..heads.abstainer import Abstainer
 from ..heads.label_noise import DOUBTFUL, chance_wrong
 from ..heads.operating_points import as_option, fit_shifts
@@ -20,7 +21,6 @@ from ..heads.tasks import REGRESSION, dense
 from ..heads.values import chance_of_slip
 from ..hub.card import CardFacts, write_card
 from ..inference.training_set import HeadSettings, TrainingSet
-from ..modeling import ViTForImageClassification
 from ..repository import keep_records_at_home
 from ..results.learning import Training
 from ..results.scores import Basis, FalseAlarms, Scores
@@ -29,7 +29,6 @@ from ..support.ownership import CONFUSION_CHART, CURVES_CHART, RUN_FILE
 from .inputs import TrainingData
 from .methods import get_method
 from .methods.base import Fitted, Job, Predictions
-from .methods.tuning import divide_logits
 from .records import Record
 
 logger = logging.getLogger("vitkit")
@@ -59,7 +58,7 @@ def save_run(
         labels = dense(data.task.labels(scored.split, data.classes))
         result.near_duplicates, result.has_test_split = inputs.near_duplicates, inputs.has_test_split
         result.doubtful_labels = None if settings.normal else _doubtful_labels(data, fitted, scored, labels)
-        scored, abstainer = _at_operating_points(job, fitted.model, scored, labels), None
+        scored, abstainer = _at_operating_points(job, fitted, scored, labels), None
         if data.task is REGRESSION:
             result.errors = Estimates(scored.split, scored.logits[:, 0], fitted.model.config.quantity, basis).errors
         elif list(scored.split.counts()) == [settings.normal]:
@@ -78,25 +77,30 @@ def save_run(
     as_made = record | {"settings": settings.record()}  # The record keeps a tuning that was set aside.
     training = CardFacts(data, fitted.trained_on, as_made, result, used_settings)
     best = [Path(fitted.best_checkpoint).name] if fitted.best_checkpoint else []
-    with OutputFolder(job.output).replacing(keep=best) as draft:
+    with OutputFolder(job.output).replacing(keep=best) as draft, ThreadPoolExecutor(1) as beside:
+        drawing = beside.submit(_draw_charts, draft, scorecard, fitted.history)  # It takes as long as the weights.
         fitted.model.save_pretrained(draft)
         if known is not None:
             known.save(draft)
-        if scorecard is not None:
-            charts.confusion(scorecard).savefig(draft / CONFUSION_CHART)
-        if fitted.history:
-            charts.learning_curves(fitted.history).savefig(draft / CURVES_CHART)
+        drawing.result()
         write_card(draft, job.output.resolve().name, fitted.model, training)
         write_json(draft / RUN_FILE, record | {"results": result.metrics})
     keep_records_at_home(job.output)
     return result
 
 
-def _at_operating_points(
-    job: Job, model: ViTForImageClassification, scored: Predictions, labels: np.ndarray
-) -> Predictions:
+def _draw_charts(folder: Path, scorecard: Scorecard | None, history: list[dict[str, float]]) -> None:
+    from ..evaluation import charts
+
+    if scorecard is not None:
+        charts.confusion(scorecard).savefig(folder / CONFUSION_CHART)
+    if history:
+        charts.learning_curves(history).savefig(folder / CURVES_CHART)
+
+
+def _at_operating_points(job: Job, fitted: Fitted, scored: Predictions, labels: np.ndarray) -> Predictions:
     """The model is changed in place. Its plain head then has no score, since the shifts were not fitted to that."""
-    data, recall = job.data, job.settings.recall
+    model, data, recall = fitted.model, job.data, job.settings.recall
     if not recall:
         return scored
     both = scored.own_logits, scored.logits  # The first are the model's own, and the second the fairer.

@@ -3,9 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,22 +30,10 @@ from ..inference.training_set import TrainingSet
 from ..repository import has_weights, read_config
 from ..support.text import clean_label
 from ..weights import Checkpoint
+from .knowledge import Knowledge, Labelled
 
 _MOST_IMAGES = 20_000  # for fitting a head
 logger = logging.getLogger("vitkit")
-
-
-class Labelled(NamedTuple):
-    split: Split
-    targets: Any  # as `Split.targets` gives them
-
-
-class Knowledge(Enum):
-    """What a teacher may know of some images' labels."""
-
-    NONE = auto()
-    IN_HEAD = auto()  # Its backbone never saw them, so another head would not know them.
-    LASTING = auto()  # It was tuned on them, or cannot tell.
 
 
 class Teacher:

@@ -29,10 +29,12 @@ _ALIKE_IN_GRAIN, _SAME_GRAIN = 0.6, 0.4  # Together, these mark a copy whose fin
 
 
 class Matcher:
-    def __init__(self, images: Split, sketches: Sequence[Sketch]) -> None:
-        self._images, self._sketches, self._keys = images, sketches, Keys(sketches)
-        self._greys = [sketch.grey[None] for sketch in sketches]
-        self._colours = [sketch.colours for sketch in sketches]
+    def __init__(self, images: Split, sketches: Mapping[int, Sketch]) -> None:
+        """The sketches are by digest, and a link counts in their order."""
+        self._images, self._digests, self._sketches = images, list(sketches), list(sketches.values())
+        self._keys = Keys(self._sketches)
+        self._greys = [sketch.grey[None] for sketch in self._sketches]
+        self._colours = [sketch.colours for sketch in self._sketches]
         self._tried: set[Pair] = set()
         self._store = Store("close-ups", SIDE, warns=False)
 
@@ -136,10 +138,10 @@ class Matcher:
         def decode(image: Any) -> bytes:
             return grey_middle(read_image(image, min_side=4 * SIDE, bit_depth=None), 2 * SIDE).tobytes()
 
-        digests = dict(zip(indices, np.asarray(self._images.digests)[indices].tolist(), strict=True))
+        digests = {index: self._digests[index] for index in indices}
         greys = self._store.read(digests.values())
-        missing = [index for index in indices if digests[index] not in greys]
-        new = dict(zip(map(digests.__getitem__, missing), map_ahead(decode, self._images.select(missing)), strict=True))
+        missing = self._images.among(np.fromiter(set(digests.values()) - greys.keys(), np.uint64))
+        new = dict(zip(np.asarray(missing.digests).tolist(), map_ahead(decode, missing), strict=True))
         self._store.write(new)
         greys |= new
         return {index: np.frombuffer(greys[digests[index]], np.uint8).reshape(1, 2 * SIDE, -1) for index in indices}

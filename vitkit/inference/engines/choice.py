@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...formats.arrays import NetworkArrays
+from ...formats.arrays import NetworkArrays, arrays_of
 from ...formats.network_graph import ANSWERS, Wanted
 from . import Engine, openvino
 from .onnx_runtime import Int8Model, OnnxEngine
@@ -21,13 +21,13 @@ def engine_for(
     batch_size: int | None = None,
     wanted: Wanted = ANSWERS,
 ) -> Engine:
-    """The arguments are those of `TorchEngine`, and the model may be changed in place."""
+    """The arguments are those of `TorchEngine`. The model stays as it is."""
     if not compile and openvino.suits(model, device, precision, wanted):
-        arrays = model if isinstance(model, NetworkArrays) else NetworkArrays.of(model)
-        return openvino.OpenVinoEngine(arrays, precision, batch_size, wanted)
+        return openvino.OpenVinoEngine(arrays_of(model), precision, batch_size, wanted)
+    from .layers import light_copy
     from .pytorch import TorchEngine
 
-    network = model.in_torch() if isinstance(model, NetworkArrays) else model
+    network = model.in_torch() if isinstance(model, NetworkArrays) else light_copy(model)
     return TorchEngine(network, device, precision, compile, batch_size, wanted)
 
 

@@ -4,44 +4,76 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from ...data.examining import DecodedPixels
 from ...data.splits import LabelledData, Split
 from ...features.encoder import Elsewhere, Encoder
+from ...features.probing import HeadData
+from ...formats.arrays import arrays_of
 from ...heads.class_means import KnownRegion
 from ...heads.features import LogitsAndPooled
-from ...modeling import ViTForImageClassification
-from ..names import ClassNames
+from ...heads.ridge import Linear
+from ...support.machine import pick_device
+from ..frozen import FrozenModel
+from ..knowledge import Knowledge
 from ..recipe import Recipe
 from ..settings import Options, Settings
-from ..teacher import Teacher
+
+if TYPE_CHECKING:
+    import torch
+
+    from ...modeling import ViTForImageClassification
+    from ..names import ClassNames
+    from ..teacher import Teacher
 
 
 @dataclass(frozen=True)
 class Job:
-    model: ViTForImageClassification
+    backbone: "ViTForImageClassification | FrozenModel"  # It is frozen only for the head method.
     data: LabelledData  # with a train split, and a validation split if the user gave one
     settings: Settings  # with nothing left open
-    teacher: Teacher | None
-    names: ClassNames | None
+    teacher: "Teacher | None"
+    names: "ClassNames | None"
     unlabelled: Split | None
     output: Path  # for checkpoints
     options: Options
-    device: torch.device
+    device_name: str
     decoded: DecodedPixels | None = None
     cluster: Elsewhere | None = None
 
     def encoder(self) -> Encoder:
-        return Encoder(self.model.eval(), self.device, decoded=self.decoded, elsewhere=self.cluster)
+        backbone = self.backbone if isinstance(self.backbone, FrozenModel) else self.backbone.eval()
+        return Encoder(backbone, self.device_name, decoded=self.decoded, elsewhere=self.cluster)
+
+    @property
+    def model(self) -> "ViTForImageClassification":
+        assert not isinstance(self.backbone, FrozenModel)
+        return self.backbone
+
+    @property
+    def device(self) -> "torch.device":
+        return pick_device(self.device_name)
 
     @property
     def recipe(self) -> Recipe:
         assert self.settings.recipe is not None
         return self.settings.recipe
+
+
+def teacher_caveat(job: Job, scored: Split) -> str | None:
+    """A validation split is taken at its word, unless the teacher is known to have learnt from it."""
+    teacher = job.teacher
+    if teacher is None or (teacher.has_learnt is None and "validation" in job.data.splits):
+        return None
+    return None if teacher.knowledge_of(scored) is Knowledge.NONE else "known"
+
+
+def head_data(job: Job, images: Split) -> HeadData:
+    data = job.data
+    return HeadData(images, data.classes, data.task, job.settings.views, job.recipe.balance_classes, unit=data.unit)
 
 
 @dataclass(frozen=True)
@@ -62,19 +94,22 @@ class Predictions:
         how: str,
         split: Split,
         answers: LogitsAndPooled,
-        model: ViTForImageClassification,
+        model: "ViTForImageClassification | FrozenModel",
         region: KnownRegion | None,
         teacher_caveat: str | None = None,
     ) -> "Predictions":
         """For images that are not among the training images."""
         distances = region.distances(answers.pooled) if region else None
-        plain = model.plain_head(torch.from_numpy(answers.pooled)).numpy() if model.plain_head else None
+        tensors, plain = arrays_of(model).tensors, None
+        if model.config.keeps_plain_head:
+            plain_head = Linear(tensors["plain_head.weight"], tensors["plain_head.bias"])
+            plain = plain_head(answers.pooled[:, : model.config.plain_width])
         return cls(how, split, answers.logits, answers.logits, distances, plain, teacher_caveat)
 
 
 @dataclass(frozen=True)
 class Fitted:
-    model: ViTForImageClassification  # calibrated
+    model: "ViTForImageClassification | FrozenModel"  # calibrated
     trained_on: Split | None
     scored: Predictions | None
     temperature: float = 1.0
@@ -109,7 +144,7 @@ class Method(ABC):
         """Changes to the config of the model that it starts from."""
         return {"head_hidden_size": None}
 
-    def default_recipe(self, start: Start, device: torch.device) -> Recipe:
+    def default_recipe(self, start: Start, device: "torch.device") -> Recipe:
         """For a method that follows a schedule."""
         raise NotImplementedError
 

@@ -15,16 +15,15 @@ from tqdm.auto import tqdm
 
 from ...data.holdout import assign_folds
 from ...features.encoder import Encoder
-from ...features.probing import Probe, answers_for, class_means_of
+from ...features.probing import Probe, answers_for, class_means_of, divide_logits
 from ...heads.selection import OutOfFold
 from ...heads.tasks import dense
 from ...modeling import ViTForImageClassification
 from ..loop.optimiser import parameter_groups
 from ..objective import class_weights, label_rows, training_loss
 from ..recipe import RECIPES, Recipe
-from .base import Fitted, Job, Method, Predictions, Start
+from .base import Fitted, Job, Method, Predictions, Start, head_data
 from .stored_tokens import StoredTokens
-from .tuning import divide_logits, head_data
 
 FOLDS = 4
 _ENOUGH_SCORED = 150  # images; more folds would cost much and tell little

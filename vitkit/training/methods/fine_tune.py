@@ -24,9 +24,9 @@ from ..loop.progress import Progress
 from ..loop.trainer import VitkitTrainer
 from ..recipe import RECIPES, Recipe
 from ..settings import Settings
-from .base import Fitted, Job, Method, Start
+from .base import Fitted, Job, Method, Start, head_data
 from .closing import ClosingPhase
-from .tuning import Responses, answers_of, calibrated, head_data, start_from_fitted_head, train_and_validation
+from .tuning import Responses, answers_of, calibrated, start_from_fitted_head, train_and_validation
 
 _COMPILE_FROM = 1_000_000  # images seen in a run; fewer do not repay a minute or two of compilation
 _CPU_ACTIVATION_BYTES = 2**29

@@ -8,13 +8,12 @@ import numpy as np
 
 from ...data.splits import Split
 from ...features.encoder import Encoder
-from ...features.probing import Probe, answers_for, class_means_of
+from ...features.probing import Probe, class_means_of, divide_logits
 from ...heads.selection import OutOfFold, cross_selected
 from ...heads.tasks import SINGLE_LABEL
 from .adapting import adapted
-from .base import Fitted, Job, Method, Predictions
+from .base import Fitted, Job, Method, Predictions, head_data, teacher_caveat
 from .teaching import LeftOutAnswers, pseudo_labelled, without_leak
-from .tuning import divide_logits, head_data, teacher_caveat
 
 
 class HeadMethod(Method):
@@ -43,7 +42,7 @@ class HeadMethod(Method):
         means = class_means_of(train, probe.pooled, model.config)
         region = means.region() if means else None
         if (validation := job.data.splits.get("validation")) is not None:
-            answers = answers_for(model, probe.encoder, validation, "encoding validation")
+            answers = probe.answers(validation, "encoding validation")
             scored = Predictions.of_new(
                 "validation", validation, answers, model, region, teacher_caveat(job, validation)
             )
@@ -59,7 +58,7 @@ class HeadMethod(Method):
             own_logits, accuracy = after_guesses, partial(SINGLE_LABEL.accuracy, labels=probe.data.problem.truth)
             left_out = left_out._replace(logits=min(own_logits, left_out.logits, key=accuracy))
         distances = means.left_out_distances(probe.pooled[head.scored], groups) if means else None
-        plain = left_out.plain_logits if model.plain_head else None
+        plain = left_out.plain_logits if model.config.keeps_plain_head else None
         scored = Predictions("cross-validation", images, left_out.logits, own_logits, distances, plain, left_out.caveat)
         return Fitted(model, train, scored, head.temperature * left_out.temperature, region)
 

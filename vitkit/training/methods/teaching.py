@@ -1,7 +1,7 @@
 """A head that learns from a teacher too, and its score. A left-out image's label can reach it through the teacher."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,11 @@ from ...features.probing import Probe
 from ...heads.calibration import fit_temperature
 from ...heads.linear import LinearHead
 from ...heads.selection import cross_selected
-from ..teacher import Knowledge, Labelled, Teacher
+from ..knowledge import Knowledge, Labelled
 from .base import Job
+
+if TYPE_CHECKING:
+    from ..teacher import Teacher
 
 _FOLDS, _MOST_PSEUDO_LABELLED = 5, 2000
 
@@ -40,7 +43,7 @@ def pseudo_labelled(job: Job) -> tuple[Split, np.ndarray] | None:
     return job.unlabelled, teacher.answers
 
 
-def without_leak(job: Job, teacher: Teacher, probe: Probe) -> LeftOutAnswers | None:
+def without_leak(job: Job, teacher: "Teacher", probe: Probe) -> LeftOutAnswers | None:
     """For the probe's scored images, if the teacher may know their labels. Otherwise its own answers hold."""
     data, scored = probe.data, probe.head.scored
     knowledge = teacher.knowledge_of(data.images)

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ...data.holdout import hold_out
 from ...data.splits import Split
-from ...features.probing import HeadData, Probe, answers_for, class_means_of, fit_starting_head, set_head
+from ...features.probing import Probe, class_means_of, divide_logits, fit_starting_head, set_head
 from ...heads.calibration import fit_temperature
 from ...heads.features import LogitsAndPooled, unit_length
 from ...inference.engines import EngineOutputs
@@ -18,8 +17,8 @@ from ...inference.engines.function import FunctionEngine
 from ...inference.streaming import outputs_for
 from ...modeling import ViTForImageClassification
 from ...support.presets import PRESETS
-from ..teacher import Knowledge
-from .base import Fitted, Job, Predictions
+from ..knowledge import Knowledge
+from .base import Fitted, Job, Predictions, head_data, teacher_caveat
 
 _MOST_STARTING_IMAGES, _MOST_EXAMPLES = 4000, 2000
 logger = logging.getLogger("vitkit")
@@ -40,19 +39,6 @@ def train_and_validation(job: Job) -> tuple[Split, Split]:
     return train, validation
 
 
-def teacher_caveat(job: Job, scored: Split) -> str | None:
-    """A validation split is taken at its word, unless the teacher is known to have learnt from it."""
-    teacher = job.teacher
-    if teacher is None or (teacher.has_learnt is None and "validation" in job.data.splits):
-        return None
-    return None if teacher.knowledge_of(scored) is Knowledge.NONE else "known"
-
-
-def head_data(job: Job, images: Split) -> HeadData:
-    data = job.data
-    return HeadData(images, data.classes, data.task, job.settings.views, job.recipe.balance_classes, unit=data.unit)
-
-
 def start_from_fitted_head(job: Job, train: Split, validation: Split) -> np.ndarray | None:
     """Returns the default head's logits for the validation images, which tuning has to match.
 
@@ -66,7 +52,7 @@ def start_from_fitted_head(job: Job, train: Split, validation: Split) -> np.ndar
     encoder, images = job.encoder(), train.even_sample(_MOST_STARTING_IMAGES, job.settings.seed)
     data = head_data(job, images)
     probe = Probe.fit(encoder, data)
-    logits = answers_for(probe.model(), encoder, validation, "encoding validation").logits
+    logits = probe.answers(validation, "encoding validation").logits
     if is_frozen:
         set_head(model, probe.head)
     elif is_new:
@@ -121,12 +107,3 @@ def answers_of(model: ViTForImageClassification, split: Split, device: torch.dev
 
     engine = FunctionEngine(respond, model.to(device).eval().image_processor, device)
     return outputs_for(split, engine, model.image_processor, "encoding")
-
-
-@torch.no_grad()
-def divide_logits(model: ViTForImageClassification, temperature: float, shift: np.ndarray | float = 0.0) -> None:
-    """In the heads' weights, so that every loader and export gets calibrated scores."""
-    for head in filter(None, [*model.heads, model.plain_head]):
-        last: Any = getattr(head, "out", head)
-        last.weight.div_(temperature)
-        last.bias.div_(temperature).add_(torch.as_tensor(shift).to(last.bias))

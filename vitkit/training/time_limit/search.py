@@ -10,6 +10,7 @@ import numpy as np
 
 from ...features.backbones import Role, backbone_named, backbones_for
 from ...formats.downloading import download_weights
+from ...formats.opening import has_text_tower
 from ...heads.tasks import REGRESSION, SINGLE_LABEL
 from ...heads.values import FEWEST_VALUES
 from ...repository import find_file
@@ -20,7 +21,7 @@ from ..methods.base import Fitted, Job
 from ..methods.head import method as head
 from ..methods.head import training_images
 from ..methods.teaching import pseudo_labelled
-from ..names import are_words, has_text_tower, open_tokenizer
+from ..names import are_words, open_tokenizer
 from ..settings import Settings
 from .normal_class import try_normal_classes
 from .trials import Trials
