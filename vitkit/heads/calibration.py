@@ -42,11 +42,15 @@ def fit_temperature_and_shifts(
     shares = weights.astype(float) / weights.sum()
     logits, labels = logits.astype(float), _smoothed(labels, 1 / (shares @ shares), task)
 
-    def loss(point: np.ndarray) -> float:
-        return shares @ task.log_losses(logits / math.exp(point[0]) + point[1:] @ basis, labels)
+    def loss_and_slopes(point: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled = logits / math.exp(point[0])
+        shifted = scaled + point[1:] @ basis
+        slopes = shares[:, None] * task.log_loss_slopes(shifted, labels)
+        return shares @ task.log_losses(shifted, labels), np.append(-(slopes * scaled).sum(), basis @ slopes.sum(0))
 
     bounds = [_LOG_TEMPERATURES, *(bounds for _, bounds in directions)]
-    best = minimize(loss, np.zeros(len(bounds)), bounds=bounds).x
+    # L-BFGS-B calls SciPy's own BLAS, whose threads then wait for numpy's.
+    best = minimize(loss_and_slopes, np.zeros(len(bounds)), method="SLSQP", jac=True, bounds=bounds, tol=1e-8).x
     return math.exp(best[0]), (best[1:] @ basis).astype(np.float32)
 
 

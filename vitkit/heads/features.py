@@ -36,7 +36,7 @@ class Features:
 
     def scaled(self, every_block: bool = False) -> "ScaledFeatures":
         scaling = Scaling.fit(self, every_block)
-        return ScaledFeatures(self.pooled, scaling.transform(self), scaling)
+        return ScaledFeatures(self.pooled, scaling.narrowed(self), scaling)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Scaling:
 
     centre: np.ndarray
     gain: np.ndarray
-    basis: np.ndarray | None = None  # (width, fewer), with orthonormal columns
+    basis: np.ndarray | None = None  # (`is_read` features, fewer), with orthonormal columns
 
     @classmethod
     def fit(cls, features: Features, every_block: bool = False) -> "Scaling":
@@ -65,17 +65,32 @@ class Scaling:
         centre = np.append(pooled.mean(0), summaries.mean(0))
         return cls(centre, np.append(pooled_gain, summary_gain).astype(np.float32))
 
+    @property
+    def is_read(self) -> np.ndarray:
+        """The summaries of the first blocks may have no weight."""
+        return self.gain != 0
+
     def transform(self, features: Features) -> np.ndarray:
-        vectors = np.concatenate([features.pooled, features.summaries.reshape(len(features), -1)], axis=1)
-        vectors -= self.centre
-        vectors *= self.gain
+        return _scaled(features.pooled, features.summaries, self.centre, self.gain)
+
+    def narrowed(self, features: Features) -> np.ndarray:
+        """The same with only what `is_read`, and in any basis. A head is fitted to these."""
+        read, unread_blocks = self.is_read, (~self.is_read).sum() // features.summaries[0, 0].size
+        vectors = _scaled(features.pooled, features.summaries[:, unread_blocks:], self.centre[read], self.gain[read])
         return vectors if self.basis is None else vectors @ self.basis
+
+
+def _scaled(pooled: np.ndarray, summaries: np.ndarray, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    vectors = np.concatenate([pooled, summaries.reshape(len(pooled), -1)], axis=1)
+    vectors -= centre
+    vectors *= gain
+    return vectors
 
 
 @dataclass(frozen=True)
 class ScaledFeatures:
     pooled: np.ndarray  # as they were
-    vectors: np.ndarray
+    vectors: np.ndarray  # `narrowed`
     scaling: Scaling
 
     @classmethod
@@ -83,7 +98,7 @@ class ScaledFeatures:
         """Of too many images to hold whole. Each vector keeps only what lies in the span of the sample's."""
         whole = sample.scaled()
         scaling = Scaling(whole.scaling.centre, whole.scaling.gain, np.linalg.qr(whole.vectors.T).Q)
-        pooled, vectors = join_each(((batch.pooled, scaling.transform(batch)) for batch in batches), count)
+        pooled, vectors = join_each(((batch.pooled, scaling.narrowed(batch)) for batch in batches), count)
         return cls(pooled, vectors, scaling)
 
     def scaled(self) -> "ScaledFeatures":

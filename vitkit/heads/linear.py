@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from .features import Features, ScaledFeatures, Scaling
 from .patch_scorer import PatchScorer
-from .ridge import Linear, Problem, Solution, rows_to_score, solve, solve_unscaled, unprojected
+from .ridge import Linear, Problem, Solution, rows_to_score, solve, solve_unscaled, widened
 from .selection import FEW_MISTAKES, OutOfFold
 from .tasks import Classification
 
@@ -119,5 +119,5 @@ def _with_scores(solution: Solution, scorer: PatchScorer, problem: Problem) -> S
 
 def _solve_scaled(features: ScaledFeatures, problem: Problem) -> tuple[Scaling, Solution]:
     solution = solve(features.vectors, problem)
-    scaling, linear = unprojected(features.scaling, solution.linear)
+    scaling, linear = widened(features.scaling, solution.linear)
     return scaling, replace(solution, linear=linear)

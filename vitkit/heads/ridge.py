@@ -30,11 +30,11 @@ class Linear(NamedTuple):
         return vectors @ self.weight.T + self.bias
 
 
-def unprojected(scaling: Scaling, linear: Linear) -> tuple[Scaling, Linear]:
-    """With any projection folded into the weights."""
-    if scaling.basis is None:
-        return scaling, linear
-    return replace(scaling, basis=None), Linear(linear.weight @ scaling.basis.T, linear.bias)
+def widened(scaling: Scaling, linear: Linear) -> tuple[Scaling, Linear]:
+    """A head on `narrowed` vectors, as one on whole ones."""
+    weight = np.zeros((len(linear.bias), len(scaling.gain)), linear.weight.dtype)
+    weight[:, scaling.is_read] = linear.weight if scaling.basis is None else linear.weight @ scaling.basis.T
+    return replace(scaling, basis=None), Linear(weight, linear.bias)
 
 
 def rows_to_score(images: int, classes: int) -> np.ndarray:

@@ -105,6 +105,10 @@ class Classification(Task):
         """Per image."""
 
     @abstractmethod
+    def log_loss_slopes(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Of each image's loss, by each of its logits."""
+
+    @abstractmethod
     def metrics(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         """Per image, those that only this task has."""
 
@@ -161,6 +165,9 @@ class SingleLabel(Classification):
 
     def log_losses(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return -(_log_softmax(logits) * labels).sum(1)
+
+    def log_loss_slopes(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return self.chances(logits) * labels.sum(1, keepdims=True) - labels
 
     def metrics(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         top = np.argsort(-logits, axis=1, kind="stable")[:, :5]
@@ -223,6 +230,9 @@ class MultiLabel(Classification):
 
     def log_losses(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return (_softplus(logits) - labels * logits).mean(1)
+
+    def log_loss_slopes(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return (self.chances(logits) - labels) / labels.shape[1]
 
     def metrics(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         return {}

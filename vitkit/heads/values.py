@@ -8,7 +8,7 @@ import numpy as np
 
 from ..quantity import COVERAGE, ROOTS, Quantity
 from .features import Features, ScaledFeatures, Scaling
-from .ridge import PENALTIES, Linear, Ridge, unprojected
+from .ridge import PENALTIES, Linear, Ridge, widened
 from .selection import OutOfFold
 
 FEWEST_VALUES = round(COVERAGE / (1 - COVERAGE))  # The largest of n errors is passed once in n + 1.
@@ -46,7 +46,7 @@ class ValueHead:
             trials += self._trials(features.scaled(every_block=True), values, groups)
         self.candidates = [each.out_of_fold for each in trials]
         out_of_fold, scaling, linear, quantity = min(trials, key=lambda each: each.out_of_fold.loss)
-        self.summary = unprojected(scaling, linear)
+        self.summary = widened(scaling, linear)
         self.quantity = replace(quantity, margin=margin_for(quantity, out_of_fold.logits, values[scored]))
         return self
 
