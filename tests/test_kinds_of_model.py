@@ -14,6 +14,7 @@ from PIL import Image
 
 import vitkit
 from vitkit import ViTForImageClassification
+from vitkit.formats.arrays import NetworkArrays
 from vitkit.formats.onnx_format import to_engine_graph
 from vitkit.formats.opening import note_precision, open_model
 from vitkit.serving.server import serving
@@ -143,7 +144,7 @@ def test_optimizing_keeps_an_operating_point_and_int8_takes_a_new_one(desk, tmp_
         desk / "recall", desk / "faint", max_drop=5, time_limit=0.02, output=tmp_path / "fast"
     ).output
     assert vitkit.evaluate(fast, desk / "new faint").scores.operating_points["crack"].found >= 0.85
-    (fast / "model.onnx").write_bytes(to_engine_graph(open_model(fast)))
+    (fast / "model.onnx").write_bytes(to_engine_graph(NetworkArrays.of(open_model(fast))))
     note_precision(fast, "int8")
     fast = vitkit.calibrate(fast, desk / "new faint", recall={"crack": 0.5}, output=tmp_path / "moved").output
     by_graph, exact = (vitkit.predict(fast, desk / "faint", precision=each).labels for each in (None, "fp32"))

@@ -64,7 +64,7 @@ def assert_close(found, expected):
 def graph_engines(model):
     arrays, processor = NetworkArrays.of(model), model.image_processor
     in_numpy = NumpyEngine(NetworkGraph(arrays).graph, processor)
-    return in_numpy, openvino.OpenVinoEngine(arrays), OnnxEngine(to_engine_graph(model), processor)
+    return in_numpy, openvino.OpenVinoEngine(arrays), OnnxEngine(to_engine_graph(arrays), processor)
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ import vitkit
 from vitkit import Classifier, ViTForImageClassification
 from vitkit.data.options import ReadOptions
 from vitkit.features import encoder
+from vitkit.formats.arrays import arrays_of
 from vitkit.heads.features import LogitsAndPooled
 from vitkit.inference.engines.pytorch import TorchEngine
 from vitkit.inference.training_set import TrainingSet
@@ -236,7 +237,7 @@ def test_a_stray_image_is_named_and_a_test_split_stays_out(tmp_path):
 
 def test_the_exact_model_is_exact_on_a_cpu_with_bf16(photos, tmp_path, monkeypatch):
     def rounding(model, device, precision, **options):
-        return TorchEngine(model, device, precision, **options)
+        return TorchEngine(arrays_of(model).in_torch(), device, precision, **options)
 
     monkeypatch.setattr(encoder.openvino, "suits", lambda model, device, precision, wanted: precision == "bf16")
     monkeypatch.setattr(encoder, "engine_for", rounding)

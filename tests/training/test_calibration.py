@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss
 
 import vitkit
 from vitkit import Classifier, ViTForImageClassification
+from vitkit.formats.arrays import NetworkArrays
 from vitkit.formats.onnx_format import to_engine_graph
 from vitkit.training.methods.tuning import divide_logits
 
@@ -98,7 +99,7 @@ def test_a_copy_leaves_the_model_alone(cli, too_sure, unseen, tmp_path):
 
 
 def test_an_optimized_graph_is_calibrated_too(cli, too_sure, unseen):
-    graph = to_engine_graph(ViTForImageClassification.from_pretrained(too_sure))
+    graph = to_engine_graph(NetworkArrays.read(too_sure))
     (too_sure / "model.onnx").write_bytes(graph)
     config = json.loads((too_sure / "config.json").read_text()) | {"optimized_precision": "int8"}
     (too_sure / "config.json").write_text(json.dumps(config))

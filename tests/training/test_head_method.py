@@ -24,9 +24,10 @@ import vitkit
 from vitkit import Classifier, ViTForImageClassification, VitkitImageProcessor
 from vitkit.features import probing
 from vitkit.features.encoder import Encoder
+from vitkit.formats.arrays import NetworkArrays
 from vitkit.formats.onnx_format import to_engine_graph
+from vitkit.inference.engines.int8 import to_int8
 from vitkit.inference.engines.onnx_runtime import OnnxEngine
-from vitkit.optimization.int8 import to_int8
 from vitkit.support.store import shards_in
 from vitkit.training.names import as_words
 
@@ -222,7 +223,7 @@ def test_a_summary_head_survives_merging_and_int8(summarising, tmp_path):
     model = ViTForImageClassification.from_pretrained(summarising.output, token_merging=1).requires_grad_(False)
     pixels = torch.from_numpy(np.stack([model.image_processor.pixels(image) for image, _ in marked(40, 1)]))
     values = model.image_processor.standardize(pixels)
-    engine = OnnxEngine(to_engine_graph(to_int8(model, values)), model.image_processor)
+    engine = OnnxEngine(to_engine_graph(to_int8(NetworkArrays.of(model), pixels.numpy())), model.image_processor)
     assert (engine(pixels.numpy()).logits.argmax(1) == model(values).logits.argmax(1).numpy()).mean() > 0.85
 
 

@@ -65,7 +65,7 @@ def test_an_early_epoch_is_kept_only_if_clearly_better(cli, photos, base, tmp_pa
 
 def test_automatic_choices(base, tmp_path):
     def method(images, device, changes=(), **settings):
-        return plan(Settings("data", **settings), dict(changes), images, torch.device(device)).method
+        return plan(Settings("data", **settings), dict(changes), images, device).method
 
     assert {method(images, device) for images in (300, 50_000) for device in ("cpu", "cuda")} == {"head"}
     assert method(300, "cpu", model="vit-tiny") == method(3000, "cpu", {"epochs": 2}) == "full"

@@ -1,9 +1,11 @@
 """A frozen backbone's features of images. Only those that the store lacks are decoded."""
 
+import copy
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -15,10 +17,12 @@ from ..formats.network_graph import Wanted
 from ..heads.features import Features
 from ..inference.engines import Engine, EngineOutputs, openvino
 from ..inference.engines.choice import engine_for, warm_up
+from ..inference.engines.int8 import to_int8
 from ..inference.streaming import rows_for
 from ..preprocessor import Preprocessor
-from ..support.machine import batched
+from ..support.machine import batched, has_amx
 from ..support.store import RECORDS_A_SHARD, Store, trim_store
+from .made_up import made_up_pixels
 from .views import ZOOMS
 
 if TYPE_CHECKING:
@@ -29,16 +33,18 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="Network | NetworkArrays")
 _FEWEST_TIMED = 16
 _FEWEST_SENT = 16  # Fewer are encoded here before a worker has started.
+_FEWEST_FOR_INT8 = 400  # Making it and trying it take as long as it saves on about 300 images.
+_INT8_TRIED_ON, _MOST_INT8_ERROR = 16, 0.35  # of the features' spread. Heads lose nothing at 0.27.
 _MOST_PATCH_BYTES = 600 * 2**20  # about a thousand images of the default backbone
-_VERSION = 1  # Raise it when the reader or the summaries change, so that no older vector is found.
+_VERSION = 1  # Raise it when the reader, the summaries or int8 change, so that no older vector is found.
 _SHAPING_OPTIONS = "num_attention_heads", "hidden_act", "layer_norm_eps", "pooling", "norm_after_pooling", "rotary_base"
+logger = logging.getLogger("vitkit")
 
 
 class Elsewhere(Protocol):
     """Other machines that can encode."""
 
-    @property
-    def has_bf16(self) -> bool: ...
+    def can_run(self, precision: str) -> bool: ...
 
     def rows(self, encoder: "Encoder", images: Split, view: str, record: np.dtype) -> Iterator[EngineOutputs]:
         """In order, with the fields of the record."""
@@ -58,13 +64,31 @@ class Encoder(Generic[Model]):
         self.backbone, self.device, self._decoded = backbone, str(device), decoded
         self._wanted = Wanted(features_only=True, tokens_before=tokens_before)
         config, self._elsewhere = backbone.config, elsewhere
-        exact |= elsewhere is not None and not elsewhere.has_bf16
         summaries = "summaries", np.float32, config.summary_shape
         self.record = np.dtype([("pooled", np.float32, (config.pooled_width,)), summaries])
         self._patches_record = np.dtype([("patches", np.float16, config.patches_shape)])
         # The head that is fitted to these features answers as well from exact ones.
-        self.precision = "bf16" if not exact and openvino.suits(backbone, self.device, "bf16", self._wanted) else "fp32"
+        self.precision = "bf16" if not exact and self._can_run("bf16") else "fp32"
         self.encoded, self.encoding_seconds = 0, 0.0
+
+    def suited_to(self, images: Split) -> Self:
+        """For fitting a classifier's head: one in int8, if the images repay making it and it disturbs them little."""
+        if len(images) < _FEWEST_FOR_INT8 or self.precision == "int8" or has_amx() or not self._can_run("int8"):
+            return self
+        rounding = copy.copy(self)
+        rounding.precision, rounding.encoded, rounding.encoding_seconds = "int8", 0, 0.0
+        for built in "network", "engine":
+            vars(rounding).pop(built, None)
+        # Nearly the same few in a later run, whatever has been renamed or added.
+        few = images.select(np.unique(np.asarray(images.digests), return_index=True)[1][:_INT8_TRIED_ON])
+        exact = self.encode(few).scaled()
+        error = np.sqrt(np.square(exact.scaling.narrowed(rounding.encode(few)) - exact.vectors).sum(1).mean())
+        logger.debug(f"int8 moves the features by {error:.2f} of their spread")
+        return rounding if error <= _MOST_INT8_ERROR else self
+
+    def _can_run(self, precision: str) -> bool:
+        is_fast_here = openvino.suits(self.backbone, self.device, precision, self._wanted)
+        return is_fast_here and (self._elsewhere is None or self._elsewhere.can_run(precision))
 
     def encode(self, images: Split, view: str = "whole", with_patches: bool = False) -> Features:
         return Features.joined(self.batches(images, view, with_patches=with_patches), len(images))
@@ -142,8 +166,15 @@ class Encoder(Generic[Model]):
         return processor.changed(size=larger, crop_size=processor.output_size, do_center_crop=True)
 
     @cached_property
+    def network(self) -> NetworkArrays:
+        """What an engine is made from."""
+        arrays = arrays_of(self.backbone)
+        return to_int8(arrays, made_up_pixels(arrays.image_processor)) if self.precision == "int8" else arrays
+
+    @cached_property
     def engine(self) -> Engine:
-        return engine_for(self.backbone, self.device, self.precision, wanted=self._wanted)
+        model = self.network if self.precision == "int8" else self.backbone
+        return engine_for(model, self.device, self.precision, wanted=self._wanted)
 
     def _store(self, view: str, patch_blocks: Sequence[int] = (), is_kept: bool = True) -> Store:
         """Of the summaries, or of these blocks' patches."""

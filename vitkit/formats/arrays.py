@@ -42,8 +42,7 @@ class NetworkArrays:
         positions = resize_positions(embeddings.positions.detach(), embeddings.grid, grid, embeddings.antialias)
         state["vit.encoder.embeddings.positions"] = positions
         tensors = {name: each.cpu().float().numpy() for name, each in state.items() if each.is_floating_point()}
-        quantised = {name: layer.write for name, layer in model.named_modules() if hasattr(layer, "write")}
-        return cls(model.config, model.image_processor, tensors, quantised)
+        return cls(model.config, model.image_processor, tensors)
 
     @classmethod
     def read(cls, source: str | Path, mapped: bool = False) -> "NetworkArrays | None":
@@ -120,7 +119,7 @@ def grid_of(config: Architecture, processor: Preprocessor) -> tuple[float, ...]:
 
 def shapes_of(config: Architecture) -> Shapes:
     """Of each tensor of a `Network`."""
-    return {f"vit.{name}": shape for name, shape in _trunk(config).items()} | _heads(config)
+    return {f"vit.{name}": shape for name, shape in _trunk(config).items()} | head_shapes(config)
 
 
 def _linear(name: str, inputs: int, outputs: int) -> Shapes:
@@ -156,7 +155,7 @@ def _trunk(config: Architecture) -> Shapes:
     return shapes
 
 
-def _heads(config: Architecture) -> Shapes:
+def head_shapes(config: Architecture) -> Shapes:
     width, labels, blocks = config.hidden_size, config.num_labels, len(config.blocks_for_patches)
     if config.patch_blocks:
         usual = {"usual_patches.metric": (blocks, width, width), "usual_patches.centroids": (blocks, CENTROIDS, width)}

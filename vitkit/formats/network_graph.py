@@ -45,7 +45,7 @@ class NetworkGraph:
     """`graph` takes normalised `pixel_values`. Its outputs are named as in `EngineOutputs`."""
 
     def __init__(self, network: NetworkArrays, wanted: Wanted = ANSWERS, activation: Activation | None = None) -> None:
-        self.graph = Graph()
+        self.graph, self.layer_inputs = Graph(), dict[str, Value]()
         self._network, self._tensors, self._config = network, network.tensors, network.config
         config, schedule = network.config, network.config.token_merging
         self._activation = activation or ACTIVATIONS[config.hidden_act]
@@ -90,6 +90,7 @@ class NetworkGraph:
         return self._tensors[f"{layer}.weight"], self._tensors.get(f"{layer}.bias")
 
     def _linear(self, layer: str, x: Value) -> Value:
+        self.layer_inputs[layer] = x
         if write := self._network.quantised.get(layer):
             return write(self.graph, x)
         return self._affine(x, *self._parameters(layer))

@@ -57,19 +57,20 @@ def to_onnx(model: "ViTForImageClassification", card: str | None = None, with_po
     return bytes(program.model_proto.SerializeToString())
 
 
-def to_engine_graph(model: Network) -> bytes:
+def to_engine_graph(model: NetworkArrays) -> bytes:
     """For an `Int8Model`: one image in, and its `logits` and `pooled` vector out. Layers may be quantised."""
     require_onnx()
     require_one_file(model)
-    return NetworkGraph(NetworkArrays.of(model)).graph.serialised(notes_of(model))
+    return NetworkGraph(model).graph.serialised(notes_of(model))
 
 
-def require_one_file(model: Network) -> None:
-    if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2**31 - 2**24:
+def require_one_file(model: Network | NetworkArrays) -> None:
+    tensors = model.tensors if isinstance(model, NetworkArrays) else model.state_dict()
+    if sum(tensor.nbytes for tensor in tensors.values()) > 2**31 - 2**24:
         raise NotImplementedError("more than 2 GB of weights in one file")
 
 
-def notes_of(model: Network) -> dict[str, str]:
+def notes_of(model: Network | NetworkArrays) -> dict[str, str]:
     notes = {
         "labels": model.config.labels,
         "problem_type": model.config.problem_type,

@@ -14,7 +14,7 @@ import numpy as np
 from ..data.inputs import Input
 from ..data.splits import Split
 from ..features.encoder import Encoder, as_bytes
-from ..formats.arrays import NetworkArrays, arrays_of
+from ..formats.arrays import NetworkArrays
 from ..formats.network_graph import Wanted
 from ..heads.out_of_distribution import Drift
 from ..image_reading import ImageError
@@ -32,17 +32,18 @@ from .ray_session import require_reachable
 def encoding_on(address: str, device: str | None) -> Iterator["ClusterEncoding"]:
     require_reachable(address)
     with joined_cluster(address, device) as cluster:
-        yield ClusterEncoding(cluster, cluster.device == "cpu" and cluster.all_say(openvino.can_run, "bf16"))
+        yield ClusterEncoding(cluster)
 
 
 @dataclass(frozen=True)
 class ClusterEncoding:
     cluster: Cluster
-    has_bf16: bool
+
+    def can_run(self, precision: str) -> bool:
+        return self.cluster.device == "cpu" and self.cluster.all_say(openvino.can_run, precision)
 
     def rows(self, encoder: Encoder, images: Split, view: str, record: np.dtype) -> Iterator[EngineOutputs]:
-        backbone = arrays_of(encoder.backbone)
-        driver = FeatureDriver("", {}, backbone, encoder.precision, encoder.processor(view), view, record)
+        driver = FeatureDriver("", {}, encoder.network, encoder.precision, encoder.processor(view), view, record)
         named = (fspath(image) if isinstance(image, PathLike) else image for image in images)
         with tempfile.TemporaryDirectory() as scratch:
             listing = Listing(Path(scratch, "inputs"), Path(scratch, "images"))

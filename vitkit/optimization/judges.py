@@ -22,7 +22,7 @@ from ..heads.features import MOST_WHOLE_ROWS
 from ..heads.tasks import classification_of
 from ..inference.learnt import learnt_digests
 from ..inference.training_set import TrainingSet
-from .int8 import CALIBRATION_IMAGES
+from .runner import CALIBRATION_IMAGES
 
 FEWEST_IMAGES = 20
 FEWEST_A_CLASS = 4  # for a head to learn from

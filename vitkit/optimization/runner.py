@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..data.splits import Split
+from ..formats.arrays import NetworkArrays
 from ..formats.network_graph import ACTIVATIONS
 from ..formats.onnx_format import to_engine_graph
 from ..formats.onnx_session import require_onnx
@@ -17,13 +18,14 @@ from ..heads.features import LogitsAndPooled
 from ..inference.engines import Engine
 from ..inference.engines.choice import engine_for, int8_engine, warm_up
 from ..inference.engines.fp8 import has_fp8
+from ..inference.engines.int8 import to_int8
 from ..inference.engines.onnx_runtime import Int8Model
 from ..inference.streaming import outputs_for
 from ..modeling import ViTForImageClassification
 from ..results.optimization import Timing
 from ..support.machine import computing_cores, fast_half_precision, map_ahead
-from .int8 import CALIBRATION_IMAGES, to_int8
 
+CALIBRATION_IMAGES = 24
 _ROUNDS, _LEAST_SECONDS, _NOISE = 3, 0.25, 1.03
 logger = logging.getLogger("vitkit")
 
@@ -59,8 +61,7 @@ class Runner:
 
     @cached_property
     def int8_graph(self) -> bytes:
-        pixel_values = self.model.image_processor.standardize(torch.from_numpy(self._pixels))
-        return to_engine_graph(to_int8(self.model, pixel_values))
+        return to_engine_graph(to_int8(NetworkArrays.of(self.model), self._pixels))
 
     @cached_property
     def engine(self) -> Engine:

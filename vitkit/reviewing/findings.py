@@ -138,6 +138,7 @@ def examine(
 
     pads = needs_padding(images, found.aspects_of(images))
     encoder = encoder_for(model, replace(reviewed, named_classes=data.named_classes), device, found.bit_depth, pads)
+    encoder = encoder if are_values else encoder.suited_to(images)
     head_data = HeadData(images, reviewed.classes, reviewed.task, scores_all=True)
     features, _ = encode_for_head(encoder, head_data.parts, views_for_scorer(encoder, head_data))  # as `train` will
     suggested, chance_wrong, estimates = images.label_texts, [0.0] * len(images), None

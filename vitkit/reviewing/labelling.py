@@ -98,6 +98,7 @@ def rank_new(
     """`labelled` may be empty."""
     known = len(labelled)
     images = labelled + new if known else new
+    encoder = encoder.suited_to(images)
     with_patches = not task.is_multi_label and encoder.can_hold_patches(len(images))  # `train` will want them.
     features = encode_for_head(encoder, [(images, "whole")], with_patches)[0].scaled()
     pooled, vectors, prior = features.pooled, features.vectors, None

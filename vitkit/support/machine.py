@@ -130,6 +130,11 @@ def fast_half_precision(device: "str | torch.device") -> bool:
     return str(device) == "cpu" and "avx512_bf16" in _processor()
 
 
+def has_amx() -> bool:
+    """With these matrix units, bf16 leaves little for int8 to gain."""
+    return "amx_bf16" in _processor()
+
+
 def device_name(name: "str | torch.device | None" = None) -> str:
     """Of `pick_device`'s choice. Where that can only be the CPU, torch is not imported to ask."""
     if name == "cpu" or (name is None and not _may_have_accelerator()):

@@ -6,10 +6,12 @@ import statistics
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..architecture import FITTED_OPTIONS
 from ..data.examining import DecodedPixels
 from ..data.splits import LabelledData, Split
-from ..formats.arrays import Arrays, NetworkArrays, trunk_digest, trunk_of
+from ..formats.arrays import Arrays, NetworkArrays, head_shapes, trunk_digest, trunk_of
 from ..formats.opening import SavedArchitecture, open_model, read_architecture, read_processor
 from ..image_reading import read_image
 from ..preprocessor import P, Preprocessor
@@ -44,12 +46,14 @@ def build_model(
 def build_frozen(
     settings: Settings, data: LabelledData, allow_pickle: bool, found_depth: int | None = None
 ) -> FrozenModel:
-    """The same with no head, for one to be fitted."""
+    """The same as arrays, with a head of zeros until one is fitted."""
     origin = Origin.noted(_subject(settings, allow_pickle))
     origin, trunk = (origin and origin.with_trunk()) or _opened(settings, data, allow_pickle)
     _say_what_is_dropped(str(settings.model), origin.labels, data.classes)
     processor = _preprocessing(Preprocessor.of(origin.preprocessing), settings, data, found_depth)
-    return FrozenModel(SavedArchitecture(origin.config | _labels(data)), processor, trunk, origin=origin)
+    config = SavedArchitecture(origin.config | _labels(data))
+    head = {name: np.zeros(shape, np.float32) for name, shape in head_shapes(config).items()}
+    return FrozenModel(config, processor, trunk | head, origin=origin)
 
 
 def _opened(settings: Settings, data: LabelledData, allow_pickle: bool) -> tuple[Origin, Arrays]:

@@ -22,12 +22,12 @@ class NumpyEngine:
         self._offset, self._gain = processor.normalisation()
 
     def __call__(self, pixels: np.ndarray) -> EngineOutputs:
-        inputs = ({"pixel_values": image[None] * self._gain + self._offset} for image in pixels)
-        return EngineOutputs.joined([EngineOutputs(**_run(self._graph, each)) for each in inputs])
+        inputs = (image[None] * self._gain + self._offset for image in pixels)
+        return EngineOutputs.joined([EngineOutputs(**run_graph(self._graph, each)) for each in inputs])
 
 
-def _run(graph: Graph, inputs: dict[Value, np.ndarray]) -> dict[Value, np.ndarray]:
-    values = graph.constants | inputs
+def run_graph(graph: Graph, pixel_values: np.ndarray) -> dict[Value, np.ndarray]:
+    values = graph.constants | {"pixel_values": pixel_values}
     last_use = {name: node for node in graph.nodes for name in node.inputs}
     with np.errstate(all="ignore"):  # The caller looks for outputs that are not finite.
         for node in graph.nodes:

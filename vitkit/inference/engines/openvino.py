@@ -8,6 +8,7 @@ import platform
 import threading
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -136,7 +137,7 @@ class OpenVinoEngine:
         network = self._network
         if isinstance(network, Int8Model):
             return OnnxEngine(network.graph, network.image_processor)
-        return NumpyEngine(NetworkGraph(network, self._wanted).graph, network.image_processor)
+        return NumpyEngine(NetworkGraph(replace(network, quantised={}), self._wanted).graph, network.image_processor)
 
     @property
     def _uses_bf16(self) -> bool:

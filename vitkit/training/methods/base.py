@@ -16,6 +16,7 @@ from ...formats.arrays import arrays_of
 from ...heads.class_means import KnownRegion
 from ...heads.features import LogitsAndPooled
 from ...heads.ridge import Linear
+from ...heads.tasks import REGRESSION
 from ...support.machine import pick_device
 from ..frozen import FrozenModel
 from ..knowledge import Knowledge
@@ -45,6 +46,14 @@ class Job:
     cluster: Elsewhere | None = None
 
     def encoder(self) -> Encoder:
+        return self.quickened(self.float_encoder())
+
+    def quickened(self, encoder: Encoder) -> Encoder:
+        """int8 shifts all features a little, which a value, a promised recall or a patch's distance would show."""
+        needs_floats = self.data.task is REGRESSION or self.settings.recall or self.settings.normal
+        return encoder if needs_floats else encoder.suited_to(self.data.splits["train"])
+
+    def float_encoder(self) -> Encoder:
         backbone = self.backbone if isinstance(self.backbone, FrozenModel) else self.backbone.eval()
         return Encoder(backbone, self.device_name, decoded=self.decoded, elsewhere=self.cluster)
 

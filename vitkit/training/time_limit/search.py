@@ -50,8 +50,9 @@ class Search:
 
     def _try_first(self) -> None:
         trials, first = self.trials, self.trials.first
-        encoder, settings = first.encoder(), first.settings
+        encoder, settings = first.float_encoder(), first.settings
         trials.clock.time_encoding(trials.variant(settings), encoder.seconds_per_image(trials.train))
+        encoder = first.quickened(encoder)  # The plan keeps the slower rate, which tuning and other backbones may have.
         pseudo_labelled(first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
         has_time = trials.fits(settings) or not encoder.missing(trials.train)

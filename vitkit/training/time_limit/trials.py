@@ -104,7 +104,7 @@ class Trials:
         job, variant = self.job(settings), self.variant(settings)
         encoder = self.best.probe.encoder if self._has_best_backbone(settings) else encoder or job.encoder()
         probe = fit_probe(job, encoder)
-        if encoder.encoded >= 32:  # A longer timing than the first, and of this model.
+        if encoder.encoded >= 32 and encoder.precision != "int8":  # A longer timing than the first, and of this model.
             self.clock.time_encoding(variant, encoder.encoding_seconds / encoder.encoded)
         handicap = Handicap.of(settings, self.slowness(settings))
         self.backbones_tried.add(backbone_named(variant.backbone))
