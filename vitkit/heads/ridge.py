@@ -161,8 +161,11 @@ class Ridge:
         self.values, axes = values[kept], axes[:, kept]
         directions = axes if is_wide else self.x @ (axes / np.sqrt(self.values)).astype(np.float32)
         self.basis = np.hstack([self.root / np.linalg.norm(self.root), directions])  # The first is the bias.
-        self.needed = np.flatnonzero(np.isin(groups, groups[scored]))  # the scored rows, and the rest of their groups
-        self.members, self.places = _by_size(groups[self.needed]), np.searchsorted(self.needed, scored)
+        needed = np.flatnonzero(np.isin(groups, groups[scored]))  # the scored rows, and the rest of their groups
+        members = _by_size(groups[needed])
+        order = np.concatenate([each.ravel() for each in members])
+        self.needed, self.places = needed[order], np.argsort(order)[np.searchsorted(needed, scored)]
+        self.shapes, self.needed_basis = [each.shape for each in members], self.basis[self.needed]
 
     def condense(self, targets: csr_array | np.ndarray) -> np.ndarray:
         """All that matters of the targets: their part in each direction, then their needed rows. It is linear."""
@@ -171,18 +174,22 @@ class Ridge:
     def left_out(self, condensed: np.ndarray, penalty: float) -> np.ndarray:
         """Each scored row's output from the fit without its group."""
         shares = np.append(1, self.values / (self.values + penalty))  # of each direction; the bias has no penalty
-        basis, root = self.basis[self.needed], self.root[self.needed]
-        parts, targets = np.split(condensed, [len(shares)])
-        errors = targets * root - basis @ (shares[:, None] * parts)
-        for members in self.members:
-            own = basis[members]  # (groups, size, directions)
-            if members.shape[1] <= len(shares):
-                kept = np.eye(members.shape[1]) - (own * shares) @ own.mT
-                errors[members] = np.linalg.solve(kept, errors[members])
+        root, (parts, targets) = self.root[self.needed], np.split(condensed, [len(shares)])
+        errors = targets * root - self.needed_basis @ (shares[:, None] * parts)
+        for own, own_errors in zip(self._in_groups(self.needed_basis), self._in_groups(errors), strict=True):
+            size = own.shape[1]
+            if size == 1:
+                own_errors /= 1 - np.einsum("gsd,gsd,d->gs", own, own, shares)[..., None]
+            elif size <= len(shares):
+                own_errors[:] = np.linalg.solve(np.eye(size) - (own * shares) @ own.mT, own_errors)
             else:  # The same by Woodbury's identity, which is the smaller system for a large group.
-                kept = np.diag(1 / shares) - own.mT @ own
-                errors[members] += own @ np.linalg.solve(kept, own.mT @ errors[members])
+                own_errors += own @ np.linalg.solve(np.diag(1 / shares) - own.mT @ own, own.mT @ own_errors)
         return (targets - errors / root)[self.places].astype(np.float32)
+
+    def _in_groups(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Views of the needed rows: (groups, size, columns) for each size of group."""
+        parts = np.split(rows, np.cumsum([groups * size for groups, size in self.shapes])[:-1])
+        return [part.reshape(*shape, -1) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def fit(self, condensed: np.ndarray, penalty: float) -> Linear:
         parts = condensed[: self.basis.shape[1]]
