@@ -1,5 +1,6 @@
 """The solvers, with scikit-learn and brute force as references."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -41,6 +42,21 @@ def test_ridge_and_its_left_out_answers_are_scikit_learns(width, group_count):
     for group in np.unique(groups):
         expected = reference(groups != group).predict(x[groups == group])
         np.testing.assert_allclose(ridge.left_out(condensed, 2.0)[groups == group], expected, atol=2e-3)
+
+
+def test_many_rows_are_taken_in_pieces_and_never_copied_whole():
+    x, ids, groups = 3 + normal(1, 40_000, 100), np.arange(40_000) % 3, np.arange(40_000) // 2
+    x[:, 0] += ids
+    y, scored = SINGLE_LABEL.label_rows(ids, 3), np.array([4, 39_998])
+    tracemalloc.start()
+    ridge = Ridge(x, groups, np.ones(len(x), np.float32), scored)
+    condensed, peak = ridge.condense(y), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.8 * x.nbytes
+    for row, found in zip(scored, ridge.left_out(condensed, 2.0), strict=True):
+        reference = linear_model.Ridge(2.0).fit(x[others := groups != groups[row]], y[others].toarray())
+        np.testing.assert_allclose(found, reference.predict(x[[row]])[0], atol=1e-3)
+    np.testing.assert_allclose(ridge.fit(condensed, 2.0).weight, reference.coef_, atol=1e-3)
 
 
 def test_copies_do_not_vouch_for_each_other():

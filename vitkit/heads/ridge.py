@@ -9,7 +9,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .calibration import fit_temperature, fit_temperature_and_shifts, headroom
-from .features import Scaling, unit_gain
+from .directions import ROWS_AT_ONCE, Tall, Wide, in_pieces
+from .features import Scaling, join_each, unit_gain
 from .selection import OutOfFold
 from .tasks import Classification, dense
 
@@ -153,30 +154,33 @@ class Ridge:
     def __init__(self, vectors: np.ndarray, groups: np.ndarray, weights: np.ndarray, scored: np.ndarray) -> None:
         self.centre = weights @ vectors / weights.sum()
         self.root = np.sqrt(weights, dtype=float)[:, None]
-        self.x = vectors - self.centre
-        self.x *= self.root.astype(np.float32)
-        is_wide = len(self.x) <= self.x.shape[1]
-        values, axes = np.linalg.eigh((self.x @ self.x.T if is_wide else self.x.T @ self.x).astype(float))
-        kept = values > 1e-6 * values.max()
-        self.values, axes = values[kept], axes[:, kept]
-        directions = axes if is_wide else self.x @ (axes / np.sqrt(self.values)).astype(np.float32)
-        self.basis = np.hstack([self.root / np.linalg.norm(self.root), directions])  # The first is the bias.
+        self.directions = (Wide if len(vectors) <= vectors.shape[1] else Tall)(vectors, self.centre, self.root)
         needed = np.flatnonzero(np.isin(groups, groups[scored]))  # the scored rows, and the rest of their groups
         members = _by_size(groups[needed])
         order = np.concatenate([each.ravel() for each in members])
         self.needed, self.places = needed[order], np.argsort(order)[np.searchsorted(needed, scored)]
-        self.shapes, self.needed_basis = [each.shape for each in members], self.basis[self.needed]
+        self.shapes, self.of_bias = [each.shape for each in members], self.root / np.linalg.norm(self.root)
+        (self.basis,) = join_each(((self._basis_of(rows),) for rows in in_pieces(self.needed)), len(self.needed))
+
+    def _basis_of(self, rows: np.ndarray) -> np.ndarray:
+        """Its first direction is the bias. Among many rows, none has the leverage that would need float64."""
+        kind = np.float64 if len(self.root) <= ROWS_AT_ONCE else np.float32
+        return np.hstack([self.of_bias[rows], self.directions.places(rows)], dtype=kind)
 
     def condense(self, targets: csr_array | np.ndarray) -> np.ndarray:
         """All that matters of the targets: their part in each direction, then their needed rows. It is linear."""
-        return np.concatenate([(targets.T @ (self.basis * self.root)).T, dense(targets[self.needed])])
+        weighted = targets * self.root
+        weighted = weighted if isinstance(weighted, np.ndarray) else weighted.tocsr()
+        parts = (weighted.T @ self.of_bias).T, self.directions.parts(weighted)
+        return np.concatenate([*parts, dense(targets[self.needed])])
 
     def left_out(self, condensed: np.ndarray, penalty: float) -> np.ndarray:
         """Each scored row's output from the fit without its group."""
-        shares = np.append(1, self.values / (self.values + penalty))  # of each direction; the bias has no penalty
+        values = self.directions.values
+        shares = np.append(1, values / (values + penalty)).astype(self.basis.dtype)  # The bias has no penalty.
         root, (parts, targets) = self.root[self.needed], np.split(condensed, [len(shares)])
-        errors = targets * root - self.needed_basis @ (shares[:, None] * parts)
-        for own, own_errors in zip(self._in_groups(self.needed_basis), self._in_groups(errors), strict=True):
+        errors = targets * root - self.basis @ (shares[:, None] * parts).astype(shares.dtype)
+        for own, own_errors in zip(self._in_groups(self.basis), self._in_groups(errors), strict=True):
             size = own.shape[1]
             if size == 1:
                 own_errors /= 1 - np.einsum("gsd,gsd,d->gs", own, own, shares)[..., None]
@@ -193,8 +197,7 @@ class Ridge:
 
     def fit(self, condensed: np.ndarray, penalty: float) -> Linear:
         parts = condensed[: self.basis.shape[1]]
-        shrunk = (parts[1:] / (self.values + penalty)[:, None]).astype(np.float32)
-        weight = np.linalg.multi_dot([shrunk.T, self.basis[:, 1:].astype(np.float32).T, self.x])
+        weight = self.directions.weight(parts[1:] / (self.directions.values + penalty)[:, None])
         return Linear(weight, (parts[0] / np.linalg.norm(self.root)).astype(np.float32) - weight @ self.centre)
 
 

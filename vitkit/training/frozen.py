@@ -19,6 +19,7 @@ from ..support.digests import digest
 from ..support.notes import read_note, version_of, write_note
 
 _PACKAGE = Path(__file__).parents[1]
+_OPENING_CODE = "*.py", "formats/*.py", "training/building.py", "training/frozen.py"
 
 
 class Origin(NamedTuple):
@@ -79,5 +80,5 @@ def subject_for(source: str, options: dict[str, Any]) -> Any:
         files: Any = [[file.name, version_of(file.stat())] for file in sorted(folder.iterdir()) if file.is_file()]
     else:
         files = str(find_file(source, "config.json"))  # Its path names the commit.
-    code = [digest(file) for pattern in ("*.py", "formats/*.py") for file in sorted(_PACKAGE.glob(pattern))]
+    code = [digest(file) for pattern in _OPENING_CODE for file in sorted(_PACKAGE.glob(pattern))]
     return ["backbone", source, files, options, code]

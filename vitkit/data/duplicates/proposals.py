@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...heads.features import join_each
 from ...support.machine import batched
 from .sketches import SIDE, TURNS, Sketch, turned
 
@@ -29,8 +30,8 @@ class Keys:
     """Unit vectors, half from the layout of the colours and half from the spectrum, which a shift leaves alone."""
 
     def __init__(self, sketches: Sequence[Sketch]) -> None:
-        parts = [(_layouts(part), _spectra(part)) for part in batched(sketches, 1024)]
-        self._halves = [np.concatenate(half) for half in zip(*parts, strict=True)]  # each (images, ..., side, side)
+        parts = ((_layouts(part), _spectra(part)) for part in batched(sketches, 1024))
+        self._halves = join_each(parts, len(sketches))  # each (images, ..., side, side)
         # What the whole set shares; but the mean of a few images is mostly those images.
         self._shared = [half.sum(0) / (len(half) + 5) for half in self._halves]
 

@@ -109,8 +109,9 @@ class Predictions:
     ) -> "Predictions":
         """For images that are not among the training images."""
         distances = region.distances(answers.pooled) if region else None
-        tensors, plain = arrays_of(model).tensors, None
+        plain = None
         if model.config.keeps_plain_head:
+            tensors = arrays_of(model).tensors
             plain_head = Linear(tensors["plain_head.weight"], tensors["plain_head.bias"])
             plain = plain_head(answers.pooled[:, : model.config.plain_width])
         return cls(how, split, answers.logits, answers.logits, distances, plain, teacher_caveat)
