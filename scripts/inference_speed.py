@@ -3,7 +3,7 @@
     python scripts/inference_speed.py PHOTOS [--model MODEL] [--optimized DIR ...] [--plot FILE.png]
     python scripts/inference_speed.py PHOTOS --batch-sizes 256      # on a GPU; also try 1
     python scripts/inference_speed.py PHOTOS --files                # files to labels, against the pipeline or --peers
-    python scripts/inference_speed.py PHOTOS --encoding             # files to features, as `train` encodes
+    python scripts/inference_speed.py PHOTOS --encoding             # files to features, as `train` encodes PHOTOS
 
 MODEL is ViT-B/16, or a folder from `vitkit train`. PHOTOS is a labelled dataset in its classes, of which the last split
 is used, and DIR comes from `vitkit optimize`. Each peer first finds its best settings; vitkit keeps its defaults. Each
@@ -26,6 +26,7 @@ import torch
 from common import hardware, synchronize
 from runtimes import onnx_runtime, openvino
 
+from vitkit.data.preparation import prepare as prepare_data
 from vitkit.data.sources import load_data
 from vitkit.formats.runtime import import_onnxruntime
 from vitkit.support.costs import model_costs
@@ -152,7 +153,8 @@ def build_encoder(name, work, batch, image_per_core):
         from vitkit.features.encoder import Encoder
         from vitkit.formats.opening import open_model
 
-        encoder = Encoder(open_model(work.model), pick_device())
+        photos = prepare_data(load_data(work.photos), compared=()).splits["train"]
+        encoder = Encoder(open_model(work.model), pick_device()).suited_to(photos)
         return lambda split: list(encoder.run(split, "whole"))
     forward, processor = build(name, work, batch, image_per_core), work.processor()
 

@@ -156,9 +156,12 @@ class NetworkGraph:
         q, k, v = (g("Reshape", part, [1, tokens.length, self._heads, -1]) for part in parts)
         if base := self._config.rotary_base:
             q, k = self._rotate(q, base), self._rotate(k, base)
-        scores = g("MatMul", g("Transpose", q, perm=[0, 2, 1, 3]), g("Transpose", k, perm=[0, 2, 3, 1]))
+        queries, keys, values = (g("Transpose", part, perm=[0, 2, 1, 3]) for part in (q, k, v))
+        # The reshape keeps OpenVINO from joining the two transposes into one that it has no fast kernel for.
+        keys = g("Transpose", g("Reshape", keys, [1, self._heads, tokens.length, -1]), perm=[0, 1, 3, 2])
+        scores = g("MatMul", queries, keys)
         weights = self._softmax(g("Mul", scores, (self._width // self._heads) ** -0.5), tokens)
-        attended = g("Transpose", g("MatMul", weights, g("Transpose", v, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        attended = g("Transpose", g("MatMul", weights, values), perm=[0, 2, 1, 3])
         return self._linear(f"{block}.attention.proj", g("Reshape", attended, [1, tokens.length, -1])), k
 
     def _softmax(self, scores: Value, tokens: TokenValues) -> Value:
