@@ -40,7 +40,7 @@ def test_loss_counts_paired_answers():
 def test_a_large_gain_on_a_few_images_is_taken_for_luck():
     exact, variant = (9 * np.eye(2)[[1] * wrong + [0] * (40 - wrong)] for wrong in (12, 6))
     loss = reference_of(exact, np.zeros(40, int)).loss(variant)
-    assert loss.interval[1] < 0 and 3 < loss.most_drop < 15
+    assert loss.interval[1] < 0 and 5 < loss.most_drop < 15
 
 
 def test_a_clear_gain_on_many_images_fits_a_small_budget():

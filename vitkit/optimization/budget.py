@@ -33,13 +33,14 @@ class Reference:
         return self.task.decide(self.logits).astype(np.float32) if self.labels is None else self.labels
 
     def loss(self, logits: np.ndarray) -> Loss:
-        """As `evaluate --against` finds it. The bound is its interval's far end, with half of any gain left out."""
+        """As `evaluate --against` finds it. The bound is its interval's far end, without the luck in a gain."""
         was_right, is_right = (self.task.is_right(each, self._truth) for each in (self.logits, logits))
         test = paired_difference(was_right.astype(int) - is_right, self.groups)
         drop, low, high = (100 * each for each in (test.difference, *test.difference_interval))
         changed = 100 * float((self.task.decide(logits) != self.task.decide(self.logits)).any(1).mean())
         accuracy = None if self.labels is None else float(is_right.mean())
-        return Loss(len(logits), changed, drop, (low, high), high - min(drop, 0) / 2, accuracy)
+        luck = min(max(-drop, 0), _STANDARD_ERRORS * (high - drop) / 1.96)
+        return Loss(len(logits), changed, drop, (low, high), max(high + luck, 0), accuracy)
 
     def rounding_loss(self, moves: np.ndarray, are_given: bool) -> Loss:
         """Of a lower precision, which moves the logits only a little. A count could not vouch for that on few images.
