@@ -15,7 +15,7 @@ from vitkit.inference.engines.choice import int8_engine
 from vitkit.inference.engines.fp8 import Fp8Linear, to_fp8
 from vitkit.inference.engines.int8 import Inputs, Int8Linear, to_int8
 from vitkit.inference.engines.onnx_runtime import Int8Model, OnnxEngine
-from vitkit.inference.engines.openvino import OpenVinoEngine
+from vitkit.inference.engines.openvino import OpenVinoEngine, _round_gelus
 
 
 def error(ours, exact):
@@ -89,6 +89,19 @@ def test_int8_runs_on_openvino_and_an_earlier_releases_graph_on_onnx_runtime():
     graph.graph.node.append(onnx.helper.make_node("DynamicQuantizeMatMul", inputs, ["old"], domain="com.microsoft"))
     graph.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     assert isinstance(int8_engine(replace(small, graph=graph.SerializeToString())), OnnxEngine)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_gelu_between_int8_layers_is_near_everywhere(approximate):
+    x, graph, core = (
+        torch.cat([torch.linspace(-8, 8, 998), torch.tensor([-1e4, 1e4])]),
+        Graph(),
+        import_openvino().Core(),
+    )
+    graph.output("y", graph("Gelu", graph.input("x", (1000,)), approximate=approximate), (1000,))
+    _round_gelus(model := core.read_model(graph.serialised()))
+    found = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x.numpy())[0]
+    assert 1e-4 < abs(found - torch.nn.functional.gelu(x).numpy()).max() < 1e-3
 
 
 def test_onnx_runtime_multiplies_in_integers(tmp_path):

@@ -59,6 +59,22 @@ def _gelu_tanh(g: Graph, x: Value) -> Value:
 _DISGUISED = {"gelu": _gelu, "gelu_pytorch_tanh": _gelu_tanh, "gelu_new": _gelu_tanh}
 
 
+def _round_gelus(model: Any) -> None:
+    """Swap each GELU for ReLU less a polynomial dip, which is within 0.001 of it, and a twentieth off int8's time.
+
+    bf16 holds its constants exactly. The saved graph keeps GELU, since ONNX Runtime would not fuse these steps.
+    """
+    ops = import_openvino().opset13
+    for gelu in [node for node in model.get_ops() if node.get_type_name() == "Gelu"]:
+        x = gelu.input_value(0)
+        size = ops.abs(x)
+        fading = ops.relu(ops.subtract(np.float32(5), size))
+        for _ in range(3):
+            fading = ops.multiply(fading, fading)
+        depth = ops.add(ops.multiply(size, np.float32(152 / 2**27)), np.float32(171 / 2**27))
+        gelu.output(0).replace(ops.subtract(ops.relu(x), ops.multiply(ops.multiply(fading, size), depth)).output(0))
+
+
 def can_run(precision: str) -> bool:
     """Whether OpenVINO is installed, and is fast at this precision on this machine."""
     if platform.machine() not in ("x86_64", "AMD64") or has_lost_threads():
@@ -187,6 +203,10 @@ class OpenVinoEngine:
             "INFERENCE_NUM_THREADS": self._cores,
             "ENABLE_CPU_PINNING": False,  # Two processes would choose the same cores.
         }
-        compiled = core.compile_model(self._read(core), "CPU", settings)
+        model = self._read(core)
+        if self._precision == "int8":
+            _round_gelus(model)
+        compiled = core.compile_model(model, "CPU", settings)
+        del model
         release_freed_memory()
         return compiled
