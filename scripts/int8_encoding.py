@@ -2,8 +2,8 @@
 
     python scripts/int8_encoding.py DATA [DATA ...]
 
-Each DATA has a train and a test split. Heads are fitted to all of the first, and to three draws of ten images a class. All
-are scored on the same features of the test photos, in floats.
+Each DATA has a train and a test split. Heads are fitted to all of the first, and to three draws of ten images a class.
+All are scored on the same features of the test photos, in floats.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -67,6 +68,26 @@ def test_an_easy_task_gets_a_smaller_model_that_loads_anywhere(cli, tmp_path, mo
     assert Classifier(tmp_path / "out").predict(new)[0][0] == pytest.approx(answer["predictions"][0], abs=0.02)
     stock = pipeline("image-classification", str(tmp_path / "out"), trust_remote_code=True)(new)
     assert stock[0] == pytest.approx(answer["predictions"][0], abs=1e-5)
+
+
+def test_the_whole_model_in_int8_can_beat_a_cheaper_shape_that_fits_only_in_bf16(
+    cli, headed, photos, tmp_path, monkeypatch
+):
+    def race(runner, exact):
+        is_cheaper = runner.model is not exact.model
+        speedup = {"fp32": 1, "bf16": 1.8, "int8": 3}[runner.precision] * (1.5 if is_cheaper else 1)
+        return Timing(speedup, (speedup, speedup), speedup, speedup > 1)
+
+    def judged(self, candidate, runner):
+        fits = not (candidate.shape.name and candidate.precision == "int8")
+        return replace(judge(self, candidate, runner), fits=fits)
+
+    judge = search.BudgetSearch._judged
+    monkeypatch.setattr(search.BudgetSearch, "_judged", judged)
+    monkeypatch.setattr(search, "race", race)
+    monkeypatch.setattr(search, "lower_precisions", lambda *_: ["int8", "bf16"])
+    result = cli("optimize", headed, photos, "--max-drop", 20, "--output", tmp_path / "out")
+    assert result["chosen"] == "int8" and result["candidates"][-2]["name"].endswith(", bf16")
 
 
 @pytest.mark.parametrize("pooling", ["cls", "cls_mean", "attention"])

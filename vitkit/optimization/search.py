@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -115,9 +116,9 @@ class BudgetSearch:
         if cheaper := data and Reshaper(self.original, data, self.max_drop, self.clock, self.shapes).cheapest():
             for precision in "fp32", *precisions:
                 self._try(cheaper, precision)
-        if self.best.precision == "fp32":  # Otherwise the model as it came would be slower at the same precision.
-            for precision in precisions:
-                self._try(shape, precision)
+        reached = self.best.precision  # At that one, or a later, the model as it came would be slower.
+        for precision in takewhile(lambda each: each != reached, precisions):
+            self._try(shape, precision)
 
     def _try(self, shape: Shape, precision: str) -> None:
         if self.clock.left < _IMAGES_A_TRIAL * self.clock.per_image(self.original.variant):
