@@ -8,7 +8,6 @@ from typing import Any
 
 from ..features.backbones import SMALL_ADVANTAGE, default_backbone, small_backbone
 from ..formats.opening import has_text_tower, read_architecture
-from ..support.machine import pick_device
 from ..support.presets import PRESETS
 from ..support.text import first_few
 from .methods import get_method
@@ -44,7 +43,9 @@ def plan(settings: Settings, changes: dict[str, Any], images: int, device: str, 
         logger.warning(f"training on at most {settings.most_images} images, as the run that this repeats did")
 
     if method.follows_schedule:
-        usual = settings.recipe or method.default_recipe(_start(settings, images), pick_device(device))
+        import torch
+
+        usual = settings.recipe or method.default_recipe(_start(settings, images), torch.device(device))
         recipe = _scheduled(usual if settings.recipe else _with_enough_updates(usual, images), changes, images)
         if from_scratch and not recipe.head_boost:
             raise ValueError(f"head_boost 0 freezes the head, and that of {model} is random; choose another --recipe")

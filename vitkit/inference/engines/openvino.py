@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from importlib.metadata import version
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -81,7 +82,9 @@ def can_run(precision: str) -> bool:
         return False
     if precision not in _PRECISIONS or (precision == "bf16" and not fast_half_precision("cpu")):
         return False
-    return all(map(importlib.util.find_spec, ("openvino", "onnx")))
+    if not all(map(importlib.util.find_spec, ("openvino", "onnx"))):
+        return False
+    return precision != "int8" or version("openvino") >= "2026"  # Earlier ones fail to compile it.
 
 
 def suits(model: "Network | NetworkArrays | Int8Model", device: str, precision: str, wanted: Wanted = ANSWERS) -> bool:
