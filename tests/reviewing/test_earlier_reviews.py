@@ -59,6 +59,19 @@ def test_taking_over_drops_the_same_file_and_never_the_last_copy(tab, review, sa
     assert labels_in("photos").keys() - save(manifest).keys() == {"photos/blue/a.png", "photos/green/1.png"}
 
 
+def test_storage_is_not_asked_for_before_the_browser_knows_the_page(tab, review):
+    """Asking too early loses a race, but too seldom to test. Chromium answers for cookies only once it is safe."""
+    tab.add_init_script("""
+        window.asked = [];
+        for (const name of ["cookie", "localStorage", "sessionStorage"]) {
+            const owner = name === "cookie" ? Document.prototype : window;
+            const { get } = Object.getOwnPropertyDescriptor(owner, name);
+            Object.defineProperty(owner, name, { get() { asked.push(name); return get.call(this); } });
+        }""")
+    review()
+    assert tab.evaluate("[...new Set(asked)]") == ["cookie", "localStorage", "sessionStorage"]
+
+
 def test_the_newest_decision_is_taken_over_in_any_class(tab, review, save, manifest):
     add_photos("new", 50)
     review(unlabelled="new")

@@ -16,6 +16,10 @@ function tryStorage(use) {
   }
 }
 
+// A file that asks for storage before Chromium has registered its opening gets one that is empty and keeps nothing, with
+// no error. Reading the cookies waits until it has.
+tryStorage(() => document.cookie);
+
 // [the rest of the name, value] for all that the browser holds under a prefix.
 function storedUnder(prefix) {
   let entries = [];
