@@ -15,6 +15,7 @@ from common import hardware
 from vitkit.data.preparation import prepare
 from vitkit.data.sources import load_data
 from vitkit.features.backbones import default_backbone
+from vitkit.features.encoder import Encoder
 from vitkit.features.probing import HeadData, Probe
 from vitkit.heads.tasks import SINGLE_LABEL
 from vitkit.reviewing.findings import encoder_for
@@ -25,8 +26,8 @@ def gains(source, model):
     data = load_data(source)
     prepared = prepare(data, compared=["train"])
     train, test = prepared.grouped("train"), prepared.splits["test"]
-    in_floats, in_int8 = (encoder_for(model, data, "cpu") for _ in range(2))
-    in_int8.precision = "int8"
+    in_floats = encoder_for(model, data, "cpu")
+    in_int8 = Encoder(in_floats.backbone, "cpu", "int8")
     features, labels = in_floats.encode(test, with_patches=True), SINGLE_LABEL.labels(test, data.classes)
 
     def accuracy(encoder, images):

@@ -110,6 +110,8 @@ def test_a_large_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
     file.write_bytes(b"new")
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert digests.digest(file) == hashlib.sha256(b"new").hexdigest()
+    monkeypatch.setattr(digests, "read_note", lambda subject: first[:-1])
+    assert digests.digest(file) == hashlib.sha256(b"new").hexdigest()
 
 
 def test_without_a_compiler_it_goes_on_uncompiled(monkeypatch, caplog):

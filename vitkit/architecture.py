@@ -284,6 +284,15 @@ def require_whole(settings: dict[str, Any]) -> None:
         raise ValueError(f"this model's config.json has lost {', '.join(lost)}; restore or download it again")
 
 
+def split_heads(weight: Any, bias: Any, width: int) -> dict[str, Any]:
+    """One linear layer in numpy or torch, as new heads that each read `width` features. Their mean is its answer."""
+    count, state = weight.shape[1] // width, {}
+    for place, name in enumerate(ANSWERING_HEADS[:count]):
+        state[f"{name}.weight"] = count * weight[:, place * width : (place + 1) * width]
+        state[f"{name}.bias"] = 1 * bias
+    return state
+
+
 def _counts(value: Any, least: int = 1, length: int | None = None) -> bool:
     """Whether `value` is a whole number from `least` up, or a list of `length` of them."""
     values = value if isinstance(value, list | tuple) and len(value) == length else [value]

@@ -114,14 +114,6 @@ def join_heads(state: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     return weight, torch.stack([state[f"{name}.bias"] for name in names]).mean(0)
 
 
-def split_heads(weight: Tensor, bias: Tensor, width: int) -> dict[str, Tensor]:
-    """The reverse, for heads that each read `width` features."""
-    parts, state = weight.split(width, dim=1), dict[str, Tensor]()
-    for name, part in zip(ANSWERING_HEADS, parts, strict=False):
-        state |= {f"{name}.weight": part * len(parts), f"{name}.bias": bias.clone()}
-    return state
-
-
 def migrate_heads(state: dict[str, Tensor], prefix: str = "") -> None:
     """In place. In format 2, `classifier` was the plain head even where a summary head answered."""
     if f"{prefix}summary_classifier.weight" not in state:

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .architecture import TOP_PATCHES, Architecture
-from .head import PatchScorer, PlainHead, Scaler, UsualPatches, migrate_heads, new_head, split_heads
+from .architecture import TOP_PATCHES, Architecture, split_heads
+from .head import PatchScorer, PlainHead, Scaler, UsualPatches, migrate_heads, new_head
 from .preprocessor import Preprocessor
 from .vit import Block, Embeddings, Encoding, Merge, Summarise, Transformer, initialise, patch_grid, resize_positions
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .architecture import split_heads
 from .configuration import ViTConfig
-from .head import FEATURE_PARTS, HEAD_PARTS, migrate_heads, split_heads
+from .head import FEATURE_PARTS, HEAD_PARTS, migrate_heads
 from .image_processing import VitkitImageProcessor
 from .positions import refit_positions
 from .preprocessor import PROCESSOR_FILE

@@ -61,3 +61,13 @@ def test_floats_are_kept_for(case, encoded, wide, tmp_path):
     labelled = [(image, index / 7) for index, (image, _) in enumerate(rows)] if case == "values" else rows
     vitkit.train(labelled, tmp_path / "model", model=wide, **options)
     assert encoded and "int8" not in encoded
+
+
+@pytest.mark.parametrize("options", [{}, {"recall": {"marked": 0.9}}], ids=["int8", "floats"])
+def test_a_report_finds_the_training_photos_as_they_were_stored(options, encoded, wide, tmp_path):
+    rows, new = marked(64), marked(4, seed=1)
+    model = vitkit.train(rows, tmp_path / "model", model=wide, **options).output
+    encoded.clear()
+    mislabelled = [(image, new[0][1]) for image, _ in new]
+    vitkit.evaluate(model, mislabelled, report=tmp_path / "report.html", train_data=rows)
+    assert not encoded

@@ -81,7 +81,9 @@ def find_similar(
     model: ViTForImageClassification, device: torch.device, given: Photos, pooled: np.ndarray, labels: list[Labels]
 ) -> Similar:
     """The NEAREST photos to each of the `pooled` vectors. If none has its `labels`, also the nearest that does."""
-    encoder = Encoder(model, device).suited_to(given.split)  # as `train` did, whose features are in the store
+    encoder = Encoder(model, device)
+    if encoder.missing(given.split):  # Then `train` may have stored them in int8.
+        encoder = encoder.suited_to(given.split)
     photos = _affordable(given.split, encoder)
     batches = encoder.batches(photos, title="encoding training photos")
     vectors = np.concatenate([unit_length(features.pooled) for features in batches])

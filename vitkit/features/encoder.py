@@ -1,11 +1,10 @@
 """A frozen backbone's features of images. Only those that the store lacks are decoded."""
 
-import copy
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -55,12 +54,12 @@ class Encoder(Generic[Model]):
         self,
         backbone: Model,
         device: "str | torch.device",
-        exact: bool = False,
+        precision: str | None = None,
         tokens_before: int | None = None,
         decoded: DecodedPixels | None = None,
         elsewhere: Elsewhere | None = None,
     ) -> None:
-        """`exact` is always fp32. With `tokens_before`, `run` also gives the tokens that enter that block."""
+        """With `tokens_before`, `run` also gives the tokens that enter that block."""
         self.backbone, self.device, self._decoded = backbone, str(device), decoded
         self._wanted = Wanted(features_only=True, tokens_before=tokens_before)
         config, self._elsewhere = backbone.config, elsewhere
@@ -68,17 +67,14 @@ class Encoder(Generic[Model]):
         self.record = np.dtype([("pooled", np.float32, (config.pooled_width,)), summaries])
         self._patches_record = np.dtype([("patches", np.float16, config.patches_shape)])
         # The head that is fitted to these features answers as well from exact ones.
-        self.precision = "bf16" if not exact and self._can_run("bf16") else "fp32"
+        self.precision = precision or ("bf16" if self._can_run("bf16") else "fp32")
         self.encoded, self.encoding_seconds = 0, 0.0
 
-    def suited_to(self, images: Split) -> Self:
+    def suited_to(self, images: Split) -> "Encoder[Model]":
         """For fitting a classifier's head: one in int8, if the images repay making it and it disturbs them little."""
         if len(images) < _FEWEST_FOR_INT8 or self.precision == "int8" or has_amx() or not self._can_run("int8"):
             return self
-        rounding = copy.copy(self)
-        rounding.precision, rounding.encoded, rounding.encoding_seconds = "int8", 0, 0.0
-        for built in "network", "engine":
-            vars(rounding).pop(built, None)
+        rounding = Encoder(self.backbone, self.device, "int8", decoded=self._decoded, elsewhere=self._elsewhere)
         # Nearly the same few in a later run, whatever has been renamed or added.
         few = images.select(np.unique(np.asarray(images.digests), return_index=True)[1][:_INT8_TRIED_ON])
         exact = self.encode(few).scaled()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from ..architecture import Architecture
+from ..architecture import Architecture, split_heads
 from ..data.holdout import assign_folds
 from ..data.splits import Split
 from ..formats.arrays import Arrays, NetworkArrays, trunk_of
@@ -142,11 +142,9 @@ def _tensors_of(config: Architecture, head: LinearHead | ValueHead) -> Arrays:
 
 
 def _plain_head(config: Architecture, linear: Linear) -> Arrays:
-    """The same for a plain head. DeiT's two each read their part, and the answer is their mean."""
     config.use_plain_head()
-    names = config.head_names
-    weights = np.split(linear.weight * len(names), len(names), axis=1)
-    return _named({name: {"weight": each, "bias": linear.bias} for name, each in zip(names, weights, strict=True)})
+    weight, bias = (np.ascontiguousarray(each, np.float32) for each in linear)
+    return split_heads(weight, bias, config.pooled_size)
 
 
 def _named(layers: dict[str, Arrays]) -> Arrays:

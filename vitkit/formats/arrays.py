@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from ..architecture import CENTROIDS, Architecture
 from ..preprocessor import Preprocessor
 from ..repository import expanded, read_tensors
-from ..support.machine import cores
+from ..support.machine import map_ahead
 from .graph import Graph, Value
 from .opening import read_plain
 
@@ -102,8 +101,7 @@ def trunk_digest(trunk: Arrays) -> str:
         tensor = trunk[name]
         return f"{name}{tensor.shape}".encode() + hashlib.sha256(tensor.ravel().data).digest()
 
-    with ThreadPoolExecutor(cores()) as pool:
-        return hashlib.sha256(b"".join(pool.map(digest_of, sorted(trunk)))).hexdigest()
+    return hashlib.sha256(b"".join(map_ahead(digest_of, sorted(trunk)))).hexdigest()
 
 
 def _mapped(weights: Path, shapes: Shapes) -> dict[str, np.ndarray]:

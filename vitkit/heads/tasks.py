@@ -137,7 +137,8 @@ class SingleLabel(Classification):
         return classes
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp(_log_softmax(logits))
+        odds = np.exp(logits - logits.max(-1, keepdims=True))
+        return odds / odds.sum(-1, keepdims=True)
 
     def logits_of(self, chances: np.ndarray) -> np.ndarray:
         return np.log(chances.clip(1e-300))

@@ -94,7 +94,7 @@ class BudgetSearch:
         exact = Runner(model, "fp32", clock.device, judges.unlabelled or judges.images)
         variant = Variant.of(source, model)
         clock.time_encoding(variant, 1 / max(exact.rate(), exact.rate()))
-        encoder = Encoder(model, clock.device, exact=True)  # Or bf16 would be compared with itself.
+        encoder = Encoder(model, clock.device, "fp32")  # Or bf16 would be compared with itself.
         room = _SHARE_FOR_EXACT * clock.left / clock.per_image(variant)
         views = known.head_settings.views if known and known.head_settings else ["whole"]
         if judges.to_encode(encoder, views) > room:

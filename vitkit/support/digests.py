@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from .notes import read_note, version_of, write_note
@@ -13,7 +14,7 @@ def digest(file: Path) -> str:
     with file.open("rb") as handle:
         status = os.fstat(handle.fileno())
         subject, is_large = ["digest", version_of(status)], status.st_size >= _FEWEST_BYTES
-        if is_large and isinstance(noted := read_note(subject), str):
+        if is_large and re.fullmatch("[0-9a-f]{64}", noted := str(read_note(subject))):
             return noted
         found = hashlib.file_digest(handle, "sha256").hexdigest()
     if is_large:

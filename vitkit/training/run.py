@@ -86,7 +86,8 @@ def train(
             logger.info(f"{output} is already finished")
             result: Training | None = replace(Training.of_record(earlier), output=output)
         else:
-            job_for = (_job_maker if uses_torch else _frozen_job_maker)(settings, inputs, output, options, device)
+            given = inputs, output, options, device
+            job_for = _job_maker(settings, *given) if uses_torch else partial(_frozen_job, *given)
             job, search = _first_job(job_for, settings, asked, changes, inputs, options, device)
             job = replace(job, cluster=cluster)
             result = _carry_out(job, job_for, search, inputs, record, processes, is_new=earlier is None)
@@ -142,14 +143,9 @@ def _earlier_run(output: Path, options: Options) -> Record | None:
     return None
 
 
-def _frozen_job_maker(
-    first: Settings, inputs: TrainingData, output: Path, options: Options, device: str
-) -> Callable[[Settings], Job]:
-    def job_for(settings: Settings) -> Job:
-        model = build_frozen(settings, inputs.data, options.allow_pickle, inputs.bit_depth)
-        return Job(model, inputs.data, settings, None, None, inputs.unlabelled, output, options, device, inputs.decoded)
-
-    return job_for
+def _frozen_job(inputs: TrainingData, output: Path, options: Options, device: str, settings: Settings) -> Job:
+    model = build_frozen(settings, inputs.data, options.allow_pickle, inputs.bit_depth)
+    return Job(model, inputs.data, settings, None, None, inputs.unlabelled, output, options, device, inputs.decoded)
 
 
 def _job_maker(

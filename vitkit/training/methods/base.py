@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +63,7 @@ class Job:
         assert not isinstance(self.backbone, FrozenModel)
         return self.backbone
 
-    @property
+    @cached_property
     def device(self) -> "torch.device":
         return pick_device(self.device_name)
 
