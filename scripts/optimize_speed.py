@@ -32,7 +32,7 @@ from vitkit.inference.streaming import outputs_for
 from vitkit.support.machine import computing_cores, fast_half_precision
 from vitkit.support.ownership import INT8_GRAPH
 
-ROUNDS = 5
+ROUNDS = 40
 
 
 def run(*arguments):

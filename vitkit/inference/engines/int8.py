@@ -67,13 +67,17 @@ class Int8Linear:
         return np.rint(x / input_step) @ self.weight.astype(np.float32) * self.step * input_step + self.bias
 
     def write(self, g: Graph, x: Value) -> Value:
-        """On a matrix. With a third axis, OpenVINO may transpose every input there and back."""
-        x = g("Mul", g("Reshape", x, [-1, len(self.gain)]), self.gain)
-        reach = g("Max", g("ReduceMax", x, [1]), g("Mul", g("ReduceMin", x, [1]), -1.0), _LEAST_REACH)
+        """The product is of a matrix, since with a third axis OpenVINO may transpose every input there and back.
+
+        The scalings lie outside the reshapes, where it joins them to their neighbours.
+        """
+        x = g("Reshape", g("Mul", x, self.gain), [-1, len(self.gain)])
+        reach = g("Max", g("ReduceMax", g("Abs", x), [1]), _LEAST_REACH)
         levels = g("QuantizeLinear", g("Div", x, reach), 1 / _LEVELS, _ZERO)
         weight = g("DequantizeLinear", self.weight, self.step, np.zeros(len(self.step), np.int8), axis=1)
         product = g("MatMul", g("DequantizeLinear", levels, 1 / _LEVELS, _ZERO), weight)
-        return g("Reshape", g("Add", g("Mul", product, reach), self.bias), [1, -1, len(self.bias)])
+        product, reach = g("Reshape", product, [1, -1, len(self.bias)]), g("Reshape", reach, [1, -1, 1])
+        return g("Add", g("Mul", product, reach), self.bias)
 
 
 def _reach(x: np.ndarray) -> np.ndarray:
