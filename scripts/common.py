@@ -96,7 +96,7 @@ def draw(folder: Path, per_class: int, seed: int) -> tuple[list[tuple[Path, str]
     return drawn, left_over
 
 
-def cached_answers(model: Path, source: Path):
+def cached_answers(model: Path, source: Path, precision=None):
     """A frozen-backbone model's answers for the last split of the data, from the feature cache, and that split."""
     from vitkit.data.audit import audit, require_readable
     from vitkit.data.sources import load_data
@@ -110,4 +110,4 @@ def cached_answers(model: Path, source: Path):
     require_readable(data, audit(data), skip=False)
     split = data.splits[name]
     opened = open_model(model, as_transformers=True)
-    return answers_for(opened, Encoder(opened, pick_device()), split, "testing"), split
+    return answers_for(opened, Encoder(opened, pick_device(), precision), split, "testing"), split

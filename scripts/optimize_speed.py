@@ -72,7 +72,7 @@ def nncf_engine(graph, processor, pixels):
 
 
 def compare(model, fast, data, with_nncf):
-    answers, test = cached_answers(model, data)
+    answers, test = cached_answers(model, data, "fp32")
     exact, chosen = open_model(model, as_transformers=True), open_model(fast, as_transformers=True)
     targets = test.targets(exact.config.labels, test.task)
     graph, processor, few = to_onnx(exact), exact.image_processor, test.sample(4 * computing_cores())

@@ -16,6 +16,7 @@ from PIL import Image
 import vitkit
 from vitkit import VitkitImageProcessor
 from vitkit.features import backbones
+from vitkit.features.encoder import Encoder
 from vitkit.features.variant import Variant
 from vitkit.heads.ridge import Ridge
 from vitkit.heads.selection import FEW_MISTAKES
@@ -32,10 +33,10 @@ def clock(monkeypatch, tmp_path, base):
     """
 
     class Clock:
-        now, step, dearer = 0.0, 0.05, 20_000  # about DINOv2-small
+        now, image, step, dearer = 0.0, 0.1, 0.05, 20_000  # about DINOv2-small
 
     def encode(engine, pixels):
-        Clock.now += 0.1 * pixels[:, 0].size / 256
+        Clock.now += Clock.image * pixels[:, 0].size / 256
         return run(engine, pixels)
 
     def step(optimiser):
@@ -112,6 +113,16 @@ def test_too_little_time_for_all_the_images_is_said(clock, base, tmp_path, caplo
     repeat = {"settings": result.output / "run.json", "overwrite": True}
     assert vitkit.train(marked(900), tmp_path / "again", **repeat).metrics["count"] == used
     assert vitkit.train(marked(700, 1), tmp_path / "again", **repeat).metrics["count"] == 700
+
+
+def test_a_quicker_encoder_has_time_for_more_images(clock, base, tmp_path, monkeypatch):
+    def quicker(encoder, images):
+        clock.image = 0.04
+        return Encoder(encoder.backbone, encoder.device)
+
+    monkeypatch.setattr(Encoder, "suited_to", quicker)
+    assert vitkit.train(marked(900), tmp_path / "m", model=base, time_limit=1).metrics["count"] > 750
+    assert clock.now <= 60  # At the first rate, that is only 600 images.
 
 
 def names_tried(rows, folder, minutes):

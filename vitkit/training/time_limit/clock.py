@@ -55,9 +55,9 @@ class Clock:
     def time_encoding(self, variant: Variant, seconds_per_image: float) -> None:
         self._rates[variant.backbone] = self._latest_rate = variant.cost / seconds_per_image
 
-    def encoding(self, variant: Variant, images: int) -> float:
+    def encoding(self, variant: Variant, images: int, speedup: float = 1.0) -> float:
         """Seconds, with loading the model."""
-        return images * self.per_image(variant) + _SECONDS_TO_LOAD
+        return images * self.per_image(variant) / speedup + _SECONDS_TO_LOAD
 
     def per_image(self, variant: Variant) -> float:
         return _SAFETY * variant.cost / self._rates.get(variant.backbone, self._latest_rate)

@@ -50,9 +50,7 @@ class Search:
 
     def _try_first(self) -> None:
         trials, first = self.trials, self.trials.first
-        encoder, settings = first.float_encoder(), first.settings
-        trials.clock.time_encoding(trials.variant(settings), encoder.seconds_per_image(trials.train))
-        encoder = first.quickened(encoder)  # The plan keeps the slower rate, which tuning and other backbones may have.
+        encoder, settings = trials.timed_first_encoder(), first.settings
         pseudo_labelled(first)  # Asked once and first, so that the plan knows what time is left.
         self._say_plan()
         has_time = trials.fits(settings) or not encoder.missing(trials.train)
@@ -143,7 +141,7 @@ class Search:
     def _on_fewer_images(self, settings: Settings) -> Settings:
         trials = self.trials
         data, images = trials.first.data, len(trials.train)
-        per_image = trials.clock.per_image(trials.variant(settings))
+        per_image = trials.clock.per_image(trials.variant(settings)) / trials.speedup(settings)
         affordable = int(0.8 * trials.clock.left / per_image) - trials.winners_images
         count = max(affordable, FEWEST_VALUES if data.task is REGRESSION else 2 * len(data.classes))
         if count >= images:
@@ -158,7 +156,7 @@ class Search:
     def _say_plan(self) -> None:
         trials = self.trials
         first = trials.first.settings
-        seconds = trials.clock.encoding(trials.variant(first), len(trials.train))
+        seconds = trials.clock.encoding(trials.variant(first), len(trials.train), trials.speedup(first))
         logger.info(f"{max(trials.clock.left, 0):.0f} s to spend; {first.model} takes {seconds:.0f} s for these images")
         backbones = "other backbones, " if self.may_change_model else ""
         if trials.first.data.task is REGRESSION:

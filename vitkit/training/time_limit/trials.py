@@ -49,6 +49,7 @@ class Trials:
     candidates: list[OutOfFold] = field(default_factory=list)  # every linear head, with its handicap
     backbones_tried: set[Backbone] = field(default_factory=set)
     usual: Callable[[str], Variant] = field(default_factory=lambda: cache(Variant.usual))
+    _int8_speedup: float = 1.0  # of the first backbone
     _best: Trial | None = None  # No other is kept, since each holds a model.
 
     @property
@@ -81,6 +82,20 @@ class Trials:
 
     def slowness(self, settings: Settings) -> float:
         return self.variant(settings).cost / self.variant(self.first.settings).cost
+
+    def timed_first_encoder(self) -> Encoder:
+        """The clock gets the rate in floats, which tuning has, and any backbone that int8 would disturb."""
+        in_floats = self.first.float_encoder()
+        seconds = in_floats.seconds_per_image(self.train)
+        self.clock.time_encoding(self.variant(self.first.settings), seconds)
+        encoder = self.first.quickened(in_floats)
+        if encoder is not in_floats:
+            self._int8_speedup = seconds / encoder.seconds_per_image(self.train)
+        return encoder
+
+    def speedup(self, settings: Settings) -> float:
+        """Of encoding for a head, over the clock's rate."""
+        return self._int8_speedup if _backbone_of(settings) == _backbone_of(self.first.settings) else 1.0
 
     def job(self, settings: Settings) -> Job:
         """A backbone that is already loaded is shared."""
@@ -120,7 +135,7 @@ class Trials:
         rows = new = len(train) * len(settings.views) + len((self.first.teacher and self.first.unlabelled) or ())
         if self._has_best_backbone(settings):
             new = sum(len(self.best.probe.encoder.missing(train, view)) for view in settings.views)
-        encoding = self.clock.encoding(self.variant(settings), new + self.winners_images)
+        encoding = self.clock.encoding(self.variant(settings), new + self.winners_images, self.speedup(settings))
         scored_rows = min(len(train) * min(len(settings.views), MOST_VIEWS), _MOST_SCORER_ROWS)
         scoring = _SCORER_COST * scored_rows * self.clock.per_image(self.variant(self.first.settings))
         return encoding + scoring + self.clock.solving(rows)
